@@ -1,0 +1,319 @@
+/* The backward pass. Nodes wait in a heap by sequence number, latest first, so each has its whole gradient when its
+ * turn comes, and the leaves come last. A turn changes nothing until its ops have run, so it can be repeated. */
+#include "ops/ops.h"
+
+typedef struct {
+    tp_tape_node *node; /* counted */
+    int64_t arrival;
+    int hooks_done;
+    tp_tensor *grads[]; /* counted, one per output */
+} Waiting;
+
+typedef struct {
+    tp_edge edge; /* counted */
+    tp_tensor *grad;
+} Target;
+
+struct tp_backward {
+    bool retain_graph;
+    int64_t arrivals;
+    TP_ARRAY(Waiting *) heap;
+    tp_table waiting; /* by node */
+    TP_ARRAY(Target) targets;
+    tp_table first_target; /* by node: its position + 1 */
+    Waiting *current;      /* off the heap and having its turn */
+    int hooked;            /* during a hook's pause, the output that it is for; else -1 */
+    bool handed_over;      /* the current node is custom, and has paused */
+    TP_ARRAY(tp_tensor *) saved;
+    TP_ARRAY(bool) wanted;
+};
+
+static tp_hash key_of(const tp_tape_node *node) {
+    tp_hash key = {0};
+    tp_hash_word(&key, (uintptr_t)node);
+    return key;
+}
+
+/* ---- The heap ---- */
+
+static bool precedes(const Waiting *a, const Waiting *b) {
+    return a->node->sequence != b->node->sequence ? a->node->sequence > b->node->sequence : a->arrival < b->arrival;
+}
+
+static Waiting *waiting_for(tp_backward *pass, tp_tape_node *node) {
+    Waiting *entry = (Waiting *)tp_table_get(&pass->waiting, key_of(node)); /* NOLINT(performance-no-int-to-ptr) */
+    if (entry) return entry;
+    entry = tp_calloc(1, sizeof *entry + (size_t)node->output_count * sizeof(tp_tensor *));
+    if (!entry || !TP_RESERVE(pass->heap, 1) || tp_table_put(&pass->waiting, key_of(node), (uintptr_t)entry))
+        return free(entry), NULL;
+    *entry = (Waiting){node, pass->arrivals++, 0};
+    node->references++;
+    int at = pass->heap.count++;
+    for (; at && precedes(entry, pass->heap.at[(at - 1) / 2]); at = (at - 1) / 2)
+        pass->heap.at[at] = pass->heap.at[(at - 1) / 2];
+    return pass->heap.at[at] = entry;
+}
+
+static Waiting *take_next(tp_backward *pass) {
+    Waiting **heap = pass->heap.at, *first = heap[0], *last = heap[--pass->heap.count];
+    int at = 0;
+    for (int child = 1; child < pass->heap.count; child = 2 * at + 1) {
+        child += child + 1 < pass->heap.count && precedes(heap[child + 1], heap[child]);
+        if (!precedes(heap[child], last)) break;
+        heap[at] = heap[child];
+        at = child;
+    }
+    heap[at] = last;
+    tp_table_remove(&pass->waiting, key_of(first->node));
+    return first;
+}
+
+static void discard(Waiting *entry) {
+    if (!entry) return;
+    for (int i = 0; i < entry->node->output_count; i++) tp_release(entry->grads[i]);
+    tp_tape_release(entry->node);
+    free(entry);
+}
+
+/* ---- Passing gradients on ---- */
+
+typedef struct {
+    tp_tensor **place;
+    tp_tensor *total; /* counted */
+} Delivery;
+
+/* What each edge's gradient becomes with its result added. Edges may repeat, so totals go in as they are made. */
+static tp_status add_up(tp_backward *pass, int count, const tp_tape_input *inputs, tp_tensor *const *results,
+                        Delivery *undo) {
+    for (int i = 0; i < count; i++) {
+        if (!inputs[i].edge.node || !results[i]) continue;
+        Waiting *entry = waiting_for(pass, inputs[i].edge.node);
+        if (!entry) return tp_failure();
+        tp_tensor **place = &entry->grads[inputs[i].edge.output], *grad = tp_sum_to(results[i], &inputs[i].layout);
+        if (grad && *place) grad = tp_binary(add, *place, grad);
+        if (!grad) return tp_failure();
+        undo[i] = (Delivery){place, *place};
+        *place = tp_retain(grad);
+    }
+    return TP_OK;
+}
+
+/* Runs the node's rule, if it is given, and adds the results to the inputs' gradients, all as one fused region. */
+static tp_status pass_on(tp_backward *pass, const Waiting *entry, int count, const tp_tape_input *inputs,
+                         tp_tensor *given) {
+    tp_tensor **results = tp_calloc((size_t)count, sizeof(tp_tensor *));
+    Delivery *undo = tp_calloc((size_t)count, sizeof *undo);
+    if (!results || !undo) return free(results), free(undo), TP_OUT_OF_MEMORY;
+    tp_mode_set modes = tp_mode;
+    tp_mode.grad = false;
+    tp_mode.autocast = -1;
+    if (entry) tp_mode.place = entry->node->place;
+    size_t scope = tp_scope_begin();
+    tp_fuse_begin();
+    results[0] = given;
+    tp_status status = entry ? entry->node->rule(entry->node, entry->grads, results) : TP_OK;
+    if (!status) status = add_up(pass, count, inputs, results, undo);
+    status = tp_fuse_finish(scope, status);
+    tp_mode = modes;
+    for (int i = count - 1; i >= 0; i--) {
+        if (!undo[i].place) continue;
+        tp_release(status ? *undo[i].place : undo[i].total);
+        if (status) *undo[i].place = undo[i].total;
+    }
+    free(results);
+    free(undo);
+    return status;
+}
+
+static tp_status check_fit(const char *what, const tp_layout *layout, tp_tensor *grad) {
+    if (!tp_given("backward", grad)) return tp_failure();
+    if (tp_layout_same_shape(layout, &grad->layout) && layout->device == grad->layout.device) return TP_OK;
+    return tp_fail(TP_INVALID, "backward: %s is %s on %s, but its tensor is %s on %s", what, TP_SHAPE_TEXT(grad),
+                   tp_device_name(grad->layout.device), tp_shape_text(layout->rank, layout->shape),
+                   tp_device_name(layout->device));
+}
+
+tp_status tp_backward_seed(tp_backward *pass, tp_tensor *x, tp_tensor *grad) {
+    if (!tp_given("backward", x)) return tp_failure();
+    if (!tp_requires_grad(x))
+        return tp_fail(TP_INVALID, "backward: the tensor does not depend on any that requires gradients");
+    if (!grad && tp_numel(x) != 1)
+        return tp_fail(TP_INVALID, "backward: a tensor of shape %s needs its gradient as an argument",
+                       TP_SHAPE_TEXT(x));
+    if (!grad) grad = tp_full_like(&x->layout, 1, x->layout.dtype);
+    TP_TRY(check_fit("the gradient", &x->layout, grad));
+    tp_tape_input input = {.layout = x->layout};
+    TP_TRY(tp_tape_edge(x, &input.edge));
+    tp_tensor *plain = tp_detach(grad);
+    tp_status status = plain ? pass_on(pass, NULL, 1, &input, plain) : tp_failure();
+    tp_tape_release(input.edge.node);
+    return status;
+}
+
+tp_status tp_backward_answer(tp_backward *pass, int input, tp_tensor *grad) {
+    Waiting *entry = pass->current;
+    if (entry && pass->hooked >= 0) {
+        tp_tensor **place = &entry->grads[pass->hooked];
+        TP_TRY(check_fit("a hook's result", &(*place)->layout, grad));
+        TP_TRY(tp_made(grad = tp_cast(tp_detach(grad), (*place)->layout.dtype)));
+        tp_release(*place);
+        *place = tp_retain(grad);
+        return TP_OK;
+    }
+    if (!entry || !pass->handed_over || input < 0 || input >= entry->node->input_count)
+        return tp_fail(TP_INVALID, "backward: no such gradient was asked for");
+    const tp_tape_input *target = &entry->node->inputs[input];
+    if (!target->edge.node) return TP_OK;
+    TP_TRY(check_fit("a custom op's gradient", &target->layout, grad));
+    TP_TRY(tp_made(grad = tp_detach(grad)));
+    return pass_on(pass, NULL, 1, target, grad);
+}
+
+/* ---- One node's turn ---- */
+
+static tp_status check_node(const tp_tape_node *node) {
+    const char *label = tp_place_label(node->place), *colon = *label ? ": " : "";
+    if (node->spent && node->saved_count)
+        return tp_fail(TP_INVALID, "backward: an earlier pass freed what %s saved; give it {retain_graph = true}",
+                       node->name);
+    if (tp_tracing() && node->trace != tp_trace_id())
+        return tp_fail(TP_INVALID, "backward: a compiled function cannot differentiate %s, which ran outside it",
+                       node->name);
+    for (int i = 0; i < node->saved_count; i++) {
+        const tp_tensor *x = tp_saved(node, i);
+        if (x && tp_version(x) != node->saved[i].version)
+            return tp_fail(TP_INVALID, "backward: %s%s%s needs a tensor of shape %s that was since changed in place",
+                           label, colon, node->name, TP_SHAPE_TEXT(x));
+    }
+    return TP_OK;
+}
+
+/* A .grad has a row-major storage of its own. */
+static tp_status accumulate(tp_tensor *leaf, tp_tensor *grad) {
+    tp_mode_set modes = tp_mode;
+    tp_mode.grad = false;
+    size_t scope = tp_scope_begin();
+    tp_tensor *old = tp_grad(leaf);
+    bool own = grad->references == 1 && grad->storage->references == 1 && tp_is_contiguous(grad) &&
+               grad->storage->bytes == tp_numel(grad) * tp_dtype_size(grad->layout.dtype);
+    if (!old && !own) grad = tp_clone(grad);
+    tp_status status = !grad ? tp_failure()
+                       : old ? tp_apply_in_place(TP_OP_add, old, grad, NULL, NULL)
+                             : tp_set_grad(leaf, grad);
+    tp_scope_end(scope);
+    tp_mode = modes;
+    return status;
+}
+
+/* The token of the entry's next hook, or 0. */
+static int next_hook(tp_backward *pass, Waiting *entry) {
+    const tp_tape_node *node = entry->node;
+    while (entry->hooks_done < (node->leaf ? node->leaf->hooks.count : node->hooks.count)) {
+        int at = entry->hooks_done++;
+        tp_tape_hook hook = node->leaf ? (tp_tape_hook){node->leaf->hooks.at[at], 0} : node->hooks.at[at];
+        if (!entry->grads[hook.output]) continue;
+        pass->hooked = hook.output;
+        return hook.token;
+    }
+    return 0;
+}
+
+static void serve_targets(tp_backward *pass, const Waiting *entry) {
+    int first = (int)tp_table_get(&pass->first_target, key_of(entry->node));
+    for (int i = first - 1; first && i < pass->targets.count; i++) {
+        Target *target = &pass->targets.at[i];
+        if (target->edge.node == entry->node && !target->grad)
+            target->grad = tp_retain(entry->grads[target->edge.output]);
+    }
+}
+
+static tp_status hand_over(tp_backward *pass, Waiting *entry, tp_pause *pause) {
+    const tp_tape_node *node = entry->node;
+    pass->saved.count = pass->wanted.count = 0;
+    if (!TP_RESERVE(pass->saved, node->saved_count) || !TP_RESERVE(pass->wanted, node->input_count))
+        return TP_OUT_OF_MEMORY;
+    for (int i = 0; i < node->saved_count; i++) pass->saved.at[i] = tp_saved(node, i);
+    for (int i = 0; i < node->input_count; i++) pass->wanted.at[i] = tp_wanted(node, i);
+    *pause = (tp_pause){node->token,  node->output_count, node->saved_count, node->input_count,
+                        entry->grads, pass->saved.at,     pass->wanted.at};
+    pass->handed_over = true;
+    return TP_OK;
+}
+
+static tp_status take_turn(tp_backward *pass, Waiting *entry, tp_pause *pause) {
+    tp_tape_node *node = entry->node;
+    bool reached = false;
+    for (int i = 0; i < node->output_count; i++) reached |= entry->grads[i] != NULL;
+    if (!reached || pass->handed_over) return TP_OK;
+    int hook = next_hook(pass, entry);
+    if (hook) return *pause = (tp_pause){hook, 1, .grads = &entry->grads[pass->hooked]}, TP_OK;
+    serve_targets(pass, entry);
+    if (node->leaf) return pass->targets.count ? TP_OK : accumulate(node->leaf, entry->grads[0]);
+    TP_TRY(check_node(node));
+    return node->token ? hand_over(pass, entry, pause) : pass_on(pass, entry, node->input_count, node->inputs, NULL);
+}
+
+tp_status tp_backward_run(tp_backward *pass, tp_pause *pause) {
+    *pause = (tp_pause){0};
+    pass->hooked = -1;
+    while (pass->current || pass->heap.count) {
+        if (!pass->current) pass->current = take_next(pass);
+        TP_TRY(take_turn(pass, pass->current, pause));
+        if (pause->token) break;
+        if (!pass->retain_graph) tp_tape_drop_saved(pass->current->node);
+        discard(pass->current);
+        pass->current = NULL;
+        pass->handed_over = false;
+    }
+    return TP_OK;
+}
+
+/* ---- Passes ---- */
+
+static tp_status add_target(tp_backward *pass, tp_tensor *x) {
+    if (!tp_given("grad", x) || !TP_PUSH(pass->targets, (Target){0})) return tp_failure();
+    tp_edge *edge = &pass->targets.at[pass->targets.count - 1].edge;
+    TP_TRY(tp_tape_edge(x, edge));
+    if (!edge->node) return tp_fail(TP_INVALID, "grad: input %d does not require gradients", pass->targets.count);
+    if (tp_table_get(&pass->first_target, key_of(edge->node))) return TP_OK;
+    return tp_table_put(&pass->first_target, key_of(edge->node), (uintptr_t)pass->targets.count);
+}
+
+tp_backward *tp_backward_new(bool retain_graph, int count, tp_tensor *const *inputs) {
+    tp_backward *pass = tp_calloc(1, sizeof *pass);
+    if (!pass) return NULL;
+    *pass = (tp_backward){retain_graph, .hooked = -1};
+    for (int i = 0; i < count; i++)
+        if (add_target(pass, inputs[i])) return tp_backward_free(pass), NULL;
+    return pass;
+}
+
+tp_tensor *tp_backward_result(tp_backward *pass, int index) { return pass->targets.at[index].grad; }
+
+void tp_backward_free(tp_backward *pass) {
+    if (!pass) return;
+    discard(pass->current);
+    for (int i = 0; i < pass->heap.count; i++) discard(pass->heap.at[i]);
+    for (int i = 0; i < pass->targets.count; i++) {
+        tp_tape_release(pass->targets.at[i].edge.node);
+        tp_release(pass->targets.at[i].grad);
+    }
+    free(pass->heap.at);
+    free(pass->waiting.slots);
+    free(pass->targets.at);
+    free(pass->first_target.slots);
+    free(pass->saved.at);
+    free(pass->wanted.at);
+    free(pass);
+}
+
+tp_status tp_backpropagate(tp_tensor *loss) {
+    tp_backward *pass = tp_backward_new(false, 0, NULL);
+    if (!pass) return tp_failure();
+    tp_pause pause = {0};
+    tp_status status = tp_backward_seed(pass, loss, NULL);
+    if (!status) status = tp_backward_run(pass, &pause);
+    if (!status && pause.token) status = tp_fail(TP_INVALID, "backward: this tape has tokens; use tp_backward_run");
+    tp_backward_free(pass);
+    return status;
+}

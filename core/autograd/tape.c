@@ -1,0 +1,198 @@
+/* Recording the tape, and what tensors say about their gradients. */
+#include "autograd/tape.h"
+
+#include "ops/ops.h"
+
+static int64_t next_sequence = 1;
+static TP_ARRAY(int) released;
+
+/* If there is no room, the token's closure lives on: a leak, not a fault. */
+static void release_token(int token) {
+    if (token) (void)TP_PUSH(released, token);
+}
+
+int tp_released_token(void) { return released.count ? released.at[--released.count] : 0; }
+
+/* ---- Lifetime ---- */
+
+void tp_tape_drop_saved(tp_tape_node *node) {
+    node->spent = true;
+    for (int i = 0; i < node->saved_count; i++) {
+        tp_release(node->saved[i].tensor);
+        node->saved[i].tensor = NULL;
+    }
+}
+
+/* Through a list, since a tape can be far deeper than the stack. */
+void tp_tape_release(tp_tape_node *node) {
+    static tp_tape_node *dead;
+    static bool sweeping;
+    if (!node || --node->references) return;
+    node->next_dead = dead;
+    dead = node;
+    if (node->leaf && node->leaf->leaf == node) node->leaf->leaf = NULL;
+    if (sweeping) return;
+    for (sweeping = true; dead;) {
+        node = dead;
+        dead = node->next_dead;
+        tp_tape_drop_saved(node);
+        for (int i = 0; i < node->input_count; i++) tp_tape_release(node->inputs[i].edge.node);
+        for (int i = 0; i < node->hooks.count; i++) release_token(node->hooks.at[i].token);
+        release_token(node->token);
+        tp_release(node->leaf);
+        free(node->hooks.at);
+        free(node);
+    }
+    sweeping = false;
+}
+
+void tp_tape_forget(tp_tensor *x) {
+    tp_tape_release(x->history.node);
+    tp_release(x->grad);
+    for (int i = 0; i < x->hooks.count; i++) release_token(x->hooks.at[i]);
+    free(x->hooks.at);
+}
+
+/* ---- Recording ---- */
+
+static tp_tape_node *new_node(int input_count, int saved_count) {
+    size_t inputs = (size_t)input_count * sizeof(tp_tape_input), saved = (size_t)saved_count * sizeof(tp_tape_saved);
+    tp_tape_node *node = tp_calloc(1, sizeof *node + inputs + saved);
+    if (!node) return NULL;
+    *node = (tp_tape_node){.references = 1, .input_count = input_count, .output_count = 1, .saved_count = saved_count};
+    node->inputs = (tp_tape_input *)(node + 1);
+    node->saved = (tp_tape_saved *)(node->inputs + input_count);
+    return node;
+}
+
+tp_status tp_tape_edge(tp_tensor *x, tp_edge *edge) {
+    *edge = (tp_edge){0};
+    if (!x) return TP_OK;
+    TP_TRY(tp_tape_refresh(x));
+    if (x->history.node || (x->wants_grad && x->leaf)) {
+        *edge = x->history.node ? x->history : (tp_edge){x->leaf, 0};
+        edge->node->references++;
+    } else if (x->wants_grad) {
+        edge->node = x->leaf = new_node(0, 0);
+        if (!x->leaf) return TP_OUT_OF_MEMORY;
+        x->leaf->leaf = tp_retain(x);
+        x->leaf->name = "a leaf";
+    }
+    return TP_OK;
+}
+
+bool tp_tape_listens(int count, tp_tensor *const *inputs) {
+    for (int i = 0; tp_mode.grad && i < count; i++)
+        if (inputs[i] && tp_requires_grad(inputs[i])) return true;
+    return false;
+}
+
+static tp_status fill_node(tp_tape_node *node, const tp_tape_entry *entry, bool with_history) {
+    for (int i = 0; i < entry->input_count; i++) {
+        TP_TRY(tp_tape_edge(entry->inputs[i], &node->inputs[i].edge));
+        if (entry->inputs[i]) node->inputs[i].layout = entry->inputs[i]->layout;
+    }
+    for (int i = 0; i < entry->saved_count; i++) {
+        tp_tensor *x = entry->saved[i];
+        if (!x) continue;
+        tp_tensor *kept = with_history || !x->storage ? x : tp_detach(x); /* an output must not hold its own node */
+        if (!kept) return tp_failure();
+        node->saved[i] = (tp_tape_saved){tp_retain(kept), tp_version(x)};
+    }
+    return TP_OK;
+}
+
+static tp_status record(const tp_tape_entry *entry, const tp_custom_node *custom) {
+    tp_tape_node *node = new_node(entry->input_count, entry->saved_count);
+    if (!node) return TP_OUT_OF_MEMORY;
+    tp_status status = fill_node(node, entry, custom && custom->recompute);
+    node->sequence = next_sequence++;
+    node->trace = tp_trace_id();
+    node->name = entry->name;
+    node->place = tp_mode.place;
+    node->rule = entry->rule;
+    node->token = custom && !status ? custom->token : 0;
+    node->output_count = entry->output_count;
+    if (entry->notes) node->notes = *entry->notes;
+    for (int i = 0; !status && i < entry->output_count; i++) {
+        tp_tensor *y = entry->outputs[i];
+        if (!tp_dtype_is_float(y->layout.dtype)) continue;
+        node->references++;
+        tp_tape_release(y->history.node);
+        y->history = (tp_edge){node, i};
+    }
+    tp_tape_release(node);
+    return status;
+}
+
+tp_status tp_tape_record(const tp_tape_entry *entry) {
+    return tp_tape_listens(entry->input_count, entry->inputs) ? record(entry, NULL) : TP_OK;
+}
+
+tp_tensor *tp_tape_simple(const char *name, tp_gradient_rule *rule, tp_tensor *x, tp_tensor *y,
+                          const tp_tape_notes *notes) {
+    return !y || tp_tape_record(&(tp_tape_entry){name, rule, 1, 1, 0, &x, &y, NULL, notes}) ? NULL : y;
+}
+
+tp_status tp_record_custom(tp_custom_node *node) {
+    for (int i = 0; i < node->output_count; i++) TP_TRY(tp_made(node->outputs[i] = tp_detach(node->outputs[i])));
+    if (!(node->recompute && tp_mode.grad) && !tp_tape_listens(node->input_count, node->inputs))
+        return release_token(node->token), TP_OK;
+    tp_tape_entry entry = {
+        "a custom op", NULL, node->input_count, node->output_count, node->saved_count, node->inputs, node->outputs,
+        node->saved,   NULL};
+    return record(&entry, node);
+}
+
+tp_status tp_add_hook(tp_tensor *x, int token) {
+    if (!tp_given("register_hook", x)) return tp_failure();
+    if (!tp_requires_grad(x)) return tp_fail(TP_INVALID, "register_hook: the tensor does not require gradients");
+    TP_TRY(tp_tape_refresh(x));
+    bool added = x->history.node ? TP_PUSH(x->history.node->hooks, (tp_tape_hook){token, x->history.output})
+                                 : TP_PUSH(x->hooks, token);
+    return added ? TP_OK : TP_OUT_OF_MEMORY;
+}
+
+/* ---- Tensors' gradients ---- */
+
+bool tp_is_leaf(tp_tensor *x) { return !x->history.node && !(x->base && x->rewrites != x->base->rewrites); }
+
+bool tp_requires_grad(tp_tensor *x) {
+    tp_trace_note(x, false);
+    return x->wants_grad || !tp_is_leaf(x);
+}
+
+tp_status tp_set_requires_grad(tp_tensor *x, bool on) {
+    if (!tp_given("requires_grad", x)) return tp_failure();
+    if (on && !tp_dtype_is_float(x->layout.dtype))
+        return tp_fail(TP_INVALID, "requires_grad: only floating tensors have gradients, not %s",
+                       tp_dtype_name(x->layout.dtype));
+    if (!tp_is_leaf(x))
+        return on ? TP_OK : tp_fail(TP_INVALID, "requires_grad: this tensor is a result of ops; use detach");
+    x->wants_grad = on;
+    if (on) { /* its own views lead back to it from now on */
+        tp_release(x->base);
+        x->base = NULL;
+    }
+    return TP_OK;
+}
+
+tp_tensor *tp_grad(tp_tensor *x) {
+    tp_trace_note(x, true);
+    return x->grad;
+}
+
+tp_status tp_set_grad(tp_tensor *x, tp_tensor *grad) {
+    if (!tp_given("grad", x) || (grad && (!tp_given("grad", grad) || !tp_same_device("grad", x, grad))))
+        return tp_failure();
+    if (grad && (!tp_layout_same_shape(&x->layout, &grad->layout) || x->layout.dtype != grad->layout.dtype))
+        return tp_fail(TP_INVALID, "grad: the tensor is %s %s, but the gradient is %s %s",
+                       tp_dtype_name(x->layout.dtype), TP_SHAPE_TEXT(x), tp_dtype_name(grad->layout.dtype),
+                       TP_SHAPE_TEXT(grad));
+    if (grad && (grad == x || tp_requires_grad(grad))) TP_TRY(tp_made(grad = tp_detach(grad)));
+    tp_trace_note(x, true);
+    tp_retain(grad);
+    tp_release(x->grad);
+    x->grad = grad;
+    return TP_OK;
+}

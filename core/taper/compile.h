@@ -1,0 +1,46 @@
+/* Fusing ops: briefly inside eager code, or once for many replays. */
+
+/* Ops between begin and end are gathered and run as fused kernels. Only tensors still referenced at the end get
+ * memory. Regions nest, and inside a trace they do nothing. After TP_OUT_OF_MEMORY call end again, or abandon. */
+void tp_fuse_begin(void);
+tp_status tp_fuse_end(void);
+void tp_fuse_abandon(void);
+
+/* A traced function, ready to replay. */
+typedef struct tp_program tp_program;
+/* Memory for temporaries, shared by the variants of one function. */
+typedef struct tp_arena tp_arena;
+
+typedef struct {
+    bool exact;      /* round where eager does: no FMA contraction, no approximate functions */
+    bool unfused;    /* one kernel per op; on the CPU, the plain evaluator */
+    tp_arena *arena; /* NULL: the program gets its own */
+} tp_compile_options;
+
+tp_arena *tp_arena_new(void);
+void tp_arena_release(tp_arena *arena);
+
+/* Starts recording ops instead of running them. `stand_ins` receives the tensors to use for `arguments`. */
+tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **stand_ins);
+/* Ends the trace, also on failure. Nothing has run yet. */
+tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_options *options);
+void tp_trace_abandon(void);
+bool tp_tracing(void);
+/* Between these two, ops run at once, outside any trace or tp_when_begin. */
+void tp_trace_suspend(void);
+void tp_trace_resume(void);
+/* Keeps the ops before and after it in separate kernels, and stops reuse of earlier results. For recomputing. */
+void tp_trace_fence(void);
+
+/* NULL if the program is valid for these arguments and the tensors that it captured; else what differs. */
+const char *tp_program_mismatch(tp_program *program, int count, tp_tensor *const *arguments);
+tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_tensor **results);
+void tp_program_free(tp_program *program);
+
+typedef struct {
+    int ops, kernels, calls; /* primitives kept; launches of generated kernels; library calls */
+    int64_t arena_bytes;
+    int64_t captures; /* how often the steps were recorded as a device graph */
+} tp_program_stats;
+
+void tp_program_describe(const tp_program *program, tp_program_stats *stats);

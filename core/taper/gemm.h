@@ -1,0 +1,1 @@
+/* The rules, kernel and tuner of Taper's own matrix product. */

@@ -1,0 +1,1 @@
+/* Looking inside programs, and users' kernels. */

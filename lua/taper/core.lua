@@ -1,0 +1,133 @@
+-- The C library, and how its failures become Lua errors.
+local ffi = require "ffi"
+
+local core = {}
+
+ffi.cdef(require "taper.declarations")
+
+local library = package.searchpath("libtaper", package.cpath)
+if not library then error("taper: libtaper.so is not on package.cpath; run make, then use build/bin/taper", 0) end
+
+---@type table<string, any>
+local C = ffi.load(library)
+core.C = C
+
+---The modes in force: `grad`, `autocast`, `tf32`, `repeatable` and `place`. Change them through taper.modes.
+core.modes = C.tp_modes()
+
+local OWN_FILES = debug.getinfo(1, "S").source:match("^(.*)core%.lua$")
+
+---"file:line" of the innermost caller outside this library.
+---@return string?
+function core.caller()
+  for level = 2, math.huge do
+    local frame = debug.getinfo(level, "Sl")
+    if not frame then return nil end
+    if frame.currentline > 0 and frame.source:sub(1, #OWN_FILES) ~= OWN_FILES then
+      return frame.short_src .. ":" .. frame.currentline
+    end
+  end
+end
+
+---Raises a formatted error at the user's line, after the path of the layer that is running.
+---@param format string
+---@param ... any
+function core.raise(format, ...)
+  local caller, place = core.caller(), ffi.string(C.tp_place_label(core.modes.place))
+  error((caller and caller .. ": " or "") .. (place ~= "" and place .. ": " or "") .. format:format(...), 0)
+end
+
+local warned = {}
+
+---Writes a warning to stderr, once per distinct text.
+---@param format string
+---@param ... any
+function core.warn(format, ...)
+  local text = format:format(...)
+  if not warned[text] then io.stderr:write("taper: warning: ", text, "\n") end
+  warned[text] = true
+end
+
+---Frees the tensors that Lua can no longer reach.
+function core.collect()
+  collectgarbage()
+  C.tp_sweep()
+  collectgarbage() -- a tape that died in the sweep may have held closures, and they more tensors
+  C.tp_sweep()
+  C.tp_memory_collected()
+end
+
+-- A C pointer does not keep its Lua handle alive, so handles wait here from `anchor` until the call has returned.
+local anchors, anchored = {}, 0
+
+---@param object any
+function core.anchor(object)
+  anchored = anchored + 1
+  anchors[anchored] = object
+end
+
+---Ends a C call: takes a reference to its result, if any, and drops its other tensors and its anchors.
+---@param pointer? ffi.cdata*
+---@return boolean pressed whether it is time to collect
+function core.settle(pointer)
+  for i = 1, anchored do
+    anchors[i] = nil
+  end
+  anchored = 0
+  return C.tp_claim(pointer)
+end
+
+local function fail()
+  local message = ffi.string(C.tp_last_error())
+  core.settle(nil)
+  core.raise("%s", message)
+end
+
+local function worth_retrying()
+  if C.tp_last_status() ~= C.TP_OUT_OF_MEMORY then return false end
+  core.collect()
+  return true
+end
+
+---Calls a C function that returns a pointer, or NULL on failure. Out of memory, it collects and tries once more.
+---@param fn any
+---@param ... any
+---@return ffi.cdata*
+function core.pointer(fn, ...)
+  local pointer = fn(...)
+  if pointer == nil and worth_retrying() then pointer = fn(...) end
+  if pointer == nil then fail() end
+  return pointer
+end
+
+---The same for a function that returns a status. Tensors that it handed back stay valid until core.settle.
+---@param fn any
+---@param ... any
+function core.attempt(fn, ...)
+  local status = fn(...)
+  if status ~= 0 and worth_retrying() then status = fn(...) end
+  if status ~= 0 then fail() end
+end
+
+---core.attempt, then core.settle.
+---@param fn any
+---@param ... any
+function core.check(fn, ...)
+  core.attempt(fn, ...)
+  if core.settle(nil) then core.collect() end
+end
+
+local function finish(cleanup, ok, ...)
+  cleanup(ok)
+  if not ok then error((...), 0) end
+  return ...
+end
+
+---Calls `fn(...)`, then `cleanup(ok)` whether or not it raised, and passes on its results or its error.
+---@param cleanup fun(ok: boolean)
+---@param fn function
+---@param ... any
+---@return any ...
+function core.finally(cleanup, fn, ...) return finish(cleanup, pcall(fn, ...)) end
+
+return core

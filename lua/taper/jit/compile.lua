@@ -1,0 +1,173 @@
+-- tp.compile: traces a function once for each kind of call, and replays it.
+local ffi = require "ffi"
+local arguments = require "taper.arguments"
+local control = require "taper.jit.control"
+local core = require "taper.core"
+local guards = require "taper.jit.guards"
+local handle = require "taper.tensor.handle"
+local scope = require "taper.scope"
+local tree = require "taper.tree"
+
+local C, is_tensor = core.C, handle.is_tensor
+
+local compile = {}
+
+local WARN_AT, MOST_VARIANTS = 8, 32
+local enabled = true
+
+---With false, compiled functions run their ops eagerly, for debugging.
+---@param on boolean
+function compile.set_compile(on)
+  if type(on) ~= "boolean" then core.raise("set_compile: expected true or false, got %s", arguments.describe(on)) end
+  enabled = on
+end
+
+---One trace.
+---@class taper.Variant
+---@field program ffi.cdata*
+---@field call table the arguments and modes, with placeholders for tensors
+---@field guards taper.Guard[]
+---@field results table with placeholders for tensors
+---@field result_count integer
+
+---@class taper.Compiled
+---@field fn function
+---@field options {exact: boolean, fuse: boolean}
+---@field variants taper.Variant[] the latest used comes first
+---@field traces integer how many were made
+---@field arena ffi.cdata*
+---@overload fun(...): ...
+local Compiled = {}
+Compiled.__index = Compiled
+
+local function same(was, now)
+  if is_tensor(was) or is_tensor(now) then return is_tensor(was) and is_tensor(now) end
+  if type(was) ~= "table" or type(now) ~= "table" or getmetatable(was) or getmetatable(now) then
+    return type(was) == type(now) and (was == now and (was ~= 0 or 1 / was == 1 / now) or was ~= was and now ~= now)
+  end
+  for key, value in pairs(was) do
+    if not same(value, now[key]) then return false end
+  end
+  for key in pairs(now) do
+    if type(was[key]) == "nil" then return false end
+  end
+  return true
+end
+
+---@param variant taper.Variant
+---@return string? difference
+local function mismatch(variant, call, count, pointers)
+  for i = 1, math.max(call.args.n, variant.call.args.n) do
+    local was, now = variant.call.args[i], call.args[i]
+    if not same(was, now) then
+      if type(was) == "table" and type(now) == "table" then return ("argument %d changed"):format(i) end
+      return ("argument %d was %s and is now %s"):format(i, arguments.describe(was), arguments.describe(now))
+    end
+  end
+  if not same(variant.call, call) then return "a mode (gradients, autocast, tp.when) changed" end
+  local why = guards.mismatch(variant.guards) or C.tp_program_mismatch(variant.program, count, pointers)
+  return why ~= nil and (type(why) == "string" and why or ffi.string(why)) or nil
+end
+
+local function under_conditions(call, index, fn)
+  if index > #call.conditions then return fn(tree.unpack(call.args)) end
+  return control.when(call.conditions[index], under_conditions, call, index + 1, fn)
+end
+
+local function record(self, call, tensors)
+  local stand_ins = handle.Pointers(#tensors)
+  local count, pointers = handle.pointers("compile", tensors)
+  core.attempt(C.tp_trace_begin, count, pointers, stand_ins)
+  local conditions = control.conditions
+  control.conditions, control.traced_taps = {}, {}
+  guards.begin()
+  local variant = { call = tree.hollow(call) }
+  core.finally(function()
+    C.tp_trace_abandon()
+    variant.guards = guards.finish()
+    control.conditions, control.traced_taps = conditions, nil
+  end, scope.scope, function()
+    local traced_call = tree.fill(call, handle.take(count, stand_ins))
+    local results = { tree.pack(under_conditions(traced_call, 1, self.fn)), control.traced_taps }
+    local outputs = tree.tensors(results)
+    local options = ffi.new("tp_compile_options", self.options.exact, not self.options.fuse, self.arena)
+    local result_count, result_pointers = handle.pointers("compile", outputs)
+    variant.program = ffi.gc(core.pointer(C.tp_trace_end, result_count, result_pointers, options), C.tp_program_free)
+    core.settle(nil)
+    variant.results, variant.result_count = tree.hollow(results), result_count
+  end)
+  return variant
+end
+
+---The trace for these arguments, made if need be, without running it; and their tensors.
+---@param ... any
+---@return taper.Variant, taper.Tensor[]
+function Compiled:variant(...)
+  local modes = core.modes
+  local call = { args = tree.pack(...), conditions = control.conditions, modes.grad, modes.autocast, modes.tf32, modes.repeatable }
+  local tensors = tree.tensors(call)
+  local count, pointers = handle.pointers("compile", tensors)
+  local variants, first_difference = self.variants, nil
+  for i, variant in ipairs(variants) do
+    local difference = mismatch(variant, call, count, pointers)
+    if not difference then
+      table.insert(variants, 1, table.remove(variants, i))
+      return variant, tensors
+    end
+    first_difference = first_difference or difference
+  end
+  local variant = record(self, call, tensors)
+  table.insert(variants, 1, variant)
+  variants[MOST_VARIANTS + 1] = nil
+  self.traces = self.traces + 1
+  if self.traces == WARN_AT then
+    local defined = debug.getinfo(self.fn, "S")
+    core.warn("the function at %s:%d has been compiled %d times, the last because %s. Keep shapes fixed, and pass "
+      .. "values that change as tensors", defined.short_src, defined.linedefined, WARN_AT, first_difference)
+  end
+  return variant, tensors
+end
+
+function Compiled:__call(...)
+  if not enabled or C.tp_tracing() then return self.fn(...) end
+  local variant, tensors = self:variant(...)
+  local outputs = handle.Pointers(variant.result_count)
+  core.attempt(C.tp_program_run, variant.program, select(2, handle.pointers("compile", tensors)), outputs)
+  local results = tree.fill(variant.results, handle.take(variant.result_count, outputs))
+  guards.apply(variant.guards)
+  for name, x in pairs(results[2]) do
+    control.taps[name] = x:keep()
+  end
+  return tree.unpack(results[1])
+end
+
+---What the latest call ran: its ops, generated kernels, library calls, arena bytes and device-graph captures; and how
+---many traces the function has needed.
+---@return {ops: integer, kernels: integer, calls: integer, arena_bytes: integer, captures: integer, traces: integer}
+function Compiled:stats()
+  if not self.variants[1] then core.raise("stats: the function has not been called yet") end
+  local stats = ffi.new("tp_program_stats")
+  C.tp_program_describe(self.variants[1].program, stats)
+  return { ops = stats.ops, kernels = stats.kernels, calls = stats.calls, traces = self.traces,
+    arena_bytes = tonumber(stats.arena_bytes), captures = tonumber(stats.captures) }
+end
+
+---Records everything that `fn` does as one graph, and replays it as fused kernels. Plain Lua values that `fn` reads
+---through upvalues are frozen when it is traced. With `exact`, it rounds where eager code does; with `fuse = false`, every
+---op stays apart, and on the CPU runs in the plain evaluator.
+---@param fn function|table
+---@param options? {exact?: boolean, fuse?: boolean}
+---@return taper.Compiled
+function compile.compile(fn, options)
+  local callable = fn
+  if type(fn) ~= "function" then
+    local meta = type(fn) == "table" and getmetatable(fn)
+    if not (meta and meta.__call) then core.raise("compile: expected a function or a module, got %s", arguments.describe(fn)) end
+    fn = function(...) return callable(...) end
+  end
+  options = arguments.options("compile", options, { exact = false, fuse = true })
+  local arena = ffi.gc(core.pointer(C.tp_arena_new), C.tp_arena_release)
+  return setmetatable({ fn = fn, options = options, variants = {}, traces = 0, arena = arena }, Compiled)
+end
+
+return compile

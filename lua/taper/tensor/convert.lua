@@ -1,0 +1,117 @@
+-- Casts, copies, and reading values into Lua.
+local ffi = require "ffi"
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local handle = require "taper.tensor.handle"
+
+local C, raise, make, pointer = core.C, core.raise, handle.make, handle.pointer
+
+---@class taper.Tensor
+local Tensor = handle.Tensor
+
+---The tensor in another dtype, on another device, or both: `x:to("cuda", "bfloat16")`. Itself if nothing changes.
+---@param target string
+---@param other? string
+---@return taper.Tensor
+function Tensor:to(target, other)
+  if other then return self:to(target):to(other) end
+  local layout = C.tp_layout_of(handle.peek("to", self))
+  if type(target) == "string" and (target:find("^cpu") or target:find("^cuda")) then
+    local device = arguments.device("to", target)
+    return device == layout.device and self or make(C.tp_to_device, pointer("to", self), device)
+  end
+  local dtype = arguments.dtype("to", target)
+  return dtype == layout.stored and self or make(C.tp_cast, pointer("to", self), dtype)
+end
+
+---A row-major copy.
+---@return taper.Tensor
+function Tensor:clone() return make(C.tp_clone, pointer("clone", self)) end
+
+---Itself if it is row-major, else a copy that is.
+---@return taper.Tensor
+function Tensor:contiguous() return self:is_contiguous() and self or self:clone() end
+
+---Writes `source` into the tensor, broadcasting, casting and crossing devices as needed.
+---@param source taper.Operand
+---@return taper.Tensor self
+function Tensor:copy_(source)
+  core.check(C.tp_copy, pointer("copy_", self), handle.operand("copy_", source))
+  return self
+end
+
+local function numbers_of(x)
+  local numbers = ffi.new("double[?]", x:numel())
+  core.check(C.tp_to_numbers, pointer("read", x), numbers)
+  return numbers
+end
+
+---The value of a one-element tensor: a number, or a boolean for bool. It waits for the device.
+---@return any
+function Tensor:item()
+  if self:numel() ~= 1 then raise("item: the tensor must have one element, not shape (%s)", table.concat(self:shape(), ", ")) end
+  local number = numbers_of(self)[0]
+  if self:dtype() == "bool" then return number ~= 0 end
+  return number
+end
+
+---The values as nested lists.
+---@return any
+function Tensor:totable()
+  local numbers, shape, is_bool, at = numbers_of(self), self:shape(), self:dtype() == "bool", -1
+  local function nest(depth)
+    if depth > #shape then
+      at = at + 1
+      if is_bool then return numbers[at] ~= 0 end
+      return numbers[at]
+    end
+    local list = {}
+    for i = 1, shape[depth] do
+      list[i] = nest(depth + 1)
+    end
+    return list
+  end
+  return nest(1)
+end
+
+---The elements as stored, in row-major order.
+---@return string
+function Tensor:tobytes()
+  local count = self:numel() * self:element_size()
+  local bytes = ffi.new("char[?]", count)
+  core.check(C.tp_to_bytes, pointer("tobytes", self), bytes)
+  return ffi.string(bytes, count)
+end
+
+---A value on its way from the device.
+---@class taper.Pending
+---@field private read ffi.cdata*
+---@field private is_bool boolean
+local Pending = {}
+Pending.__index = Pending
+
+---Whether `get` would return at once.
+---@return boolean
+function Pending:ready() return C.tp_pending_ready(self.read) end
+
+---Waits for this value alone.
+---@return any
+function Pending:get()
+  local number = ffi.new("double[1]")
+  core.check(C.tp_pending_get, self.read, number)
+  if self.is_bool then return number[0] ~= 0 end
+  return number[0]
+end
+
+---Starts reading a one-element tensor without stalling the device.
+---@return taper.Pending
+function Tensor:item_async()
+  local read = ffi.gc(core.pointer(C.tp_item_async, pointer("item_async", self)), C.tp_pending_free)
+  core.settle(nil)
+  return setmetatable({ read = read, is_bool = self:dtype() == "bool" }, Pending)
+end
+
+---@return string
+function Tensor:tostring()
+  return ("tensor(%s (%s) on %s)"):format(self:dtype(), table.concat(self:shape(), ", "), self:device())
+end

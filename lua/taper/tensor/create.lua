@@ -1,0 +1,205 @@
+-- Making tensors.
+local ffi = require "ffi"
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local handle = require "taper.tensor.handle"
+local modes = require "taper.modes"
+local scope = require "taper.scope"
+
+local C, raise, make = core.C, core.raise, handle.make
+
+local create = {}
+
+---@class taper.TensorOptions
+---@field dtype? taper.Dtype
+---@field device? string
+---@field requires_grad? boolean
+
+local OPTIONS = { dtype = arguments.OPTIONAL, device = arguments.OPTIONAL, requires_grad = false }
+
+---Calls `build(dtype code, device code)` with the options' choices, and marks the result as they ask.
+---@param op string
+---@param options? taper.TensorOptions
+---@param dtype taper.Dtype the default
+---@param build fun(dtype: integer, device: integer): taper.Tensor
+---@return taper.Tensor
+function create.with_options(op, options, dtype, build)
+  options = arguments.options(op, options, OPTIONS)
+  local x = build(arguments.dtype(op, options.dtype or dtype), arguments.device(op, options.device or modes.get("device")))
+  if options.requires_grad then x.requires_grad = true end
+  return x
+end
+
+local function flatten(data, shape, depth, numbers, count)
+  if depth > #shape then
+    if type(data) ~= "number" and type(data) ~= "boolean" then
+      raise("tensor: expected a number at depth %d, got %s", depth - 1, arguments.describe(data))
+    end
+    numbers[count] = data
+    return count + 1
+  end
+  if type(data) ~= "table" or #data ~= shape[depth] then
+    local got = type(data) == "table" and "one of " .. #data or arguments.describe(data)
+    raise("tensor: the table is ragged: expected a list of %d at depth %d, got %s", shape[depth], depth, got)
+  end
+  for i = 1, #data do
+    count = flatten(data[i], shape, depth + 1, numbers, count)
+  end
+  return count
+end
+
+---A tensor from a number or nested lists: float32 by default, or bool for booleans.
+---@param data number|boolean|table
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.tensor(data, options)
+  local shape, count, first = {}, 1, data
+  while type(first) == "table" do
+    if #shape == C.TP_MAX_RANK then raise("tensor: a tensor has at most %d dimensions", C.TP_MAX_RANK) end
+    shape[#shape + 1], count, first = #first, count * #first, first[1]
+  end
+  local numbers = ffi.new("double[?]", count)
+  flatten(data, shape, 1, numbers, 0)
+  local rank, sizes = arguments.sizes("tensor", shape)
+  return create.with_options("tensor", options, type(first) == "boolean" and "bool" or "float32", function(dtype, device)
+    return make(C.tp_from_numbers, numbers, rank, sizes, dtype, device)
+  end)
+end
+
+---A tensor from row-major little-endian bytes. With no shape it has one dimension.
+---@param bytes string
+---@param dtype taper.Dtype
+---@param shape? integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.frombytes(bytes, dtype, shape, options)
+  if type(bytes) ~= "string" then raise("frombytes: expected a string, got %s", arguments.describe(bytes)) end
+  local code = arguments.dtype("frombytes", dtype)
+  local needed = C.tp_dtype_size(code)
+  shape = shape or { math.ceil(#bytes / needed) }
+  local rank, sizes = arguments.sizes("frombytes", shape)
+  for _, size in ipairs(shape) do
+    needed = needed * size
+  end
+  if needed ~= #bytes then
+    raise("frombytes: %s of shape (%s) takes %d bytes, not %d", dtype, table.concat(shape, ", "), needed, #bytes)
+  end
+  return create.with_options("frombytes", options, dtype, function(wanted, device)
+    return make(C.tp_from_bytes, bytes, rank, sizes, code, device):to(arguments.dtype_names[wanted])
+  end)
+end
+
+---A tensor whose values are not set.
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.empty(shape, options)
+  local rank, sizes = arguments.sizes("empty", shape)
+  return create.with_options("empty", options, "float32", function(dtype, device)
+    return make(C.tp_empty, rank, sizes, dtype, device)
+  end)
+end
+
+local function filled(op, shape, value, options)
+  local rank, sizes = arguments.sizes(op, shape)
+  return create.with_options(op, options, type(value) == "boolean" and "bool" or "float32", function(dtype, device)
+    return make(C.tp_full, rank, sizes, handle.operand(op, value), dtype, device)
+  end)
+end
+
+---@param shape integer[]
+---@param value number|boolean
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.full(shape, value, options) return filled("full", shape, value, options) end
+
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.zeros(shape, options) return filled("zeros", shape, 0, options) end
+
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.ones(shape, options) return filled("ones", shape, 1, options) end
+
+---first, first + step, ... up to but without `limit`: int64 if all three are whole, else float32.
+---@param first number
+---@param limit number
+---@param step? number|taper.TensorOptions
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.arange(first, limit, step, options)
+  if type(step) == "table" then return create.arange(first, limit, 1, step) end
+  step = step or 1
+  if type(first) ~= "number" or type(limit) ~= "number" or type(step) ~= "number" or step == 0 then
+    raise("arange: expected a first value, a limit, and perhaps a step that is not 0")
+  end
+  local count = arguments.integer("arange", "the count", math.max(0, math.ceil((limit - first) / step)))
+  local whole = first % 1 == 0 and step % 1 == 0
+  return create.with_options("arange", options, whole and limit % 1 == 0 and "int64" or "float32", function(dtype, device)
+    return scope.fuse(function()
+      local x = make(C.tp_iota, count, device)
+      if first ~= 0 or step ~= 1 then x = (whole and x or x:to("float64")) * step + first end
+      return x:to(arguments.dtype_names[dtype])
+    end)
+  end)
+end
+
+local function drawn(op, shape, options, dtype, combine)
+  local rank, sizes = arguments.sizes(op, shape)
+  return create.with_options(op, options, dtype, function(code, device)
+    if dtype == "float32" and not C.tp_dtype_is_float(code) then raise("%s: the dtype must be floating", op) end
+    return scope.fuse(function()
+      local function draw(bits) return make(C.tp_random, rank, sizes, bits, device) end
+      return combine(draw, arguments.dtype_names[code]):to(arguments.dtype_names[code])
+    end)
+  end)
+end
+
+local PRECISION = { bfloat16 = 8, float16 = 11, e4m3 = 4, e5m2 = 3 }
+
+---Uniform in [0, 1). A seed gives the same values on every device.
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.rand(shape, options)
+  return drawn("rand", shape, options, "float32", function(draw, dtype)
+    local steps = PRECISION[dtype] and 2 ^ PRECISION[dtype] -- rounding to nearest could give 1
+    return steps and (draw(false) * steps):floor() / steps or draw(false)
+  end)
+end
+
+---Normal with mean 0 and variance 1, by the Box-Muller transform.
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.randn(shape, options)
+  return drawn("randn", shape, options, "float32", function(draw)
+    return ((1 - draw(false)):log() * -2):sqrt() * (draw(false) * (2 * math.pi)):cos()
+  end)
+end
+
+---Whole numbers from `low` up to but without `high`; int64 by default.
+---@param low integer
+---@param high integer
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.randint(low, high, shape, options)
+  if arguments.integer("randint", "low", low) >= arguments.integer("randint", "high", high) then
+    raise("randint: low must be below high, got %d and %d", low, high)
+  end
+  return drawn("randint", shape, options, "int64", function(draw)
+    return (draw(true):bitwise_right_shift(1) * 2 ^ 32 + draw(true)) % (high - low) + low
+  end)
+end
+
+---The device's random stream, as an int64 tensor {seed, offset}: save it with clone, restore it with copy_.
+---@param device? string
+---@return taper.Tensor
+function create.random_state(device)
+  return make(C.tp_random_state, arguments.device("random_state", device or modes.get("device")))
+end
+
+return create

@@ -1,0 +1,44 @@
+-- A method, an in-place method and a function for each row of the core's op table.
+local ffi = require "ffi"
+local core = require "taper.core"
+local handle = require "taper.tensor.handle"
+
+local C, make, operand = core.C, handle.make, handle.operand
+
+---@class taper.Tensor
+local Tensor = handle.Tensor
+
+local pointwise = {}
+
+---Every row as a function, internal ones too.
+---@type table<string, fun(a: taper.Operand, b?: taper.Operand, c?: taper.Operand, d?: taper.Operand): taper.Tensor>
+pointwise.ops = {}
+---The public rows' help.
+---@type table<string, {arity: integer, help: string}>
+pointwise.rows = {}
+
+local function operands(name, arity, a, b, c, d)
+  if type(a) ~= "cdata" and type(b) ~= "cdata" and type(c) ~= "cdata" then handle.peek(name, a) end
+  return operand(name, a),
+    arity > 1 and operand(name, b) or nil,
+    arity > 2 and operand(name, c) or nil,
+    arity > 3 and operand(name, d) or nil
+end
+
+for op = 0, math.huge do
+  local info = C.tp_op_describe(op)
+  if info == nil then break end
+  local name, arity = ffi.string(info.name), info.arity
+  local function apply(a, b, c, d) return make(C.tp_apply, op, operands(name, arity, a, b, c, d)) end
+  pointwise.ops[name] = apply
+  if info.help ~= nil then
+    pointwise.rows[name] = { arity = arity, help = ffi.string(info.help) }
+    Tensor[name] = apply
+    Tensor[name .. "_"] = function(a, b, c, d)
+      core.check(C.tp_apply_in_place, op, operands(name .. "_", arity, a, b, c, d))
+      return a
+    end
+  end
+end
+
+return pointwise

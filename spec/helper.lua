@@ -1,0 +1,2 @@
+-- Loaded once, before any spec: the FFI keeps the first metatype, so the library must not be reloaded.
+require "taper"
