@@ -1,54 +1,69 @@
-# make          builds build/bin/taper
-# make test     runs the specs; SPEC=spec/ops picks some
-BUILD := build
+# make              builds build/bin/taper
+# make train        trains a small GPT on the project's own text and prints a sample
+# make test         runs the specs; SPEC=spec/ops picks some
+# make test-mpi     runs the specs that start mpirun
+# make cross-check  compares with PyTorch and other Python tools
+# make lint         checks format, lints and types; FILES="a.c lua/taper/nn" picks files or folders
+# make format       formats C and Python, FILES likewise
+# make install      installs under PREFIX
+BUILD ?= build
+DEPS := $(BUILD)/deps
 .DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+
 CFLAGS ?= -O2 -g
 # The evaluator and the generated kernels must agree to the bit, so nothing contracts to FMA and integers wrap.
 TP_CFLAGS := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=off -fwrapv \
-	-fno-strict-aliasing -Icore -Ikernels -isystem $(BUILD)/deps/usr/include
-LUAJIT := $(BUILD)/deps/usr/bin/luajit
+	-fno-strict-aliasing -Icore -Ikernels -isystem $(DEPS)/usr/include
+# DT_RPATH, unlike DT_RUNPATH, also serves the dependencies of an unpacked library.
+TP_LDFLAGS := -L$(DEPS)/lib -Wl,--no-undefined,--disable-new-dtags,-rpath,'$$ORIGIN/../deps/lib'
+LUAJIT = $(shell [ -x $(DEPS)/usr/bin/luajit ] && echo $(DEPS)/usr/bin/luajit || echo luajit)
+TAPER := $(BUILD)/bin/taper
 
 SOURCES := $(wildcard core/*/*.c)
-LIBS := -lm -ldl -lpthread
+# Lua calls jansson and zlib through the library's handle, so they are linked whether or not the core needs them.
+LIBS := -lm -ldl -lpthread -Wl,--push-state,--no-as-needed -ljansson -lz -Wl,--pop-state
+PACKAGES := luajit libluajit-5.1-common lua-argparse lua-busted libjansson4 libjansson-dev zlib1g zlib1g-dev \
+	libopenblas0-pthread
 # A folder of the core may add to SOURCES, TP_CFLAGS, LIBS and PACKAGES.
--include $(wildcard core/*/*.mk)
+PARTS := $(filter-out core/make/%,$(wildcard core/*/*.mk))
+include $(PARTS)
 OBJECTS := $(SOURCES:%.c=$(BUILD)/%.o) $(BUILD)/embedded.o
 KERNELS := $(wildcard kernels/*.* kernels/*/*.*)
 
-.PHONY: all test clean
-all: $(BUILD)/bin/taper $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua
+# $(call remember,NAME,TEXT) is a file that changes only when TEXT does, for use as a prerequisite.
+remember = $(shell mkdir -p $(BUILD)/settings && cd $(BUILD)/settings && \
+	printf '%s\n' '$(subst ','\'',$2)' > $1.$$$$ && { cmp -s $1.$$$$ $1 && rm $1.$$$$ || mv $1.$$$$ $1; })$(BUILD)/settings/$1
 
-$(BUILD)/deps/.ready: $(wildcard core/*/*.mk)
-	core/make/fetch.sh $(BUILD)/deps luajit libluajit-5.1-common lua-argparse lua-busted libjansson4 libjansson-dev \
-		libopenblas0-pthread $(PACKAGES)
-	mkdir -p $(BUILD)/deps/lib
-	ln -sfr $(BUILD)/deps/usr/lib/*-linux-gnu/openblas-pthread/libopenblas.so.0 $(BUILD)/deps/lib/
-	touch $@
+.PHONY: all clean
+all: $(TAPER) $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua
 
-$(BUILD)/%.o: %.c | $(BUILD)/deps/.ready
+$(DEPS)/.ready: $(call remember,packages,$(sort $(PACKAGES))) core/make/fetch.sh
+	@CC="$(CC)" core/make/fetch.sh $(DEPS) $(sort $(PACKAGES))
+	@touch $@
+
+$(BUILD)/%.o: %.c $(call remember,compiler,$(CC) $(CFLAGS)) | $(DEPS)/.ready
 	@mkdir -p $(@D)
 	$(CC) $(TP_CFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
 
-$(BUILD)/embedded.o: $(KERNELS) core/make/embed.lua | $(BUILD)/deps/.ready
+$(BUILD)/embedded.o: $(KERNELS) $(call remember,kernels,$(KERNELS)) core/make/embed.lua | $(DEPS)/.ready
 	$(LUAJIT) core/make/embed.lua $(KERNELS) > $(BUILD)/embedded.c
 	$(CC) $(TP_CFLAGS) $(CFLAGS) -c $(BUILD)/embedded.c -o $@
 
-$(BUILD)/lib/libtaper.so: $(OBJECTS)
+$(BUILD)/lib/libtaper.so: $(OBJECTS) $(call remember,linker,$(OBJECTS) $(LDFLAGS) $(LIBS))
 	@mkdir -p $(@D)
-	$(CC) -shared $(CFLAGS) $(LDFLAGS) -Wl,--no-undefined $^ -o $@ $(LIBS)
+	$(CC) -shared $(CFLAGS) $(TP_LDFLAGS) $(LDFLAGS) $(OBJECTS) -o $@ $(LIBS)
 
-$(BUILD)/lua/taper/declarations.lua: core/taper.h $(wildcard core/taper/*.h)
+$(BUILD)/lua/taper/declarations.lua: core/taper.h $(wildcard core/taper/*.h) | $(DEPS)/.ready
 	@mkdir -p $(@D)
 	{ echo 'return [['; grep -v -e '^#include <' -e '^#pragma' $< | $(CC) -E -P -Icore -; echo ']]'; } > $@
 
-$(BUILD)/bin/taper: core/make/taper.sh
+$(TAPER): core/make/taper.sh
 	install -D $< $@
 
-SPEC ?= spec
-test: all
-	$(BUILD)/bin/taper spec/run.lua $(SPEC)
-
+# Keeps what was fetched.
 clean:
-	rm -rf $(BUILD)/core $(BUILD)/lib $(BUILD)/lua $(BUILD)/bin $(BUILD)/embedded.*
+	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* lint)
 
+include core/make/test.mk core/make/lint.mk
 -include $(OBJECTS:.o=.d)

@@ -1,35 +1,84 @@
 #!/bin/sh
 # usage: fetch.sh DIR PACKAGE...
-# Unpacks Debian packages under DIR, with the dependencies that this machine lacks. Needs no root.
+# Makes Debian packages available without root. If the system has them all, nothing is fetched. Otherwise they are all
+# unpacked under DIR, with the dependencies that the system lacks, so that DIR can move to a machine with no network.
+# Their shared libraries are linked into DIR/lib.
 set -eu
-root=$1
+mkdir -p "$1/.unpacked" "$1/lib"
+root=$(cd "$1" && pwd)
 shift
-mkdir -p "$root/.unpacked"
-root=$(cd "$root" && pwd)
 
-missing=
-for package; do
-    [ -e "$root/.unpacked/$package" ] || missing="$missing $package"
-done
-[ -n "$missing" ] || exit 0
-
-if ! command -v apt-get >/dev/null; then
-    echo "taper: this system has no apt-get. Install its equivalents of these Debian packages:$missing" >&2
+fail() {
+    echo "taper: $*" >&2
     exit 1
-fi
+}
 
-echo "fetching$missing"
-state=$root/../apt
-mkdir -p "$state/lists/partial" "$state/archives/partial"
+has_apt() { command -v apt-get >/dev/null && command -v dpkg-query >/dev/null; }
+
+# Without dpkg, a package is known by what it provides.
+installed() {
+    if has_apt; then
+        dpkg-query --show --showformat '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed
+        return
+    fi
+    library=$(echo "$1" | sed -E 's/^zlib1g/libz/; s/^libpcre2.*(-dev|-0)$/libpcre2-8\1/; s/[0-9]*-(dev|pthread)$|-?[0-9]+$//; s/^libpcre2-$/libpcre2-8/')
+    case $1 in
+    luajit | libluajit*) command -v luajit >/dev/null ;;
+    lua-*) luajit -e "os.exit(package.searchpath('${1#lua-}', package.path) ~= nil)" 2>/dev/null ;;
+    *-dev) echo 'int main(void) { return 0; }' | ${CC:-cc} -x c - "-l${library#lib}" -o "$root/.probe" 2>/dev/null ;;
+    *) PATH=$PATH:/sbin:/usr/sbin ldconfig -p | grep -q "${library}[a-z]*\.so" ;;
+    esac
+}
+
+need_compiler() {
+    echo '#include <stdio.h>' | ${CC:-cc} -E - >/dev/null 2>&1 && return
+    has_apt && [ "$(id -u)" = 0 ] || fail "there is no C compiler. Install these packages, or their like: gcc libc6-dev"
+    apt-get -qq update && apt-get -qq install --yes --no-install-recommends gcc libc6-dev
+}
+
+# apt with lists and archives of our own, which needs no root.
+state=$(dirname "$root")/apt
 apt() {
     apt-get -qq -o Dir::State::Lists="$state/lists" -o Dir::Cache="$state" -o Dir::Cache::Archives="$state/archives" \
         -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)" "$@"
 }
-[ -e "$state/updated" ] || { apt update && touch "$state/updated"; }
-# shellcheck disable=SC2086
-apt install --yes --download-only --reinstall --no-install-recommends $missing
-for archive in "$state"/archives/*.deb; do
-    dpkg -x "$archive" "$root"
-    rm "$archive"
+download() { apt install --yes --download-only --reinstall --no-install-recommends "$@"; }
+
+unpack() {
+    echo "fetching $*"
+    mkdir -p "$state/lists/partial" "$state/archives/partial"
+    download "$@" >/dev/null 2>&1 || { apt update && download "$@"; } || return
+    for archive in "$state"/archives/*.deb; do
+        # The C library must stay the system's.
+        case ${archive##*/} in libc6* | libc-*) ;; *) dpkg -x "$archive" "$root" || return ;; esac
+        rm "$archive"
+    done
+    for package; do touch "$root/.unpacked/$package"; done
+}
+
+# A package's link may be absolute, and then it means a file under the root.
+link_libraries() {
+    for file in "$root"/lib/*-linux-gnu/lib*.so* "$root"/usr/lib/*-linux-gnu/lib*.so* \
+        "$root"/usr/lib/*-linux-gnu/openblas-pthread/libopenblas.so.*; do
+        target=$(readlink "$file" || true)
+        case $target in /*) target=$root$target ;; *) target=$file ;; esac
+        [ ! -e "$target" ] || ln -sfr "$target" "$root/lib/${file##*/}"
+    done
+}
+
+need_compiler
+wanted= missing=
+for package; do
+    [ ! -e "$root/.unpacked/$package" ] || continue
+    wanted="$wanted $package"
+    installed "$package" || missing="$missing $package"
 done
-for package in $missing; do touch "$root/.unpacked/$package"; done
+
+if ! has_apt; then
+    [ -z "$missing" ] || fail "this system has no apt-get. Install its equivalents of these Debian packages:$missing"
+elif [ -n "$missing" ] || { [ -n "$wanted" ] && [ -n "$(ls "$root/.unpacked")" ]; }; then
+    # shellcheck disable=SC2086
+    unpack $wanted || [ -z "$missing" ] ||
+        fail "could not fetch these packages:$missing. Install them, or run make where there is a network and copy $root"
+fi
+link_libraries

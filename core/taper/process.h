@@ -1,1 +1,30 @@
-/* Signals and the terminal. */
+/* The process and its surroundings: signals, the terminal, and the file system. */
+
+/* Between these two, SIGINT and SIGTERM only leave a note for tp_stop_signal. Ctrl-C pressed again a second or more
+ * later ends the process at once. The handlers that were there before come back at the end. */
+void tp_stop_watch_begin(void);
+void tp_stop_watch_end(void);
+/* The number of the signal that arrived since tp_stop_watch_begin, or 0. */
+int tp_stop_signal(void);
+
+/* The columns of the terminal behind a file descriptor, or 0 if it is no terminal. */
+int tp_terminal_columns(int descriptor);
+
+enum { TP_PATH_ABSENT, TP_PATH_FILE, TP_PATH_FOLDER, TP_PATH_OTHER };
+
+typedef struct {
+    int kind;
+    int64_t size;
+    uint64_t device, inode;
+} tp_path_info;
+
+/* Follows links. With TP_PATH_ABSENT, tp_last_error() says why. */
+void tp_path_describe(const char *path, tp_path_info *info);
+/* The names in a folder, in no order, each ended by a zero byte. Valid until the next call. */
+const char *tp_folder_names(const char *path, int *bytes);
+/* Makes the folder and its parents. */
+tp_status tp_folder_make(const char *path);
+/* Removes a file, or a folder with all that is in it. Links are not followed, and an absent path is no error. */
+tp_status tp_path_remove(const char *path);
+/* Waits until a file's contents, or a folder's entries, are on the disk. */
+tp_status tp_path_sync(const char *path);

@@ -1,0 +1,78 @@
+/* What Lua's io library lacks: folders, kinds of file, and flushing to disk. */
+#include "base/base.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static tp_status refused(const char *verb, const char *path) {
+    return tp_fail(TP_FAILED, "cannot %s %s: %s", verb, path, strerror(errno));
+}
+
+void tp_path_describe(const char *path, tp_path_info *info) {
+    struct stat status;
+    *info = (tp_path_info){.kind = TP_PATH_ABSENT};
+    if (stat(path, &status)) {
+        refused("open", path);
+        return;
+    }
+    int kind = S_ISREG(status.st_mode) ? TP_PATH_FILE : S_ISDIR(status.st_mode) ? TP_PATH_FOLDER : TP_PATH_OTHER;
+    *info = (tp_path_info){kind, status.st_size, status.st_dev, status.st_ino};
+}
+
+const char *tp_folder_names(const char *path, int *bytes) {
+    static tp_text names;
+    DIR *folder = opendir(path);
+    if (!folder) {
+        refused("list", path);
+        return NULL;
+    }
+    names.count = 0;
+    names.failed = false;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..")) tp_print(&names, "%s%c", entry->d_name, 0);
+    closedir(folder);
+    *bytes = names.count;
+    return names.failed ? NULL : names.count ? names.at : "";
+}
+
+tp_status tp_folder_make(const char *path) {
+    char prefix[PATH_MAX];
+    size_t length = strlen(path);
+    errno = length ? ENAMETOOLONG : ENOENT;
+    if (!length || length >= sizeof prefix) return refused("make the folder", path);
+    for (size_t end = 1; end <= length; end++) {
+        if (end < length && path[end] != '/') continue;
+        snprintf(prefix, sizeof prefix, "%.*s", (int)end, path);
+        if (!mkdir(prefix, 0777)) continue;
+        int reason = errno;
+        struct stat status;
+        if (!stat(prefix, &status) && S_ISDIR(status.st_mode)) continue;
+        errno = reason == EEXIST ? ENOTDIR : reason;
+        return refused("make the folder", path);
+    }
+    return TP_OK;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+tp_status tp_path_remove(const char *path) {
+    return nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) && errno != ENOENT ? refused("remove", path) : TP_OK;
+}
+
+tp_status tp_path_sync(const char *path) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return refused("open", path);
+    /* EINVAL: this file system cannot flush a folder, and has no need to. */
+    tp_status status = fsync(descriptor) && errno != EINVAL ? refused("write", path) : TP_OK;
+    close(descriptor);
+    return status;
+}
