@@ -1,0 +1,185 @@
+-- Reading by position, writing all or nothing, and errors that name the file.
+local ffi = require "ffi"
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local handle = require "taper.tensor.handle"
+local json = require "taper.json"
+local utf8 = require "taper.utf8"
+
+local C = core.C
+
+local file = {}
+
+---Text from outside as a message shows it: on one line, without control codes, and at most `limit` bytes of it.
+---@param text any
+---@param limit? integer
+---@return string
+function file.printable(text, limit)
+  text, limit = type(text) == "table" and "a list or an object" or tostring(text), limit or 200
+  local shown = utf8.repair(text:sub(1, limit)):gsub("%c", function(code) return ("\\%03d"):format(code:byte()) end)
+  return #text > limit and shown .. "..." or shown
+end
+
+---Raises an error about the file at `path`.
+---@param path string
+---@param format string
+---@param ... any
+function file.refuse(path, format, ...)
+  core.raise("%s: %s", file.printable(path, 4096), file.printable(format:format(...), 1000))
+end
+
+---Calls `fn(...)`, and raises its error as one about the file at `path`.
+---@param path string
+---@param fn function
+---@param ... any
+---@return any
+function file.blame(path, fn, ...)
+  local ok, result = pcall(fn, ...)
+  if ok then return result end
+  local message, caller = tostring(result), (core.caller() or "") .. ": "
+  file.refuse(path, "%s", message:sub(1, #caller) == caller and message:sub(#caller + 1) or message)
+end
+
+---@param op string
+---@param path any
+---@return string path
+function file.path(op, path)
+  if type(path) ~= "string" or path == "" or path:find("\0", 1, true) then
+    core.raise("%s: expected a path, got %s", op, arguments.describe(path))
+  end
+  return path
+end
+
+---The folder of a path, with its closing slash or empty, and the name in it.
+---@param path string
+---@return string, string
+function file.split(path)
+  local name = path:reverse():match("^[^/]*"):reverse()
+  return path:sub(1, #path - #name), name
+end
+
+---Makes `path` a symbolic link to `target`.
+---@param path string
+---@param target string
+function file.link(path, target) file.blame(path, core.check, C.tp_link_make, path, target) end
+
+---An open file.
+---@class taper.File
+---@field path string
+---@field size integer when it was opened
+---@field private pointer ffi.cdata*
+local File = {}
+File.__index = File
+
+---@param format string
+---@param ... any
+function File:refuse(format, ...) file.refuse(self.path, format, ...) end
+
+---@param offset integer
+---@param count integer
+---@return string
+function File:read(offset, count)
+  if offset + count > self.size then
+    self:refuse("the file is cut short: it has %d bytes, and at least %d are needed", self.size, offset + count)
+  end
+  local bytes = ffi.new("char[?]", count)
+  file.blame(self.path, core.check, C.tp_file_read, self.pointer, offset, bytes, count)
+  return ffi.string(bytes, count)
+end
+
+---How a file holds elements, and the dtype that they load as.
+---@class taper.Encoding
+---@field dtype taper.Dtype
+---@field width integer in bytes
+---@field is_unsigned? boolean
+---@field big_endian? boolean
+
+---@param offset integer
+---@param encoding taper.Encoding
+---@param shape integer[]
+---@param device string
+---@return taper.Tensor
+function File:read_tensor(offset, encoding, shape, device)
+  local rank, sizes = arguments.sizes("load", shape)
+  return file.blame(self.path, handle.make, C.tp_file_read_tensor, self.pointer, offset, ffi.new("tp_encoding", encoding),
+    rank, sizes, arguments.dtype("load", encoding.dtype), arguments.device("load", device))
+end
+
+---Appends bytes, or a tensor's elements.
+---@param data string|taper.Tensor
+function File:write(data)
+  if type(data) == "string" then return file.blame(self.path, core.check, C.tp_file_write, self.pointer, data, #data) end
+  file.blame(self.path, core.check, C.tp_file_write_tensor, self.pointer, handle.pointer("save", data))
+end
+
+local function with(path, open, fn)
+  local pointer = file.blame(path, core.pointer, open, path)
+  local opened = setmetatable({ path = path, pointer = pointer, size = tonumber(C.tp_file_size(pointer)) }, File)
+  return core.finally(function() C.tp_file_close(pointer) end, fn, opened, pointer)
+end
+
+---Calls `fn` with the file open to read, and gives its results.
+---@param path string
+---@param fn fun(source: taper.File): ...
+---@return any ...
+function file.reading(path, fn) return with(path, C.tp_file_open, fn) end
+
+---Calls `fn` to write a file, which replaces `path` only if all goes well.
+---@param path string
+---@param fn fun(target: taper.File)
+function file.writing(path, fn)
+  with(path, C.tp_file_create, function(target, pointer)
+    fn(target)
+    file.blame(path, core.check, C.tp_file_commit, pointer)
+  end)
+end
+
+---The most bytes of JSON in a file or a header.
+file.MOST_JSON = 100000000
+
+---Replaces a file all at once.
+---@param path string
+---@param text string
+function file.write(path, text)
+  file.writing(path, function(target) target:write(text) end)
+end
+
+---The JSON object in `text`, which comes from the file at `path`.
+---@param path string
+---@param text string
+---@return table
+function file.decode_object(path, text)
+  if text:find("^\255\254") or text:find("^\254\255") then file.refuse(path, "it is UTF-16; save it as UTF-8") end
+  text = text:gsub("^\239\187\191", "")
+  if not text:find("^%s*{") then file.refuse(path, 'expected a JSON object, found "%s"', file.printable(text, 40)) end
+  local object, why, line = json.parse(text, true)
+  return object or file.refuse(path, "invalid JSON on line %d: %s", line, why)
+end
+
+---The JSON object in a file.
+---@param path string
+---@return table
+function file.read_object(path)
+  return file.reading(path, function(source)
+    if source.size > file.MOST_JSON then source:refuse("it has %d bytes, and the limit is %d", source.size, file.MOST_JSON) end
+    file.refuse_impostor(source)
+    return file.decode_object(path, source:read(0, source.size))
+  end)
+end
+
+---Refuses a file that is a well-known stand-in for the one wanted, such as what a failed download leaves.
+---@param source taper.File
+function file.refuse_impostor(source)
+  local start = source:read(0, math.min(source.size, 64))
+  for _, known in ipairs({
+    { "^$", "the file is empty" },
+    { "^version https://git%-lfs", "it is a Git LFS pointer, not the data; run git lfs pull" },
+    { "^PK\3\4", "it is a zip archive, such as .npz or a PyTorch pickle; unpack it or convert it to safetensors" },
+    { "^\31\139\8", "it is compressed with gzip; unpack it first" },
+    { "^%s*<[!%a?]", "it is a web page, probably from a failed download" },
+  }) do
+    if start:find(known[1]) then source:refuse("%s", known[2]) end
+  end
+end
+
+return file

@@ -1,0 +1,115 @@
+-- Tensors in one safetensors file or in several. NAME.safetensors stands for either; if both exist, the one file counts.
+local arguments = require "taper.arguments"
+local file = require "taper.io.file"
+local fs = require "taper.fs"
+local json = require "taper.json"
+local safetensors = require "taper.io.safetensors"
+
+local shards = {}
+
+local INDEX = ".index.json"
+
+---The shard of each tensor, and the set of shards.
+local function read_index(path)
+  local map, set = file.read_object(path).weight_map, {}
+  if type(map) ~= "table" then file.refuse(path, "it has no weight_map, so it is not an index of shards") end
+  for name, shard in pairs(map) do
+    if type(shard) ~= "string" or not shard:find("^[^/%z]+%.safetensors$") then
+      file.refuse(path, 'the shard of "%s" must be a .safetensors file in the same folder, not %s', name, shard)
+    end
+    set[shard] = true
+  end
+  return map, set
+end
+
+---Like safetensors.each, for one file, an index, or the name that an index stands for.
+---@param path string
+---@param visit fun(names: string[], read: fun(device: string): taper.Tensor)
+---@return table<string, string> metadata
+function shards.each(path, visit)
+  if not fs.kind(path) and fs.kind(path .. INDEX) then path = path .. INDEX end
+  if not path:find("%.json$") then return safetensors.each(path, visit) end
+  local map, set = read_index(path)
+  local metadata, holder = {}, {}
+  for _, shard in ipairs(arguments.sorted_keys(set)) do
+    local own = safetensors.each(file.split(path) .. shard, function(names, read)
+      for _, name in ipairs(names) do
+        if holder[name] then file.refuse(path, 'tensor "%s" is in both %s and %s', name, holder[name], shard) end
+        holder[name] = shard
+      end
+      visit(names, read)
+    end)
+    for key, value in pairs(own) do
+      metadata[key] = value
+    end
+  end
+  for _, name in ipairs(arguments.sorted_keys(map)) do
+    if not holder[name] then file.refuse(path, 'tensor "%s" is missing from %s', name, map[name]) end
+  end
+  return metadata
+end
+
+---Tables of tensors of at most `limit` bytes each, unless one tensor is larger. Tied tensors stay together.
+local function divide(tensors, limit)
+  local names, tied = safetensors.untie(tensors)
+  local parts, part_of, filled, total = { {} }, {}, 0, 0
+  for _, name in ipairs(names) do
+    local bytes = tensors[name]:numel() * tensors[name]:element_size()
+    if filled > 0 and filled + bytes > limit then parts[#parts + 1], filled = {}, 0 end
+    parts[#parts][name], part_of[name], filled, total = tensors[name], #parts, filled + bytes, total + bytes
+  end
+  for alias, name in pairs(tied) do
+    parts[part_of[name]][alias] = tensors[alias]
+  end
+  return parts, part_of, total
+end
+
+---The shards that an earlier save to `path` left. An index that names other files gives no right to remove them.
+local function earlier_shards(path)
+  local ok, _, set = pcall(read_index, path .. INDEX)
+  local prefix, own = select(2, file.split(path)):gsub("%.safetensors$", "") .. "-", {}
+  for shard in pairs(ok and set or {}) do
+    own[shard] = shard:sub(1, #prefix) == prefix or nil
+  end
+  return own
+end
+
+local function remove(folder, set)
+  for shard in pairs(set) do
+    os.remove(folder .. shard)
+  end
+end
+
+---Replaces what `path` stood for in one step: new shards never take the old ones' names, and the index comes last.
+---@param path string
+---@param tensors table<string, taper.Tensor>
+---@param metadata table<string, string>
+---@param limit number bytes of data in a shard
+function shards.write(path, tensors, metadata, limit)
+  local parts, part_of, total = divide(tensors, limit)
+  local folder, name = file.split(path)
+  local earlier, files, written = earlier_shards(path), {}, {}
+  if #parts == 1 then
+    safetensors.write(path, tensors, metadata)
+    os.remove(path .. INDEX)
+    return remove(folder, earlier)
+  end
+  local ok, why = pcall(function()
+    for i, part in ipairs(parts) do
+      local stem = ("%s-%05d-of-%05d"):format(name:gsub("%.safetensors$", ""), i, #parts)
+      files[i] = stem .. (earlier[stem .. ".safetensors"] and "-b" or "") .. ".safetensors"
+      safetensors.write(folder .. files[i], part, metadata)
+      written[files[i]] = true
+    end
+    local map = {}
+    for tensor, i in pairs(part_of) do
+      map[tensor] = files[i]
+    end
+    file.write(path .. INDEX, json.encode({ metadata = { total_size = total }, weight_map = map }, { indent = 2 }) .. "\n")
+  end)
+  remove(folder, ok and earlier or written)
+  if not ok then error(why, 0) end
+  os.remove(path)
+end
+
+return shards
