@@ -1,1 +1,25 @@
-/* Looking inside programs, and users' kernels. */
+/* Timing, profiling, explaining, raw kernels and the line editor. */
+
+/* ---- Ctrl-C ---- */
+
+/* Makes SIGINT call tp_interrupt. With `fatal`, a second one, or one that no op has met after a second, ends the
+ * process. */
+tp_status tp_catch_interrupts(bool fatal);
+/* Whether an interrupt was waiting for the next op. It no longer is. */
+bool tp_take_interrupt(void);
+
+/* ---- The line editor ---- */
+
+typedef struct tp_editor tp_editor;
+enum { TP_EDITOR_LINE, TP_EDITOR_TAB, TP_EDITOR_CANCEL, TP_EDITOR_END };
+
+bool tp_is_terminal(int descriptor);
+/* Edits lines from the terminal with libedit. `history` is a file, or NULL. */
+tp_editor *tp_editor_new(const char *history);
+/* Takes keys until one of the events above. `text` is then the line, or for a Tab its part before the cursor. A Tab
+ * leaves the line open: answer it with tp_editor_complete, and read on. */
+int tp_editor_read(tp_editor *editor, const char *prompt, const char **text);
+/* Inserts text at the cursor, after showing `choices` below the line unless that is empty. */
+void tp_editor_complete(tp_editor *editor, const char *insertion, const char *choices);
+int tp_terminal_columns(void);
+void tp_editor_free(tp_editor *editor);

@@ -1,11 +1,101 @@
--- The taper command: runs a file or a line of Lua, or hands over to the module of a subcommand.
-local first = arg[1]
-if first == "-e" then
-  assert(loadstring(arg[2], "=(command line)"))()
-elseif first and first:find("^%a+$") and package.searchpath("taper.cli." .. first, package.path) then
-  os.exit(require("taper.cli." .. first)({ unpack(arg, 2) }) or 0, true)
-else
-  local chunk = assert(loadfile(first))
-  _G.arg = { [0] = first, unpack(arg, 2) }
-  chunk(unpack(arg))
+-- The taper command: the REPL, a file or a line of Lua, or the module of a subcommand.
+local annotations = require "taper.repl.annotations"
+local core = require "taper.core"
+local errors = require "taper.repl.errors"
+
+local C = core.C
+
+local FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+local COMMANDS = { "train", "compare", "eval", "generate", "bench", "doctor" }
+
+local USAGE = [[
+usage: taper                      start the REPL
+       taper [-i] FILE [ARG...]   run a Lua file; "-" is standard input
+       taper [-i] -e CODE         run Lua code, with the REPL's names (tp, nn, optim, amp)
+       taper COMMAND [OPTION...]  run a command; each has its own --help
+
+options:
+  -i          enter the REPL afterwards
+  -h, --help  show this text
+  --version   show the version
+
+commands:
+]]
+
+local function command_file(name)
+  return name ~= "main" and name:find("^%a+$") and package.searchpath("taper.cli." .. name, package.path)
 end
+
+local function print_help()
+  io.write(USAGE)
+  for _, name in ipairs(COMMANDS) do
+    local file = command_file(name)
+    if file then print(("  %-10s  %s"):format(name, annotations.read(file).header:gsub("^.-:%s*", ""):match("^[^\n]*"))) end
+  end
+  return 0
+end
+
+local function misuse(format, ...)
+  io.stderr:write("taper: ", format:format(...), "; see taper --help\n")
+  return MISUSED
+end
+
+---Calls `fn(...)`, and gives an exit status and its result. An error is printed after `prefix`.
+local function guarded(prefix, handler, fn, ...)
+  core.check(C.tp_catch_interrupts, true)
+  local ok, result = xpcall(fn, handler, ...)
+  if ok then return C.tp_take_interrupt() and INTERRUPTED or 0, result end
+  io.stdout:flush()
+  io.stderr:write(prefix, ": ", result, "\n")
+  return errors.is_interrupt(result) and INTERRUPTED or FAILED
+end
+
+local function run_command(name, args)
+  local status, result = guarded("taper " .. name, errors.for_command, function() return require("taper.cli." .. name)(args) end)
+  return result or status
+end
+
+local function run_chunk(chunk, problem, ...)
+  if chunk then return (guarded("taper", errors.with_traceback, chunk, ...)) end
+  io.stderr:write("taper: ", problem, "\n")
+  return FAILED
+end
+
+local function run_file(path, args)
+  local chunk, problem = loadfile(path ~= "-" and path or nil)
+  if not chunk and problem:find("^cannot open") and path:find("^%a+$") then
+    return misuse("%q is neither a command nor a file", path)
+  end
+  args[0] = path
+  _G.arg = args
+  return run_chunk(chunk, problem, unpack(args))
+end
+
+local function main(args)
+  local interactive, session, status = #args == 0, require("taper.repl.session").new(), nil
+  while args[1] and (status or 0) == 0 do
+    local word = table.remove(args, 1)
+    if word == "-h" or word == "--help" then
+      return print_help()
+    elseif word == "--version" then
+      print("taper " .. require "taper.version")
+      return 0
+    elseif word == "-i" then
+      interactive = true
+    elseif word == "-e" then
+      if not args[1] then return misuse("-e needs code to run") end
+      local chunk, problem = loadstring(table.remove(args, 1), "=(command line)")
+      status = run_chunk(chunk and setfenv(chunk, session.environment), problem)
+    elseif word:find("^%-.") then
+      return misuse("unknown option %s", word)
+    elseif command_file(word) then
+      return run_command(word, args)
+    else
+      status = run_file(word, args)
+      break
+    end
+  end
+  return interactive and require("taper.repl").run(session) or status
+end
+
+os.exit(main({ unpack(arg) }), true)

@@ -1,0 +1,1 @@
+PACKAGES += libedit-dev libedit2

@@ -1,0 +1,96 @@
+-- Reads the LuaCATS annotations of a Lua file.
+local annotations = {}
+
+---A parameter, a result or a field.
+---@class taper.Typed
+---@field name string "" for a result
+---@field type string
+---@field text string
+
+---A run of `---` lines.
+---@class taper.Block
+---@field text string the prose
+---@field code string the line below it
+---@field params taper.Typed[]
+---@field returns taper.Typed[]
+---@field fields taper.Typed[]
+---@field class? string
+---@field parent? string
+---@field private? boolean
+
+---@class taper.Annotations
+---@field header string the comment that opens the file
+---@field lines string[]
+---@field blocks taper.Block[]
+---@field above table<integer, taper.Block> by the number of the line below the block
+
+local NESTING = { ["("] = 1, ["{"] = 1, ["["] = 1, ["<"] = 1, [")"] = -1, ["}"] = -1, ["]"] = -1, [">"] = -1 }
+
+---A type ends at the first space outside brackets that neither `,`, `:` nor `|` joins to more.
+local function typed(name, rest)
+  local depth = 0
+  for at, character in rest:gmatch("()(.)") do
+    depth = depth + (NESTING[character] or 0)
+    if character == " " and depth == 0 and not rest:sub(at - 1, at + 1):find("[,:|]") then
+      return { name = name, type = rest:sub(1, at - 1), text = rest:sub(at + 1):gsub("^# *", "") }
+    end
+  end
+  return { name = name, type = rest, text = "" }
+end
+
+local function add_tag(block, tag, rest)
+  local name, after = rest:match("^(%S*)%s*(.*)$")
+  if tag == "param" then
+    table.insert(block.params, typed(name, after))
+  elseif tag == "return" then
+    table.insert(block.returns, typed("", rest))
+  elseif tag == "field" and name ~= "private" and name ~= "package" and name:find("^%a.*[^_]$") then
+    table.insert(block.fields, typed(name, after))
+  elseif tag == "class" then
+    block.class, block.parent = rest:match("^[%w_.]+"), rest:match(":%s*([%w_.]+)")
+  elseif tag == "private" or tag == "package" then
+    block.private = true
+  end
+end
+
+---@param source string
+---@return taper.Annotations
+function annotations.parse(source)
+  local file, block, header = { lines = {}, blocks = {}, above = {} }, nil, {}
+  for line in (source .. "\n"):gmatch("(.-)\r?\n") do
+    table.insert(file.lines, line)
+    if #header == #file.lines - 1 then header[#header + 1] = line:match("^%-%- (.*)") end
+    local comment = line:match("^%s*%-%-%-([^-].*)") or line:match("^%s*%-%-%-()$") and ""
+    if comment then
+      block = block or { text = "", params = {}, returns = {}, fields = {} }
+      local tag, rest = comment:match("^@(%w+)%s*(.*)$")
+      if tag then
+        add_tag(block, tag, rest)
+      else
+        block.text = block.text == "" and comment or block.text .. "\n" .. comment
+      end
+    elseif block then
+      block.code, file.above[#file.lines] = line, block
+      table.insert(file.blocks, block)
+      block = nil
+    end
+  end
+  file.header = table.concat(header, "\n")
+  return file
+end
+
+local parsed = {}
+
+---A file that cannot be read has no annotations.
+---@param path string
+---@return taper.Annotations
+function annotations.read(path)
+  if not parsed[path] then
+    local file = io.open(path, "rb")
+    parsed[path] = annotations.parse(file and file:read("*a") or "")
+    if file then file:close() end
+  end
+  return parsed[path]
+end
+
+return annotations

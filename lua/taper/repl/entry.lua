@@ -1,0 +1,151 @@
+-- What the annotations say about a value: the source of both `?name` and the reference manual.
+local annotations = require "taper.repl.annotations"
+local arguments = require "taper.arguments"
+local pointwise = require "taper.tensor.pointwise"
+
+local entry = {}
+
+---@class taper.Entry
+---@field kind "function"|"class"|"module"|"value"
+---@field signature string
+---@field text string
+---@field params taper.Typed[]
+---@field returns taper.Typed[]
+---@field fields taper.Typed[]
+---@field private? boolean
+---@field source? string "file:line"
+
+local function module_file(name) return package.searchpath(name, package.path) end
+
+---The first block of the loaded library that `test` accepts.
+---@param test fun(block: taper.Block): any
+---@return taper.Block?
+local function search(test)
+  for _, name in ipairs(arguments.sorted_keys(package.loaded)) do
+    local path = name:find("^taper") and not name:find("^taper%.repl") and module_file(name)
+    for _, block in ipairs(path and annotations.read(path).blocks or {}) do
+      if test(block) then return block end
+    end
+  end
+end
+
+---The `@class` of this name.
+---@param name string
+---@return taper.Block?
+function entry.class(name)
+  return search(function(block) return block.class == name and #block.fields > 0 end)
+    or search(function(block) return block.class == name end)
+end
+
+local function assigns(block, name)
+  return block.code:find("^%s*[%w_.]*%f[%w_]" .. name .. "%s*=") or block.code:find("^local " .. name .. "%s*=")
+end
+
+local function make(kind, signature, block)
+  block = block or {}
+  return { kind = kind, signature = signature, text = block.text or "", params = block.params or {},
+    returns = block.returns or {}, fields = block.fields or {}, private = block.private }
+end
+
+local function parameter_names(fn, block)
+  local names, optional = {}, {}
+  for _, param in ipairs(block and block.params or {}) do
+    optional[param.name:gsub("%?$", "")] = param.name
+  end
+  local info = debug.getinfo(fn, "u")
+  for i = 1, info.nparams do
+    local name = debug.getlocal(fn, i)
+    names[i] = optional[name] or name
+  end
+  if info.isvararg then names[#names + 1] = "..." end
+  return names
+end
+
+local function call_text(path, names)
+  if names[1] == "self" or path:find(":") then table.remove(names, 1) end
+  return ("%s(%s)"):format(path, table.concat(names, ", "))
+end
+
+local function op_entry(path, name, fn)
+  local op = name:gsub("_$", "")
+  local row = pointwise.rows[op]
+  if not row or debug.getinfo(fn, "S").source ~= debug.getinfo(pointwise.ops[op], "S").source then return nil end
+  local text = "By element, with broadcasting: " .. row.help:gsub(", by element$", "") .. "."
+  if path:find(":") then text = text .. " The tensor is a." end
+  if op ~= name then text = text .. " Writes the result into a." end
+  local operands = { unpack({ "a", "b", "c", "d" }, 1, row.arity) }
+  return make("function", call_text(path, operands), { text = text, returns = { { type = "taper.Tensor", text = "" } } })
+end
+
+local function block_above(fn)
+  local info = debug.getinfo(fn, "S")
+  local path = info.source:match("^@(.*)")
+  if path then return annotations.read(path).above[info.linedefined], path .. ":" .. info.linedefined end
+end
+
+local function function_entry(path, name, fn)
+  local block, source = block_above(fn)
+  if not block or block.text == "" or not block.code:find("%f[%w_]" .. name .. "%f[^%w_]") then
+    -- An alias, or a function that another made: the line that names it may say more.
+    block = search(function(other) return other.text ~= "" and assigns(other, name) end) or block
+  end
+  local found = make("function", call_text(path, parameter_names(fn, block)), block)
+  found.source = source
+  return found
+end
+
+local function class_entry(path, name, class)
+  local block = search(function(other) return assigns(other, name) or other.code:find(':extend%("' .. name .. '"') end)
+  local init = type(class.init) == "function" and class.init
+  local constructor, source = nil, nil
+  if init then
+    constructor, source = block_above(init)
+  end
+  local found = make("class", init and call_text(path, parameter_names(init, constructor)) or path .. "()", block)
+  if constructor then found.params = constructor.params end
+  if constructor and rawget(class, "init") then found.text = (found.text .. "\n" .. constructor.text):match("^\n*(.-)\n*$") end
+  found.source = source
+  return found
+end
+
+---@param path string how the value is reached, such as "tp.zeros" or "Tensor:sum"
+---@param value any
+---@return taper.Entry
+function entry.of(path, value)
+  local name = path:match("[%w_]*$")
+  if type(value) == "function" then return op_entry(path, name, value) or function_entry(path, name, value) end
+  if type(value) == "table" then
+    if name:find("^%u") and getmetatable(value) then return class_entry(path, name, value) end
+    for _, module in ipairs(arguments.sorted_keys(package.loaded)) do
+      if rawequal(package.loaded[module], value) and module_file(module) then
+        return make("module", path, { text = annotations.read(module_file(module)).header })
+      end
+    end
+  end
+  return make("value", path, path:find("%.") and search(function(block) return assigns(block, name) end) or nil)
+end
+
+---The entry for a value whose `@class` is known.
+---@param path string
+---@param class string
+---@return taper.Entry
+function entry.of_class(path, class) return make("value", path, entry.class(class)) end
+
+---The fields of the classes that a type names, inherited ones too. Tensors and modules are not option tables.
+---@param type string
+---@return taper.Typed[]
+function entry.options(type)
+  local fields = {}
+  for name in type:gmatch("taper%.[%w_.]+") do
+    local class = (name:find("Options$") or name:find("Config$")) and entry.class(name)
+    while class do
+      for _, field in ipairs(class.fields) do
+        fields[#fields + 1] = field
+      end
+      class = class.parent and entry.class(class.parent)
+    end
+  end
+  return fields
+end
+
+return entry

@@ -1,0 +1,50 @@
+-- Values as the REPL prints them.
+local arguments = require "taper.arguments"
+
+local WIDTH, DEEPEST, MOST_ITEMS = 100, 4, 200
+
+local function quoted(text) return (("%q"):format(text):gsub("\\\n", "\\n")) end
+
+---The fewest digits that give the number back.
+local function number_text(number)
+  for digits = 15, 17 do
+    local text = ("%." .. digits .. "g"):format(number)
+    if tonumber(text) == number then return text end
+  end
+  return tostring(number)
+end
+
+local function show(value, depth, open)
+  if type(value) == "string" then return depth == 0 and value or quoted(value) end
+  if type(value) == "number" then return number_text(value) end
+  local meta = type(value) == "table" and debug.getmetatable(value)
+  if type(value) ~= "table" or meta and rawget(meta, "__tostring") then return tostring(value) end
+  if open[value] then return "<cycle>" end
+  if depth == DEEPEST then return next(value) == nil and "{}" or "{...}" end
+
+  open[value] = true
+  local keys, items, length = arguments.sorted_keys(value), {}, 0
+  for i, key in ipairs(keys) do
+    if i > MOST_ITEMS then
+      items[i] = ("... %d more"):format(#keys - MOST_ITEMS)
+      break
+    end
+    local label = ""
+    if key == length + 1 then
+      length = key
+    else
+      label = (type(key) == "string" and key:match("^[%a_][%w_]*$") or "[" .. show(key, DEEPEST, open) .. "]") .. " = "
+    end
+    items[i] = label .. show(rawget(value, key), depth + 1, open)
+  end
+  open[value] = nil
+
+  local flat = table.concat(items, ", ")
+  local plain_list = length >= #items - 1 and not flat:find("[{\n]")
+  if plain_list or #flat + 2 * depth <= WIDTH and not flat:find("\n") then return "{" .. flat .. "}" end
+  return "{\n  " .. table.concat(items, ",\n"):gsub("\n", "\n  ") .. "\n}"
+end
+
+---@param value any
+---@return string
+return function(value) return show(value, 0, {}) end
