@@ -6,7 +6,6 @@
 #include <locale.h>
 #include <poll.h>
 #include <signal.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #define FUNCTIONS(X)                                                                                                   \
@@ -42,13 +41,6 @@ static tp_status load(void) {
     FUNCTIONS(FIND)
 #undef FIND
     return TP_OK;
-}
-
-bool tp_is_terminal(int descriptor) { return isatty(descriptor); }
-
-int tp_terminal_columns(void) {
-    struct winsize size;
-    return !ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) && size.ws_col ? size.ws_col : 80;
 }
 
 static tp_editor *owner(EditLine *line) {

@@ -13,7 +13,6 @@ bool tp_take_interrupt(void);
 typedef struct tp_editor tp_editor;
 enum { TP_EDITOR_LINE, TP_EDITOR_TAB, TP_EDITOR_CANCEL, TP_EDITOR_END };
 
-bool tp_is_terminal(int descriptor);
 /* Edits lines from the terminal with libedit. `history` is a file, or NULL. */
 tp_editor *tp_editor_new(const char *history);
 /* Takes keys until one of the events above. `text` is then the line, or for a Tab its part before the cursor. A Tab
@@ -21,5 +20,4 @@ tp_editor *tp_editor_new(const char *history);
 int tp_editor_read(tp_editor *editor, const char *prompt, const char **text);
 /* Inserts text at the cursor, after showing `choices` below the line unless that is empty. */
 void tp_editor_complete(tp_editor *editor, const char *insertion, const char *choices);
-int tp_terminal_columns(void);
 void tp_editor_free(tp_editor *editor);

@@ -1,5 +1,6 @@
 -- Runs the taper command on a pseudo-terminal of its own.
 local ffi = require "ffi"
+local support = require "spec.support"
 
 ffi.cdef [[
 int terminal_open(int flags) __asm__("posix_openpt");
@@ -21,8 +22,9 @@ Terminal.__index = Terminal
 function Terminal.start(words, history)
   local master = C.terminal_open(READ_WRITE + NO_CONTROL + CLOSE_ON_EXEC)
   assert(master >= 0 and C.terminal_unlock(master) == 0, "no pseudo-terminal")
-  local command = "TERM=xterm EDITRC=/dev/null TAPER_HISTORY=%q setsid -wc build/bin/taper %s <>%s >&0 2>&0; echo $?"
-  local process = io.popen(command:format(history or "", words or "", ffi.string(C.terminal_name(master))))
+  local command = "TERM=xterm EDITRC=/dev/null TAPER_HISTORY=%q setsid -wc %q %s <>%s >&0 2>&0; echo $?"
+  local device = ffi.string(C.terminal_name(master))
+  local process = io.popen(command:format(history or "", support.command, words or "", device))
   return setmetatable({ master = master, process = process, unread = "" }, Terminal)
 end
 

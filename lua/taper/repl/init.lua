@@ -49,7 +49,7 @@ end
 ---@param session taper.Session
 ---@return integer
 function repl.run(session)
-  local interactive, status = C.tp_is_terminal(0), 0
+  local interactive, status = C.tp_terminal_columns(0) > 0, 0
   core.check(C.tp_catch_interrupts, not interactive)
   if interactive then print(("Taper %s on %s. Type ? for help; Ctrl-D leaves."):format(require "taper.version", jit.version)) end
   local read = interactive and input.terminal(session) or input.piped

@@ -22,7 +22,7 @@ local function answer_tab(editor, session, line)
   if not line:find("[%w_.:?]$") then return C.tp_editor_complete(editor, "  ", "") end
   local matches, typed = require("taper.repl.names").complete(session, line)
   local insertion = common_prefix(matches):sub(#typed + 1)
-  local choices = insertion == "" and #matches > 1 and text.columns(matches, C.tp_terminal_columns()) or ""
+  local choices = insertion == "" and #matches > 1 and text.columns(matches, C.tp_terminal_columns(1)) or ""
   C.tp_editor_complete(editor, insertion, choices)
 end
 
@@ -42,7 +42,7 @@ end
 ---@param session taper.Session
 ---@return taper.Reader
 function input.terminal(session)
-  if not C.tp_is_terminal(1) then return unedited end
+  if C.tp_terminal_columns(1) == 0 then return unedited end
   local editor, line = C.tp_editor_new(history_file()), ffi.new("const char *[1]")
   if editor == nil then
     core.warn("%s", ffi.string(C.tp_last_error()))
