@@ -45,6 +45,7 @@ local function guarded(prefix, handler, fn, ...)
   core.check(C.tp_catch_interrupts, true)
   local ok, result = xpcall(fn, handler, ...)
   if ok then return C.tp_take_interrupt() and INTERRUPTED or 0, result end
+  if result == nil then return FAILED end
   io.stdout:flush()
   io.stderr:write(prefix, ": ", result, "\n")
   return errors.is_interrupt(result) and INTERRUPTED or FAILED

@@ -28,8 +28,8 @@ local NESTING = { ["("] = 1, ["{"] = 1, ["["] = 1, ["<"] = 1, [")"] = -1, ["}"] 
 
 ---A type ends at the first space outside brackets that neither `,`, `:` nor `|` joins to more.
 local function typed(name, rest)
-  local depth = 0
-  for at, character in rest:gmatch("()(.)") do
+  local depth, masked = 0, rest:gsub('%b""', function(literal) return ("_"):rep(#literal) end)
+  for at, character in masked:gmatch("()(.)") do
     depth = depth + (NESTING[character] or 0)
     if character == " " and depth == 0 and not rest:sub(at - 1, at + 1):find("[,:|]") then
       return { name = name, type = rest:sub(1, at - 1), text = rest:sub(at + 1):gsub("^# *", "") }

@@ -17,8 +17,9 @@ function errors.is_interrupt(message) return message:match("^[^\n]*"):find("inte
 
 ---A message handler that adds the frames outside the library, or with TAPER_DEBUG set, all of them.
 ---@param problem any
----@return string
+---@return string?
 function errors.with_traceback(problem)
+  if problem == nil then return nil end -- a bare error() is a request to fail quietly, as busted's is
   local lines = { tostring(problem) }
   if os.getenv("TAPER_DEBUG") then return debug.traceback(lines[1], 2) end
   for level = 2, math.huge do
