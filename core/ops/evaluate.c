@@ -7,6 +7,8 @@
 #include "float8.h"
 #include "scalar.h"
 
+#include "formats.h"
+
 #define SAME_(value)                                                                                                   \
     (tp_element) { .FIELD = (T)(value) }
 #define BOOL_(value)                                                                                                   \

@@ -11,7 +11,7 @@ static tp_dtype promote(int count, tp_tensor *const *operands) {
     for (int i = 0; i < count; i++) {
         const tp_tensor *x = operands[i];
         tp_dtype *rank = &ranks[!x->storage ? 2 : x->layout.rank == 0];
-        tp_dtype dtype = !x->storage && x->layout.dtype == TP_FLOAT64 ? TP_FLOAT32 : x->layout.dtype;
+        tp_dtype dtype = x->storage ? x->layout.dtype : x->layout.stored == TP_FLOAT64 ? TP_FLOAT32 : x->layout.stored;
         *rank = *rank < 0 ? dtype : tp_dtype_promote(*rank, dtype);
     }
     tp_dtype dtype = ranks[0];
@@ -107,8 +107,23 @@ static void fit_constant(tp_node *node, tp_operand *operand, tp_dtype dtype) {
     }
 }
 
+/* The row that raises a float to a constant power without calling pow, or -1. */
+static int cheap_power(const tp_tensor *base, const tp_tensor *exponent) {
+    static const struct {
+        double exponent;
+        int op;
+    } forms[] = {{1, TP_OP_copy},   {2, TP_OP_square},   {3, TP_OP_cube},
+                 {0.5, TP_OP_sqrt}, {-0.5, TP_OP_rsqrt}, {-1, TP_OP_reciprocal}};
+    if (!base || !exponent || exponent->storage || !tp_dtype_is_float(base->layout.dtype)) return -1;
+    double value = tp_element_convert(exponent->number, exponent->layout.dtype, TP_FLOAT64).real;
+    for (int i = 0; i < TP_LENGTH(forms); i++)
+        if (forms[i].exponent == value) return forms[i].op;
+    return -1;
+}
+
 tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor *d) {
     if (!tp_op_describe(op)) return tp_refuse("%d is not an op", op);
+    if (op == TP_OP_pow && cheap_power(a, b) >= 0) op = cheap_power(a, b);
     const tp_op_row *row = &tp_op_table[op];
     tp_tensor *operands[TP_MAX_ARITY] = {a, b, c, d}, *first = NULL;
     int arity = (int)tp_min(row->info.arity, TP_MAX_ARITY);

@@ -20,6 +20,9 @@ OP(mul,          2, ANY,  SAME, 0,      (a) * (b),               "g * b; g * a",
 OP(div,          2, REAL, SAME, 0,      tp_div(a, b),            "g / b; -g * (a / b) / b", "a / b, as floats")
 OP(neg,          1, ANY,  SAME, SIGNED, -a,                      "-g",                      "-a")
 OP(square,       1, ANY,  SAME, 0,      (a) * (a),               "g * (2 * a)",             "a * a")
+OP(cube,         1, ANY,  SAME, 0,      (a) * (a) * (a),         "g * (3 * a * a)",         NULL)
+OP(add_product,  4, ANY,  SAME, 0,      a + (d) * (b) * (c),     "g; g * d * c; g * d * b; g * b * c", NULL)
+OP(add_quotient, 4, REAL, SAME, 0,      a + tp_div((d) * (b), c), "g; g * d / c; -g * d * (b / c) / c; g * b / c", NULL)
 OP(reciprocal,   1, REAL, SAME, 0,      tp_div((T)1, a),         "-g * y * y",              "1 / a")
 OP(abs,          1, ANY,  SAME, 0,      tp_abs(a),               "g * sign(a)",             "the absolute value")
 OP(sign,         1, ANY,  SAME, STEPS,  (a > 0) - (a < 0),       "0 * g",                   "-1, 0 or 1; 0 for NaN")
@@ -40,6 +43,7 @@ OP(trunc,        1, ANY,  SAME, STEPS,  tp_whole(trunc, a),      "0 * g",       
 OP(round,        1, ANY,  SAME, STEPS,  tp_whole(rint, a),       "0 * g",                   "rounds to nearest, ties to even")
 
 OP(sqrt,         1, REAL, SAME, COSTLY, TP_MATH(sqrt, a),        "g / (2 * y)",             "the square root")
+OP(norm_sqrt,    1, REAL, SAME, COSTLY, TP_MATH(sqrt, a),        "where(eq(y, 0), 0, g / (2 * y))", NULL)
 OP(rsqrt,        1, REAL, SAME, COSTLY, 1 / TP_MATH(sqrt, a),    "-0.5 * g * y * y * y",    "1 / sqrt(a)")
 OP(exp,          1, REAL, SAME, COSTLY, tp_exp(a),               "g * y",                   "e to the power a")
 OP(exp2,         1, REAL, SAME, COSTLY, TP_MATH(exp2, a),        "g * y * 0.6931471805599453", "2 to the power a")
@@ -76,6 +80,8 @@ OP(minimum,      2, ANY,  SAME, STEPS,  tp_minimum(a, b),
                  "where(gt(a, b), 0, where(eq(a, b), g / 2, g)); where(lt(a, b), 0, where(eq(a, b), g / 2, g))", "the smaller; NaN wins")
 OP(clamp_min,    2, ANY,  SAME, STEPS,  tp_maximum(a, b),        "where(ge(a, b), g, 0); where(lt(a, b), g, 0)", "a, raised to at least b")
 OP(clamp_max,    2, ANY,  SAME, STEPS,  tp_minimum(a, b),        "where(le(a, b), g, 0); where(gt(a, b), g, 0)", "a, lowered to at most b")
+OP(clamp_between, 3, ANY, SAME, STEPS,  tp_minimum(tp_maximum(a, b), c),
+                 "where(ge(a, b) * le(a, c), g, 0); where(lt(a, b) * le(b, c), g, 0); where(gt(a, c) + lt(c, b), g, 0)", NULL)
 OP(where,        3, ANY,  SAME, SELECTS, a != 0 ? b : c,         "; where(a, g, 0); where(a, 0, g)", "b where a holds, else c")
 
 OP(eq,           2, ANY,  BOOL, STEPS,  a == b,                  "", "a == b, by element")
@@ -102,4 +108,6 @@ OP(bitwise_right_shift, 2, BITS, SAME, 0, (tp_long)a >> ((tp_ulong)b < 64 ? b : 
 OP(random_bits,  3, BITS, INT64,   RANDOM, tp_philox(a, b, c),                                   "", NULL)
 OP(random_unit,  3, BITS, FLOAT32, RANDOM, (float)(int)(tp_philox(a, b, c) >> 8) * 0x1p-24F,     "", NULL)
 OP(check_index,  2, BITS, INT64,   RAISES_BAD_INDEX, tp_checked_index(a, b, flags),              "", NULL)
+
+#include "precision/table.h"
 /* clang-format on */

@@ -50,6 +50,8 @@ void tp_sweep(void);
 const tp_layout *tp_layout_of(const tp_tensor *x);
 int64_t tp_numel(const tp_tensor *x);
 bool tp_is_contiguous(const tp_tensor *x);
+/* Whether two elements may share an address. */
+bool tp_overlaps(const tp_tensor *x);
 /* Equal for tensors that share storage, and never reused. */
 int64_t tp_storage_id(const tp_tensor *x);
 /* Counts the writes to the tensor's storage. */
@@ -59,6 +61,7 @@ tp_tensor *tp_empty(int rank, const int64_t *shape, tp_dtype dtype, tp_device de
 /* A number as an operand of pointwise ops. Like a Python scalar in PyTorch, it does not widen a tensor's dtype. */
 tp_tensor *tp_scalar(double value);
 tp_tensor *tp_integer(int64_t value);
+tp_tensor *tp_boolean(bool value);
 /* Copies row-major host memory that holds elements of `dtype`. */
 tp_tensor *tp_from_bytes(const void *bytes, int rank, const int64_t *shape, tp_dtype dtype, tp_device device);
 /* Copies row-major host numbers, rounding them to `dtype`. */

@@ -120,6 +120,12 @@ tp_tensor *tp_integer(int64_t value) {
     return x;
 }
 
+tp_tensor *tp_boolean(bool value) {
+    tp_tensor *x = tp_integer(value);
+    if (x) x->layout.stored = TP_BOOL;
+    return x;
+}
+
 tp_tensor *tp_adopt(void *data, const tp_layout *layout, void (*release)(void *owner), void *owner) {
     tp_layout checked;
     if (tp_layout_make(&checked, layout->rank, layout->shape, layout->dtype, layout->device)) return NULL;
@@ -164,6 +170,7 @@ tp_status tp_rebind(tp_tensor *x, tp_tensor *source) {
 const tp_layout *tp_layout_of(const tp_tensor *x) { return &x->layout; }
 int64_t tp_numel(const tp_tensor *x) { return tp_layout_count(&x->layout); }
 bool tp_is_contiguous(const tp_tensor *x) { return tp_layout_contiguous(&x->layout); }
+bool tp_overlaps(const tp_tensor *x) { return !tp_layout_distinct(&x->layout); }
 int64_t tp_storage_id(const tp_tensor *x) { return x->storage ? x->storage->id : 0; }
 int64_t tp_version(const tp_tensor *x) { return x->storage ? x->storage->version : 0; }
 

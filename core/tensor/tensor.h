@@ -35,7 +35,7 @@ typedef struct {
 struct tp_tensor {
     tp_layout layout;
     int references;
-    tp_storage *storage; /* NULL for a number, which has dtype int64 or float64 */
+    tp_storage *storage; /* NULL for a number, which has dtype int64 or float64; a boolean is "stored" as bool */
     tp_element number;
 
     bool wants_grad;           /* set on leaves */

@@ -24,6 +24,55 @@ function Tensor:to(target, other)
   return dtype == layout.stored and self or make(C.tp_cast, pointer("to", self), dtype)
 end
 
+---The tensor as float32.
+---@return taper.Tensor
+function Tensor:float() return self:to("float32") end
+
+---The tensor as float64.
+---@return taper.Tensor
+function Tensor:double() return self:to("float64") end
+
+---The tensor as float16.
+---@return taper.Tensor
+function Tensor:half() return self:to("float16") end
+
+---The tensor as bfloat16.
+---@return taper.Tensor
+function Tensor:bfloat16() return self:to("bfloat16") end
+
+---The tensor as int64.
+---@return taper.Tensor
+function Tensor:long() return self:to("int64") end
+
+---The tensor as int32.
+---@return taper.Tensor
+function Tensor:int() return self:to("int32") end
+
+---The tensor as uint8.
+---@return taper.Tensor
+function Tensor:byte() return self:to("uint8") end
+
+---The tensor as bool.
+---@return taper.Tensor
+function Tensor:bool() return self:to("bool") end
+
+---The tensor in the dtype of `other`.
+---@param other taper.Tensor
+---@return taper.Tensor
+function Tensor:type_as(other) return self:to(Tensor.dtype(other)) end
+
+---The tensor on the CPU. HiF8 codes are decoded; `to("cpu")` moves them as they are.
+---@return taper.Tensor
+function Tensor:cpu() return self:to("cpu", self:dtype()) end
+
+---The tensor on a GPU: the one with this number, from 0, or else the one that it is on, or else the first.
+---@param index? integer
+---@return taper.Tensor
+function Tensor:cuda(index)
+  if index then return self:to("cuda:" .. arguments.integer("cuda", "the device's number", index)) end
+  return self:device() == "cpu" and self:to("cuda") or self
+end
+
 ---A row-major copy.
 ---@return taper.Tensor
 function Tensor:clone() return make(C.tp_clone, pointer("clone", self)) end
@@ -39,6 +88,18 @@ function Tensor:copy_(source)
   core.check(C.tp_copy, pointer("copy_", self), handle.operand("copy_", source))
   return self
 end
+
+---Sets every element to `value`.
+---@param value taper.Operand
+---@return taper.Tensor self
+function Tensor:fill_(value)
+  if handle.is_tensor(value) and value:dim() > 0 then raise("fill_: the value must be a number or a scalar tensor") end
+  core.check(C.tp_copy, pointer("fill_", self), handle.operand("fill_", value))
+  return self
+end
+
+---@return taper.Tensor self
+function Tensor:zero_() return self:fill_(0) end
 
 local function numbers_of(x)
   local numbers = ffi.new("double[?]", x:numel())
@@ -111,7 +172,6 @@ function Tensor:item_async()
   return setmetatable({ read = read, is_bool = self:dtype() == "bool" }, Pending)
 end
 
+---The values as text, summarised if there are many.
 ---@return string
-function Tensor:tostring()
-  return ("tensor(%s (%s) on %s)"):format(self:dtype(), table.concat(self:shape(), ", "), self:device())
-end
+function Tensor:tostring() return require("taper.tensor.print")(self) end

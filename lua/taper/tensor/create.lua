@@ -146,6 +146,41 @@ function create.arange(first, limit, step, options)
   end)
 end
 
+---`count` evenly spaced values from `first` to `last`, both included.
+---@param first number
+---@param last number
+---@param count integer
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.linspace(first, last, count, options)
+  if type(first) ~= "number" or type(last) ~= "number" or arguments.integer("linspace", "the count", count) < 0 then
+    raise("linspace: expected a first value, a last one, and a count that is not negative")
+  end
+  local step = (last - first) / math.max(count - 1, 1)
+  return create.with_options("linspace", options, "float32", function(dtype, device)
+    return scope.fuse(function() -- each half counts from its own end, so both ends are exact
+      local at = make(C.tp_iota, count, device):to("float64")
+      return at:lt(count / 2):where(first + at * step, last - (count - 1 - at) * step):to(arguments.dtype_names[dtype])
+    end)
+  end)
+end
+
+---Ones on the diagonal and zeros elsewhere; square unless `columns` is given.
+---@param rows integer
+---@param columns? integer|taper.TensorOptions
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function create.eye(rows, columns, options)
+  if type(columns) == "table" then return create.eye(rows, rows, columns) end
+  local _, sizes = arguments.sizes("eye", { rows, columns or rows })
+  return create.with_options("eye", options, "float32", function(dtype, device)
+    return scope.fuse(function()
+      local down, across = make(C.tp_iota, sizes[0], device), make(C.tp_iota, sizes[1], device)
+      return down:unsqueeze(2):eq(across):to(arguments.dtype_names[dtype])
+    end)
+  end)
+end
+
 local function drawn(op, shape, options, dtype, combine)
   local rank, sizes = arguments.sizes(op, shape)
   return create.with_options(op, options, dtype, function(code, device)

@@ -118,7 +118,7 @@ function handle.operand(op, x)
     local whole = x % 1 == 0 and x >= -2 ^ 63 and x < 2 ^ 63 and 1 / x ~= -math.huge
     return whole and C.tp_integer(x) or C.tp_scalar(x)
   end
-  if type(x) == "boolean" then return C.tp_integer(x and 1 or 0) end
+  if type(x) == "boolean" then return C.tp_boolean(x) end
   if ffi.istype("int64_t", x) then return C.tp_integer(x) end
   return pointer(op, x)
 end

@@ -71,6 +71,10 @@ function Tensor:is_floating_point() return C.tp_dtype_is_float(layout("is_floati
 ---@return boolean
 function Tensor:is_contiguous() return C.tp_is_contiguous(peek("is_contiguous", self)) end
 
+---Whether two of its elements may share an address, as in an expanded tensor. Such a tensor cannot be written.
+---@return boolean
+function Tensor:overlaps() return C.tp_overlaps(peek("overlaps", self)) end
+
 ---A number that is equal for tensors that share storage.
 ---@return integer
 function Tensor:storage_id() return tonumber(C.tp_storage_id(peek("storage_id", self))) --[[@as integer]] end
@@ -87,6 +91,13 @@ function dims.one(op, x, dim, extra)
   return arguments.position(op, "dimension", dim, layout(op, x).rank + (extra or 0)) - 1
 end
 
+---A dimension of `x`, counted from 1.
+---@param op string
+---@param x taper.Tensor
+---@param dim any
+---@return integer
+function dims.position(op, x, dim) return dims.one(op, x, dim) + 1 end
+
 ---One dimension, a list of them, or nil for all, as C's bit mask.
 ---@param op string
 ---@param x taper.Tensor
@@ -101,6 +112,80 @@ function dims.mask(op, x, dim)
     mask = mask + flag
   end
   return mask
+end
+
+---@param mask integer from dims.mask
+---@param dim integer from 1
+---@return boolean
+function dims.has(mask, dim) return bit.band(mask, bit.lshift(1, dim - 1)) ~= 0 end
+
+---Checks the arguments of a reduction, whose options may come in place of its dimensions.
+---@param op string
+---@param x taper.Tensor
+---@param dim any
+---@param options? table
+---@param defaults table<string, any>
+---@return any dim, table<string, any> options
+function dims.reduction(op, x, dim, options, defaults)
+  if options == nil and type(dim) == "table" and #dim == 0 and next(dim) then
+    dim, options = nil, dim
+  end
+  dims.mask(op, x, dim)
+  return dim, arguments.options(op, options, defaults)
+end
+
+-- ---- Shapes as lists ----
+
+---"(2, 3)".
+---@param x taper.Tensor
+---@return string
+function dims.text(x) return "(" .. table.concat(x:shape(), ", ") .. ")" end
+
+---The product of the sizes from `first` to `last`; by default of all.
+---@param shape integer[]
+---@param first? integer
+---@param last? integer
+---@return integer
+function dims.product(shape, first, last)
+  local count = 1
+  for d = first or 1, last or #shape do
+    count = count * shape[d]
+  end
+  return count
+end
+
+---A copy of `shape` with the sizes from `first` to `last` replaced.
+---@param shape integer[]
+---@param first integer
+---@param last integer
+---@param sizes integer[]
+---@return integer[]
+function dims.spliced(shape, first, last, sizes)
+  local result = { unpack(shape, 1, first - 1) }
+  for i = 1, #sizes + #shape - last do
+    result[first + i - 1] = sizes[i] or shape[last + i - #sizes]
+  end
+  return result
+end
+
+---The shape that the tensors broadcast to.
+---@param op string
+---@param tensors taper.Tensor[]
+---@return integer[]
+function dims.broadcast(op, tensors)
+  local shape = {}
+  for _, x in ipairs(tensors) do
+    local sizes, before = x:shape(), table.concat(shape, ", ")
+    shape = dims.spliced(shape, 1, 0, { unpack(sizes, 1, #sizes - #shape) })
+    for d, size in ipairs(sizes) do
+      local at = #shape - #sizes + d
+      if shape[at] == 1 then shape[at] = size end
+      if size ~= 1 and size ~= shape[at] then
+        core.raise("%s: shapes (%s) and %s do not broadcast", op, before, dims.text(x))
+      end
+    end
+  end
+  return shape
 end
 
 return dims

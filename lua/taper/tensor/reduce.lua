@@ -16,7 +16,7 @@ local Tensor = handle.Tensor
 local OPTIONS = { keepdim = false, dtype = arguments.OPTIONAL }
 
 local function reduce(op, reducer, x, dim, options)
-  options = arguments.options(op, options, OPTIONS)
+  dim, options = dims.reduction(op, x, dim, options, OPTIONS)
   local dtype = options.dtype and arguments.dtype(op, options.dtype) or -1
   return make(C.tp_reduce, reducer, pointer(op, x), dims.mask(op, x, dim), options.keepdim, dtype)
 end
