@@ -15,6 +15,8 @@ static tp_tensor *condition(void) {
     return last && last->suspensions == tp_suspensions() && last->trace == tp_trace_id() ? last->flag : NULL;
 }
 
+bool tp_conditional(void) { return condition(); }
+
 tp_status tp_when_begin(tp_tensor *flag) {
     if (!tp_given("when", flag)) return tp_failure();
     if (tp_numel(flag) != 1)

@@ -24,6 +24,9 @@ tp_tensor *tp_sum_to(tp_tensor *x, const tp_layout *like);
 /* Copies `source`, broadcast, into `target` with no check, condition or history. */
 tp_status tp_write(tp_tensor *target, tp_tensor *source, bool disjoint);
 
+/* Whether a tp_when_begin is in force. */
+bool tp_conditional(void);
+
 /* The operands of a formula, by the letters a, b, c, d, y and g. */
 enum { TP_FORMULA_Y = TP_MAX_ARITY, TP_FORMULA_G, TP_FORMULA_OPERANDS };
 /* Evaluates `text` up to its end or to a ';'. */

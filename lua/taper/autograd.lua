@@ -224,6 +224,26 @@ local function with_modes(values, index, fn)
   return modes.with(modes.replayed[index], values[index], with_modes, values, index + 1, fn)
 end
 
+---A journal either notes values, passing through its `outer` one, or gives back those of `replay` in order.
+local function through(journal, fn)
+  if not journal then return fn() end
+  if journal.replay then
+    journal.at = journal.at + 1
+    return journal.replay[journal.at]
+  end
+  local value = through(journal.outer, fn)
+  journal.at = journal.at + 1
+  journal[journal.at] = value
+  return value
+end
+
+---Calls `fn` and returns its one value; but the second run of a tp.recompute gets the first run's value instead. For code
+---that updates state. Tensors in the value must be kept.
+---@generic T
+---@param fn fun(): T
+---@return T
+function autograd.remember(fn) return through(modes.get("journal"), fn) end
+
 ---Calls `fn(...)` keeping only its arguments for backward, which runs it again with the same modes and random numbers.
 ---The mode "recomputing" is true in that second run.
 ---@param fn function
@@ -238,7 +258,13 @@ function autograd.recompute(fn, ...)
   local saved, skeleton = tree.tensors(args), tree.hollow(args)
   local device = saved[1] and saved[1]:device() or modes.get("device")
   saved[#saved + 1] = create.random_state(device):clone()
-  local results = tree.pack(scope.scope(modes.no_grad, fn, ...))
+  local journal = { outer = modes.get("journal"), at = 0 }
+  local results = tree.pack(scope.scope(modes.with, "journal", journal, modes.no_grad, fn, ...))
+
+  local function again(kept)
+    local copies = tree.fill(skeleton, kept)
+    return tree.tensors({ modes.with("recomputing", true, modes.enable_grad, fn, tree.unpack(copies)) })
+  end
 
   local function closure(pass, grads, kept)
     local stream = create.random_state(device)
@@ -246,7 +272,7 @@ function autograd.recompute(fn, ...)
     C.tp_trace_fence()
     stream:copy_(kept[#kept])
     local outputs = core.finally(function() stream:copy_(current) end, with_modes, values, 1, function()
-      return tree.tensors({ modes.with("recomputing", true, modes.enable_grad, fn, tree.unpack(tree.fill(skeleton, kept))) })
+      return modes.with("journal", { replay = journal, at = 0 }, again, kept)
     end)
     for i, y in ipairs(outputs) do
       if grads[i] and y.requires_grad then seed(pass, y, grads[i]) end
