@@ -1,0 +1,41 @@
+-- Llama (Touvron et al., 2023): rotary positions, RMS norms, SwiGLU and grouped-query attention.
+local Decoder = require "taper.models.decoder"
+local arguments = require "taper.arguments"
+local check = require "taper.nn.check"
+local nn = require "taper.nn"
+
+---`Llama("tiny")`, or a table of `vocab`, `context`, `layers`, `width` and `heads`.
+---@class taper.models.Llama: taper.models.Decoder
+---@overload fun(config: string|table, overrides?: table): taper.models.Llama
+local Llama = Decoder:extend("Llama")
+
+Llama.presets = {
+  tiny = { vocab = 256, context = 128, layers = 4, width = 128, heads = 4, kv_heads = 2 },
+  small = { vocab = 256, context = 256, layers = 6, width = 384, heads = 6, kv_heads = 2 },
+  ["124m"] = { vocab = 50304, context = 1024, layers = 12, width = 768, heads = 12, kv_heads = 4, hidden = 2304 },
+}
+
+---The sequences in a training step of each preset.
+Llama.batch_sizes = { tiny = 16, small = 64, ["124m"] = 32 }
+
+---@param config string|table
+---@param overrides? table
+function Llama:init(config, overrides)
+  config = self:configure(config, overrides, {
+    kv_heads = arguments.OPTIONAL,
+    head_size = arguments.OPTIONAL,
+    rope_base = 10000,
+    rope_scaling = arguments.OPTIONAL,
+    activation = "swiglu",
+    eps = 1e-5,
+    bias = false,
+    tied = true,
+  })
+  config.hidden = config.hidden or math.ceil(config.width * 8 / 3 / 64) * 64
+  config.kv_heads = config.kv_heads or config.heads
+  local rotary = { base = config.rope_base, scaling = config.rope_scaling }
+  self:build({ norm = "rms", rotary = rotary, kv_heads = config.kv_heads, head_size = config.head_size })
+  self.norm = nn.RMSNorm(config.width, check.pass_on(config, "eps"))
+end
+
+return Llama

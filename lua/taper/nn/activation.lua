@@ -1,0 +1,115 @@
+-- Activations and dropout.
+local Module = require "taper.nn.module"
+local arguments = require "taper.arguments"
+local check = require "taper.nn.check"
+local core = require "taper.core"
+local handle = require "taper.tensor.handle"
+local tp = require "taper"
+
+local Tensor = handle.Tensor
+
+local nn = {
+  gelu = Tensor.gelu,
+  log_softmax = Tensor.log_softmax,
+  relu = Tensor.relu,
+  sigmoid = Tensor.sigmoid,
+  silu = Tensor.silu,
+  softmax = Tensor.softmax,
+  tanh = Tensor.tanh,
+}
+
+---`x` where it is positive, else `x` times `slope` (0.01 by default).
+---@param x taper.Tensor
+---@param slope? number
+---@return taper.Tensor
+function nn.leaky_relu(x, slope)
+  return tp.fuse(function() return tp.where(tp.gt(x, 0), x, x * (slope or 0.01)) end)
+end
+
+---`x` where it is positive, else `alpha` (1 by default) times exp(x) - 1.
+---@param x taper.Tensor
+---@param alpha? number
+---@return taper.Tensor
+function nn.elu(x, alpha)
+  return tp.fuse(function() return tp.where(tp.gt(x, 0), x, x:clamp_max(0):expm1() * (alpha or 1)) end)
+end
+
+---log(1 + exp(x)), without overflow.
+---@param x taper.Tensor
+---@return taper.Tensor
+function nn.softplus(x)
+  return tp.fuse(function() return tp.where(tp.gt(x, 40), x, x:clamp_max(40):exp():log1p()) end)
+end
+
+local function gated(op, activation, x)
+  if Tensor.size(x, -1) % 2 ~= 0 then core.raise("%s: the last size must be even, not %d", op, x:size(-1)) end
+  return tp.fuse(function()
+    local halves = x:chunk(2, -1)
+    return activation(halves[1]) * halves[2]
+  end)
+end
+
+---silu of the first half of the last dimension, times the second half.
+---@param x taper.Tensor
+---@return taper.Tensor
+function nn.swiglu(x) return gated("swiglu", nn.silu, x) end
+
+---gelu of the first half of the last dimension, times the second half.
+---@param x taper.Tensor
+---@return taper.Tensor
+function nn.geglu(x) return gated("geglu", nn.gelu, x) end
+
+local function layer(name, fn, default)
+  local Layer = Module:extend(name)
+
+  function Layer:init(setting) self.setting = setting or default end
+
+  function Layer:forward(x) return fn(x, self.setting) end
+
+  return Layer
+end
+
+-- Each takes what its function takes after the input: nn.GELU({approximate = "tanh"}), nn.Softmax(-1).
+nn.ELU = layer("ELU", nn.elu)
+nn.GEGLU = layer("GEGLU", nn.geglu)
+nn.GELU = layer("GELU", nn.gelu)
+nn.Identity = layer("Identity", function(x) return x end)
+nn.LeakyReLU = layer("LeakyReLU", nn.leaky_relu)
+nn.LogSoftmax = layer("LogSoftmax", nn.log_softmax, -1)
+nn.ReLU = layer("ReLU", nn.relu)
+nn.SiLU = layer("SiLU", nn.silu)
+nn.Sigmoid = layer("Sigmoid", nn.sigmoid)
+nn.Softmax = layer("Softmax", nn.softmax, -1)
+nn.Softplus = layer("Softplus", nn.softplus)
+nn.SwiGLU = layer("SwiGLU", nn.swiglu)
+nn.Tanh = layer("Tanh", nn.tanh)
+
+---Zeroes each element with probability `p` and scales the rest by 1 / (1 - p), unless `training` is false.
+---@param x taper.Tensor
+---@param p? number 0.5 by default
+---@param options? {training?: boolean}
+---@return taper.Tensor
+function nn.dropout(x, p, options)
+  handle.peek("dropout", x)
+  p = check.fraction("dropout", "the probability", p or 0.5)
+  if p == 0 or not arguments.options("dropout", options, { training = true }).training then return x end
+  return tp.fuse(function()
+    return tp.where(tp.rand(x:shape(), { device = x:device() }):ge(p), x * (p < 1 and 1 / (1 - p) or 0), 0)
+  end)
+end
+
+---nn.dropout in training mode; nothing in evaluation mode.
+---@class taper.nn.Dropout: taper.nn.Module
+---@overload fun(p?: number): taper.nn.Dropout
+nn.Dropout = Module:extend("Dropout")
+
+---@param p? number 0.5 by default
+function nn.Dropout:init(p) self.p = check.fraction("Dropout", "the probability", p or 0.5) end
+
+---@param x taper.Tensor
+---@return taper.Tensor
+function nn.Dropout:forward(x) return nn.dropout(x, self.p, { training = self.training }) end
+
+function nn.Dropout:extra_repr() return tostring(self.p) end
+
+return nn

@@ -1,0 +1,22 @@
+-- Layers and losses. Each has a class, such as nn.LayerNorm, and most a function, such as nn.layer_norm.
+local members = require "taper.nn.members"
+
+---@class taper.nn
+---@field [string] any
+local nn = {
+  Buffer = members.Buffer,
+  Module = require "taper.nn.module",
+  Parameter = members.Parameter,
+  init = require "taper.nn.initializers",
+  is_module = members.is_module,
+}
+
+local FILES = { "activation", "attention", "container", "gradients", "linear", "loss", "norm", "rotary", "transformer" }
+
+for _, file in ipairs(FILES) do
+  for name, value in pairs(require("taper.nn." .. file)) do
+    nn[name] = value
+  end
+end
+
+return nn

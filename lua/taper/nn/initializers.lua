@@ -1,0 +1,93 @@
+-- nn.init: first values for parameters. Each function fills a tensor in place, without a gradient, and returns it.
+local core = require "taper.core"
+local members = require "taper.nn.members"
+local modes = require "taper.modes"
+local tp = require "taper"
+
+local init = {}
+
+local function fill(x, values)
+  if modes.get("skipping_init") then return x end
+  tp.no_grad(tp.fuse, function() x:copy_(values(x:shape(), { device = x:device() })) end)
+  return x
+end
+
+---Calls `fn(...)` with these functions doing nothing, to build a model whose weights are about to be loaded.
+---@param fn function|table
+---@param ... any
+---@return any ...
+function init.skip(fn, ...) return modes.with("skipping_init", true, fn, ...) end
+
+---@param x taper.Tensor
+---@param value number
+---@return taper.Tensor x
+function init.constant_(x, value)
+  return fill(x, function() return value end)
+end
+
+---@param x taper.Tensor
+---@return taper.Tensor x
+function init.zeros_(x) return init.constant_(x, 0) end
+
+---@param x taper.Tensor
+---@return taper.Tensor x
+function init.ones_(x) return init.constant_(x, 1) end
+
+---@param x taper.Tensor
+---@param low? number 0 by default
+---@param high? number 1 by default
+---@return taper.Tensor x
+function init.uniform_(x, low, high)
+  low, high = low or 0, high or 1
+  return fill(x, function(shape, options) return tp.rand(shape, options) * (high - low) + low end)
+end
+
+---@param x taper.Tensor
+---@param mean? number 0 by default
+---@param std? number 1 by default
+---@return taper.Tensor x
+function init.normal_(x, mean, std)
+  return fill(x, function(shape, options) return tp.randn(shape, options) * (std or 1) + (mean or 0) end)
+end
+
+local function fans(op, x)
+  if x:dim() < 2 then core.raise("%s: a weight needs at least 2 dimensions, not %d", op, x:dim()) end
+  return x:numel() / x:size(1), x:numel() / x:size(2)
+end
+
+---Uniform with variance 2 / (fan in + fan out), times `gain` squared (Glorot and Bengio, 2010).
+---@param x taper.Tensor
+---@param gain? number
+---@return taper.Tensor x
+function init.xavier_uniform_(x, gain)
+  local fan_in, fan_out = fans("xavier_uniform_", x)
+  local bound = (gain or 1) * math.sqrt(6 / (fan_in + fan_out))
+  return init.uniform_(x, -bound, bound)
+end
+
+---Normal with variance 2 / fan in, for a layer before a ReLU (He et al., 2015).
+---@param x taper.Tensor
+---@return taper.Tensor x
+function init.kaiming_normal_(x) return init.normal_(x, 0, math.sqrt(2 / fans("kaiming_normal_", x))) end
+
+---A parameter with no values yet, where a layer's options put it.
+---@param shape integer[]
+---@param options {dtype?: taper.Dtype, device?: string}
+---@return taper.Tensor
+function init.parameter(shape, options)
+  return members.Parameter(tp.empty(shape, { dtype = options.dtype, device = options.device }))
+end
+
+---The weight (out, ...) and the bias of a linear map: uniform within 1 / sqrt(fan in) as in PyTorch, or with
+---`options.std` a normal weight and a zero bias.
+---@param shape integer[]
+---@param options {bias: boolean, std?: number, dtype?: taper.Dtype, device?: string}
+---@return taper.Tensor weight, taper.Tensor? bias
+function init.affine(shape, options)
+  local weight, bias = init.parameter(shape, options), options.bias and init.parameter({ shape[1] }, options) or nil
+  if options.std then return init.normal_(weight, 0, options.std), bias and init.zeros_(bias) end
+  local bound = fans("init", weight) ^ -0.5
+  return init.uniform_(weight, -bound, bound), bias and init.uniform_(bias, -bound, bound)
+end
+
+return init

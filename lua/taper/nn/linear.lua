@@ -1,0 +1,103 @@
+-- Linear maps and embeddings.
+local Module = require "taper.nn.module"
+local arguments = require "taper.arguments"
+local autocast = require "taper.amp.autocast"
+local check = require "taper.nn.check"
+local core = require "taper.core"
+local handle = require "taper.tensor.handle"
+local init = require "taper.nn.initializers"
+local modes = require "taper.modes"
+local tp = require "taper"
+
+local OPTIONAL = arguments.OPTIONAL
+
+local nn = { linear = tp.linear }
+
+-- A GPU's product is several times slower when a size is no multiple of 8, as with GPT-2's 50,257 tokens.
+local function padded_linear(x, weight, bias)
+  local rows = weight:size(1)
+  if rows % 8 == 0 or weight:device() == "cpu" or x:numel() < 64 * weight:size(2) then
+    return tp.linear(x, weight, bias)
+  end
+  local extra = -rows % 64
+  return tp.linear(x, weight:pad({ 0, 0, 0, extra }), bias and bias:pad({ 0, extra })):narrow(-1, 1, rows)
+end
+
+---`x` times the transpose of `weight` (out, in), plus `bias`. With `head` it is a model's output layer, which recipes
+---leave out by default. `weight` ties it to another layer's parameter; `std` makes the first weights normal.
+---@class taper.nn.Linear: taper.nn.Module
+---@overload fun(in_features: integer, out_features: integer, options?: table): taper.nn.Linear
+nn.Linear = Module:extend("Linear")
+
+---@param in_features integer
+---@param out_features integer
+---@param options? {bias?: boolean, head?: boolean, std?: number, weight?: taper.Tensor}
+function nn.Linear:init(in_features, out_features, options)
+  options = check.layer_options("Linear", options, { bias = true, head = false, std = OPTIONAL, weight = OPTIONAL })
+  self.in_features = check.positive("Linear", "in_features", in_features)
+  self.out_features = check.positive("Linear", "out_features", out_features)
+  self.head = options.head
+  local tied = options.weight
+  if not tied then
+    self.weight, self.bias = init.affine({ out_features, in_features }, options)
+    return
+  end
+  if not tp.is_tensor(tied) or tied:dim() ~= 2 or tied:size(1) ~= out_features or tied:size(2) ~= in_features then
+    core.raise("Linear: the weight to tie must be a tensor of shape (%d, %d)", out_features, in_features)
+  end
+  self.weight = tied
+  if options.bias then
+    self.bias = init.zeros_(init.parameter({ out_features }, { dtype = tied:dtype(), device = tied:device() }))
+  end
+end
+
+---@param x taper.Tensor (..., in_features)
+---@return taper.Tensor
+function nn.Linear:forward(x)
+  if not self.head then return tp.linear(x, self.weight, self.bias) end
+  handle.peek("linear", x)
+  return modes.with("product_role", "head", padded_linear, x, self.weight, self.bias)
+end
+
+function nn.Linear:extra_repr()
+  return ("%d, %d%s"):format(self.in_features, self.out_features, self.bias and "" or ", bias = false")
+end
+
+---The rows of `weight` that `ids` name, counting from 0, in the activation dtype.
+---@param ids taper.Tensor
+---@param weight taper.Tensor (count, width)
+---@return taper.Tensor
+function nn.embedding(ids, weight)
+  handle.peek("embedding", ids)
+  handle.peek("embedding", weight)
+  if weight:dim() ~= 2 then core.raise("embedding: the weight must be a matrix, not %s", check.shape_text(weight)) end
+  if ids:is_floating_point() then core.raise("embedding: ids must be integers, not %s", ids:dtype()) end
+  local shape, width = ids:shape(), weight:size(2)
+  shape[#shape + 1] = width
+  return tp.fuse(function()
+    local rows = weight:gather(1, ids:reshape({ ids:numel(), 1 }):expand({ -1, width }))
+    return rows:to(autocast.activation_dtype(weight)):view(shape)
+  end)
+end
+
+---A table of vectors, looked up by ids that count from 0.
+---@class taper.nn.Embedding: taper.nn.Module
+---@overload fun(count: integer, width: integer, options?: table): taper.nn.Embedding
+nn.Embedding = Module:extend("Embedding")
+
+---@param count integer
+---@param width integer
+---@param options? {std?: number}
+function nn.Embedding:init(count, width, options)
+  options = check.layer_options("Embedding", options, { std = 1 })
+  local shape = { check.positive("Embedding", "the count", count), check.positive("Embedding", "the width", width) }
+  self.weight = init.normal_(init.parameter(shape, options), 0, options.std)
+end
+
+---@param ids taper.Tensor
+---@return taper.Tensor
+function nn.Embedding:forward(ids) return nn.embedding(ids, self.weight) end
+
+function nn.Embedding:extra_repr() return table.concat(self.weight:shape(), ", ") end
+
+return nn

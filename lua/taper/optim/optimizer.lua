@@ -1,0 +1,275 @@
+-- optim.Optimizer, which does all but the arithmetic of an update.
+local arguments = require "taper.arguments"
+local autocast = require "taper.amp.autocast"
+local class = require "taper.nn.class"
+local composite = require "taper.tensor.composite"
+local core = require "taper.core"
+local group = require "taper.optim.group"
+local guards = require "taper.jit.guards"
+local handle = require "taper.tensor.handle"
+local members = require "taper.nn.members"
+local tp = require "taper"
+
+local raise, is_tensor = core.raise, tp.is_tensor
+
+local function merged(base, changes)
+  local result = {}
+  for _, source in ipairs({ base, changes }) do
+    for key, value in pairs(source) do
+      result[key] = value
+    end
+  end
+  return result
+end
+
+---Make a class with `optim.Optimizer:extend(name, defaults)` and give it `update`. Call the class with a list of
+---parameters, or of groups such as `{params = list, lr = 0.1}`, and options.
+---@class taper.optim.Optimizer: taper.Class
+---@field defaults table<string, any>
+---@field ranges table<string, number[]> for a setting: its least value, and the value that it must stay below
+---@field param_groups taper.optim.Group[]
+---@field state table<taper.Tensor, table<string, taper.Tensor>> by parameter
+---@field update fun(self: table, p: taper.Tensor, grad: taper.Tensor, state: table, hyper: table)
+---@field package options table<string, any>
+---@field package seen table<number, boolean>
+---@field package steps? taper.Tensor
+---@overload fun(parameters: table, options?: table): taper.optim.Optimizer
+local Optimizer = class("Optimizer", {}, function(meta, parameters, options)
+  local name, defaults = meta.class.class_name, meta.class.defaults
+  local self = setmetatable({ param_groups = {}, state = {}, seen = {} }, meta)
+  self.options = arguments.options(name, options, defaults)
+  if not self.update then raise("%s has no update method", name) end
+  if type(parameters) ~= "table" or members.is_module(parameters) or not parameters[1] then
+    raise("%s: expected a list of parameters, such as model:parameters(), or of groups", name)
+  end
+  for _, settings in ipairs(is_tensor(parameters[1]) and { { params = parameters } } or parameters) do
+    self:add_param_group(settings)
+  end
+  return self
+end)
+
+Optimizer.defaults = { lr = 1e-3, schedule = arguments.OPTIONAL }
+Optimizer.ranges = {
+  lr = { 0, math.huge },
+  eps = { 0, math.huge },
+  weight_decay = { 0, math.huge },
+  momentum = { 0, math.huge },
+  betas = { 0, 1 },
+}
+
+local extend = Optimizer.extend
+
+---A class whose options are this one's and `defaults`.
+---@param name string
+---@param defaults? table<string, any>
+---@return any
+function Optimizer:extend(name, defaults)
+  local subclass = extend(self, name)
+  subclass.defaults = merged(self.defaults, defaults)
+  return subclass
+end
+
+---Adds parameters, with settings that differ from the optimiser's.
+---@param settings {params: taper.Tensor[], [string]: any}
+function Optimizer:add_param_group(settings)
+  local op = self.class_name
+  if type(settings) ~= "table" or type(settings.params) ~= "table" or not settings.params[1] then
+    raise("%s: a group needs a list of parameters in `params`", op)
+  end
+  local params, added, values = {}, {}, merged(self.options, settings)
+  values.params = nil
+  for i, p in ipairs(settings.params) do
+    handle.peek(op, p)
+    if not p:is_leaf() then raise("%s: parameter %d is the result of an op, so it never gets a gradient", op, i) end
+    local identity = members.identity(p)
+    if self.seen[identity] then raise("%s: parameter %d of this group is already in another", op, i) end
+    if not added[identity] then params[#params + 1] = p:keep() end
+    added[identity] = true
+  end
+  table.insert(self.param_groups, group.new(getmetatable(self).class, params, values))
+  self.seen = merged(self.seen, added)
+  for _, p in ipairs(params) do
+    self.state[p] = {}
+  end
+end
+
+---The parameters of all groups.
+---@return taper.Tensor[]
+function Optimizer:parameters()
+  local list = {}
+  for _, each in ipairs(self.param_groups) do
+    for _, p in ipairs(each.params) do
+      list[#list + 1] = p
+    end
+  end
+  return list
+end
+
+---A list of {name, parameter}: the path that a module gave it, else "parameter N".
+---@return taper.nn.Named[]
+function Optimizer:named_parameters()
+  local list = {}
+  for i, p in ipairs(self:parameters()) do
+    list[i] = { members.paths[p] or "parameter " .. i, p }
+  end
+  return list
+end
+
+---Drops every gradient.
+function Optimizer:zero_grad()
+  for _, p in ipairs(self:parameters()) do
+    p.grad = nil
+  end
+end
+
+-- ---- The learning rate ----
+
+---How many steps were applied and not skipped, as an int64 scalar on the device.
+---@return taper.Tensor
+function Optimizer:applied_steps()
+  local device = self.param_groups[1].params[1]:device()
+  self.steps = self.steps or tp.state(tp.zeros, {}, { dtype = "int64", device = device })
+  return group.follow(self.steps, device)
+end
+
+local function hyper_of(self, settings)
+  local hyper, schedule = group.scalars(settings), settings.schedule
+  local applied = self:applied_steps():to(hyper.lr:device(), hyper.lr:dtype())
+  if schedule then hyper.lr = hyper.lr * schedule(applied) end
+  hyper.step = applied + 1
+  return setmetatable(hyper, { __index = function(_, key) return key == "options" and settings or settings[key] end })
+end
+
+local function group_at(self, index)
+  return self.param_groups[arguments.position(self.class_name, "group", index or 1, #self.param_groups)]
+end
+
+---The rate of the next step, schedule included, as a scalar on the device.
+---@param index? integer the group, 1 by default
+---@return taper.Tensor
+function Optimizer:current_lr(index)
+  return tp.fuse(function() return hyper_of(self, group_at(self, index)).lr:clone() end)
+end
+
+---The same as a Lua number. It waits for the device.
+---@param index? integer
+---@return number
+function Optimizer:get_lr(index) return self:current_lr(index):item() end
+
+---Sets the rate that the schedule multiplies, in one group or in all. Nothing recompiles.
+---@param lr number|taper.Tensor
+---@param index? integer
+function Optimizer:set_lr(lr, index)
+  for _, settings in ipairs(index and { group_at(self, index) } or self.param_groups) do
+    if is_tensor(lr) then
+      group.scalars(settings).lr:copy_(lr:detach())
+    else
+      settings.lr = lr
+    end
+  end
+end
+
+-- ---- Stepping ----
+
+---The float32 copy of a narrower parameter. Where the parameter was written since the last step, it takes that value.
+local function master_of(p, state)
+  state.master = state.master or tp.state(tp.zeros, p:shape(), { device = p:device() })
+  return state.master:copy_(tp.where(p:clone():copy_(state.master):eq(p), state.master, p))
+end
+
+local function secure_state(self, state)
+  for key, value in pairs(state) do
+    if is_tensor(value) and not value.kept_ and core.C.tp_tracing() then
+      raise("%s: make state.%s with tp.state, and change it only in place", self.class_name, key)
+    end
+    if is_tensor(value) then value:keep() end
+    guards.get(state, key)
+  end
+end
+
+local function update(self, p, grad, hyper)
+  local state = self.state[p]
+  for _, value in pairs(state) do
+    if is_tensor(value) then group.follow(value, p:device()) end
+  end
+  local master = p:element_size() < 4 and master_of(p, state)
+  self:update(master or p, composite.widen(grad), state, hyper)
+  if master then p:copy_(master) end
+  secure_state(self, state)
+end
+
+local function update_all(self)
+  guards.get(self.param_groups, #self.param_groups + 1)
+  for _, settings in ipairs(self.param_groups) do
+    local hyper = hyper_of(self, settings)
+    for _, p in ipairs(settings.params) do
+      local grad = p.grad
+      if grad then tp.scope(update, self, p, grad, hyper) end
+    end
+  end
+  self:applied_steps():add_(1)
+end
+
+---Updates every parameter that has a gradient. If the device has met a bad index since the last report, it does nothing.
+function Optimizer:step()
+  tp.no_grad(autocast.without, tp.fuse, function()
+    tp.when(tp.indices_valid(self:applied_steps():device()), update_all, self)
+  end)
+end
+
+-- ---- State ----
+
+---The state as a flat table of tensors that share its storage: "steps", "groups.G.SETTING" and "state.P.NAME", where P
+---counts the parameters.
+---@return table<string, taper.Tensor>
+function Optimizer:state_dict()
+  local dict = { steps = self:applied_steps():detach() }
+  for i, settings in ipairs(self.param_groups) do
+    group.scalars(settings)
+    for name, scalar in pairs(settings.scalars_) do
+      dict[("groups.%d.%s"):format(i, name)] = scalar:detach()
+    end
+  end
+  for i, p in ipairs(self:parameters()) do
+    for name, value in pairs(self.state[p]) do
+      if not is_tensor(value) then raise("state_dict: state.%s of %s is not a tensor", name, self.class_name) end
+      dict[("state.%d.%s"):format(i, name)] = value:detach()
+    end
+  end
+  return dict
+end
+
+local function check_dict(dict, own, params)
+  if type(dict) ~= "table" then raise("load_state_dict: expected a table, got %s", arguments.describe(dict)) end
+  for _, name in ipairs(arguments.sorted_keys(own)) do
+    if not dict[name] and not name:find("^state%.") then raise("load_state_dict: %s is missing", name) end
+  end
+  for _, name in ipairs(arguments.sorted_keys(dict)) do
+    local p = params[tonumber(tostring(name):match("^state%.(%d+)%..")) or 0]
+    if not own[name] and not p then raise("load_state_dict: this optimiser has no %s", name) end
+    handle.peek("load_state_dict: " .. name, dict[name])
+    local like = own[name] or dict[name]:dim() == p:dim() and dict[name]:numel() > math.max(1, unpack(p:shape())) and p
+    if like then members.check_fit(name, like, dict[name]) end
+  end
+end
+
+---Takes the state from such a table, in place where it exists already. After an error nothing has changed.
+---@param dict table<string, taper.Tensor>
+function Optimizer:load_state_dict(dict)
+  local own, params = self:state_dict(), self:parameters()
+  check_dict(dict, own, params)
+  for _, name in ipairs(arguments.sorted_keys(merged(own, dict))) do
+    local index, key = name:match("^state%.(%d+)%.(.+)$")
+    local p, source = params[tonumber(index)], dict[name]
+    if own[name] and source then
+      own[name]:copy_(source)
+    else
+      self.state[p][key] = source and tp.state(function() return source:detach():to(p:device()):clone() end)
+    end
+  end
+  for _, settings in ipairs(self.param_groups) do
+    group.read_back(settings)
+  end
+end
+
+return Optimizer
