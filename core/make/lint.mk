@@ -31,10 +31,14 @@ lint-types: all
 
 lint-c: $(patsubst %.c,$(BUILD)/lint/%.tidy,$(filter $(SOURCES),$(call files,c)))
 
+# Deep analysis is slow, and forgets between calls that a rank is not negative.
+SHALLOW := -Xclang -analyzer-config -Xclang mode=shallow
+
 # The object file stands for the source and every header that it includes.
 $(BUILD)/lint/%.tidy: $(BUILD)/%.o .clang-tidy
 	@mkdir -p $(@D)
-	@$(TOOL) clang-tidy --quiet $*.c -- $(TP_CFLAGS) -fno-caret-diagnostics
+	@$(TOOL) clang-tidy --quiet $*.c -- $(TP_CFLAGS) -fno-caret-diagnostics $(SHALLOW) > $@.log || \
+		{ grep error: $@.log; echo "more in $@.log"; false; }
 	@touch $@
 
 format:

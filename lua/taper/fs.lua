@@ -46,7 +46,7 @@ end
 
 local function walk(path, files, seen)
   local info, why = fs.stat(path)
-  if not info then return raise("%s", why) end
+  if not info then raise("%s", why) end
   if info.kind == "file" then files[#files + 1] = path end
   if info.kind ~= "folder" or seen[info.id] then return files end
   seen[info.id] = true
@@ -85,7 +85,8 @@ end
 ---@return file*
 function fs.open(path, mode)
   local file, why = io.open(checked(path), mode or "rb")
-  return file or raise("cannot open %s", why)
+  if not file then raise("cannot open %s", why) end
+  return file
 end
 
 ---A file's bytes, or the first `limit` of them.
