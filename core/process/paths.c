@@ -1,4 +1,4 @@
-/* What Lua's io library lacks: folders, kinds of file, and flushing to disk. */
+/* What Lua's io library lacks: folders, kinds of file, flushing to disk, and mapped files. */
 #include "base/base.h"
 
 #include <dirent.h>
@@ -7,6 +7,7 @@
 #include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -75,4 +76,19 @@ tp_status tp_path_sync(const char *path) {
     tp_status status = fsync(descriptor) && errno != EINVAL ? refused("write", path) : TP_OK;
     close(descriptor);
     return status;
+}
+
+const void *tp_file_map(const char *path, int64_t bytes) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    void *start = descriptor < 0 ? MAP_FAILED : mmap(NULL, (size_t)bytes, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (start == MAP_FAILED) refused("read", path);
+    if (descriptor >= 0) close(descriptor);
+    return start == MAP_FAILED ? NULL : start;
+}
+
+void tp_file_unmap(const void *start, int64_t bytes) { munmap((void *)start, (size_t)bytes); }
+
+void tp_file_prefetch(const void *start, int64_t bytes) {
+    size_t into_page = (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)start - into_page, (size_t)bytes + into_page, MADV_WILLNEED);
 }

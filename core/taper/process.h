@@ -28,3 +28,9 @@ tp_status tp_folder_make(const char *path);
 tp_status tp_path_remove(const char *path);
 /* Waits until a file's contents, or a folder's entries, are on the disk. */
 tp_status tp_path_sync(const char *path);
+
+/* A file of `bytes` bytes as read-only memory, which the system reads in as it is touched. */
+const void *tp_file_map(const char *path, int64_t bytes);
+void tp_file_unmap(const void *start, int64_t bytes);
+/* Starts reading part of a mapped file in the background. */
+void tp_file_prefetch(const void *start, int64_t bytes);

@@ -1,0 +1,125 @@
+-- A long sequence of token ids that lies in pieces: strings, buffers or mapped files.
+local ffi = require "ffi"
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local create = require "taper.tensor.create"
+
+local raise = core.raise
+
+---@class taper.Piece
+---@field ids ffi.cdata* a pointer to unsigned integers of any width
+---@field count integer
+---@field owner any keeps the memory alive
+---@field mapped? integer the bytes of one id, if they lie in a mapped file
+
+---Token ids to train on, from tp.data.open.
+---@class taper.Corpus
+---@field package pieces taper.Piece[]
+---@field package starts integer[] where each piece starts, from 0; then the total
+---@field package held_out? taper.Corpus
+---@field kind "bytes"|"tokenized"|"shards"
+local Corpus = {}
+Corpus.__index = Corpus
+
+---@private
+---@param kind "bytes"|"tokenized"|"shards"
+---@param pieces taper.Piece[]
+---@param held_out? taper.Corpus files that were set aside for validation
+---@return taper.Corpus
+function Corpus.new(kind, pieces, held_out)
+  local starts = { 0 }
+  for i, piece in ipairs(pieces) do
+    starts[i + 1] = starts[i] + piece.count
+  end
+  return setmetatable({ kind = kind, pieces = pieces, starts = starts, held_out = held_out }, Corpus)
+end
+
+---How many tokens there are.
+---@return integer
+function Corpus:count() return self.starts[#self.starts] end
+
+---Calls `visit(piece, offset in it, length, tokens so far)` for each part of a range that counts from 0.
+---@package
+function Corpus:each_part(at, count, visit)
+  local starts, low, high = self.starts, 1, #self.pieces
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    if starts[middle] <= at then low = middle else high = middle - 1 end
+  end
+  local done = 0
+  while done < count do
+    local offset = at + done - starts[low]
+    local length = math.min(count - done, self.pieces[low].count - offset)
+    visit(self.pieces[low], offset, length, done)
+    done, low = done + length, low + 1
+  end
+end
+
+local function copy(target, source, count)
+  for i = 0, count - 1 do
+    target[i] = source[i]
+  end
+end
+
+---Writes `count` ids from `at`, which counts from 0, to an int32 pointer.
+---@private
+function Corpus:read(at, count, target)
+  self:each_part(at, count, function(piece, offset, length, done) copy(target + done, piece.ids + offset, length) end)
+end
+
+---Has the system fetch a range from the disk in the background.
+---@private
+function Corpus:prefetch(at, count)
+  self:each_part(at, count, function(piece, offset, length)
+    if piece.mapped then core.C.tp_file_prefetch(piece.ids + offset, length * piece.mapped) end
+  end)
+end
+
+local function range(op, corpus, first, count)
+  first = arguments.integer(op, "the first position", first or 1)
+  count = arguments.integer(op, "the count", count or corpus:count() - first + 1)
+  if first < 1 or count < 0 or first - 1 + count > corpus:count() then
+    raise("%s: %d tokens from position %d do not lie within %d", op, count, first, corpus:count())
+  end
+  return first - 1, count
+end
+
+---`count` tokens from position `first`, by default all, as an int32 tensor.
+---@param first? integer
+---@param count? integer
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function Corpus:tokens(first, count, options)
+  local at, length = range("tokens", self, first, count)
+  local ids = ffi.new("int32_t[?]", length)
+  self:read(at, length, ids)
+  return create.frombytes(ffi.string(ids, 4 * length), "int32", { length }, options)
+end
+
+---`count` tokens from position `first` as a corpus, without a copy.
+---@param first integer
+---@param count? integer
+---@return taper.Corpus
+function Corpus:narrow(first, count)
+  local pieces, at, length = {}, range("narrow", self, first, count)
+  self:each_part(at, length, function(piece, offset, part)
+    pieces[#pieces + 1] = { ids = piece.ids + offset, count = part, owner = piece.owner, mapped = piece.mapped }
+  end)
+  return Corpus.new(self.kind, pieces)
+end
+
+---A part to train on and a part to validate on: the shards whose names say so if there are any, else the last
+---`fraction` (0.05 by default) of the tokens.
+---@param fraction? number
+---@return taper.Corpus train, taper.Corpus validation
+function Corpus:split(fraction)
+  fraction = fraction or 0.05
+  if type(fraction) ~= "number" or not (fraction >= 0 and fraction < 1) then
+    raise("split: the fraction must be from 0 up to 1, not %s", arguments.describe(fraction))
+  end
+  if self.held_out then return self:narrow(1), self.held_out end
+  local kept = self:count() - math.floor(fraction * self:count())
+  return self:narrow(1, kept), self:narrow(kept + 1)
+end
+
+return Corpus
