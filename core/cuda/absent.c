@@ -1,10 +1,69 @@
-/* The CUDA backend of a build that had no toolkit headers. */
-#include "jit/backend.h"
+/* The CUDA backend of a build that had no toolkit headers. It can still compile for TP_CUDA_OFFLINE. */
+#include "cuda/code.h"
+#include "cuda/routines.h"
+#include "cuda/toolkit.h"
 
-static int count(void) {
-    tp_set_error(TP_UNAVAILABLE, "cuda: this build has no CUDA support, because cuda.h was not found. "
-                                 "Install the CUDA Toolkit 12 or 13, set CUDA_HOME, and run make again");
-    return 0;
+#if __has_include("cuda/generate.h")
+#include "cuda/generate.h"
+#endif
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+static tp_status absent(void) {
+    return tp_fail(TP_UNAVAILABLE, "cuda: this build has no CUDA support, because cuda.h or cublasLt.h was not found. "
+                                   "Install the CUDA Toolkit 12 or 13, set CUDA_HOME, and run make again");
 }
 
-const tp_backend tp_cuda_backend = {.type = "cuda", .count = count};
+static int count(void) { return absent(), 0; }
+static tp_status run(const tp_call *call) { return absent(); }
+
+const tp_routine tp_cuda_matmul = {"matmul", .run = run};
+
+const tp_backend tp_cuda_backend = {
+    .type = "cuda",
+    .count = count,
+#if __has_include("cuda/generate.h")
+    .schedule = tp_cuda_schedule,
+    .generate = tp_cuda_generate,
+#endif
+    .compile = tp_cuda_compile_modules,
+    .unload = tp_cuda_unload_module,
+    .launch = tp_cuda_launch_module,
+    .lists = true,
+    .specializes = true,
+    .matmul = &tp_cuda_matmul,
+    .argsort = &tp_cuda_argsort,
+    .cumsum = &tp_cuda_cumsum,
+};
+
+/* NOLINTBEGIN(misc-unused-parameters, readability-non-const-parameter) */
+tp_status tp_cuda_describe(tp_device device, tp_cuda_properties *properties) { return absent(); }
+tp_status tp_cuda_driver_version(int version[3]) { return absent(); }
+tp_status tp_cuda_driver_symbol(const char *name, void *target) { return absent(); }
+tp_status tp_cublas_version(int version[3]) { return absent(); }
+
+tp_status tp_cuda_current_stream(tp_device device, void **stream) { return absent(); }
+tp_status tp_cuda_stream_new(tp_device device, void **stream) { return absent(); }
+tp_status tp_cuda_set_stream(tp_device device, void *stream) { return absent(); }
+tp_status tp_cuda_stream_wait(tp_device device, void *waiter, void *stream) { return absent(); }
+tp_status tp_cuda_stream_synchronize(tp_device device, void *stream) { return absent(); }
+
+tp_cuda_event *tp_cuda_event_new(tp_device device) { return absent(), NULL; }
+void tp_cuda_event_free(tp_cuda_event *event) {}
+tp_status tp_cuda_event_record(tp_cuda_event *event) { return absent(); }
+tp_status tp_cuda_event_query(tp_cuda_event *event, bool *reached) { return absent(); }
+tp_status tp_cuda_event_synchronize(tp_cuda_event *event) { return absent(); }
+tp_status tp_cuda_event_elapsed(tp_cuda_event *start, tp_cuda_event *end, double *milliseconds) { return absent(); }
+
+tp_cuda_function *tp_cuda_load(tp_device device, const tp_cuda_code *code, int threads, int shared_bytes) {
+    return absent(), NULL;
+}
+void tp_cuda_unload(tp_cuda_function *function) {}
+tp_status tp_cuda_allow_shared(const tp_cuda_function *function, int shared_bytes) { return absent(); }
+tp_status tp_cuda_launch(const tp_cuda_function *function, const tp_cuda_shape *shape, void **arguments) {
+    return absent();
+}
+
+tp_status tp_cuda_product_prepare(tp_call *call, const tp_cuda_product *product) { return TP_OK; }
+tp_status tp_cuda_product_run(const tp_call *call, const tp_cuda_product *product) { return absent(); }
+/* NOLINTEND(misc-unused-parameters, readability-non-const-parameter) */

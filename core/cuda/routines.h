@@ -1,0 +1,23 @@
+/* The CUDA backend's routines. This header needs no toolkit. */
+#ifndef TP_CUDA_ROUTINES_H
+#define TP_CUDA_ROUTINES_H
+
+#include "jit/backend.h"
+
+extern const tp_routine tp_cuda_matmul, tp_cuda_argsort, tp_cuda_cumsum;
+
+/* out = a_scale * b_scale * a x b + bias, through cuBLASLt. The arrays are as for the routine `matmul`. 8-bit operands
+ * need k as the unit stride of both, and sizes that are multiples of 16. */
+typedef struct {
+    const tp_array *a, *b, *out;
+    const tp_array *bias;              /* or NULL */
+    const tp_array *a_scale, *b_scale; /* or NULL: one float32 each, aligned to 16 bytes, read when the kernel runs */
+    bool tf32;
+    bool fast_accumulation; /* of 8-bit operands */
+} tp_cuda_product;
+
+/* The two halves of a routine. Plans are cached, and last as long as the process. */
+tp_status tp_cuda_product_prepare(tp_call *call, const tp_cuda_product *product);
+tp_status tp_cuda_product_run(const tp_call *call, const tp_cuda_product *product);
+
+#endif
