@@ -28,7 +28,7 @@ typedef struct {
  */
 tp_status tp_cuda_build(int count, tp_cuda_code *codes);
 void tp_cuda_code_free(tp_cuda_code *code);
-/* What the backend builds for a module. */
+/* What the backend builds for a module. On Hopper that is sm_90a, so that it may use wgmma. */
 tp_cuda_code tp_cuda_code_of(tp_device device, const tp_module *module);
 
 /* ---- Loading and launching (launch.c) ---- */
@@ -54,7 +54,7 @@ typedef struct {
 /* On the device's current stream. `arguments` points at each parameter's value. May be captured. */
 tp_status tp_cuda_launch(const tp_cuda_function *function, const tp_cuda_shape *shape, void **arguments);
 
-/* Stores any other function of the driver, such as cuTensorMapEncodeTiled, in the pointer at `target`. */
+/* Stores any other function of the driver, such as cuFuncGetParamInfo, in the pointer at `target`. */
 tp_status tp_cuda_driver_symbol(const char *name, void *target);
 
 /* ---- The backend's modules (module.c) ---- */

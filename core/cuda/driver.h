@@ -23,6 +23,7 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end); /*
     X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) X(cuEventElapsedTime)    \
     X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute)                                 \
     X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernelEx)                                                 \
+    X(cuOccupancyMaxActiveClusters) X(cuTensorMapEncodeTiled)                                                          \
     X(cuGraphInstantiateWithFlags) X(cuGraphExecUpdate) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy)
 /* clang-format on */
 

@@ -6,7 +6,8 @@
 #include <stdio.h>
 
 tp_cuda_code tp_cuda_code_of(tp_device device, const tp_module *module) {
-    return (tp_cuda_code){module->source, module->name, tp_cuda_target_of(device)->arch, .exact = module->exact};
+    int arch = tp_cuda_target_of(device)->arch;
+    return (tp_cuda_code){module->source, module->name, arch, .specific = arch == 90, .exact = module->exact};
 }
 
 static tp_status load(tp_device device, tp_module *module, const tp_cuda_code *code) {
