@@ -92,9 +92,7 @@ static tp_status layout_of(const array *from, tp_layout *layout) {
 }
 
 /* The owner may reuse the memory at once, so queued kernels must be done with it. */
-static void wait_for_device(const array *from) {
-    tp_backend_of(device_of(from))->synchronize(device_of(from));
-}
+static void wait_for_device(const array *from) { tp_backend_of(device_of(from))->synchronize(device_of(from)); }
 
 static void return_legacy(void *managed) {
     legacy_array *self = managed;
@@ -127,9 +125,9 @@ tp_tensor *tp_from_dlpack(void *managed, bool legacy) {
     }
     const array *from = legacy ? &old->array : &versioned->array;
     tp_layout layout;
-    tp_tensor *x = layout_of(from, &layout)
-                       ? NULL
-                       : tp_adopt(from->data ? (char *)from->data + from->byte_offset : NULL, &layout, give_back, managed);
+    tp_tensor *x = layout_of(from, &layout) ? NULL
+                                            : tp_adopt(from->data ? (char *)from->data + from->byte_offset : NULL,
+                                                       &layout, give_back, managed);
     if (!x) tp_set_error(tp_failure(), "from_dlpack: %s", tp_last_error());
     return x;
 }

@@ -156,14 +156,15 @@ function file.decode_object(path, text)
   return object or file.refuse(path, "invalid JSON on line %d: %s", line, why)
 end
 
----The JSON object in a file.
+---The JSON object in a file, and its text.
 ---@param path string
----@return table
+---@return table, string
 function file.read_object(path)
   return file.reading(path, function(source)
     if source.size > file.MOST_JSON then source:refuse("it has %d bytes, and the limit is %d", source.size, file.MOST_JSON) end
     file.refuse_impostor(source)
-    return file.decode_object(path, source:read(0, source.size))
+    local text = source:read(0, source.size)
+    return file.decode_object(path, text), text
   end)
 end
 

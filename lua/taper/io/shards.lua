@@ -22,6 +22,11 @@ local function read_index(path)
   return map, set
 end
 
+---The names of the files that an index refers to.
+---@param path string
+---@return string[]
+function shards.list(path) return arguments.sorted_keys((select(2, read_index(path)))) end
+
 ---Like safetensors.each, for one file, an index, or the name that an index stands for.
 ---@param path string
 ---@param visit fun(names: string[], read: fun(device: string): taper.Tensor)

@@ -1,0 +1,81 @@
+-- Sampling from a language model, one compiled step a token.
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local tp = require "taper"
+
+local raise, OPTIONAL = core.raise, arguments.OPTIONAL
+
+---@class taper.GenerateOptions
+---@field tokens? integer how many to make at most (100)
+---@field temperature? number 0 takes the likeliest token (1)
+---@field top_k? integer keep only this many of the likeliest
+---@field top_p? number keep only the likeliest that add up to this probability
+---@field vocab? integer keep only the ids below this, where the model has more than its tokenizer
+---@field stop? integer end at this id, which is left out
+---@field on_token? fun(id: integer) called with each id as it is made
+
+local OPTIONS =
+  { tokens = 100, temperature = 1, top_k = 0, top_p = 1, vocab = OPTIONAL, stop = OPTIONAL, on_token = function() end }
+
+---Cache lengths are multiples of this, so that similar calls share their kernels.
+local CACHE_STEP = 64
+
+local function check(options)
+  for _, key in ipairs({ "tokens", "top_k" }) do
+    if arguments.integer("generate", key, options[key]) < 0 then raise("generate: %s must not be negative", key) end
+  end
+  if options.temperature < 0 then raise("generate: the temperature must not be negative") end
+  if options.top_p <= 0 or options.top_p > 1 then raise("generate: top_p must be in (0, 1], not %s", options.top_p) end
+  if options.vocab and arguments.integer("generate", "vocab", options.vocab) < 1 then
+    raise("generate: vocab must be positive")
+  end
+end
+
+---An id of shape (1, 1) from logits (1, vocab).
+local function sample(logits, options)
+  logits = logits:narrow(2, 1, math.min(options.vocab or math.huge, logits:size(2))):float()
+  if options.temperature == 0 then return logits:argmax(2, { keepdim = true }) end
+  logits = logits / options.temperature
+  if options.top_k == 0 and options.top_p == 1 then return logits:softmax(2):multinomial(1) end
+  local best, ids = logits:topk(math.min(options.top_k > 0 and options.top_k or math.huge, logits:size(2)), 2)
+  local chances = best:softmax(2)
+  if options.top_p < 1 then chances = chances * (chances:cumsum(2) - chances):lt(options.top_p) end
+  return ids:gather(2, chances:multinomial(1))
+end
+
+local function run(model, text, options)
+  local context, device, made = model.config.context, model.embed.weight:device(), {}
+  local cache = tp.nn.KVCache(math.min(context, math.ceil((#text + options.tokens) / CACHE_STEP) * CACHE_STEP))
+  local function advance(ids) return sample(model.head(model:features(ids, cache):select(2, -1)), options) end
+  local step, filled, last = tp.compile(advance), 0, nil
+  while #made < options.tokens do
+    if last and filled < cache.length then
+      last, filled = step(last), filled + 1
+    else
+      filled = math.min(#text, last and math.ceil(context / 2) or context)
+      cache:reset()
+      local ids = tp.tensor(text, { dtype = "int64", device = device }):narrow(1, #text - filled + 1, filled)
+      last = tp.scope(advance, ids:unsqueeze(1))
+    end
+    local id = last:item()
+    if id == options.stop then break end
+    text[#text + 1], made[#made + 1] = id, id
+    options.on_token(id)
+  end
+  return made
+end
+
+---@param model taper.models.Decoder
+---@param prompt integer[]
+---@param options? taper.GenerateOptions
+---@return integer[]
+return function(model, prompt, options)
+  options = arguments.options("generate", options, OPTIONS)
+  check(options)
+  if type(prompt) ~= "table" or #prompt == 0 then raise("generate: the prompt must be a list of at least one id") end
+  local text = {}
+  for i, id in ipairs(prompt) do
+    text[i] = arguments.integer("generate", "each id", id)
+  end
+  return run(model, text, options)
+end

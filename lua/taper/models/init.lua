@@ -1,0 +1,133 @@
+-- Language models: the classes, Hugging Face folders in and out, sampling and perplexity.
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local file = require "taper.io.file"
+local fs = require "taper.fs"
+local generate = require "taper.models.generate"
+local hub = require "taper.io.hub"
+local json = require "taper.json"
+local settings = require "taper.models.settings"
+local shards = require "taper.io.shards"
+local tp = require "taper"
+local weights = require "taper.models.weights"
+
+local raise, OPTIONAL = core.raise, arguments.OPTIONAL
+
+local models = {}
+
+---The class of the GPT-2 family.
+models.GPT = require "taper.models.gpt"
+
+---The class of the Llama family.
+models.Llama = require "taper.models.llama"
+
+local WEIGHTS = "model.safetensors"
+
+---The path of the weights or of their index, with every shard at hand.
+local function find_weights(folder)
+  local single = folder:find(WEIGHTS)
+  local index = not single and folder:find(WEIGHTS .. ".index.json")
+  if not single and not index and folder:find("pytorch_model.bin", true) then
+    file.refuse(folder.name, "its weights are a pickle, which Taper never loads; save them again as safetensors")
+  end
+  for _, shard in ipairs(index and shards.list(index) or {}) do
+    folder:need(shard)
+  end
+  return index or folder:need(WEIGHTS)
+end
+
+---@class taper.LoadOptions
+---@field device? string
+---@field dtype? taper.Dtype of the parameters, whatever the file holds ("float32")
+---@field revision? string a branch, a tag or a commit on the hub ("main")
+---@field dropout? number for fine-tuning (0)
+---@field recompute? boolean for fine-tuning: see tp.recompute (false)
+
+---Opens a Hugging Face folder of the GPT-2 or the Llama family. A name such as "openai-community/gpt2" that is not a
+---folder is downloaded into the Hugging Face cache first. The model is in evaluation mode.
+---@param source string
+---@param options? taper.LoadOptions
+---@return taper.models.Decoder
+function models.load(source, options)
+  options = arguments.options("models.load", options, {
+    device = tp.get_default_device(),
+    dtype = "float32",
+    revision = "main",
+    dropout = 0,
+    recompute = false,
+  })
+  arguments.device("models.load", options.device)
+  arguments.dtype("models.load", options.dtype)
+  local folder = hub.open(file.path("models.load", source), options.revision)
+  local config_path = folder:need("config.json")
+  local family, config = settings.read(config_path)
+  local path = find_weights(folder)
+  for _, key in ipairs({ "device", "dtype", "dropout", "recompute" }) do
+    config[key] = options[key]
+  end
+  local model = file.blame(config_path, tp.nn.init.skip, family.class, config)
+  tp.no_grad(weights.import, family, model, path)
+  return model:eval()
+end
+
+---Writes a GPT or a Llama as a folder that models.load and transformers open.
+---@param folder string
+---@param model taper.models.Decoder
+---@param options? {tokenizer?: taper.Tokenizer, max_shard_size?: integer}
+function models.save(folder, model, options)
+  options = arguments.options("models.save", options, { tokenizer = OPTIONAL, max_shard_size = 5e9 })
+  file.path("models.save", folder)
+  local family, config = settings.describe(model)
+  local tensors, tokenizer = weights.export(family, model), options.tokenizer
+  config.torch_dtype = model.embed.weight:dtype()
+  config.bos_token_id = tokenizer and tokenizer.bos or json.null
+  config.eos_token_id = tokenizer and tokenizer.eos or json.null
+  fs.mkdir(folder)
+  tp.save(folder .. "/" .. WEIGHTS, tensors, { max_shard_size = options.max_shard_size })
+  json.save(folder .. "/config.json", config)
+  if tokenizer then tokenizer:save(folder) end
+end
+
+---Calls `fn(model, ...)` without gradients or dropout.
+local function evaluating(op, fn, model, ...)
+  if type(model) ~= "table" or not model.features then raise("%s: expected a GPT or a Llama, got %s", op, arguments.describe(model)) end
+  local training = model.training
+  return core.finally(function() model:train(training) end, tp.no_grad, fn, model:eval(), ...)
+end
+
+---Continues a list of ids, with a KV cache, and gives the new ones. When the context is full, its older half is dropped.
+---@param model taper.models.Decoder
+---@param prompt integer[]
+---@param options? taper.GenerateOptions
+---@return integer[]
+function models.generate(model, prompt, options) return evaluating("generate", generate, model, prompt, options) end
+
+local function perplexity(model, ids, options)
+  options = arguments.options("perplexity", options, { context = math.min(model.config.context, 1024) })
+  if arguments.integer("perplexity", "the context", options.context) < 1 or options.context > model.config.context then
+    raise("perplexity: the context must be from 1 to the model's %d, not %d", model.config.context, options.context)
+  end
+  if not tp.is_tensor(ids) or ids:dim() ~= 1 or ids:is_floating_point() or ids:numel() < 2 then
+    raise("perplexity: expected a vector of at least two ids")
+  end
+  local score = tp.compile(function(inputs, targets) return tp.nn.cross_entropy(model(inputs), targets, { reduction = "sum" }) end)
+  local count, total = ids:numel() - 1, 0
+  for first = 1, count, options.context do
+    total = total + tp.scope(function()
+      local length = math.min(options.context, count - first + 1)
+      local function window(from) return ids:narrow(1, from, length):clone():to(model.embed.weight:device(), "int64"):unsqueeze(1) end
+      return score(window(first), window(first + 1)):item()
+    end)
+  end
+  return math.exp(total / count)
+end
+
+---The exponential of the mean loss over a vector of ids. Each but the first is predicted once, in windows of `context`
+---(the model's, but at most 1,024) that do not overlap.
+---@param model taper.models.Decoder
+---@param ids taper.Tensor
+---@param options? {context?: integer}
+---@return number
+function models.perplexity(model, ids, options) return evaluating("perplexity", perplexity, model, ids, options) end
+
+return models

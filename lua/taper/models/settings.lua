@@ -1,0 +1,69 @@
+-- Between a model's config and Hugging Face's config.json.
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local families = require "taper.models.families"
+local file = require "taper.io.file"
+
+local settings = {}
+
+local MOST_LAYERS = 1024
+
+local function read_setting(path, setting, value)
+  local key, default = setting[1], setting.default
+  if value == nil then value = default end
+  if value ~= nil and type(value) ~= (default == nil and "number" or type(default)) then
+    file.refuse(path, "%s cannot be %s", key, arguments.describe(value))
+  end
+  if not setting[2] and value ~= default or setting.values and not setting.values[value] then
+    file.refuse(path, "%s = %s is not supported", key, value)
+  end
+  return setting.values and setting.values[value] or value
+end
+
+---The family of a config.json, and the config for its class.
+---@param path string
+---@return taper.Family, table<string, any>
+function settings.read(path)
+  local given, config = file.read_object(path), {}
+  local family = families[given.model_type]
+  if not family then
+    local known = table.concat(arguments.sorted_keys(families), ", ")
+    file.refuse(path, "the model_type %s is not supported (supported: %s)", arguments.describe(given.model_type), known)
+  end
+  if given.quantization_config then file.refuse(path, "weights with a quantization_config are not supported") end
+  for _, setting in ipairs(family.settings) do
+    local value = read_setting(path, setting, given[setting[1]])
+    if setting[2] then config[setting[2]] = value end
+  end
+  if config.layers > MOST_LAYERS then file.refuse(path, "it has %s layers, and the limit is %d", config.layers, MOST_LAYERS) end
+  local unsupported = family.read and family.read(given, config)
+  if unsupported then file.refuse(path, "%s is not supported", unsupported) end
+  return family, config
+end
+
+local function spelling(setting, value)
+  for _, name in ipairs(arguments.sorted_keys(setting.values)) do
+    if setting.values[name] == value then return name end
+  end
+  core.raise("models.save: transformers has no %s for %s in this family", setting[1], arguments.describe(value))
+end
+
+---A model's family, and the contents of its config.json.
+---@param model any
+---@return taper.Family, table<string, any>
+function settings.describe(model)
+  for model_type, family in pairs(families) do
+    if type(model) == "table" and (getmetatable(model) or {}).class == family.class then
+      local written = { model_type = model_type, architectures = { family.architecture } }
+      for _, setting in ipairs(family.settings) do
+        local value = setting[2] and model.config[setting[2]]
+        written[setting[1]] = setting.values and spelling(setting, value) or value
+      end
+      family.write(model.config, written)
+      return family, written
+    end
+  end
+  error(core.raise("models.save: expected a GPT or a Llama; save another module's state_dict() with tp.save"))
+end
+
+return settings
