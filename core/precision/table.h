@@ -2,6 +2,7 @@
  * kernels/formats.h has the functions. All of them work in float32. */
 
 /* clang-format off */
+OP(as_float32,      1, REAL, FLOAT32, STEPS, a,                                                              "", NULL)
 OP(watch_overflow,  2, REAL, SAME,  STEPS | RAISES_OVERFLOW, tp_watch_overflow((float)a, (float)b, flags),   "", NULL)
 OP(bound,           3, REAL, SAME,  STEPS, tp_bound((float)a, (float)b, (float)c),                           "", NULL)
 OP(binade,          1, REAL, SAME,  STEPS, tp_binade((float)a),                                              "", NULL)

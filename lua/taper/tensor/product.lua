@@ -1,18 +1,53 @@
--- Matrix products.
+-- Matrix products, and where recipes attach to them.
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
+local modes = require "taper.modes"
 
-local C, make, pointer = core.C, handle.make, handle.pointer
+local C, make, pointer, is_tensor = core.C, handle.make, handle.pointer, handle.is_tensor
 
 ---@class taper.Tensor
 local Tensor = handle.Tensor
 
 local product = {}
 
+---The recipe in force; a monitor brings one that rounds nothing.
+local function recipe_in_force()
+  local monitor = modes.get("monitor")
+  return modes.get("recipe") or monitor and monitor.plain
+end
+
+local function roundable(x, like)
+  return is_tensor(x) and x:is_floating_point() and x:dtype() ~= "float64" and x:device() == like:device()
+    and (core.modes.autocast >= 0 or x:dtype() == like:dtype())
+end
+
+---Whatever does not fit is left to the plain product, which says why.
+local function fits(x, weight, bias)
+  return is_tensor(x) and roundable(x, x) and roundable(weight, x) and x:dim() > 0 and weight:dim() == 2
+    and x:size(-1) == weight:size(2) and (not bias or roundable(bias, x) and bias:dim() == 1 and #bias == #weight)
+end
+
+local function is_matrix(x) return is_tensor(x) and x:dim() == 2 end
+
+---A product with a matrix is a linear map. If both are matrices the right one is the weight, unless the left is a
+---parameter. Products of two batches, as in attention, are not.
+local function as_linear(recipe, a, b)
+  if is_matrix(a) and is_tensor(b) and (b:dim() ~= 2 or a.role_ ~= 0 and b.role_ == 0) then
+    local function flipped(x) return x and x:dim() > 1 and x:transpose(-2, -1) or x end
+    local x = flipped(b)
+    return fits(x, a) and flipped(recipe:linear(x, a))
+  end
+  local weight = is_matrix(b) and b:transpose(1, 2)
+  return fits(a, weight) and recipe:linear(a, weight)
+end
+
 ---The matrix product, with vectors and broadcast batches as in PyTorch.
 ---@param other taper.Tensor
 ---@return taper.Tensor
-function Tensor:matmul(other) return make(C.tp_matmul, pointer("matmul", self), pointer("matmul", other)) end
+function Tensor:matmul(other)
+  local recipe = recipe_in_force()
+  return recipe and as_linear(recipe, self, other) or make(C.tp_matmul, pointer("matmul", self), pointer("matmul", other))
+end
 
 ---`x` times the transpose of `weight` (out, in), plus `bias` (out).
 ---@param x taper.Tensor
@@ -20,7 +55,9 @@ function Tensor:matmul(other) return make(C.tp_matmul, pointer("matmul", self), 
 ---@param bias? taper.Tensor
 ---@return taper.Tensor
 function product.linear(x, weight, bias)
-  return make(C.tp_linear, pointer("linear", x), pointer("linear", weight), bias and pointer("linear", bias) or nil)
+  local recipe = recipe_in_force()
+  return recipe and fits(x, weight, bias) and recipe:linear(x, weight, bias)
+    or make(C.tp_linear, pointer("linear", x), pointer("linear", weight), bias and pointer("linear", bias) or nil)
 end
 
 return product

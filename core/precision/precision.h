@@ -1,0 +1,12 @@
+/* What the files of this folder share. */
+#ifndef TP_PRECISION_H
+#define TP_PRECISION_H
+
+#include "ops/ops.h"
+
+/* Whether tp_unscale_at_once can serve: eager code on a GPU, and gradients that each fill a stretch of memory. */
+bool tp_can_unscale_at_once(int count, tp_tensor *const *grads);
+/* tp_unscale through a table of addresses, whose cost on the host is a few nanoseconds a tensor. */
+tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode);
+
+#endif

@@ -1,0 +1,39 @@
+-- amp.unscale_: checking and unscaling gradients without waiting for the device.
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local handle = require "taper.tensor.handle"
+
+local C, peek = core.C, handle.peek
+
+local unscale = {}
+
+local MODES = { ieee = C.TP_UNSCALE_IEEE, saturating = C.TP_UNSCALE_SATURATING }
+
+-- Reused, and the list alone is anchored: with thousands of gradients, gathering them is most of the cost.
+local pointers, room = handle.Pointers(0), 0
+
+---Multiplies each gradient by `inv_scale` in place, and sets `found_inf` to 1 if a value is infinite or NaN before or
+---after; it never clears it. Both are one-element float32 tensors on the gradients' device. In the mode "saturating" it
+---also reads and resets the overflow status of saturating casts, and on any fault leaves every gradient untouched.
+---@param grads taper.Tensor[]
+---@param found_inf taper.Tensor
+---@param inv_scale taper.Tensor
+---@param options? {mode?: "ieee"|"saturating"}
+function unscale.unscale_(grads, found_inf, inv_scale, options)
+  local mode = arguments.options("unscale_", options, { mode = "ieee" }).mode
+  if not MODES[mode] then core.raise('unscale_: the mode must be "ieee" or "saturating", not %q', mode) end
+  if type(grads) ~= "table" then core.raise("unscale_: expected a list of tensors, got %s", arguments.describe(grads)) end
+  local count = #grads
+  if count > room then
+    pointers, room = handle.Pointers(count), count
+  end
+  local list = pointers
+  for i = 1, count do
+    list[i - 1] = peek("unscale_", grads[i])
+  end
+  core.anchor(grads)
+  core.check(C.tp_unscale, count, list, handle.pointer("unscale_", found_inf), handle.pointer("unscale_", inv_scale),
+    MODES[mode])
+end
+
+return unscale

@@ -1,0 +1,80 @@
+-- Rounding to a sorted list of values, by a binary search that fuses like any other ops.
+local control = require "taper.jit.control"
+local create = require "taper.tensor.create"
+local ops = require("taper.tensor.pointwise").ops
+
+---@class taper.Grid
+---@field values number[] rising
+---@field private size integer a power of two that is at least their count
+---@field private on_device table<string, taper.Tensor>
+local Grid = {}
+Grid.__index = Grid
+
+---The code for whatever is not a finite value.
+local NOT_FINITE = 255
+
+---@param values number[]
+---@return taper.Grid
+function Grid.new(values)
+  local size = 2
+  while size < #values do
+    size = size * 2
+  end
+  return setmetatable({ values = values, size = size, on_device = {} }, Grid)
+end
+
+---The values at int64 positions from 0. NaN follows the last value, and compares as above nothing.
+---@private
+function Grid:at(positions)
+  local device = positions:device()
+  if not self.on_device[device] then
+    local padded = {}
+    for i = 1, math.max(self.size, NOT_FINITE) + 1 do
+      padded[i] = self.values[i] or 0 / 0
+    end
+    self.on_device[device] = control.state(create.tensor, padded, { device = device })
+  end
+  return self.on_device[device]:gather(1, positions:reshape({ positions:numel() })):view(positions:shape())
+end
+
+---The position of the last value that is at most `x`, or 0.
+---@private
+function Grid:search(x)
+  local position, step = create.zeros(x:shape(), { dtype = "int64", device = x:device() }), self.size / 2
+  while step >= 1 do
+    position = ops.where(x:ge(self:at(position + step)), position + step, position)
+    step = step / 2
+  end
+  return position
+end
+
+local GOES_UP = {
+  even = function(below, above, _, position) return above:lt(below):logical_or(above:eq(below) * position:bitwise_and(1)) end,
+  away = function(below, above, x) return ops.where(x:lt(0), above:lt(below), above:le(below)) end,
+  zero = function(below, above, x) return x:lt(0):logical_and(below:gt(0)):logical_and(above:gt(0)) end,
+  stochastic = function(below, above, x)
+    return (create.rand(x:shape(), { device = x:device() }) * (below + above)):lt(below)
+  end,
+}
+
+---The float32 `x` rounded to the values. It saturates, and NaN stays NaN.
+---@param x taper.Tensor
+---@param rounding taper.Rounding
+---@return taper.Tensor
+function Grid:round(x, rounding)
+  local position = self:search(x)
+  local low, high = self:at(position), self:at(position + 1)
+  local up = GOES_UP[rounding](x - low, high - x, x, position)
+  return ops.where(x:isnan(), x, ops.where(up, high, low))
+end
+
+---One byte for each element of `x`, which is already rounded. There must be at most 255 values.
+---@param x taper.Tensor
+---@return taper.Tensor
+function Grid:encode(x) return ops.where(x:isfinite(), self:search(x), NOT_FINITE):to("uint8") end
+
+---@param codes taper.Tensor
+---@return taper.Tensor float32
+function Grid:decode(codes) return self:at(codes:to("int64")) end
+
+return Grid
