@@ -1,4 +1,5 @@
 /* The CPU backend's table. Its work is finished when a call returns. */
+#include "cpu/compile.h"
 #include "cpu/cpu.h"
 
 #include <sys/mman.h>
@@ -38,6 +39,11 @@ const tp_backend tp_cpu_backend = {
     .copy = copy,
     .synchronize = nothing,
     .evaluate = tp_cpu_evaluate,
+    .schedule = tp_cpu_schedule,
+    .generate = tp_cpu_generate,
+    .compile = tp_cpu_compile,
+    .unload = tp_cpu_unload,
+    .launch = tp_cpu_launch,
     .matmul = &tp_cpu_matmul,
     .argsort = &tp_cpu_argsort,
     .cumsum = &tp_cpu_cumsum,

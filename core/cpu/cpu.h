@@ -6,6 +6,9 @@
 
 void tp_cpu_evaluate(const tp_node *node, char *const *data, int64_t *flags);
 
+void tp_cpu_schedule(tp_device device, tp_kernel *kernel);
+tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module);
+
 extern const tp_routine tp_cpu_matmul, tp_cpu_argsort, tp_cpu_cumsum;
 
 /* ---- Threads ---- */

@@ -46,7 +46,7 @@ void tp_program_free(tp_program *program) {
 }
 
 void tp_program_describe(const tp_program *program, tp_program_stats *stats) {
-    *stats = tp_plan_stats(program->plan);
+    *stats = program->plan->stats;
     stats->captures = program->graphs_made;
 }
 
@@ -154,7 +154,7 @@ static tp_status make_storage(tp_binding *binding, tp_device device) {
 
 static tp_status find_addresses(tp_program *program, tp_hash *hash) {
     tp_device device = program->graph.device;
-    TP_TRY(grow_arena(program->arena, device, tp_plan_stats(program->plan).arena_bytes));
+    TP_TRY(grow_arena(program->arena, device, program->plan->stats.arena_bytes));
     if (program->staging_bytes && !program->staging) program->staging = tp_allocate(device, program->staging_bytes);
     if (program->staging_bytes && !program->staging) return tp_failure();
     for (int i = 0; i < program->graph.slots.count; i++) {
@@ -165,7 +165,7 @@ static tp_status find_addresses(tp_program *program, tp_hash *hash) {
         bool staged = binding->staged_at >= 0 && program->staging;
         program->addresses[i] =
             staged ? tp_block_data(program->staging) + binding->staged_at : binding->storage->data + binding->start;
-        if (tp_plan_uses(program->plan, i)) tp_hash_word(hash, (uintptr_t)program->addresses[i]);
+        if (program->plan->slot_used[i]) tp_hash_word(hash, (uintptr_t)program->addresses[i]);
     }
     return TP_OK;
 }
@@ -174,7 +174,7 @@ static tp_status stage(const tp_program *program, bool inward) {
     tp_device device = program->graph.device;
     for (int i = 0; program->staging && i < program->graph.slots.count; i++) {
         const tp_binding *binding = &program->bindings[i];
-        if (binding->staged_at < 0 || !tp_plan_uses(program->plan, i)) continue;
+        if (binding->staged_at < 0 || !program->plan->slot_used[i]) continue;
         char *real = binding->storage->data + binding->start, *staged = program->addresses[i];
         if (inward ? binding->kind == TP_BIND_INPUT : binding->kind == TP_BIND_FRESH || binding->written)
             TP_TRY(tp_backend_of(device)->copy(device, inward ? staged : real, inward ? real : staged, binding->bytes));
@@ -186,8 +186,7 @@ static tp_status stage(const tp_program *program, bool inward) {
 static tp_status launch(tp_program *program, tp_hash addresses) {
     tp_device device = program->graph.device;
     const tp_backend *backend = tp_backend_of(device);
-    tp_program_stats stats = tp_plan_stats(program->plan);
-    if (!backend->capture_begin || stats.kernels + stats.calls < 2) return tp_plan_run(program->plan);
+    if (!backend->capture_begin || program->plan->steps.count < 2 || tp_observer) return tp_plan_run(program->plan);
     for (int i = 0; i < TP_KEPT_GRAPHS; i++)
         if (program->graphs[i].graph && tp_hash_equal(program->graphs[i].addresses, addresses))
             return backend->replay(device, program->graphs[i].graph);

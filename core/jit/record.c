@@ -2,7 +2,6 @@
 #include "jit/record.h"
 
 #include "jit/plan.h"
-#include "ops/pointwise.h"
 
 static struct {
     tp_trace *trace;
@@ -12,6 +11,8 @@ static struct {
     int depth; /* of fused regions, not counting those inside the trace */
     tp_graph region;
 } now;
+
+tp_status (*tp_emit_observer)(const tp_node *node);
 
 tp_trace *tp_current_trace(void) { return now.suspensions ? NULL : now.trace; }
 bool tp_tracing(void) { return tp_current_trace(); }
@@ -41,7 +42,7 @@ tp_status tp_record_report(tp_device device) {
 /* ---- Fused regions ---- */
 
 static tp_status run_plan(tp_graph *graph, tp_plan *plan) {
-    int64_t bytes = tp_plan_stats(plan).arena_bytes;
+    int64_t bytes = plan->stats.arena_bytes;
     tp_block *arena = bytes ? tp_allocate(graph->device, bytes) : NULL;
     if (bytes && !arena) return tp_failure();
     char **addresses = tp_calloc((size_t)graph->slots.count, sizeof *addresses);
@@ -152,51 +153,13 @@ tp_operand tp_operand_of(tp_tensor *x, const tp_layout *layout) {
     return (tp_operand){TP_BUFFER, layout->stored, .storage = x->storage, .map = tp_map_of(layout)};
 }
 
-static tp_status run_call(tp_device device, const tp_node *node) {
-    int count = node->input_count + node->output_count;
-    tp_array *arrays = tp_calloc((size_t)count, sizeof *arrays);
-    if (!arrays) return TP_OUT_OF_MEMORY;
-    for (int i = 0; i < count; i++) {
-        char *data = node->operands[i].storage->data;
-        arrays[i] = tp_array_of(&node->operands[i], data, 1 << __builtin_ctzll((uintptr_t)data | 16));
-    }
-    tp_call call = {device, node->input_count,          node->output_count,
-                    arrays, arrays + node->input_count, .settings = node->settings};
-    tp_status status = node->routine->prepare ? node->routine->prepare(&call) : TP_OK;
-    if (!status) {
-        tp_block *workspace = call.workspace_bytes ? tp_allocate(device, call.workspace_bytes) : NULL;
-        if (workspace) call.workspace = tp_block_data(workspace);
-        status = call.workspace_bytes && !workspace ? tp_failure() : node->routine->run(&call);
-        tp_deallocate(workspace);
-        if (node->routine->finish) node->routine->finish(&call);
-    }
-    free(arrays);
-    return status;
-}
-
-static tp_status run_now(tp_device device, const tp_node *node) {
-    int count = node->input_count + node->output_count;
-    for (int i = 0; i < count; i++) {
-        tp_storage *storage = node->operands[i].storage;
-        if (storage && storage->deferred) TP_TRY(storage->graphed ? tp_graph_escaped() : tp_storage_allocate(storage));
-    }
-    if (node->kind == TP_CALL) return run_call(device, node);
-    char *data[TP_MAX_ARITY + 1];
-    for (int i = 0; i < count; i++) data[i] = node->operands[i].storage ? node->operands[i].storage->data : NULL;
-    const tp_backend *backend = tp_backend_of(device);
-    if (backend->evaluate && node->count <= TP_EVALUATE_UP_TO)
-        backend->evaluate(node, data, tp_device_flags(device));
-    else
-        TP_TRY(tp_run_node(device, node, data));
-    return tp_record_report(device);
-}
-
 tp_status tp_emit(tp_device device, const tp_node *node) {
     TP_TRY(tp_check_interrupt());
     tp_graph *graph = open_graph();
-    if (!graph) return run_now(device, node);
-    TP_TRY(move_to(graph, device));
-    return tp_graph_record(graph, node);
+    if (graph) TP_TRY(move_to(graph, device));
+    TP_TRY(graph ? tp_graph_record(graph, node) : tp_run_node(device, node));
+    if (!graph) TP_TRY(tp_record_report(device));
+    return tp_emit_observer ? tp_emit_observer(node) : TP_OK;
 }
 
 tp_status tp_emit_call(const tp_call_request *request) {
@@ -218,13 +181,4 @@ tp_status tp_emit_call(const tp_call_request *request) {
     tp_status status = tp_emit(request->outputs[0]->layout.device, &node);
     free(node.operands);
     return status;
-}
-
-tp_array tp_array_of(const tp_operand *operand, char *data, int alignment) {
-    int64_t offset = operand->map.offset * tp_dtype_size(operand->dtype);
-    tp_array array = {data ? data + offset : NULL, operand->dtype, 1 << __builtin_ctzll((uint64_t)(offset | alignment)),
-                      .rank = operand->map.rank};
-    memcpy(array.shape, operand->map.size, sizeof array.shape);
-    memcpy(array.strides, operand->map.stride, sizeof array.strides);
-    return array;
 }

@@ -37,6 +37,9 @@ tp_status tp_record_report(tp_device device);
 tp_tensor *tp_fuse_leave(size_t scope, tp_tensor *x);
 tp_status tp_fuse_finish(size_t scope, tp_status status);
 
+/* If set, called after each node that was run or recorded. The node's operands still name storages. */
+extern tp_status (*tp_emit_observer)(const tp_node *node);
+
 /* ---- For traces ---- */
 
 typedef struct tp_trace tp_trace;

@@ -58,7 +58,7 @@ function core.collect()
 end
 
 -- A C pointer does not keep its Lua handle alive, so handles wait here from `anchor` until the call has returned.
-local anchors, anchored = {}, 0
+local anchors, anchored = {}, 0 -- luacheck: ignore 241
 
 ---@param object any
 function core.anchor(object)
@@ -77,6 +77,10 @@ function core.settle(pointer)
   return C.tp_claim(pointer)
 end
 
+---If set, called before each op. The anomaly mode notes the Lua line with it.
+---@type function?
+core.before_call = nil
+
 local function fail()
   local message = ffi.string(C.tp_last_error())
   core.settle(nil)
@@ -94,6 +98,7 @@ end
 ---@param ... any
 ---@return ffi.cdata*
 function core.pointer(fn, ...)
+  if core.before_call then core.before_call() end
   local pointer = fn(...)
   if pointer == nil and worth_retrying() then pointer = fn(...) end
   if pointer == nil then fail() end
@@ -104,6 +109,7 @@ end
 ---@param fn any
 ---@param ... any
 function core.attempt(fn, ...)
+  if core.before_call then core.before_call() end
   local status = fn(...)
   if status ~= 0 and worth_retrying() then status = fn(...) end
   if status ~= 0 then fail() end

@@ -48,6 +48,7 @@ local FIELDS = {
   load = "taper.io",
   save = "taper.io",
   from_dlpack = "taper.io.dlpack",
+  to_dlpack = "taper.io.dlpack",
   format = "taper.precision",
   quantize = "taper.precision",
   bench = "taper.probe",

@@ -13,7 +13,7 @@ local state = { device = "cpu" }
 local IN_CORE = { grad = true, autocast = true, tf32 = true, repeatable = true, place = true }
 
 ---Modes that decide what a forward pass computes, which a recompute restores. Files that add such a mode list it here.
-modes.replayed = { "autocast", "tf32", "device", "place" }
+modes.replayed = { "autocast", "tf32", "device", "place", "recipe", "monitor" }
 
 ---@param name string
 ---@return any

@@ -5,6 +5,7 @@ local control = require "taper.jit.control"
 local core = require "taper.core"
 local guards = require "taper.jit.guards"
 local handle = require "taper.tensor.handle"
+local modes = require "taper.modes"
 local scope = require "taper.scope"
 local tree = require "taper.tree"
 
@@ -103,8 +104,9 @@ end
 ---@param ... any
 ---@return taper.Variant, taper.Tensor[]
 function Compiled:variant(...)
-  local modes = core.modes
-  local call = { args = tree.pack(...), conditions = control.conditions, modes.grad, modes.autocast, modes.tf32, modes.repeatable }
+  local now = core.modes
+  local call = { now.grad, now.autocast, now.tf32, now.repeatable, modes.get("anomaly") or false }
+  call.args, call.conditions = tree.pack(...), control.conditions
   local tensors = tree.tensors(call)
   local count, pointers = handle.pointers("compile", tensors)
   local variants, first_difference = self.variants, nil
