@@ -220,10 +220,10 @@ end
 -- ---- State ----
 
 ---The state as a flat table of tensors that share its storage: "steps", "groups.G.SETTING" and "state.P.NAME", where P
----counts the parameters.
+---counts the parameters; and "sizes", those parameters' counts of elements.
 ---@return table<string, taper.Tensor>
 function Optimizer:state_dict()
-  local dict = { steps = self:applied_steps():detach() }
+  local dict, sizes = { steps = self:applied_steps():detach() }, {}
   for i, settings in ipairs(self.param_groups) do
     group.scalars(settings)
     for name, scalar in pairs(settings.scalars_) do
@@ -231,11 +231,13 @@ function Optimizer:state_dict()
     end
   end
   for i, p in ipairs(self:parameters()) do
+    sizes[i] = p:numel()
     for name, value in pairs(self.state[p]) do
       if not is_tensor(value) then raise("state_dict: state.%s of %s is not a tensor", name, self.class_name) end
       dict[("state.%d.%s"):format(i, name)] = value:detach()
     end
   end
+  dict.sizes = tp.tensor(sizes, { dtype = "int64", device = "cpu" })
   return dict
 end
 
@@ -248,8 +250,11 @@ local function check_dict(dict, own, params)
     local p = params[tonumber(tostring(name):match("^state%.(%d+)%..")) or 0]
     if not own[name] and not p then raise("load_state_dict: this optimiser has no %s", name) end
     handle.peek("load_state_dict: " .. name, dict[name])
-    local like = own[name] or dict[name]:dim() == p:dim() and dict[name]:numel() > math.max(1, unpack(p:shape())) and p
-    if like then members.check_fit(name, like, dict[name]) end
+    if own[name] then members.check_fit(name, own[name], dict[name]) end
+  end
+  if not tp.equal(dict.sizes:to("cpu"), own.sizes) then
+    local index = dict.sizes:to("cpu"):ne(own.sizes):long():argmax():item() + 1
+    raise("load_state_dict: parameter %d has %d elements, but had %d", index, params[index]:numel(), dict.sizes[index]:item())
   end
 end
 

@@ -1,0 +1,188 @@
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local nn, amp = tp.nn, tp.amp
+
+local Net = nn.Module:extend("Net")
+
+function Net:init()
+  self.scale = nn.Parameter(tp.ones({ 2 }))
+  self.calls = nn.Buffer(tp.zeros({}, { dtype = "int64" }))
+  self.layers = {}
+  for i = 1, 2 do
+    self.layers[i] = nn.Linear(2, 2)
+  end
+end
+
+function Net:forward(x)
+  for _, layer in ipairs(self.layers) do
+    x = layer(x)
+  end
+  return x * self.scale
+end
+
+local function names(list)
+  for i, member in ipairs(list) do
+    list[i] = member[1]
+  end
+  return list
+end
+
+describe("nn.Module", function()
+  it("lists members in sorted path order, with numbers in numeric order", function()
+    local net = Net()
+    local expected = { "layers.1.bias", "layers.1.weight", "layers.2.bias", "layers.2.weight", "scale" }
+    assert.same(expected, names(net:named_parameters()))
+    assert.same({ "calls" }, names(net:named_buffers()))
+    assert.same({ "", "layers.1", "layers.2" }, names(net:named_modules()))
+    assert.equal(14, net:num_parameters())
+    local long = nn.Sequential()
+    for _ = 1, 10 do
+      long:append(nn.ReLU())
+    end
+    assert.same({ "9", "10" }, { unpack(names(long:named_children()), 9) })
+  end)
+
+  it("inherits, and prints its tree", function()
+    local Wide = Net:extend("Wide")
+    assert.is_true(Wide():is_a(Net) and not Net():is_a(Wide))
+    local printed = "Sequential(\n  (1): Sequential(\n    (1): Linear(2, 3)\n  )\n  (2): Dropout(0.25)\n)"
+    assert.equal(printed, tostring(nn.Sequential(nn.Sequential({ nn.Linear(2, 3) }), nn.Dropout(0.25))))
+  end)
+
+  it("keeps parameters and buffers that were made in a scope", function()
+    assert.same({ 1, 2 }, tp.scope(Net)(tp.ones({ 1, 2 })):shape())
+  end)
+
+  it("names the class that has no forward", function()
+    assert.error_matches(function() nn.Module:extend("Idle")()(tp.ones({ 1 })) end, "Idle has no forward")
+  end)
+
+  it("refuses a plain tensor in a parameter's place", function()
+    assert.error_matches(function() Net().scale = tp.ones({ 2 }) end, '"scale" needs an nn.Parameter')
+  end)
+
+  it("puts the layer's path in errors, also after surgery, and unwinds", function()
+    local model = nn.Sequential(nn.ReLU(), Net())
+    assert.error_matches(function() model(tp.ones({ 3 })) end, "module_spec.lua:%d+: 2%.layers%.1: linear: inner sizes")
+    model[2].layers[2] = nn.Linear(5, 2)
+    assert.error_matches(function() model(tp.ones({ 2 })) end, ": 2%.layers%.2: linear")
+    local block = nn.LayerNormLinear(2, 2)
+    block.linear = nn.Sequential(block.linear)
+    assert.error_matches(function() block.linear(tp.ones({ 3 })) end, ": linear%.1: linear")
+    assert.error_matches(function() tp.ones({ 2 }):view({ 3 }) end, "module_spec.lua:%d+: view")
+  end)
+
+  describe("activation dtype", function()
+    it("is autocast's inside autocast", function()
+      local layer = nn.Linear(2, 2)
+      for _, dtype in ipairs({ "bfloat16", "float16", "float32" }) do
+        assert.equal(dtype, amp.autocast({ dtype = dtype }, layer, tp.ones({ 2 }, { dtype = "bfloat16" })):dtype())
+        assert.equal(dtype, layer.activation_dtype)
+      end
+      assert.error_matches(function() amp.autocast({ dtype = "float64" }, print) end, "bfloat16 or float16, not float64")
+    end)
+
+    it("must be the parameters' outside, each time that either changes", function()
+      local layer, x = nn.Linear(2, 2, { bias = false }), tp.ones({ 2 })
+      layer(x)
+      assert.error_matches(function() layer(x:half()) end, '"weight" is float32 but the input is float16')
+      layer.weight.data = layer.weight:bfloat16()
+      assert.error_matches(function() layer(x) end, '"weight" is bfloat16 but the input is float32')
+      layer:to("float32").bias = nn.Parameter(x:half())
+      assert.error_matches(function() layer(x) end, '"bias" is float16')
+    end)
+  end)
+
+  it("runs hooks until they are removed", function()
+    local layer, x, seen = nn.Identity(), tp.ones({ 1 }, { requires_grad = true }), nil
+    local hooks = {
+      layer:register_forward_pre_hook(function(_, inputs) return inputs[1] * 2 end),
+      layer:register_forward_hook(function(_, inputs, output) return output * inputs[1] end),
+      layer:register_backward_hook(function(module, grad)
+        seen = module
+        return grad * 10
+      end),
+    }
+    local y = layer(x)
+    y:backward()
+    assert.same({ 4, 80, true }, { y:item(), x.grad:item(), seen == layer })
+    for _, hook in ipairs(hooks) do
+      hook.remove()
+    end
+    assert.equal(1, layer(x):item())
+  end)
+
+  it("checks a whole state dict before it changes anything", function()
+    local net, dict = Net(), Net():state_dict()
+    local before = net.layers[1].weight:clone()
+    dict.scale = tp.ones({ 1 })
+    assert.error_matches(function() net:load_state_dict(dict) end, "scale must have shape %(2%), not %(1%)")
+    dict.scale, dict.extra = nil, before
+    assert.error_matches(function() net:load_state_dict(dict) end, "missing {scale}, unexpected {extra}")
+    assert.identical(net.layers[1].weight, before)
+    local report = net:load_state_dict(dict, { strict = false })
+    assert.same({ missing_keys = { "scale" }, unexpected_keys = { "extra" } }, report)
+    assert.identical(net.layers[1].weight, dict["layers.1.weight"])
+  end)
+
+  testing.each_device(function(device)
+    it("moves and casts in place, with gradients, and leaves integer buffers", function()
+      local net = Net():to("cpu")
+      local scale = net.scale
+      net(tp.ones({ 2 }, { device = "cpu" })):sum():backward()
+      tp.scope(net.to, net, device, "bfloat16")
+      assert.is_true(rawequal(scale, net.scale) and scale.requires_grad)
+      assert.same({ "bfloat16", "bfloat16", "int64" }, { scale:dtype(), scale.grad:dtype(), net.calls:dtype() })
+      assert.matches(device, net.calls:device())
+    end)
+
+    it("follows train and eval in a compiled function, with one trace for each", function()
+      local model, x = nn.Sequential(nn.Dropout(0.5)), tp.ones({ 64 })
+      local run = tp.compile(model)
+      for _ = 1, 2 do
+        model:train()
+        assert.equal(0, run(x):amin():item())
+        model:eval()
+        assert.identical(run(x), x)
+      end
+      assert.equal(2, run.traces)
+    end)
+
+    it("traces again when a parameter, a submodule, a list or a hook changes", function()
+      local net, x = Net(), tp.ones({ 2 })
+      local run = tp.compile(function() return tp.no_grad(net, x) end)
+      local changes = {
+        function() net.scale = nn.Parameter(tp.full({ 2 }, 3)) end,
+        function() net.layers[1].bias = nil end,
+        function() net.layers[2] = nn.Linear(2, 2) end,
+        function() net.layers[3] = nn.Tanh() end,
+        function() net:register_forward_hook(function(_, _, y) return y + 1 end) end,
+      }
+      run()
+      for i, change in ipairs(changes) do
+        change()
+        assert.close(run(), net(x))
+        assert.equal(i + 1, run.traces)
+      end
+    end)
+
+    it("gives every parameter a gradient after a pass without one in the same autocast", function()
+      for _, wrap in ipairs({ function(fn) return fn end, tp.compile }) do
+        local net, x = Net(), tp.ones({ 3, 2 })
+        local step = wrap(function()
+          return amp.autocast({ dtype = "bfloat16" }, function()
+            local before = tp.no_grad(net, x)
+            net(x):sum():backward()
+            tp.no_grad(function() net.layers[2].weight:add_(1) end)
+            return before, tp.no_grad(net, x)
+          end)
+        end)
+        assert.is_not.close(step())
+        for _, p in ipairs(net:parameters()) do
+          assert.equal("float32", p.grad:dtype())
+        end
+      end
+    end)
+  end)
+end)

@@ -1,0 +1,179 @@
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local nn, optim = tp.nn, tp.optim
+
+local Sign = optim.Optimizer:extend("Sign", { lr = 1e-4 })
+
+function Sign.update(_, p, grad, _, hyper) p:sub_(hyper.lr * grad:sign()) end
+
+local function parameter(values, dtype) return nn.Parameter(tp.tensor(values, { dtype = dtype })) end
+
+testing.each_device(function(device)
+  for mode, wrap in pairs({ eager = function(fn) return fn end, compiled = tp.compile }) do
+    ---Steps down the sum of the parameters times `slope`, or without one their sum of squares.
+    local function stepper(opt, slope)
+      return wrap(function()
+        for _, p in ipairs(opt:parameters()) do
+          (slope and p * slope or p:square()):sum():backward()
+        end
+        opt:step()
+        opt:zero_grad()
+      end)
+    end
+
+    local function run(opt, steps, slope)
+      local step = stepper(opt, slope)
+      for _ = 1, steps do
+        step()
+      end
+      return opt:parameters()[1]
+    end
+
+    describe(mode, function()
+      it("SGD follows its formulas", function()
+        assert.close(run(optim.SGD({ parameter({ 1 }) }, { lr = 0.1, weight_decay = 1 }), 2), { 0.49 })
+        assert.close(run(optim.SGD({ parameter({ 0 }) }, { lr = 1, momentum = 0.5 }), 3, 1), { -4.25 })
+        assert.close(run(optim.SGD({ parameter({ 0 }) }, { lr = 1, momentum = 0.5, nesterov = true }), 2, 1), { -3.25 })
+      end)
+
+      it("AdamW follows its formulas", function()
+        local p, m, v = 2, 0, 0
+        for step = 1, 5 do
+          m, v = 0.8 * m + 0.2 * 2 * p, 0.9 * v + 0.1 * 4 * p * p
+          p = p * (1 - 0.1 * 0.5) - 0.1 * m / (1 - 0.8 ^ step) / (math.sqrt(v / (1 - 0.9 ^ step)) + 0.01)
+        end
+        local options = { lr = 0.1, betas = { 0.8, 0.9 }, eps = 0.01, weight_decay = 0.5 }
+        assert.close(run(optim.AdamW({ parameter({ 2 }) }, options), 5), { p })
+      end)
+
+      it("Muon evens out singular values, and gives other groups AdamW's step", function()
+        local matrix, vector = parameter({ { 0, 0 }, { 0, 0 } }), parameter({ 0, 0 })
+        local opt = optim.Muon({ { params = { matrix } }, { params = { vector }, adamw = true } }, { lr = 1 })
+        matrix.grad, vector.grad = tp.tensor({ { 0, 10 }, { -1, 0 } }), tp.tensor({ 5, -7 })
+        wrap(function() opt:step() end)()
+        assert.close(matrix, { { 0, -1 }, { 1, 0 } }, { rtol = 0.35 })
+        assert.close(vector, { -1, 1 })
+        assert.error_matches(function() run(optim.Muon({ vector }), 1) end, "adamw = true")
+      end)
+
+      it("takes a new rate at every step without a new trace, by group", function()
+        local a, b = parameter({ 0 }), parameter({ 0 })
+        local opt = Sign({ { params = { a } }, { params = { b }, lr = 100 } })
+        local step = stepper(opt, 1)
+        for lr = 1, 4 do
+          opt:set_lr(lr % 2 == 0 and lr or tp.tensor(lr), 1)
+          step()
+          opt.param_groups[2].lr = lr * 10
+        end
+        assert.same({ -10, -160, 4 }, { a:item(), b:item(), opt:get_lr() })
+        assert.equal(1, mode == "compiled" and step.traces or 1)
+      end)
+
+      it("leaves weights, state, count and schedule alone in a skipped step", function()
+        local p = parameter({ 1 })
+        local opt = optim.AdamW({ p }, { lr = 0.5, weight_decay = 0, schedule = optim.schedules.constant({ warmup = 4 }) })
+        local step = wrap(function(apply)
+          p.grad = tp.where(apply, tp.ones({ 1 }), math.huge)
+          tp.when(apply, opt.step, opt)
+          opt:zero_grad()
+        end)
+        for _, apply in ipairs({ false, true, false, true }) do
+          step(tp.tensor(apply))
+        end
+        assert.close(p, { 1 - 0.125 - 0.25 })
+        assert.same({ 2, 0.375 }, { opt:applied_steps():item(), opt:get_lr() })
+      end)
+
+      it("skips the update after a bad index", function()
+        local layer = nn.Embedding(3, 2)
+        local opt, before = optim.AdamW(layer:parameters()), layer.weight:clone()
+        local step = wrap(function(ids)
+          layer(ids):sum():backward()
+          opt:step()
+          opt:zero_grad()
+        end)
+        assert.error_matches(function()
+          step(tp.arange(2, 4))
+          tp.synchronize()
+        end, "index 3")
+        assert.identical(layer.weight, before)
+      end)
+
+      it("keeps float32 master weights, which follow a parameter that is written", function()
+        local p = parameter({ 1, 1 }, "bfloat16")
+        local opt = optim.SGD({ p }, { lr = 2 ^ -11 })
+        assert.same({ 1 - 2 ^ -7, 1 - 2 ^ -7 }, run(opt, 16, 1):totable())
+        p.data[1] = 5
+        run(opt, 1, 1)
+        assert.same({ 5 - 2 ^ -11, 1 - 17 * 2 ^ -11 }, opt.state[p].master:totable())
+      end)
+
+      it("resumes from a state dict to the same bits, before its first step or after", function()
+        local function new() return optim.AdamW({ parameter({ 1, -2 }, "float16") }, { lr = 0.1 }) end
+        local first, fresh, used = new(), new(), new()
+        first:set_lr(0.25)
+        run(first, 2)
+        run(used, 1)
+        for _, opt in ipairs({ fresh, used }) do
+          opt:parameters()[1].data:copy_(first:parameters()[1].data)
+          opt:load_state_dict(first:state_dict())
+          assert.same({ 0.25, 1e-8 }, { opt.param_groups[1].lr, opt.param_groups[1].eps })
+          run(opt, 2)
+        end
+        run(first, 2)
+        for name, expected in pairs(first:state_dict()) do
+          assert.identical(fresh:state_dict()[name], expected)
+          assert.identical(used:state_dict()[name], expected)
+        end
+      end)
+
+      it("follows a model that moves", function()
+        local model = nn.Linear(2, 2):to("cpu")
+        local opt = optim.AdamW(model:parameters())
+        run(opt, 1)
+        model:to(device)
+        assert.matches(device, opt.state[run(opt, 1)].exp_avg:device())
+      end)
+    end)
+  end
+
+  it("schedules give their factors", function()
+    local function factors(schedule) return schedule(tp.arange(0, 7):float()) end
+    local schedules = optim.schedules
+    assert.close(factors(schedules.cosine({ warmup = 2, steps = 5, floor = 0.2 })), { 0.5, 1, 1, 0.8, 0.4, 0.2, 0.2 })
+    assert.close(factors(schedules.linear({ hold = 2, steps = 6 })), { 1, 1, 1, 0.75, 0.5, 0.25, 0 })
+    assert.close(factors(schedules.step({ every = 3, gamma = 0.5 })), { 1, 1, 1, 0.5, 0.5, 0.5, 0.25 })
+  end)
+end)
+
+describe("an optimiser", function()
+  it("refuses bad parameters and settings", function()
+    local p = parameter({ 1 })
+    assert.error_matches(function() optim.SGD(nn.Linear(1, 1)) end, "model:parameters")
+    assert.error_matches(function() optim.SGD({ p * 2 }) end, "result of an op")
+    assert.error_matches(function() optim.SGD({ { params = { p } }, { params = { p } } }) end, "already in another")
+    assert.error_matches(function() optim.SGD({ { params = { p }, rate = 1 } }) end, 'unknown option "rate"')
+    assert.error_matches(function() optim.AdamW({ p }, { betas = { 0.9, 1 } }) end, "betas.2 must be at least 0 and below 1")
+    assert.error_matches(function() optim.AdamW({ p }):set_lr(-1) end, "lr must be at least 0")
+  end)
+
+  it("refuses the state of other parameters or another algorithm", function()
+    local p = parameter({ 1, 2 })
+    local opt = optim.AdamW({ p })
+    p.grad = tp.ones({ 2 })
+    opt:step()
+    local dict = opt:state_dict()
+    assert.error_matches(function() optim.SGD({ p }):load_state_dict(dict) end, "groups.1.momentum is missing")
+    assert.error_matches(function() optim.AdamW({ parameter({ 1, 2, 3 }) }):load_state_dict(dict) end, "parameter 1")
+  end)
+
+  it("does not let state freeze in a trace", function()
+    local Leaky = optim.Optimizer:extend("Leaky")
+    function Leaky.update(_, _, grad, state) state.sum = (state.sum or 0) + grad end
+    local p = parameter({ 1 })
+    local opt = Leaky({ p })
+    p.grad = tp.ones({ 1 })
+    assert.error_matches(function() tp.compile(function() opt:step() end)() end, "make state.sum with tp.state")
+  end)
+end)
