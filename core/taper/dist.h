@@ -1,1 +1,23 @@
-/* Collectives over several processes. */
+/* Collectives over the processes of a job that mpirun or srun started: MPI for CPU tensors, NCCL for GPU tensors. Each
+ * library is opened at the first collective that needs it, and never without a launcher. A process that has used MPI
+ * and exits with a non-zero status ends the whole job. */
+
+/* These four read the launcher's environment. Without one: false, 0, 1 and 0. */
+bool tp_dist_launched(void);
+int tp_dist_rank(void);
+int tp_dist_size(void);
+int tp_dist_local_rank(void);
+
+/* Each works in place on a contiguous buffer. For the last two it has one equal part per rank. */
+enum {
+    TP_ALL_REDUCE,    /* `argument` is TP_SUM, TP_MAX or TP_MIN; for int32, int64, float32 and float64 */
+    TP_BROADCAST,     /* `argument` is the rank to copy from */
+    TP_ALL_GATHER,    /* fills in the parts of the other ranks */
+    TP_REDUCE_SCATTER /* as TP_ALL_REDUCE, but only this rank's part gets its result */
+};
+
+/* Starts a collective, which on a GPU runs beside later ops. Nothing may use the buffer before tp_dist_wait. Every
+ * rank must start the same collectives in the same order. Neither function records a gradient. */
+tp_status tp_dist_start(int collective, tp_tensor *buffer, int argument);
+/* Makes later ops wait for the collectives started so far. The host does not wait. */
+tp_status tp_dist_wait(tp_tensor *buffer);

@@ -84,7 +84,8 @@ testing.each_device(function()
       tp.reset_peak_memory()
       local before = tp.memory().live
       tp.scope(results, attention, inputs, { causal = true })
-      assert.is_true(tp.memory().peak - before < 2 * 512 * 512 * 4)
+      local used = tp.memory().peak - before
+      assert.is_true(used < 2 * 512 * 512 * 4, used .. " bytes")
     end)
 
     it("refuses shapes that do not fit", function()

@@ -22,8 +22,8 @@ GPT.batch_sizes = { tiny = 16, small = 64, gpt2 = 32 }
 function GPT:init(config, overrides)
   config = self:configure(config, overrides, { activation = "gelu_tanh", eps = 1e-5, bias = true, tied = true })
   config.hidden = config.hidden or 4 * config.width
-  self:build({ norm = "layer" })
   self.positions = nn.Embedding(config.context, config.width, check.pass_on(config, "std"))
+  self:build({ norm = "layer" })
   self.norm = nn.LayerNorm(config.width, check.pass_on(config, "eps", "bias"))
 end
 

@@ -5,6 +5,7 @@ local core = require "taper.core"
 local guards = require "taper.jit.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
+local nvtx = require "taper.cuda.nvtx"
 local tree = require "taper.tree"
 
 local C, modes = core.C, core.modes
@@ -75,6 +76,7 @@ local function run(module, ...)
 end
 
 local function leave(caller, place, ok, ...)
+  nvtx.pop()
   running, modes.place = caller, place
   if not ok then error((...), 0) end
   return ...
@@ -87,6 +89,7 @@ return function(module, ...)
   local caller, place = running, modes.place
   if caller and not members.place(module) then members.adopt(caller) end -- it may have been put in a plain table
   if not caller and C.tp_tracing() then members.all(module) end -- the trace now depends on those tables too
+  nvtx.push(module.class_name .. " forward")
   running, modes.place = module, members.place(module) or place
   return leave(caller, place, pcall(run, module, ...))
 end

@@ -16,6 +16,11 @@ members.PARAMETER, members.BUFFER = 1, 2
 local function is_module(value) return type(value) == "table" and rawget(value, "fields_") ~= nil end
 members.is_module = is_module
 
+---The order in which the parameters were made.
+---@type table<taper.Tensor, integer>
+members.serials = setmetatable({}, { __mode = "k" })
+local made = 0
+
 ---Makes `x` a parameter: a module that holds it lists it, trains it and saves it.
 ---@param x taper.Tensor
 ---@param options? {requires_grad?: boolean}
@@ -24,7 +29,8 @@ function members.Parameter(x, options)
   handle.peek("Parameter", x)
   if not x:is_leaf() then x = x:detach() end
   x.requires_grad = arguments.options("Parameter", options, { requires_grad = true }).requires_grad
-  x.role_ = members.PARAMETER
+  made = made + 1
+  x.role_, members.serials[x] = members.PARAMETER, made
   return x:keep()
 end
 
