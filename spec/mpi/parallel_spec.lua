@@ -1,0 +1,96 @@
+local launch = require "spec.mpi.launch"
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local PRELUDE = [[
+local tp, testing = require "taper", require "taper.testing"
+tp.set_default_device(...)
+local dist, nn = tp.dist, tp.nn
+local rank, size = dist.rank(), dist.size()
+local function eager(fn) return fn end
+]]
+
+testing.each_device(function(device)
+  local ranks = device == "cpu" and 2 or math.min(2, (tp.device_count("cuda")))
+  local function run(source) return launch.succeed(ranks, PRELUDE .. source, device) end
+
+  it("parallel gives all ranks rank 0's weights, and the losses of one process with all their batches", function()
+    run([[
+      local GPT = require "taper.models.gpt"
+      local function losses(wrap, shared, seed, recompute)
+        tp.seed(5)
+        local data = tp.randint(0, 16, { 20, size, 2, 2, 9 })
+        tp.seed(seed)
+        local model = GPT({ vocab = 16, context = 8, layers = 2, width = 16, heads = 2, recompute = recompute })
+        local opt = tp.optim.AdamW(model:parameters(), { lr = 1e-2 })
+        local parallel = shared and dist.parallel(model, { bucket_bytes = 4096 })
+        local function loss_of(ids) return nn.cross_entropy(model(ids:narrow(2, 1, 8)), ids:narrow(2, 2, 8)) end
+        local step = wrap(function(batch)
+          local loss
+          if shared then
+            local first = loss_of(batch[rank + 1][1]) / 2
+            first:backward()
+            local last = loss_of(batch[rank + 1][2]) / 2
+            parallel:backward(last)
+            loss = dist.all_reduce(first + last, { op = "mean" })
+          else
+            loss = loss_of(batch:flatten(1, 3))
+            loss:backward()
+          end
+          local norm = nn.clip_grad_norm_(model:parameters(), 1)
+          opt:step()
+          opt:zero_grad()
+          return tp.stack({ loss:detach(), norm })
+        end)
+        local list = {}
+        for i = 1, 20 do
+          list[i] = step(data[i])
+        end
+        return tp.stack(list)
+      end
+      local expected = losses(eager, false, 1, false)
+      testing.close(losses(eager, true, 1 + rank, true), expected, { atol = 1e-4 })
+      testing.close(losses(tp.compile, true, 1 + rank, false), expected, { atol = 1e-4 })
+    ]])
+  end)
+
+  it("parallel copes with frozen, unused and twice-recomputed parameters, and splits the random stream", function()
+    run([[
+      local model = nn.ModuleList(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1, { bias = false }))
+      model[1].bias.requires_grad = false
+      local parallel, x = dist.parallel(model, { bucket_bytes = 4 }), tp.full({ 1 }, rank + 1)
+      local loss = model[1](x) + tp.recompute(model[3], x) + tp.recompute(model[3], x)
+      parallel:backward(rank == 0 and loss + model[2](x) or loss)
+      testing.close(model[1].weight.grad, { { (size + 1) / 2 } })
+      testing.close(model[2].bias.grad, { 1 / size })
+      testing.close(model[3].weight.grad, { { size + 1 } })
+      assert(not model[1].bias.grad)
+      local draws = dist.all_gather(tp.rand({ 4 }))
+      assert(draws:eq(draws[rank + 1]):sum():item() == 4)
+    ]])
+  end)
+
+  it("an overflow on one rank skips the step on all", function()
+    run([[
+      for _, wrap in ipairs({ eager, tp.compile }) do
+        local model, scaler = nn.Linear(2, 2), tp.amp.GradScaler({ init_scale = 16 })
+        local opt, parallel = tp.optim.SGD(model:parameters(), { lr = 0.1 }), dist.parallel(model, { scaler = scaler })
+        local step = wrap(function(factor, other)
+          parallel:backward(scaler:scale(model(tp.ones({ 2 })):sum() * factor))
+          local saturated = tp.quantize(other, "e4m3", { saturate = true }) -- raises this rank's flag alone
+          scaler:step(opt)
+          scaler:update()
+          opt:zero_grad()
+          return saturated
+        end)
+        local before, one, bad = model.weight:clone(), tp.tensor(1), tp.tensor(rank == size - 1 and math.huge or 1)
+        step(bad, one)
+        step(one, bad)
+        testing.identical(model.weight, before)
+        assert(scaler:get_scale() == 4)
+        step(one, one)
+        testing.close(model.weight, before - 0.1)
+      end
+    ]])
+  end)
+end)
