@@ -18,7 +18,7 @@ typedef struct {
 } candidate;
 
 typedef struct {
-    tp_hash key;
+    _Alignas(64) tp_hash key; /* one cache line */
     int32_t count, ids[11];
 } cached_word;
 
@@ -38,8 +38,10 @@ struct tp_bpe {
 };
 
 tp_bpe *tp_bpe_new(bool whole_words) {
-    tp_bpe *bpe = tp_calloc(1, sizeof *bpe);
-    if (bpe) bpe->whole_words = whole_words;
+    tp_bpe *bpe = aligned_alloc(_Alignof(tp_bpe), sizeof *bpe);
+    if (!bpe) return tp_set_error(TP_OUT_OF_MEMORY, "out of host memory"), NULL;
+    memset(bpe, 0, sizeof *bpe);
+    bpe->whole_words = whole_words;
     return bpe;
 }
 
@@ -55,7 +57,13 @@ void tp_bpe_free(tp_bpe *bpe) {
     free(bpe);
 }
 
-static tp_hash bytes_key(const char *bytes, int length) {
+/* Most words are short enough to be their own key, which is much quicker than a hash. */
+static inline tp_hash bytes_key(const char *bytes, int length) {
+    if (length < 8) {
+        uint64_t word = (uint64_t)length;
+        for (int i = 0; i < length; i++) word = word << 8 | (uint8_t)bytes[i];
+        return (tp_hash){word, word * 0x9E3779B97F4A7C15U};
+    }
     tp_hash key = {0};
     tp_hash_bytes(&key, bytes, (size_t)length);
     return key;

@@ -60,14 +60,20 @@ function files.save(path, value, options)
   shards.write(path, value --[[@as table]], options.metadata, options.max_shard_size)
 end
 
----Reads an npy file as a tensor, or safetensors (one file, or shards by their index) as a table of tensors and its
----metadata. Tensors that were tied come back as one. `dtype` says what an npy file's untyped elements are.
+---@class taper.FileOptions
+---@field device? string
+---@field dtype? taper.Dtype what an npy file's untyped elements are
+---@field metadata? boolean also return the strings that a safetensors file holds
+
+---Reads an npy file as a tensor, or safetensors (one file, or shards by their index) as a table of tensors.
+---Tensors that were tied come back as one.
 ---@param path string
----@param options? {device?: string, dtype?: taper.Dtype}
+---@param options? taper.FileOptions
 ---@return any value
 ---@return table<string, string>? metadata
 function files.load(path, options)
-  options = arguments.options("load", options, { device = modes.get("device"), dtype = arguments.OPTIONAL })
+  local defaults = { device = modes.get("device"), dtype = arguments.OPTIONAL, metadata = false }
+  options = arguments.options("load", options, defaults)
   arguments.device("load", options.device)
   local dtype = options.dtype and arguments.dtype_names[arguments.dtype("load", options.dtype)]
   if file.path("load", path):lower():find("%.npy$") or fs.kind(path) and file.reading(path, npy.recognizes) then
@@ -81,7 +87,8 @@ function files.load(path, options)
       tensors[name] = x
     end
   end)
-  return tensors, metadata
+  if options.metadata then return tensors, metadata end
+  return tensors
 end
 
 return files

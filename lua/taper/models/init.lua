@@ -23,17 +23,28 @@ models.Llama = require "taper.models.llama"
 
 local WEIGHTS = "model.safetensors"
 
----The path of the weights or of their index, with every shard at hand.
+---The path of the weights or of their index, with every shard at hand; and their bytes.
 local function find_weights(folder)
   local single = folder:find(WEIGHTS)
   local index = not single and folder:find(WEIGHTS .. ".index.json")
   if not single and not index and folder:find("pytorch_model.bin", true) then
     file.refuse(folder.name, "its weights are a pickle, which Taper never loads; save them again as safetensors")
   end
-  for _, shard in ipairs(index and shards.list(index) or {}) do
-    folder:need(shard)
+  local bytes = 0
+  for _, name in ipairs(index and shards.list(index) or { WEIGHTS }) do
+    bytes = bytes + assert(fs.stat(folder:need(name))).size
   end
-  return index or folder:need(WEIGHTS)
+  return index or single, bytes
+end
+
+---A damaged config must not cost much more memory than its files could fill, at a byte a parameter.
+local function check_size(path, config, bytes)
+  local head_size = config.head_size or config.width / config.heads
+  local block = (config.hidden or config.width) + config.heads * head_size
+  local least = config.width * (config.vocab + config.layers * block + (config.rope_base and 0 or config.context))
+  if least > bytes then
+    file.refuse(path, "config.json describes %.0f parameters or more, but the weights have %d bytes", least, bytes)
+  end
 end
 
 ---@class taper.LoadOptions
@@ -61,7 +72,8 @@ function models.load(source, options)
   local folder = hub.open(file.path("models.load", source), options.revision)
   local config_path = folder:need("config.json")
   local family, config = settings.read(config_path)
-  local path = find_weights(folder)
+  local path, bytes = find_weights(folder)
+  check_size(path, config, bytes)
   for _, key in ipairs({ "device", "dtype", "dropout", "recompute" }) do
     config[key] = options[key]
   end

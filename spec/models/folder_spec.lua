@@ -1,0 +1,133 @@
+local fs = require "taper.fs"
+local json = require "taper.json"
+local refuses = require("spec.io.samples").refuses
+local support = require "spec.support"
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local models = tp.models
+
+local SIZES = { vocab = 20, context = 8, layers = 2, width = 16, heads = 4, std = 0.2 }
+local ROPE = { rope_type = "llama3", factor = 4, low_freq_factor = 1, high_freq_factor = 2, original_max_position_embeddings = 8 }
+
+local function saved(model, options)
+  local folder = support.folder() .. "/model"
+  models.save(folder, model, options)
+  return folder
+end
+
+local function logits(model) return tp.no_grad(model, tp.arange(0, 6):view({ 1, 6 })) end
+
+---Loads a model's folder after `change(config, tensors)`.
+local function changed(model, change)
+  local folder = saved(model)
+  local config, tensors = json.load(folder .. "/config.json"), tp.load(folder .. "/model.safetensors")
+  tensors = change(config, tensors) or tensors
+  json.save(folder .. "/config.json", config)
+  tp.save(folder .. "/model.safetensors", tensors)
+  return models.load(folder)
+end
+
+describe("model folders", function()
+  testing.each_device(function()
+    it("give back each family with its settings", function()
+      for _, model in ipairs({
+        models.GPT(SIZES),
+        models.GPT(SIZES, { bias = false, tied = false, activation = "relu", hidden = 24, eps = 0.1 }),
+        models.Llama(SIZES, { kv_heads = 2, head_size = 8, rope_base = 50, rope_scaling = ROPE }),
+        models.Llama(SIZES, { bias = true, tied = false }),
+      }) do
+        local loaded = models.load(saved(model, { max_shard_size = 8000 }))
+        assert.close(logits(loaded), logits(model))
+        assert.equal(model.config.tied, loaded.head.weight == loaded.embed.weight)
+        assert.is_false(loaded.training)
+        assert.is_true(loaded.embed.weight.requires_grad)
+      end
+    end)
+
+    it("load in the dtype asked for, whatever the file holds", function()
+      local model = models.Llama(SIZES):to("bfloat16")
+      local folder, weight = saved(model), model.blocks[2].mlp.up.weight:detach()
+      assert.identical(models.load(folder).blocks[2].mlp.up.weight:detach(), weight:float())
+      assert.identical(models.load(folder, { dtype = "bf16" }).blocks[2].mlp.up.weight:detach(), weight)
+    end)
+  end)
+
+  it("use the names and layouts of transformers", function()
+    local gpt, llama = models.GPT(SIZES), models.Llama(SIZES, { kv_heads = 2 })
+    local tensors = tp.load(saved(gpt) .. "/model.safetensors")
+    assert.identical(tensors["transformer.h.1.attn.c_attn.weight"], gpt.blocks[2].attention.qkv.weight:detach():t())
+    assert.is_nil(tensors["lm_head.weight"])
+    tensors = tp.load(saved(llama) .. "/model.safetensors")
+    local packed = llama.blocks[1].attention.qkv.weight:detach()
+    assert.identical(tensors["model.layers.0.self_attn.v_proj.weight"], packed:narrow(1, 25, 8))
+  end)
+
+  it("load as older and newer tools write them", function()
+    local gpt, llama = models.GPT(SIZES), models.Llama(SIZES, { rope_base = 50 })
+    for _, change in ipairs({
+      function(_, tensors)
+        local bare = { ["h.0.attn.bias"] = tp.ones({ 1, 1, 8, 8 }), ["h.0.attn.masked_bias"] = tp.tensor(-1e4) }
+        for name, x in pairs(tensors) do
+          bare[name:gsub("^transformer%.", "")] = x
+        end
+        return bare
+      end,
+      function(_, tensors) tensors["lm_head.weight"] = tensors["transformer.wte.weight"]:clone() end,
+      function(_, tensors)
+        tensors["lm_head.weight"], tensors["transformer.wte.weight"] = tensors["transformer.wte.weight"], nil
+      end,
+    }) do
+      assert.identical(logits(changed(gpt, change)), logits(gpt))
+    end
+    local function modern(config)
+      config.rope_theta, config.rope_parameters = nil, { rope_type = "default", rope_theta = 50 }
+    end
+    assert.identical(logits(changed(llama, modern)), logits(llama))
+  end)
+
+  it("refuse by name a setting that would change the result", function()
+    local gpt, llama = models.GPT(SIZES), models.Llama(SIZES)
+    for cause, case in pairs({
+      ['the model_type "bert" is not supported'] = { gpt, "model_type", "bert" },
+      ["scale_attn_weights = false"] = { gpt, "scale_attn_weights", false },
+      ["activation_function = mish"] = { gpt, "activation_function", "mish" },
+      ['n_head cannot be "4"'] = { gpt, "n_head", "4" },
+      ["5 heads do not divide"] = { gpt, "n_head", 5 },
+      ["the limit is 1024"] = { gpt, "n_layer", 1e9 },
+      ["quantization_config"] = { llama, "quantization_config", {} },
+      ["the rope type yarn"] = { llama, "rope_scaling", { type = "yarn" } },
+      ["linear rope without a factor"] = { llama, "rope_scaling", { type = "linear" } },
+      ["mlp_bias"] = { llama, "mlp_bias", true },
+    }) do
+      local message = refuses(cause, changed, case[1], function(config) config[case[2]] = case[3] end)
+      assert.truthy(message:find("config.json: ", 1, true))
+    end
+  end)
+
+  it("refuse weights that do not fit", function()
+    local gpt, name = models.GPT(SIZES), "transformer.ln_f.bias"
+    for cause, change in pairs({
+      ["ln_f.bias is missing"] = function(_, tensors) tensors[name] = nil end,
+      ["has shape (1), but config.json asks for (16)"] = function(_, tensors) tensors[name] = tp.ones({ 1 }) end,
+      ["is int32"] = function(_, tensors) tensors[name] = tensors[name]:int() end,
+      ["no place for transformer.h.1."] = function(config) config.n_layer = 1 end,
+      ["config.json describes 16000002688 parameters"] = function(config) config.vocab_size = 1e9 end,
+      ["differs from the embedding"] = function(_, tensors) tensors["lm_head.weight"] = tp.ones({ 20, 16 }) end,
+    }) do
+      refuses(cause, changed, gpt, change)
+    end
+    local folder = saved(gpt)
+    fs.rename(folder .. "/model.safetensors", folder .. "/pytorch_model.bin")
+    refuses("a pickle", models.load, folder)
+    refuses("it has no config.json", models.load, support.folder())
+  end)
+
+  it("are not written for a model that transformers would compute differently", function()
+    refuses("expected a GPT or a Llama", saved, tp.nn.Linear(1, 1))
+    refuses('no hidden_act for "geglu"', saved, models.Llama(SIZES, { activation = "geglu" }))
+    local model = models.GPT(SIZES)
+    model.extra = tp.nn.Linear(1, 1)
+    refuses("no place for the parameter extra.bias", saved, model)
+  end)
+end)

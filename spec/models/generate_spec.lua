@@ -1,0 +1,90 @@
+local refuses = require("spec.io.samples").refuses
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local models = tp.models
+
+local SIZES = { vocab = 20, context = 12, layers = 1, width = 16, heads = 2, std = 0.5, tied = false, dropout = 0.5 }
+
+---The likeliest continuation, from the whole text at each step.
+local function continued(model, prompt, count)
+  local text = { unpack(prompt) }
+  for _ = 1, count do
+    text[#text + 1] = tp.no_grad(model, tp.tensor({ text }, { dtype = "int64" }))[1][-1]:argmax():item()
+  end
+  return { unpack(text, #prompt + 1) }
+end
+
+---A model that gives these chances whatever it reads.
+local function fixed(chances)
+  local model = models.GPT(SIZES, { vocab = #chances, context = 64 })
+  model.head = tp.nn.Linear(16, #chances)
+  tp.no_grad(function()
+    model.head.weight:zero_()
+    model.head.bias:copy_(tp.tensor(chances):log())
+  end)
+  return model
+end
+
+testing.each_device(function()
+  describe("generate", function()
+    it("gives with its cache what the whole text gives, and slides when the context is full", function()
+      tp.seed(1)
+      for _, model in ipairs({ models.GPT(SIZES), models.Llama(SIZES, { kv_heads = 1 }) }) do
+        local made = models.generate(model, { 3, 1, 4 }, { tokens = 13, temperature = 0 })
+        assert.is_true(model.training)
+        assert.same(continued(model:eval(), { 3, 1, 4 }, 10), { unpack(made, 1, 10) })
+        assert.same(continued(model, { unpack(made, 5, 10) }, 3), { unpack(made, 11) })
+      end
+    end)
+
+    it("draws from the chances that temperature, top_k, top_p and vocab leave", function()
+      local model = fixed({ 0.1, 0.5, 0.15, 0.25 })
+      for _, case in ipairs({
+        { {}, { 0.1, 0.5, 0.15, 0.25 } },
+        { { temperature = 0.5 }, { 0.029, 0.725, 0.065, 0.181 } },
+        { { top_k = 2 }, { 0, 2 / 3, 0, 1 / 3 } },
+        { { top_p = 0.8 }, { 0, 5 / 9, 1.5 / 9, 2.5 / 9 } },
+        { { vocab = 2 }, { 1 / 6, 5 / 6, 0, 0 } },
+      }) do
+        tp.seed(1)
+        case[1].tokens = 400
+        local shares = tp.tensor(models.generate(model, { 0 }, case[1]), { dtype = "int64" }):one_hot(4):float():mean(1)
+        assert.close(shares, case[2], { atol = 0.07 })
+        assert.same(tp.tensor(case[2]):eq(0):totable(), shares:eq(0):totable())
+      end
+    end)
+
+    it("repeats with a seed, reports each id, and ends at the stop id", function()
+      local model, seen = fixed({ 0.1, 0.9 }), {}
+      tp.seed(2)
+      local made = models.generate(model, { 0 }, { stop = 0, on_token = function(id) seen[#seen + 1] = id end })
+      tp.seed(2)
+      local longer = models.generate(model, { 0 })
+      assert.same(made, seen)
+      assert.same(made, { unpack(longer, 1, #made) })
+      assert.same({ 0, 100 }, { longer[#made + 1], #longer })
+    end)
+  end)
+
+  describe("perplexity", function()
+    it("scores each id but the first once, across windows", function()
+      local ids = tp.tensor({ 1, 0, 1, 1, 2, 0, 1, 1 }, { dtype = "int32", device = "cpu" })
+      local expected = (0.25 ^ 3 * 0.5 ^ 4) ^ (-1 / 7)
+      assert.near(expected, models.perplexity(fixed({ 0.25, 0.5, 0.25 }), ids, { context = 3 }), 1e-5)
+    end)
+  end)
+end)
+
+describe("generate and perplexity", function()
+  it("refuse bad arguments", function()
+    local model = models.GPT(SIZES)
+    refuses("at least one id", models.generate, model, {})
+    refuses("id 20 is not among the model's 20", models.generate, model, { 20 })
+    refuses("top_p", models.generate, model, { 1 }, { top_p = 0 })
+    refuses("temperature", models.generate, model, { 1 }, { temperature = -1 })
+    refuses("expected a GPT or a Llama", models.generate, "gpt2", { 1 })
+    refuses("the model's 12, not 13", models.perplexity, model, tp.arange(0, 5), { context = 13 })
+    refuses("at least two ids", models.perplexity, model, tp.arange(0, 1))
+  end)
+end)

@@ -1,0 +1,36 @@
+-- Small tokenizer.json files.
+local definition = require "taper.tokenizer.definition"
+local json = require "taper.json"
+local support = require "spec.support"
+local tp = require "taper"
+
+local samples = {}
+
+local letters = {}
+for character, byte in pairs(definition.alphabet) do
+  letters[byte] = character
+end
+
+---Bytes as tokenizer.json spells them.
+function samples.spell(bytes) return (bytes:gsub(".", letters)) end
+
+samples.LLAMA3_WORDS = [[(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*]]
+  .. [[|\s*[\r\n]+|\s+(?!\S)|\s+]]
+
+---Ids 0 to 255 are the bytes, and each pair of `merges` adds a token.
+function samples.definition(merges)
+  local vocab, list, size = {}, json.array({}), 256
+  for byte = 0, 255 do
+    vocab[letters[string.char(byte)]] = byte
+  end
+  for i, pair in ipairs(merges or {}) do
+    list[i] = { samples.spell(pair[1]), samples.spell(pair[2]) }
+    local merged = table.concat(list[i])
+    if not vocab[merged] then vocab[merged], size = size, size + 1 end
+  end
+  return { model = { type = "BPE", vocab = vocab, merges = list }, pre_tokenizer = { type = "ByteLevel" } }
+end
+
+function samples.load(given) return tp.tokenizer.load(support.file("tokenizer.json", json.encode(given))) end
+
+return samples
