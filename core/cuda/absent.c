@@ -1,11 +1,8 @@
 /* The CUDA backend of a build that had no toolkit headers. It can still compile for TP_CUDA_OFFLINE. */
 #include "cuda/code.h"
+#include "cuda/generate.h"
 #include "cuda/routines.h"
 #include "cuda/toolkit.h"
-
-#if __has_include("cuda/generate.h")
-#include "cuda/generate.h"
-#endif
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -22,10 +19,8 @@ const tp_routine tp_cuda_matmul = {"matmul", .run = run};
 const tp_backend tp_cuda_backend = {
     .type = "cuda",
     .count = count,
-#if __has_include("cuda/generate.h")
     .schedule = tp_cuda_schedule,
     .generate = tp_cuda_generate,
-#endif
     .compile = tp_cuda_compile_modules,
     .unload = tp_cuda_unload_module,
     .launch = tp_cuda_launch_module,

@@ -100,6 +100,14 @@ static tp_status run(const tp_call *call) {
 static const tp_routine forward_routine = {"attention", prepare, .run = run};
 static const tp_routine backward_routine = {"attention_gradient", prepare, .run = run};
 
+/* The gradient has five products to the forward pass's two. */
+double tp_attention_flops(const tp_node *node) {
+    if (node->routine != &forward_routine && node->routine != &backward_routine) return 0;
+    const int64_t *q = node->operands[TP_Q].map.size, *v = node->operands[TP_V].map.size;
+    double seen = (double)(q[0] * q[1] * q[2] * v[2]) / (((const Settings *)node->settings)->causal ? 2 : 1);
+    return 2 * seen * (double)(q[3] + v[3]) * (node->routine == &backward_routine ? 2.5 : 1);
+}
+
 /* ---- Operands that are packed in one tensor ---- */
 
 /* Whether the history of `x` is nothing but views of `base`, with no hook that must see a gradient on the way. */

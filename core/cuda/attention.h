@@ -2,7 +2,7 @@
 #ifndef TP_CUDA_ATTENTION_H
 #define TP_CUDA_ATTENTION_H
 
-#include "base/base.h"
+#include "jit/graph.h"
 
 /* The arrays of a pass. The gradient of OUT has OUT's layout. STATS is the log-sum-exp of each row of scores:
  * (B, H, T, 1), float32, contiguous. */
@@ -27,5 +27,8 @@ tp_attention_plan *tp_attention_find_plan(tp_device device, const tp_attention_p
 /* `data` is NULL for the arrays that the pass does not use. May be captured. */
 tp_status tp_attention_execute(const tp_attention_plan *plan, void *const data[TP_ATTENTION_ARRAYS], float scale,
                                char *workspace);
+
+/* The floating-point operations of a node that is attention or its gradient; 0 for any other. */
+double tp_attention_flops(const tp_node *node);
 
 #endif

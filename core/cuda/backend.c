@@ -1,10 +1,7 @@
 /* The CUDA backend's table, and its graphs. */
 #include "cuda/driver.h"
-#include "cuda/routines.h"
-
-#if __has_include("cuda/generate.h")
 #include "cuda/generate.h"
-#endif
+#include "cuda/routines.h"
 
 /* Relaxed, since libraries load their kernels on first use, and other threads may be using CUDA. */
 static tp_status capture_begin(tp_device device) {
@@ -56,10 +53,8 @@ const tp_backend tp_cuda_backend = {
     .fetch_begin = tp_cuda_fetch_begin,
     .fetch_ready = tp_cuda_fetch_ready,
     .fetch_end = tp_cuda_fetch_end,
-#if __has_include("cuda/generate.h")
     .schedule = tp_cuda_schedule,
     .generate = tp_cuda_generate,
-#endif
     .compile = tp_cuda_compile_modules,
     .unload = tp_cuda_unload_module,
     .launch = tp_cuda_launch_module,
