@@ -5,18 +5,20 @@
 # make cross-check  compares with PyTorch and other Python tools
 # make lint         checks format, lints and types; FILES="a.c lua/taper/nn" picks files or folders
 # make format       formats C and Python, FILES likewise
-# make install      installs under PREFIX
+# make install      installs under PREFIX; make rock packs a rock
 BUILD ?= build
 DEPS := $(BUILD)/deps
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 
 CFLAGS ?= -O2 -g
+WERROR ?= -Werror
 # The evaluator and the generated kernels must agree to the bit, so nothing contracts to FMA and integers wrap.
-TP_CFLAGS := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=off -fwrapv \
+TP_CFLAGS := -std=c11 -D_GNU_SOURCE -Wall -Wextra $(WERROR) -fPIC -fvisibility=hidden -ffp-contract=off -fwrapv \
 	-fno-strict-aliasing -Icore -Ikernels -isystem $(DEPS)/usr/include
 # DT_RPATH, unlike DT_RUNPATH, also serves the dependencies of an unpacked library.
-TP_LDFLAGS := -L$(DEPS)/lib -Wl,--no-undefined,--disable-new-dtags,-rpath,'$$ORIGIN/../deps/lib'
+TP_LDFLAGS = -L$(DEPS)/lib -Wl,--no-undefined,--disable-new-dtags,-soname,libtaper.so,-rpath,'$(RPATH)'
+RPATH := $$ORIGIN/../deps/lib
 LUAJIT = $(shell [ -x $(DEPS)/usr/bin/luajit ] && echo $(DEPS)/usr/bin/luajit || echo luajit)
 TAPER := $(BUILD)/bin/taper
 
@@ -35,7 +37,7 @@ KERNELS := $(wildcard kernels/*.* kernels/*/*.*)
 remember = $(shell mkdir -p $(BUILD)/settings && cd $(BUILD)/settings && \
 	printf '%s\n' '$(subst ','\'',$2)' > $1.$$$$ && { cmp -s $1.$$$$ $1 && rm $1.$$$$ || mv $1.$$$$ $1; })$(BUILD)/settings/$1
 
-.PHONY: all clean
+.PHONY: all train clean
 all: $(TAPER) $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua
 
 $(DEPS)/.ready: $(call remember,packages,$(sort $(PACKAGES))) core/make/fetch.sh
@@ -50,7 +52,7 @@ $(BUILD)/embedded.o: $(KERNELS) $(call remember,kernels,$(KERNELS)) core/make/em
 	$(LUAJIT) core/make/embed.lua $(KERNELS) > $(BUILD)/embedded.c
 	$(CC) $(TP_CFLAGS) $(CFLAGS) -c $(BUILD)/embedded.c -o $@
 
-$(BUILD)/lib/libtaper.so: $(OBJECTS) $(call remember,linker,$(OBJECTS) $(LDFLAGS) $(LIBS))
+$(BUILD)/lib/libtaper.so $(BUILD)/install/libtaper.so: $(OBJECTS) $(call remember,linker,$(OBJECTS) $(LDFLAGS) $(LIBS))
 	@mkdir -p $(@D)
 	$(CC) -shared $(CFLAGS) $(TP_LDFLAGS) $(LDFLAGS) $(OBJECTS) -o $@ $(LIBS)
 
@@ -61,9 +63,14 @@ $(BUILD)/lua/taper/declarations.lua: core/taper.h $(wildcard core/taper/*.h) | $
 $(TAPER): core/make/taper.sh
 	install -D $< $@
 
+STEPS ?= 400
+train: all
+	@cat $(wildcard README.md docs/*.md) $$(find lua -name '*.lua' | sort) > $(BUILD)/own-text.txt
+	$(TAPER) train --data $(BUILD)/own-text.txt --model tiny --steps $(STEPS) --sample 120 --prompt 'local function'
+
 # Keeps what was fetched.
 clean:
-	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* lint)
+	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* install lint)
 
-include core/make/test.mk core/make/lint.mk
+include core/make/test.mk core/make/lint.mk core/make/install.mk
 -include $(OBJECTS:.o=.d)

@@ -77,7 +77,7 @@ function fs.sync(path) core.attempt(C.tp_path_sync, checked(path)) end
 ---@param to string
 function fs.rename(from, to)
   local ok, why = os.rename(checked(from), checked(to))
-  if not ok then raise("cannot write %s: %s", to, why:match(".*: (.*)") or why) end
+  if not ok then raise("cannot write %s: %s", to, (tostring(why):gsub("^.*: ", ""))) end
 end
 
 ---@param path string
@@ -105,16 +105,6 @@ end
 ---Replaces a file's contents at once: whatever happens, it holds either the old bytes or the new.
 ---@param path string
 ---@param bytes string
-function fs.write(path, bytes)
-  local draft = checked(path) .. ".partial"
-  local file = fs.open(draft, "wb")
-  core.finally(function() os.remove(draft) end, function()
-    local _, unwritten = file:write(bytes)
-    local _, unclosed = file:close()
-    if unwritten or unclosed then raise("cannot write %s: %s", path, unwritten or unclosed) end
-    fs.sync(draft)
-    fs.rename(draft, path)
-  end)
-end
+function fs.write(path, bytes) require("taper.io.file").write(checked(path), bytes) end -- which itself needs this file
 
 return fs

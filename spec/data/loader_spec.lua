@@ -77,7 +77,7 @@ describe("a loader", function()
 
   it("refuses what cannot be batched", function()
     local path = support.file("a", "abc")
-    assert.error_matches(function() tp.data.windows(path, { batch = 1, length = 4 }) end, "needs 5 tokens, but there are 4")
+    assert.error_matches(function() tp.data.windows(path, { batch = 1, length = 4 }) end, "needs 5 tokens, but .* 4")
     assert.error_matches(function() tp.data.windows(path, { length = 2 }) end, "batch must be a whole number")
     assert.error_matches(function() numbers(3, { batch = 0 }) end, "batch must be at least 1")
     assert.error_matches(function() tp.data.batches({ tp.zeros({ 2 }), tp.zeros({ 3 }) }, { batch = 1 }) end, "3 rows")

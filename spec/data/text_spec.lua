@@ -5,7 +5,7 @@ local tp = require "taper"
 
 local CLEAN = "Café crème\nnaïve “quotes”\n\nlast line\n"
 
-local function text_at(path, options) return tp.data.open(path, options):tokens(nil, nil, { dtype = "uint8" }):tobytes() end
+local function text_at(path, options) return tp.data.open(path, options):tokens():to("uint8"):tobytes() end
 local function text_of(name, bytes, options) return text_at(support.file(name, bytes), options) end
 
 local function piped(command, bytes)

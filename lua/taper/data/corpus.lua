@@ -21,12 +21,11 @@ local raise = core.raise
 local Corpus = {}
 Corpus.__index = Corpus
 
----@private
 ---@param kind "bytes"|"tokenized"|"shards"
 ---@param pieces taper.Piece[]
 ---@param held_out? taper.Corpus files that were set aside for validation
 ---@return taper.Corpus
-function Corpus.new(kind, pieces, held_out)
+function Corpus.new_(kind, pieces, held_out)
   local starts = { 0 }
   for i, piece in ipairs(pieces) do
     starts[i + 1] = starts[i] + piece.count
@@ -62,14 +61,12 @@ local function copy(target, source, count)
 end
 
 ---Writes `count` ids from `at`, which counts from 0, to an int32 pointer.
----@private
-function Corpus:read(at, count, target)
+function Corpus:read_(at, count, target)
   self:each_part(at, count, function(piece, offset, length, done) copy(target + done, piece.ids + offset, length) end)
 end
 
 ---Has the system fetch a range from the disk in the background.
----@private
-function Corpus:prefetch(at, count)
+function Corpus:prefetch_(at, count)
   self:each_part(at, count, function(piece, offset, length)
     if piece.mapped then core.C.tp_file_prefetch(piece.ids + offset, length * piece.mapped) end
   end)
@@ -92,7 +89,7 @@ end
 function Corpus:tokens(first, count, options)
   local at, length = range("tokens", self, first, count)
   local ids = ffi.new("int32_t[?]", length)
-  self:read(at, length, ids)
+  self:read_(at, length, ids)
   return create.frombytes(ffi.string(ids, 4 * length), "int32", { length }, options)
 end
 
@@ -105,7 +102,7 @@ function Corpus:narrow(first, count)
   self:each_part(at, length, function(piece, offset, part)
     pieces[#pieces + 1] = { ids = piece.ids + offset, count = part, owner = piece.owner, mapped = piece.mapped }
   end)
-  return Corpus.new(self.kind, pieces)
+  return Corpus.new_(self.kind, pieces)
 end
 
 ---A part to train on and a part to validate on: the shards whose names say so if there are any, else the last

@@ -15,7 +15,8 @@ local encoding = {}
 
 local BOM = "\239\187\191"
 local MARKS = { -- UTF-32's marks begin like UTF-16's, so they come first
-  { "\255\254\0\0", "UTF-32LE" }, { "\0\0\254\255", "UTF-32BE" }, { "\255\254", "UTF-16LE" }, { "\254\255", "UTF-16BE" },
+  { "\255\254\0\0", "UTF-32LE" }, { "\0\0\254\255", "UTF-32BE" },
+  { "\255\254", "UTF-16LE" }, { "\254\255", "UTF-16BE" },
 }
 local CONTAINERS = {
   ["^PK\3\4"] = "a zip archive", ["^\2537zXZ"] = "compressed with xz", ["^%(\181/\253"] = "compressed with zstd",
@@ -65,7 +66,6 @@ local function mend(bytes, path)
 end
 
 ---"\n" for every kind of line end.
----@private
 ---@param text string
 ---@return string
 function encoding.unify_lines(text)
@@ -74,7 +74,6 @@ function encoding.unify_lines(text)
 end
 
 ---The clean text, or nil and why the bytes are not text. A byte order mark wins over `name`.
----@private
 ---@param bytes string
 ---@param path string for messages
 ---@param name? string an encoding that iconv knows

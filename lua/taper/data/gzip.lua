@@ -29,7 +29,6 @@ local function drain(file, path)
 end
 
 ---A file's bytes, decompressed if they are gzip, whatever the file is called. It may be a pipe.
----@private
 ---@param path string
 ---@return string
 function gzip.read(path)

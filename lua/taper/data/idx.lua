@@ -24,7 +24,8 @@ function idx.read(path, options)
     count = count * shape[#shape]
   end
   if #bytes - header ~= count then
-    raise("%s: shape (%s) needs %.0f bytes, but the file has %d", path, table.concat(shape, ", "), count, #bytes - header)
+    local sizes = table.concat(shape, ", ")
+    raise("%s: shape (%s) needs %.0f bytes, but the file has %d", path, sizes, count, #bytes - header)
   end
   return create.frombytes(bytes:sub(header + 1), "uint8", shape, options)
 end

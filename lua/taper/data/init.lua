@@ -39,14 +39,15 @@ end
 ---@param options? taper.CorpusOptions
 ---@return taper.Corpus
 function data.open(path, options)
-  local settings = arguments.options("data.open", options, { tokenizer = OPTIONAL, field = "text", encoding = OPTIONAL })
+  local defaults = { tokenizer = OPTIONAL, field = "text", encoding = OPTIONAL }
+  local settings = arguments.options("data.open", options, defaults)
   local corpus = shards.open(path)
   if not corpus then
     local pieces, tokenizer = {}, settings.tokenizer
     for _, document in ipairs(text.documents(path, { field = settings.field, encoding = settings.encoding })) do
       if document ~= "" then pieces[#pieces + 1] = (tokenizer and as_tokens or as_bytes)(document, tokenizer) end
     end
-    corpus = Corpus.new(tokenizer and "tokenized" or "bytes", pieces)
+    corpus = Corpus.new_(tokenizer and "tokenized" or "bytes", pieces)
   end
   if corpus:count() == 0 then raise("%s: there is no text and no token in it", path) end
   return corpus
@@ -71,10 +72,12 @@ function data.windows(corpus, options)
   local defaults = { batch = OPTIONAL, length = OPTIONAL, shuffle = true, seed = 0, device = modes.get("device") }
   local settings = arguments.options(op, options, defaults)
   local source = type(corpus) == "string" and data.open(corpus) or corpus --[[@as taper.Corpus]]
-  if getmetatable(source) ~= Corpus then raise("%s: expected a corpus or a path, got %s", op, arguments.describe(corpus)) end
+  if getmetatable(source) ~= Corpus then
+    raise("%s: expected a corpus or a path, got %s", op, arguments.describe(corpus))
+  end
   local length, total = arguments.integer(op, "length", settings.length), source:count()
   if length < 1 then raise("%s: length must be at least 1", op) end
-  if total <= length then raise("%s: a window of %d needs %d tokens, but there are %d", op, length, length + 1, total) end
+  if total <= length then raise("%s: a window needs %d tokens, but there are %d", op, length + 1, total) end
   local count = math.max(1, math.floor((total - 1) / length) - (settings.shuffle and 1 or 0))
   local spare = total - count * length
 
@@ -83,7 +86,7 @@ function data.windows(corpus, options)
   local function gather(picks, shift)
     local ids = ffi.new("int32_t[?]", #picks * length)
     for i, pick in ipairs(picks) do
-      source:read(start(pick) + shift, length, ids + (i - 1) * length)
+      source:read_(start(pick) + shift, length, ids + (i - 1) * length)
     end
     return create.frombytes(ffi.string(ids, ffi.sizeof(ids)), "int32", { #picks, length }, { device = settings.device })
   end
@@ -92,10 +95,10 @@ function data.windows(corpus, options)
   function examples.fetch(picks) return gather(picks, 0), gather(picks, 1) end
   examples.prefetch = source.kind == "shards" and function(picks)
     for _, pick in ipairs(picks) do
-      source:prefetch(start(pick), length + 1)
+      source:prefetch_(start(pick), length + 1)
     end
   end or nil
-  return Loader.new(op, examples, settings)
+  return Loader.new_(op, examples, settings)
 end
 
 ---A loader of matching rows from a list of tensors on one device, such as {images, labels}.
@@ -123,7 +126,7 @@ function data.batches(tensors, options)
     end
     return unpack(batch)
   end
-  return Loader.new(op, { count = #tensors[1], fetch = fetch }, settings)
+  return Loader.new_(op, { count = #tensors[1], fetch = fetch }, settings)
 end
 
 return data

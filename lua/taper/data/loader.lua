@@ -23,12 +23,11 @@ local raise = core.raise
 local Loader = {}
 Loader.__index = Loader
 
----@private
 ---@param op string
 ---@param examples taper.Examples
 ---@param options {batch: integer, shuffle: boolean, seed: integer}
 ---@return taper.Loader
-function Loader.new(op, examples, options)
+function Loader.new_(op, examples, options)
   if arguments.integer(op, "batch", options.batch) < 1 then raise("%s: batch must be at least 1", op) end
   local seed = options.shuffle and arguments.integer(op, "seed", options.seed) or nil
   local tokens = examples.tokens and examples.tokens * options.batch

@@ -4,7 +4,6 @@ local bit = require "bit"
 local order = {}
 
 ---SplitMix64's finaliser over a few whole numbers, cut to 52 bits.
----@private
 ---@param a integer
 ---@param b integer
 ---@return integer
@@ -17,7 +16,6 @@ end
 
 ---Where `index` goes in the permutation of 0..count-1 that `key` picks: a Feistel network over the next square, applied
 ---until the result is in range.
----@private
 ---@param index integer
 ---@param count integer
 ---@param key integer

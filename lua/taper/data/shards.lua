@@ -49,7 +49,6 @@ end
 
 ---The shards at a path, or nil if it holds text. A .bin file among other files counts if it has a header, or is named
 ---for training or validation.
----@private
 ---@param path string
 ---@return taper.Corpus?
 function shards.open(path)
@@ -58,7 +57,7 @@ function shards.open(path)
     local is_bin = file:find("%.bin$")
     local has_header = (is_bin or #files == 1) and header_of(file)
     if is_bin or has_header then found[#found + 1] = file end
-    certain = certain or has_header or is_bin and role(file)
+    if has_header or is_bin and role(file) then certain = true end
   end
   if #found == 0 or not certain and #found < #files then return nil end
   local groups = { train = {}, validation = {}, test = {} }
@@ -66,9 +65,9 @@ function shards.open(path)
     local group = groups[role(file) or "train"]
     group[#group + 1] = map(file)
   end
-  local held_out = #groups.validation > 0 and Corpus.new("shards", groups.validation) or nil
-  if #groups.train > 0 then return Corpus.new("shards", groups.train, held_out) end
-  return held_out or Corpus.new("shards", groups.test)
+  local held_out = #groups.validation > 0 and Corpus.new_("shards", groups.validation) or nil
+  if #groups.train > 0 then return Corpus.new_("shards", groups.train, held_out) end
+  return held_out or Corpus.new_("shards", groups.test)
 end
 
 ---Writes a corpus as a token shard in llm.c's format, so that a large text is tokenized only once.
@@ -79,7 +78,7 @@ function shards.save(path, corpus)
   local count, largest = corpus:count(), 0
   if count >= 2 ^ 28 then raise("save_shard: %d tokens are too many for one shard; save parts with narrow", count) end
   local ids = ffi.new("int32_t[?]", count)
-  corpus:read(0, count, ids)
+  corpus:read_(0, count, ids)
   for i = 0, count - 1 do
     largest = math.max(largest, ids[i])
   end

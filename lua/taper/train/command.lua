@@ -1,0 +1,160 @@
+-- A language model's training run from command-line options: what `taper train` and `taper compare` share.
+local GPT = require "taper.models.gpt"
+local Progress = require "taper.train.progress"
+local core = require "taper.core"
+local flags = require "taper.train.flags"
+local modes = require "taper.modes"
+local tp = require "taper"
+
+local raise = core.raise
+
+local command = { options = flags.declare }
+
+local RATES = {
+  tiny = { lr = 2e-3, warmup = 20 },
+  small = { lr = 1e-3, warmup = 100 },
+  gpt2 = { lr = 6e-4, warmup = 100 },
+  tuning = { lr = 5e-5, warmup = 20, batch = 4 },
+}
+local LONGEST_DEFAULT = 1024
+local SHAPE = { "layers", "width", "heads", "vocab" }
+
+-- ---- The model ----
+
+local function padded(vocab) return math.ceil(vocab / 128) * 128 end
+
+-- Shards do not state their vocabulary, and are too large to scan. The sizes are of bytes, GPT-2, uint16, Llama 3.
+local function vocab_of_shards(corpus)
+  local largest = tp.scope(function()
+    return corpus:tokens(1, math.min(corpus:count(), 2 ^ 20), { device = "cpu" }):max():item()
+  end)
+  for _, size in ipairs({ 256, 50304, 65536, 128256 }) do
+    if largest < size then return size end
+  end
+  raise("the shards hold the token %d, from a vocabulary that is not known; give its size with --vocab", largest)
+end
+
+local function new_model(options, corpus, tokenizer)
+  local overrides = { context = options.length, dropout = options.dropout, recompute = options.recompute }
+  for _, key in ipairs(SHAPE) do
+    overrides[key] = options[key]
+  end
+  if not options.vocab then
+    local needed = tokenizer and padded(tokenizer.size) or corpus.kind == "shards" and vocab_of_shards(corpus) or 256
+    overrides.vocab = math.max(needed, GPT.presets[options.model].vocab)
+  end
+  return GPT(options.model, overrides)
+end
+
+local function loaded_model(options)
+  for _, key in ipairs({ "model", unpack(SHAPE) }) do
+    if options[key] then raise("--%s cannot go with --init, whose model has its own", key) end
+  end
+  return tp.models.load(options.init, { dtype = "float32", dropout = options.dropout, recompute = options.recompute })
+end
+
+-- ---- What surrounds it ----
+
+local function sampler(options, tokenizer)
+  local prompt = options.prompt or "\n"
+  local ids = tokenizer and tokenizer:encode(prompt) or { prompt:byte(1, -1) }
+  local settings = { tokens = options.sample, temperature = 0.8, top_k = 40 }
+  settings.vocab = tokenizer and tokenizer.size or 256
+  return function(model)
+    local drawn = tp.models.generate(model, ids, settings)
+    if tokenizer then return (options.prompt or "") .. tokenizer:decode(drawn) end
+    for i, id in ipairs(drawn) do
+      drawn[i] = string.char(id)
+    end
+    return (options.prompt or "") .. table.concat(drawn)
+  end
+end
+
+local function optimizer_for(model, options)
+  local shape = { warmup = options.warmup }
+  if options.schedule ~= "constant" then shape.steps, shape.floor = options.steps, 0.1 end
+  return tp.optim.AdamW(tp.optim.decay_groups(model:parameters()), {
+    lr = options.lr,
+    betas = { 0.9, 0.95 },
+    weight_decay = options.weight_decay,
+    schedule = tp.optim.schedules[options.schedule](shape),
+  })
+end
+
+local function loaders(options, corpus)
+  local train, held_out = corpus:split(options.val_fraction)
+  local shape = { batch = options.batch, length = options.length, seed = options.seed }
+  if train:count() <= options.length then
+    raise("%s has %d tokens to train on, too few for --length %d", options.data, train:count(), options.length)
+  end
+  if options.val_fraction > 0 and held_out:count() <= options.length then
+    core.warn("there is no validation: the %d tokens held out do not fill one sequence", held_out:count())
+  end
+  local validating = options.val_fraction > 0 and held_out:count() > options.length
+  return tp.data.windows(train, shape), validating and tp.data.windows(held_out, shape) or nil
+end
+
+local function announce(options, model, corpus)
+  local ranks = tp.dist.size() > 1 and (" x %d ranks"):format(tp.dist.size()) or ""
+  local size, sequences = Progress.count(model:num_parameters()), options.batch * options.accumulate * tp.dist.size()
+  print(("%s (%s parameters) in %s on %s%s; %s tokens of data, %d x %d a step"):format(options.init or options.model,
+    size, options.precision, modes.get("device"), ranks, Progress.count(corpus:count()), sequences, options.length))
+  io.stdout:flush()
+end
+
+local function fill_defaults(options, model)
+  local rates, context = RATES[options.model or "tuning"], model.config.context
+  options.lr, options.warmup = options.lr or rates.lr, options.warmup or rates.warmup
+  options.batch = options.batch or rates.batch or GPT.batch_sizes[options.model]
+  options.length = options.length or math.min(context, LONGEST_DEFAULT)
+  if options.length > context then raise("--length %d is beyond the model's context of %d", options.length, context) end
+end
+
+local PASSED_ON = {
+  "steps", "precision", "accumulate", "eval_every", "eval_batches", "sample_every", "monitor", "anomaly", "log",
+  "log_every", "tensorboard", "quiet", "out", "resume", "stop_at",
+}
+
+local function run(options, device)
+  tp.set_default_device(device)
+  tp.seed(options.seed)
+  local source = options.tokenizer or options.init
+  local tokenizer = source and tp.tokenizer.load(source)
+  local reading = { tokenizer = tokenizer, field = options.field, encoding = options.encoding }
+  local corpus = tp.data.open(options.data, reading)
+  if options.sample > 0 and not tokenizer and corpus.kind == "shards" then
+    raise("--sample needs the --tokenizer that made the shards")
+  end
+  local model = options.init and loaded_model(options) or new_model(options, corpus, tokenizer)
+  fill_defaults(options, model)
+
+  local settings = { model = model, optimizer = optimizer_for(model, options) }
+  settings.notes = { options = flags.remembered(options) }
+  for _, key in ipairs(PASSED_ON) do
+    settings[key] = options[key]
+  end
+  settings.data, settings.validation = loaders(options, corpus)
+  settings.clip = options.clip > 0 and options.clip or nil
+  settings.sample = options.sample > 0 and sampler(options, tokenizer) or nil
+  settings.save_every = options.out and options.save_every
+  if not options.quiet and tp.dist.rank() == 0 then announce(options, model, corpus) end
+
+  local result = tp.train.fit(settings)
+  if options.out and tp.dist.rank() == 0 then tp.models.save(options.out, model, { tokenizer = tokenizer }) end
+  return result
+end
+
+---Trains as `taper train` does, from the table that its parser gives.
+---@param given table<string, any>
+---@return taper.train.Result
+function command.run(given)
+  local options = flags.resolve(given)
+  if not options.data then raise("there is nothing to train on; give --data PATH") end
+  if not options.init then options.model = options.model or "tiny" end
+  local device = options.device or tp.device_count("cuda") > 0 and "cuda" or "cpu"
+  options.precision = options.precision or device == "cpu" and "fp32" or "bf16"
+  local repeatable = options.deterministic or tp.deterministic()
+  return modes.with("repeatable", repeatable, modes.with, "device", modes.get("device"), run, options, device)
+end
+
+return command

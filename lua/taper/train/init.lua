@@ -1,0 +1,140 @@
+-- The training helper.
+local ffi = require "ffi"
+local Run = require "taper.train.run"
+local arguments = require "taper.arguments"
+local checkpoint = require "taper.train.checkpoint"
+local core = require "taper.core"
+local fs = require "taper.fs"
+local modes = require "taper.modes"
+local tp = require "taper"
+
+local C, raise, OPTIONAL = core.C, core.raise, arguments.OPTIONAL
+
+ffi.cdef "int raise(int signal);"
+local SIGTERM = 15
+
+local train = { checkpoint_header = checkpoint.header }
+
+---@class taper.train.Options
+---@field model taper.nn.Module
+---@field data taper.Loader or any object whose `next` method gives a batch: inputs, then targets
+---@field optimizer taper.optim.Optimizer
+---@field steps integer
+---@field loss? fun(output: taper.Tensor, ...): taper.Tensor gets the rest of the batch too; nn.cross_entropy by default
+---@field objective? fun(model: table, ...): taper.Tensor instead of `loss`: from the model and a batch to the loss
+---@field precision? string|table a name such as "bf16" or "hif8", or a recipe; "fp32" by default
+---@field clip? number the most that the gradients' joint norm may be
+---@field accumulate? integer batches in a step
+---@field validation? taper.Loader measured every `eval_every` steps and at the end
+---@field eval_every? integer
+---@field eval_batches? integer the most batches of `validation` to measure
+---@field sample? fun(model: table, step: integer): string called every `sample_every` steps and at the end
+---@field sample_every? integer
+---@field monitor? boolean gathers each layer's statistics every `eval_every` steps and at the end
+---@field anomaly? boolean stops at the first op that gives inf or NaN, and names it; slow
+---@field log? string the path of a JSON Lines file
+---@field log_every? integer steps between its lines; 1 by default
+---@field tensorboard? string a folder for event files
+---@field on_record? fun(record: taper.train.Record) called for each step, a few steps late on a GPU
+---@field quiet? boolean prints nothing
+---@field out? string a folder for the checkpoint, which is saved at the end, and on Ctrl-C or SIGTERM
+---@field save_every? integer
+---@field resume? string a folder whose checkpoint to go on from
+---@field stop_at? integer ends early at this step, as an interruption would
+---@field notes? table stored in the checkpoint as JSON
+
+---@class taper.train.Result
+---@field step integer the last one
+---@field history {step: integer, loss: number}[]
+---@field validation {step: integer, loss: number}[]
+---@field val_loss? number the latest
+---@field skipped integer
+---@field step_ms? number the median
+---@field peak_bytes integer
+---@field monitor? table[] the latest statistics
+
+local KINDS = {
+  model = "table", data = "table", optimizer = "table", validation = "table", notes = "table",
+  loss = "function", objective = "function", sample = "function", on_record = "function",
+  log = "string", tensorboard = "string", out = "string", resume = "string", clip = "number",
+}
+local COUNTS = {
+  "steps", "accumulate", "eval_every", "eval_batches", "sample_every", "log_every", "save_every", "stop_at",
+}
+
+local function parse(options)
+  local defaults = { precision = OPTIONAL, monitor = false, anomaly = false, quiet = false, accumulate = 1 }
+  defaults.log_every = 1
+  for _, name in ipairs(COUNTS) do
+    defaults[name] = defaults[name] or OPTIONAL
+  end
+  for name in pairs(KINDS) do
+    defaults[name] = OPTIONAL
+  end
+  local settings = arguments.options("fit", options, defaults)
+  for _, name in ipairs({ "model", "data", "optimizer", "steps" }) do
+    if settings[name] == nil then raise("fit: the option %s is missing", name) end
+  end
+  for _, name in ipairs(COUNTS) do
+    if arguments.integer("fit", name, settings[name] or 1) < 1 then raise("fit: %s must be at least 1", name) end
+  end
+  for name, kind in pairs(KINDS) do
+    local value = settings[name]
+    local callable = kind == "function" and type(value) == "table" and getmetatable(value)
+    if value ~= nil and type(value) ~= kind and not callable then
+      raise("fit: option %s must be a %s, not %s", name, kind, arguments.describe(value))
+    end
+  end
+  return settings
+end
+
+local function need_method(settings, name, method, purpose)
+  if settings[name] and type(settings[name][method]) ~= "function" then
+    raise("fit: %s needs the method %s %s", name, method, purpose)
+  end
+end
+
+local function check(settings)
+  need_method(settings, "model", "parameters", "of a module")
+  need_method(settings, "optimizer", "applied_steps", "of an optimiser")
+  need_method(settings, "data", "next", "of a loader")
+  need_method(settings, "validation", "each", "of a loader")
+  if settings.out then need_method(settings, "data", "state_dict", "for checkpoints") end
+  if settings.resume then need_method(settings, "data", "load_state_dict", "for checkpoints") end
+  if tp.dist.size() > 1 then need_method(settings, "data", "split", "to run on several ranks") end
+  if settings.loss and settings.objective then raise("fit: give loss or objective, not both") end
+  if settings.save_every and not settings.out then raise("fit: save_every needs a folder in out") end
+  local present = settings.out and fs.stat(checkpoint.path(settings.out))
+  local resumed = settings.resume and fs.stat(checkpoint.path(settings.resume))
+  if present and not (resumed and resumed.id == present.id) then
+    raise("%s holds a checkpoint already; resume it, remove it, or choose another folder", settings.out)
+  end
+end
+
+local function run(settings)
+  local current = Run.new(settings, tp.precision.setup(settings.precision or "fp32"))
+  C.tp_stop_watch_begin()
+  return core.finally(function()
+    C.tp_stop_watch_end()
+    current.journal:close()
+  end, current.train, current)
+end
+
+---Trains a model. Each step is one compiled function that never waits for the host, and a step whose loss or gradient
+---is not finite changes nothing. Under mpirun or srun the ranks share the work. Ctrl-C and SIGTERM take effect after
+---the step, once the checkpoint is saved.
+---@param options taper.train.Options
+---@return taper.train.Result
+function train.fit(options)
+  local settings = parse(options)
+  check(settings)
+  settings.device = settings.optimizer:parameters()[1]:device()
+  settings.model:train()
+  settings.optimizer:zero_grad()
+  local result, signal = modes.with("device", settings.device, run, settings)
+  if signal == SIGTERM then ffi.C.raise(SIGTERM) end
+  if signal ~= 0 then raise("interrupted") end
+  return result
+end
+
+return train

@@ -1,0 +1,226 @@
+-- The training loop. The host stays a few steps ahead of the device, and reads each step's figures when they arrive.
+local Journal = require "taper.train.journal"
+local Step = require "taper.train.step"
+local checkpoint = require "taper.train.checkpoint"
+local core = require "taper.core"
+local fs = require "taper.fs"
+local tp = require "taper"
+
+local C, raise = core.C, core.raise
+
+local AHEAD = 3 -- steps launched and not yet read
+local DETAIL_EVERY = 10 -- steps between reads of the rate, the loss scale and the count of skips
+local PATIENCE = 20 -- steps in a row that are not finite, with no loss scale to lower
+local PACE_WINDOW = 20 -- steps that the speed is averaged over
+
+---What is known about one step. It is one line of the log.
+---@class taper.train.Record
+---@field step integer from 1
+---@field loss number
+---@field grad_norm? number before clipping
+---@field ms? number the mean time of the latest steps
+---@field tokens_per_s? number
+---@field peak_bytes integer
+---@field lr? number this and the next two come every 10 steps
+---@field loss_scale? number
+---@field skipped? integer steps so far that changed nothing, because of an overflow or a NaN
+---@field val_loss? number
+---@field sample? string
+---@field monitor? table[]
+
+---@class taper.train.Run
+---@field [string] any
+local Run = {}
+Run.__index = Run
+
+---@param settings table fit's options, checked
+---@param precision table
+---@return taper.train.Run
+function Run.new(settings, precision)
+  local self = setmetatable({ settings = settings, scaler = precision.scaler, queue = {}, times = {} }, Run)
+  self.stepper = Step.new(settings, precision)
+  self.monitor = settings.monitor and tp.precision.monitor()
+  self.parts = { model = settings.model, optimizer = settings.optimizer, data = settings.data, precision = precision }
+  self.parts.device = settings.device
+  if tp.dist.size() > 1 then settings.data:split(tp.dist.rank(), tp.dist.size()) end
+  local header = settings.resume and tp.scope(checkpoint.restore, settings.resume, self.parts)
+  self.first, self.not_finite = header and header.step or 0, 0
+  self.step, self.saved_at = self.first, settings.resume == settings.out and self.first
+  self.result = { history = {}, validation = {}, skipped = header and header.skipped or 0 }
+  self.applied_offset = settings.optimizer:applied_steps():item() + self.result.skipped - self.step
+  if settings.out then fs.mkdir(settings.out) end
+  self.journal = Journal.open(settings, self.step)
+  return self
+end
+
+-- ---- Reading results ----
+
+local function finite(number) return math.abs(number or 0) < math.huge end
+
+---@package
+function Run:give_up()
+  raise("training stopped at step %d: the loss or its gradient was inf or NaN for %d steps in a row, and those steps "
+    .. "were skipped. Lower the learning rate, or find the op with the option anomaly", self.step, self.not_finite)
+end
+
+---@package
+function Run:check_health(record, stuck)
+  self.result.skipped = record.skipped or self.result.skipped
+  self.not_finite = finite(record.loss) and finite(record.grad_norm) and 0 or self.not_finite + 1
+  if stuck then self.scaler:check(stuck) end
+  if not self.scaler and self.not_finite >= PATIENCE then self:give_up() end
+end
+
+-- The first step compiles, and so has no time.
+---@package
+function Run:add_pace(record)
+  local now, times, settings = C.tp_clock(), self.times, self.settings
+  if self.read_at then times[#times + 1] = now - self.read_at end
+  self.read_at = now
+  local count, sum = math.min(#times, PACE_WINDOW), 0
+  for i = #times - count + 1, #times do
+    sum = sum + times[i]
+  end
+  if sum == 0 then return end
+  record.ms = math.floor(sum / count * 1e6) / 1e3
+  local tokens = settings.data.tokens and settings.data.tokens * settings.accumulate * tp.dist.size()
+  record.tokens_per_s = tokens and math.floor(tokens * count / sum)
+end
+
+---Waits for the oldest step in flight.
+---@package
+function Run:receive()
+  local entry = table.remove(self.queue, 1)
+  local record = { step = entry.step }
+  for name, pending in pairs(entry.reads) do
+    record[name] = pending:get()
+  end
+  if record.applied then record.skipped, record.applied = record.step + self.applied_offset - record.applied, nil end
+  record.peak_bytes = tp.memory(self.settings.device).peak
+  self:add_pace(record)
+  return record
+end
+
+---@package
+function Run:publish(record)
+  local settings, history, stuck = self.settings, self.result.history, record.stuck
+  record.stuck = nil
+  history[#history + 1] = { step = record.step, loss = record.loss }
+  local special = record.val_loss or record.sample or record.monitor or record.step == settings.steps
+  self.journal:add(record, special or record.step % settings.log_every == 0)
+  if settings.on_record then settings.on_record(record) end
+  self:check_health(record, stuck)
+end
+
+-- ---- One step ----
+
+---@package
+function Run:due(every) return self.step == self.settings.steps or every ~= nil and self.step % every == 0 end
+
+---@package
+function Run:launch(detailed)
+  local optimizer, reads, through = self.settings.optimizer, {}, self.settings.anomaly and tp.precision.detect_anomaly
+  if self.monitor and self:due(self.settings.eval_every) then
+    through = function(...) return self.monitor:watch(...) end
+  end
+  if detailed then reads.lr = optimizer:current_lr():item_async() end
+  if detailed and self.scaler then reads.loss_scale = self.scaler:tensors().scale:item_async() end
+  local loss, norm = self.stepper:run(through or nil)
+  if detailed then reads.applied = optimizer:applied_steps():item_async() end
+  if detailed and self.scaler then reads.stuck = self.scaler:tensors().stuck:item_async() end
+  reads.grad_norm = norm and norm:item_async() or nil
+  reads.loss = loss:item_async()
+  self.queue[#self.queue + 1] = { step = self.step, reads = reads }
+end
+
+---Adds what takes the model away from training to the record of the latest step.
+---@package
+function Run:inspect(record)
+  local settings, stepper, result = self.settings, self.stepper, self.result
+  if settings.validation and self:due(settings.eval_every) then
+    record.val_loss = stepper:aside(stepper.validate, stepper)
+    result.val_loss = record.val_loss
+    table.insert(result.validation, { step = self.step, loss = record.val_loss })
+  end
+  if settings.sample and self:due(settings.sample_every) and tp.dist.rank() == 0 then
+    record.sample = stepper:aside(settings.sample, settings.model, self.step)
+  end
+  if self.monitor and self:due(settings.eval_every) then
+    result.monitor = self.monitor:rows()
+    record.monitor = result.monitor
+    self.journal:note("%s", self.monitor:table())
+  end
+end
+
+---@package
+function Run:save()
+  local settings = self.settings
+  local skipped = self.step + self.applied_offset - settings.optimizer:applied_steps():item()
+  tp.scope(checkpoint.save, settings.out, self.parts, { step = self.step, skipped = skipped, notes = settings.notes })
+  self.saved_at = self.step
+end
+
+---The signal that asks the run to stop. Ranks vote, and count the votes a step later so that none waits.
+---@package
+function Run:stop_signal()
+  if tp.dist.size() == 1 then return C.tp_stop_signal() end
+  local earlier = self.vote
+  self.vote = tp.scope(function()
+    local own = tp.tensor(C.tp_stop_signal(), { device = self.settings.device })
+    return tp.dist.all_reduce(own, { op = "max" }):item_async()
+  end)
+  return earlier and earlier:get() or 0
+end
+
+---@package
+function Run:advance(last)
+  local settings, queue = self.settings, self.queue
+  self.step = self.step + 1
+  local inspecting = (settings.validation or self.monitor) and self:due(settings.eval_every)
+    or settings.sample and self:due(settings.sample_every)
+  local saving = settings.out and self.step < last and self:due(settings.save_every)
+  local pausing = inspecting or saving or self.step == self.first + 1
+  tp.scope(self.launch, self, pausing or self.step == last or self.step % DETAIL_EVERY == 0)
+  while queue[1] and (pausing or #queue >= AHEAD or queue[1].reads.loss:ready()) do
+    local record = self:receive()
+    if inspecting and record.step == self.step then self:inspect(record) end
+    self:publish(record)
+  end
+  if saving then
+    local saved, why = pcall(self.save, self)
+    if not saved then core.warn("step %d was not saved, and training goes on: %s", self.step, why) end
+  end
+  if pausing then self.read_at = C.tp_clock() end
+end
+
+local function median(list)
+  table.sort(list)
+  return list[math.ceil(#list / 2)]
+end
+
+---Trains until the last step or a signal, and gives the result and that signal, or 0.
+---@return taper.train.Result, integer
+function Run:train()
+  local settings, result, signal = self.settings, self.result, 0
+  local last = math.min(settings.steps, settings.stop_at or math.huge)
+  while self.step < last and signal == 0 do
+    self:advance(last)
+    signal = self:stop_signal()
+  end
+  while self.queue[1] do
+    self:publish(self:receive())
+  end
+  if self.not_finite > 0 and self.not_finite == self.step and not finite(result.history[self.step].loss) then
+    self:give_up()
+  end
+  if settings.out and self.saved_at ~= self.step then
+    self:save()
+    tp.dist.barrier()
+    self.journal:note("saved step %d in %s", self.step, settings.out)
+  end
+  result.step, result.peak_bytes = self.step, tp.memory(settings.device).peak
+  result.step_ms = self.times[1] and 1000 * median(self.times)
+  return result, signal
+end
+
+return Run
