@@ -21,6 +21,18 @@ int64_t tp_last_cache_bytes(tp_device device);
 /* The device's plain copy between two contiguous tensors of one size, as the ceiling for bandwidth. */
 tp_status tp_plain_copy(tp_tensor *target, tp_tensor *source);
 
+/* ---- Explaining and profiling ---- */
+
+/* Describes the program's steps, with their code, and its memory plan. With `options`, it first plans the program anew
+ * for TP_CUDA_OFFLINE. */
+const char *tp_explain(const tp_program *program, const tp_compile_options *options);
+
+/* Times all work on all devices, launch by launch, until tp_watch_end. Programs run step by step meanwhile. With
+ * `code`, the descriptions have the kernels' code too. */
+tp_status tp_watch_begin(bool code);
+/* Stops, waits, and describes the launches. */
+const char *tp_watch_end(void);
+
 /* ---- Kernels that users write in CUDA ---- */
 
 /* Lasts as long as the process, since traces refer to it. Equal definitions give the same one. */

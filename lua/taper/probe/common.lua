@@ -3,14 +3,20 @@ local ffi = require "ffi"
 local arguments = require "taper.arguments"
 local core = require "taper.core"
 local json = require "taper.json"
+local scope = require "taper.scope"
 local tree = require "taper.tree"
 
 local C = core.C
 
 local common = {}
 
+---Whether tp.compile made it.
+---@param fn any
+---@return boolean
+function common.is_compiled(fn) return type(fn) == "table" and rawget(fn, "variants") ~= nil end
+
 local function takes(fn, count)
-  fn = type(fn) == "table" and rawget(fn, "variants") and fn.fn or fn
+  fn = common.is_compiled(fn) and fn.fn or fn
   local info = type(fn) == "function" and debug.getinfo(fn, "u")
   return not info or info.isvararg or info.nparams >= count
 end
@@ -55,6 +61,16 @@ function common.positive(op, name, value)
   return value
 end
 
+---@param op string
+---@param name string
+---@param value any
+---@param least integer
+---@return integer
+function common.count(op, name, value, least)
+  if arguments.integer(op, name, value) < least then core.raise("%s: %s must be at least %d, not %d", op, name, least, value) end
+  return value
+end
+
 ---Calls a C function that gives JSON, and decodes it.
 ---@param fn any
 ---@param ... any
@@ -63,6 +79,63 @@ function common.describe(fn, ...)
   local text = ffi.string(core.pointer(fn, ...))
   core.settle(nil)
   return json.decode(text)
+end
+
+---One piece of work on a device. The fields from `source` on are tp.explain's, those from `ptx` on a GPU's.
+---@class taper.Launch
+---@field kind "kernel"|"call"|"copy"|"evaluated" generated; a library's, or tp.kernel's; of memory; without compiling
+---@field name string as Nsight shows it, for a generated kernel
+---@field device string
+---@field place string the path of the layer
+---@field ops string[] what was fused; none in a kernel that finishes a sum
+---@field shape string for a product, m x n x k, and whether each operand is transposed
+---@field dtype? string of a call's first operand
+---@field bytes integer read and written, with each element counted once
+---@field flops number of products and attention
+---@field schedule? "pointwise"|"row"|"column"|"tile"
+---@field members? integer how many kernels of one form share the launch
+---@field ended? string why it was not fused with what reads it
+---@field start? number seconds from the first launch
+---@field seconds? number
+---@field source? string
+---@field ptx? string
+---@field log? string NVRTC's and the assembler's
+---@field target? string
+---@field registers? integer
+---@field spill_bytes? integer
+---@field shared_bytes? integer
+---@field blocks? integer
+---@field threads? integer
+---@field blocks_per_sm? integer
+---@field occupancy? number the share of a multiprocessor's threads that it can hold
+
+---Calls `fn` on packed arguments, freeing the tensors that it makes, its results too.
+---@param fn function|table
+---@param args table
+function common.call(fn, args)
+  scope.scope(function() fn(tree.unpack(args)) end)
+end
+
+---common.call, watched. Gives its launches, and the seconds that the host took.
+---@param fn function|table
+---@param args table
+---@param code? boolean
+---@return taper.Launch[], number
+function common.watch(fn, args, code)
+  core.check(C.tp_watch_begin, code or false)
+  local start = C.tp_clock()
+  local ok, problem = pcall(common.call, fn, args)
+  local host = C.tp_clock() - start
+  if ok then return common.describe(C.tp_watch_end), host end
+  C.tp_watch_end()
+  error(problem, 0)
+end
+
+---Holds a GPU back for a little longer than the host needs to queue a call, so that its launches run with no gaps.
+---@param device string
+---@param host number seconds
+function common.head_start(device, host)
+  core.check(C.tp_stall, arguments.device("probe", device), math.min(20e-6 + 1.5 * host, 0.05))
 end
 
 ---The device that compiles for a target such as "sm_90", with no GPU.

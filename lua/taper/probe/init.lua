@@ -1,6 +1,27 @@
 -- Probes: what a function becomes, how fast it runs, and kernels of your own.
+local arguments = require "taper.arguments"
+local ceilings = require "taper.probe.ceilings"
+local core = require "taper.core"
+local modes = require "taper.modes"
+local nvtx = require "taper.cuda.nvtx"
+
 local probe = {
+  bench = require "taper.probe.bench",
+  explain = require "taper.probe.explain",
   kernel = require "taper.probe.kernel",
+  profile = require "taper.probe.profile",
+  bandwidth = ceilings.bandwidth,
+  flops = ceilings.flops,
 }
+
+---Calls `fn(...)` under a name: an NVTX range for Nsight, and a layer of its own for tp.profile and tp.explain.
+---@param name string
+---@param fn function
+---@param ... any
+---@return any ...
+function probe.range(name, fn, ...)
+  if type(name) ~= "string" then core.raise("range: the name must be a string, not %s", arguments.describe(name)) end
+  return nvtx.range(name, modes.with, "place", core.C.tp_place(name), fn, ...)
+end
 
 return probe

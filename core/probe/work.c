@@ -1,0 +1,156 @@
+#include "probe/work.h"
+
+#include "probe/raw.h"
+
+#include <inttypes.h>
+
+/* ---- Ops ---- */
+
+typedef struct {
+    const tp_graph *graph;
+    const tp_kernel *kernel;
+    tp_table visited;
+    json_t *ops;
+} Walk;
+
+static bool is_loaded(const tp_kernel *kernel, int value) {
+    for (int i = 0; i < kernel->accesses.count; i++)
+        if (kernel->accesses.at[i].value == value && !kernel->accesses.at[i].written) return true;
+    return false;
+}
+
+/* A node, after all that the kernel computes for it instead of loading. */
+static void list_ops(Walk *walk, int index) {
+    tp_hash key = {0};
+    tp_hash_word(&key, (uint64_t)index);
+    if (tp_table_get(&walk->visited, key) || tp_table_put(&walk->visited, key, 1)) return;
+    const tp_node *node = &walk->graph->nodes.at[index];
+    for (int i = 0; i < node->input_count; i++) {
+        const tp_operand *input = &node->operands[i];
+        int producer = input->kind == TP_BUFFER ? walk->graph->values.at[input->value].producer : -1;
+        if (producer >= 0 && !is_loaded(walk->kernel, input->value)) list_ops(walk, producer);
+    }
+    json_array_append_new(walk->ops, json_string(tp_node_name(node)));
+}
+
+static json_t *ops_of(const tp_graph *graph, const tp_member *member) {
+    Walk walk = {graph, &member->kernel, .ops = json_array()};
+    for (int i = 0; i < member->node_count; i++) list_ops(&walk, member->nodes[i]);
+    free(walk.visited.slots);
+    return walk.ops;
+}
+
+/* ---- Traffic and arithmetic ---- */
+
+/* Each element counts once for each access, however often it repeats. Partial results are too small to count. */
+static int64_t kernel_bytes(const tp_kernel *kernel, const tp_plan *plan) {
+    int64_t total = 0;
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        const tp_access *access = &kernel->accesses.at[i];
+        if (access->value < 0 || (access->indirect && access->written && !kernel->scatters)) continue;
+        int64_t count = access->indirect ? kernel->rows * kernel->cols : tp_map_distinct(&access->map);
+        int64_t bytes = count * tp_dtype_size(access->dtype);
+        total += plan ? tp_min(bytes, plan->homes.at[access->value].bytes) : bytes;
+    }
+    return total;
+}
+
+static int64_t node_bytes(const tp_node *node) {
+    int64_t total = 0;
+    for (int i = 0; i < node->input_count + node->output_count; i++) {
+        const tp_operand *operand = &node->operands[i];
+        if (operand->kind == TP_BUFFER) total += tp_map_distinct(&operand->map) * tp_dtype_size(operand->dtype);
+    }
+    return total;
+}
+
+/* Every routine for products takes (..., m, k) and (..., k, n) first. */
+static bool is_product(const tp_node *node) {
+    const char *name = node->routine->name;
+    return node->routine->run != tp_raw_run && (strstr(name, "matmul") || strstr(name, "gemm"));
+}
+
+static void describe_node(json_t *work, const tp_node *node) {
+    const tp_operand *first = node->operands;
+    const char *shape = tp_brief("%" PRId64, node->count);
+    double flops = 0;
+    if (node->kind == TP_CALL && is_product(node)) {
+        const tp_map *a = &first[0].map, *b = &first[1].map;
+        int64_t m = a->size[a->rank - 2], k = a->size[a->rank - 1], n = b->size[b->rank - 1];
+        int64_t batch = tp_map_count(a) / (m * k);
+        flops = 2.0 * (double)tp_map_count(a) * (double)n;
+        shape = tp_brief("%s%" PRId64 "x%" PRId64 "x%" PRId64 " %c%c", batch > 1 ? tp_brief("%" PRId64 " of ", batch) : "",
+                         m, n, k, a->stride[a->rank - 1] == 1 ? 'n' : 't', b->stride[b->rank - 1] == 1 ? 'n' : 't');
+    } else if (node->kind == TP_CALL) {
+        shape = tp_shape_text(first->map.rank, first->map.size);
+    }
+    json_object_set_new(work, "shape", json_string(shape));
+    json_object_set_new(work, "dtype", json_string(tp_dtype_name(first->dtype)));
+    json_object_set_new(work, "flops", json_real(flops));
+    json_object_set_new(work, "ops", json_pack("[s]", tp_node_name(node)));
+    tp_json_set_integer(work, "bytes", node_bytes(node));
+}
+
+static void describe_kernel(json_t *work, const tp_event *event, const tp_kernel *kernel) {
+    static const char *const schedules[] = {"pointwise", "row", "column", "tile"};
+    const tp_step *step = event->step;
+    int members = step ? step->member_count : 1;
+    int64_t bytes = 0;
+    for (int m = 0; m < members; m++) bytes += kernel_bytes(step ? &step->members[m]->kernel : kernel, event->plan);
+    const char *shape = members > 1        ? tp_brief("list of %d", members)
+                        : kernel->rows > 1 ? tp_brief("%" PRId64 "x%" PRId64, kernel->rows, kernel->cols)
+                                           : tp_brief("%" PRId64, kernel->cols);
+    json_object_set_new(work, "shape", json_string(shape));
+    json_object_set_new(work, "schedule", json_string(schedules[kernel->schedule.kind]));
+    json_object_set_new(work, "ops",
+                        step ? ops_of(event->plan->graph, step->members[0]) : json_pack("[s]", tp_node_name(event->node)));
+    tp_json_set_integer(work, "members", members);
+    tp_json_set_integer(work, "vector", kernel->schedule.vector);
+    tp_json_set_integer(work, "bytes", bytes);
+    tp_json_set_integer(work, "blocks", step ? step->blocks : tp_kernel_blocks(kernel));
+    if (step && step->members[0]->ended) json_object_set_new(work, "ended", json_string(step->members[0]->ended));
+}
+
+/* ---- Code ---- */
+
+static tp_status describe_function(json_t *work, size_t position, const tp_function *function, tp_table *seen) {
+    uintptr_t earlier = tp_table_get(seen, function->key);
+    if (earlier) return tp_json_set_integer(work, "code_of", (int64_t)earlier), TP_OK;
+    TP_TRY(tp_table_put(seen, function->key, position));
+    const tp_module *module = &function->module;
+    if (function->device == TP_CPU) return json_object_set_new(work, "source", tp_json_string(module->source)), TP_OK;
+    tp_cuda_code code = tp_cuda_code_of(function->device, module);
+    TP_TRY(tp_cuda_build(1, &code));
+    tp_describe_code(work, &code);
+    tp_describe_launch(work, &code, function->device, json_integer_value(json_object_get(work, "blocks")),
+                       module->threads, module->shared_bytes,
+                       module->resident_blocks / tp_cuda_target_of(function->device)->sm_count);
+    tp_cuda_code_free(&code);
+    return TP_OK;
+}
+
+tp_status tp_describe_work(json_t *list, const tp_event *event, tp_table *seen) {
+    const tp_step *step = event->step;
+    const tp_function *function = step ? step->function : event->function;
+    const tp_node *node = !step                                          ? event->node
+                          : function || step->kind == TP_STEP_COPY ? NULL
+                                                                         : &event->plan->graph->nodes.at[step->members[0]->nodes[0]];
+    const char *kind = function ? "kernel" : !node ? "copy" : node->kind == TP_CALL ? "call" : "evaluated";
+    json_t *work = json_pack("{sssssssosisf}", "kind", kind, "name", event->name, "device", tp_device_name(event->device),
+                             "place", tp_json_string(tp_place_label(event->place)), "bytes", 0, "flops", 0.0);
+    if (json_array_append_new(list, work)) return tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
+    if (function) {
+        describe_kernel(work, event, step ? &step->members[0]->kernel : event->kernel);
+        return seen ? describe_function(work, json_array_size(list), function, seen) : TP_OK;
+    }
+    if (node) {
+        describe_node(work, node);
+        bool raw = node->kind == TP_CALL && node->routine->run == tp_raw_run;
+        return raw && seen ? tp_raw_describe_call(work, event->device, node->settings) : TP_OK;
+    }
+    int64_t bytes = step ? event->plan->homes.at[step->to].bytes : 0;
+    json_object_set_new(work, "shape", json_string(tp_brief("%" PRId64 " bytes", bytes)));
+    json_object_set_new(work, "ops", json_pack("[s]", "copy"));
+    tp_json_set_integer(work, "bytes", 2 * bytes);
+    return TP_OK;
+}

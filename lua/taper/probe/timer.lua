@@ -1,0 +1,47 @@
+-- Times calls on a device's own clock.
+local ffi = require "ffi"
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+
+local C = core.C
+
+local timer = {}
+
+---Calls `before()` and then `fn()`, `count` times. Gives the device's seconds for each `fn`, sorted, and the host's.
+---@param device string
+---@param count integer
+---@param fn function
+---@param before? function
+---@return number[], number[]
+function timer.sample(device, count, fn, before)
+  local timeline = core.pointer(C.tp_timeline_new, arguments.device("bench", device))
+  return core.finally(function() C.tp_timeline_free(timeline) end, function()
+    local samples, hosts, seconds = {}, {}, ffi.new("double[1]")
+    for i = 1, count do
+      if before then before() end
+      core.check(C.tp_timeline_mark, timeline)
+      local start = C.tp_clock()
+      fn()
+      hosts[i] = C.tp_clock() - start
+      core.check(C.tp_timeline_mark, timeline)
+    end
+    for i = 1, count do
+      core.check(C.tp_timeline_between, timeline, 2 * i - 2, 2 * i - 1, seconds)
+      samples[i] = seconds[0]
+    end
+    table.sort(samples)
+    table.sort(hosts)
+    return samples, hosts
+  end)
+end
+
+---@param sorted number[]
+---@param share number from 0 to 1
+---@return number
+function timer.quantile(sorted, share)
+  local at = 1 + share * (#sorted - 1)
+  local below = math.floor(at)
+  return sorted[below] + (at - below) * (sorted[math.ceil(at)] - sorted[below])
+end
+
+return timer
