@@ -1,8 +1,12 @@
 /* Runs one node at once. A loop is a kernel like any other, found by its form with no graph or plan around it. */
 #include "jit/fusion.h"
 
-static void observe(tp_device device, const char *name, const tp_kernel *kernel, const tp_call *call, bool after) {
-    if (tp_observer) tp_observer(&(tp_event){device, name, tp_mode.place, NULL, NULL, kernel, call}, after);
+static const tp_node *running;
+
+static void observe(tp_device device, const tp_kernel *kernel, const tp_function *function, bool after) {
+    if (!tp_observer) return;
+    const char *name = function ? function->module.name : tp_node_name(running);
+    tp_observer(&(tp_event){device, name, tp_mode.place, NULL, NULL, running, kernel, function}, after);
 }
 
 /* A lone node's function is never specialized, so the cache keeps it. */
@@ -16,10 +20,10 @@ static tp_function *loaded_function(tp_device device, const tp_kernel *kernel) {
 static tp_status launch(tp_device device, const tp_function *function, const tp_kernel *kernel, char *const *data) {
     int64_t words[TP_MOST_WORDS];
     tp_kernel_words(kernel, data, tp_device_flags(device), words);
-    observe(device, function->module.name, kernel, NULL, false);
+    observe(device, kernel, function, false);
     tp_status status =
         tp_backend_of(device)->launch(device, &function->module, tp_kernel_blocks(kernel), words, kernel->word_count);
-    observe(device, function->module.name, kernel, NULL, true);
+    observe(device, kernel, function, true);
     return status;
 }
 
@@ -53,9 +57,9 @@ static tp_status run_loop(tp_device device, const tp_node *node) {
         data[i] = node->operands[i].storage ? node->operands[i].storage->data : NULL;
     TP_TRY(tp_rehearse_node(node, data));
     if (backend->evaluate && node->count <= TP_EVALUATE_UP_TO) {
-        observe(device, tp_node_name(node), NULL, NULL, false);
+        observe(device, NULL, NULL, false);
         backend->evaluate(node, data, tp_device_flags(device));
-        observe(device, tp_node_name(node), NULL, NULL, true);
+        observe(device, NULL, NULL, true);
         return TP_OK;
     }
     tp_kernel *kernel = tp_lower_node(node, data);
@@ -80,9 +84,9 @@ static tp_status run_prepared(const tp_routine *routine, tp_call *call) {
     tp_block *workspace = call->workspace_bytes ? tp_allocate(call->device, call->workspace_bytes) : NULL;
     if (call->workspace_bytes && !workspace) return tp_failure();
     if (workspace) call->workspace = tp_block_data(workspace);
-    observe(call->device, routine->name, NULL, call, false);
+    observe(call->device, NULL, NULL, false);
     tp_status status = routine->run(call);
-    observe(call->device, routine->name, NULL, call, true);
+    observe(call->device, NULL, NULL, true);
     tp_deallocate(workspace);
     return status;
 }
@@ -111,5 +115,6 @@ tp_status tp_run_node(tp_device device, const tp_node *node) {
         tp_storage *storage = node->operands[i].storage;
         if (storage && storage->deferred) TP_TRY(storage->graphed ? tp_graph_escaped() : tp_storage_allocate(storage));
     }
+    running = node;
     return node->kind == TP_CALL ? run_call(device, node) : run_loop(device, node);
 }

@@ -195,8 +195,7 @@ const char *tp_step_name(const tp_plan *plan, const tp_step *step) {
 tp_status tp_plan_run(tp_plan *plan) {
     for (int s = 0; s < plan->steps.count; s++) {
         const tp_step *step = &plan->steps.at[s];
-        tp_event event = {plan->device, tp_observer ? tp_step_name(plan, step) : NULL, step->place, plan, step, NULL,
-                          NULL};
+        tp_event event = {plan->device, tp_observer ? tp_step_name(plan, step) : NULL, step->place, plan, .step = step};
         if (tp_observer) tp_observer(&event, false);
         tp_status status = run_step(plan, step);
         if (tp_observer) tp_observer(&event, true);

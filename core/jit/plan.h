@@ -102,8 +102,9 @@ typedef struct {
     int place;
     const tp_plan *plan;
     const tp_step *step;
-    const tp_kernel *kernel; /* an eager op's, or else */
-    const tp_call *call;     /* its call; both are NULL when it is evaluated */
+    const tp_node *node;     /* an eager op's */
+    const tp_kernel *kernel; /* with its function; NULL unless that op is a generated kernel */
+    const tp_function *function;
 } tp_event;
 
 /* If set, called before and after each. Programs then launch their steps one by one instead of as a device graph. */

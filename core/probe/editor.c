@@ -9,8 +9,9 @@
 #include <unistd.h>
 
 #define FUNCTIONS(X)                                                                                                   \
-    X(el_init) X(el_end) X(el_set) X(el_get) X(el_gets) X(el_line) X(el_push) X(el_insertstr) X(el_resize)             \
-    X(el_source) X(history_init) X(history_end) X(history)
+    X(el_init)                                                                                                         \
+    X(el_end) X(el_set) X(el_get) X(el_gets) X(el_line) X(el_push) X(el_insertstr) X(el_resize) X(el_source)           \
+        X(history_init) X(history_end) X(history)
 
 static struct {
 #define DECLARE(name) __typeof__(name) *name;
@@ -86,10 +87,10 @@ tp_editor *tp_editor_new(const char *history_file) {
     edit.el_set(line, EL_EDITOR, "emacs");
     edit.el_set(line, EL_HIST, edit.history, editor->history);
     edit.el_set(line, EL_ADDFN, "complete", "Complete a name", on_tab);
-    static const char *const keys[][2] = {
-        {"^R", "em-inc-search-prev"}, {"^W", "ed-delete-prev-word"}, {"\\e[3~", "ed-delete-next-char"},
-        {"\\e[1~", "ed-move-to-beg"}, {"\\e[4~", "ed-move-to-end"},  {"\\e[1;5C", "em-next-word"},
-        {"\\e[1;5D", "ed-prev-word"}};
+    static const char *const keys[][2] = {{"^R", "em-inc-search-prev"},      {"^W", "ed-delete-prev-word"},
+                                          {"\\e[3~", "ed-delete-next-char"}, {"\\e[1~", "ed-move-to-beg"},
+                                          {"\\e[4~", "ed-move-to-end"},      {"\\e[1;5C", "em-next-word"},
+                                          {"\\e[1;5D", "ed-prev-word"}};
     for (int i = 0; i < TP_LENGTH(keys); i++) edit.el_set(line, EL_BIND, keys[i][0], keys[i][1], NULL);
     edit.el_source(line, NULL);
     edit.el_set(line, EL_BIND, "^I", "complete", NULL);

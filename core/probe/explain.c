@@ -7,8 +7,9 @@ static json_t *describe_buffers(const tp_plan *plan) {
     for (int v = 0; v < plan->homes.count; v++) {
         const tp_home *home = &plan->homes.at[v];
         if (home->buffer != v || home->slot >= 0 || home->born < 0) continue;
-        json_array_append_new(buffers, json_pack("{sIsIsisi}", "offset", (json_int_t)home->offset, "bytes",
-                                                 (json_int_t)home->bytes, "first", home->born + 1, "last", home->dies + 1));
+        json_array_append_new(buffers,
+                              json_pack("{sIsIsisi}", "offset", (json_int_t)home->offset, "bytes",
+                                        (json_int_t)home->bytes, "first", home->born + 1, "last", home->dies + 1));
     }
     return buffers;
 }

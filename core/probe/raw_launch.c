@@ -218,7 +218,8 @@ tp_status tp_raw_kernel_launch(tp_raw_kernel *kernel, const tp_raw_shape *shape,
     TP_TRY(gather(&launch, arguments, &operands));
     bool eager = !tp_tracing(), writes = operands.output_count;
     if (eager && operands.device == TP_CPU) return not_on_gpu(kernel);
-    if (!writes) TP_TRY(tp_made(operands.outputs[operands.output_count++] = tp_empty(0, NULL, TP_UINT8, operands.device)));
+    if (!writes)
+        TP_TRY(tp_made(operands.outputs[operands.output_count++] = tp_empty(0, NULL, TP_UINT8, operands.device)));
 
     if (eager) TP_TRY(tp_record_flush());
     const Launch *kept = keep(&launch);

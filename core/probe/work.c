@@ -67,7 +67,8 @@ static int64_t node_bytes(const tp_node *node) {
 /* Every routine for products takes (..., m, k) and (..., k, n) first. */
 static bool is_product(const tp_node *node) {
     const char *name = node->routine->name;
-    return node->routine->run != tp_raw_run && (strstr(name, "matmul") || strstr(name, "gemm"));
+    return node->routine->run != tp_raw_run && (strstr(name, "matmul") || strstr(name, "gemm")) &&
+           node->input_count > 1 && node->operands[0].map.rank > 1 && node->operands[1].map.rank > 1;
 }
 
 static void describe_node(json_t *work, const tp_node *node) {
@@ -79,8 +80,9 @@ static void describe_node(json_t *work, const tp_node *node) {
         int64_t m = a->size[a->rank - 2], k = a->size[a->rank - 1], n = b->size[b->rank - 1];
         int64_t batch = tp_map_count(a) / (m * k);
         flops = 2.0 * (double)tp_map_count(a) * (double)n;
-        shape = tp_brief("%s%" PRId64 "x%" PRId64 "x%" PRId64 " %c%c", batch > 1 ? tp_brief("%" PRId64 " of ", batch) : "",
-                         m, n, k, a->stride[a->rank - 1] == 1 ? 'n' : 't', b->stride[b->rank - 1] == 1 ? 'n' : 't');
+        shape =
+            tp_brief("%s%" PRId64 "x%" PRId64 "x%" PRId64 " %c%c", batch > 1 ? tp_brief("%" PRId64 " of ", batch) : "",
+                     m, n, k, a->stride[a->rank - 1] == 1 ? 'n' : 't', b->stride[b->rank - 1] == 1 ? 'n' : 't');
     } else if (node->kind == TP_CALL) {
         shape = tp_shape_text(first->map.rank, first->map.size);
     }
@@ -102,8 +104,8 @@ static void describe_kernel(json_t *work, const tp_event *event, const tp_kernel
                                            : tp_brief("%" PRId64, kernel->cols);
     json_object_set_new(work, "shape", json_string(shape));
     json_object_set_new(work, "schedule", json_string(schedules[kernel->schedule.kind]));
-    json_object_set_new(work, "ops",
-                        step ? ops_of(event->plan->graph, step->members[0]) : json_pack("[s]", tp_node_name(event->node)));
+    json_object_set_new(
+        work, "ops", step ? ops_of(event->plan->graph, step->members[0]) : json_pack("[s]", tp_node_name(event->node)));
     tp_json_set_integer(work, "members", members);
     tp_json_set_integer(work, "vector", kernel->schedule.vector);
     tp_json_set_integer(work, "bytes", bytes);
@@ -132,12 +134,14 @@ static tp_status describe_function(json_t *work, size_t position, const tp_funct
 tp_status tp_describe_work(json_t *list, const tp_event *event, tp_table *seen) {
     const tp_step *step = event->step;
     const tp_function *function = step ? step->function : event->function;
-    const tp_node *node = !step                                          ? event->node
-                          : function || step->kind == TP_STEP_COPY ? NULL
-                                                                         : &event->plan->graph->nodes.at[step->members[0]->nodes[0]];
+    const tp_node *node = !step ? event->node
+                          : function || step->kind == TP_STEP_COPY
+                              ? NULL
+                              : &event->plan->graph->nodes.at[step->members[0]->nodes[0]];
     const char *kind = function ? "kernel" : !node ? "copy" : node->kind == TP_CALL ? "call" : "evaluated";
-    json_t *work = json_pack("{sssssssosisf}", "kind", kind, "name", event->name, "device", tp_device_name(event->device),
-                             "place", tp_json_string(tp_place_label(event->place)), "bytes", 0, "flops", 0.0);
+    json_t *work =
+        json_pack("{sssssssosisf}", "kind", kind, "name", event->name, "device", tp_device_name(event->device), "place",
+                  tp_json_string(tp_place_label(event->place)), "bytes", 0, "flops", 0.0);
     if (json_array_append_new(list, work)) return tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
     if (function) {
         describe_kernel(work, event, step ? &step->members[0]->kernel : event->kernel);

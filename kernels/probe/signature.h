@@ -13,9 +13,7 @@ namespace tp_signature {
 enum { VALUE, READ, WRITTEN };
 enum { OTHER, REAL, SIGNED, UNSIGNED, BOOL, HALF, BFLOAT, E4M3, E5M2 };
 
-template <int k, int s, int a = s> struct Facts {
-    static constexpr int kind = k, size = s, alignment = a;
-};
+template <int k, int s, int a = s> struct Facts { static constexpr int kind = k, size = s, alignment = a; };
 
 template <class T> struct Element : Facts<OTHER, sizeof(T), alignof(T)> {};
 template <> struct Element<void> : Facts<OTHER, 1> {};
