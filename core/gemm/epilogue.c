@@ -1,0 +1,56 @@
+/* The start of every epilogue: from the tensor cores' sum to the product's value. */
+#include "gemm/gemm.h"
+
+#include <stdio.h>
+
+int tp_gemm_add_port(tp_gemm_epilogue *epilogue, tp_port_kind kind, tp_dtype dtype, int64_t alignment) {
+    if (epilogue->count == TP_GEMM_PORTS) return -1;
+    if (kind == TP_PORT_INPUT || kind == TP_PORT_OUTPUT) epilogue->stageable &= alignment % 16 == 0;
+    epilogue->paired &= alignment % (2LL * tp_dtype_size(dtype)) == 0;
+    epilogue->ports[epilogue->count] = (struct tp_gemm_port){kind, dtype};
+    return epilogue->count++;
+}
+
+tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps) {
+    const tp_array *out = product->out, *bias = product->bias;
+    tp_gemm_epilogue epilogue = {.stageable = true, .paired = out->shape[2] % 2 == 0};
+    if (product->a_scale || product->b_scale) {
+        tp_print(&epilogue.members, "    float scale;\n");
+        tp_print(&epilogue.prepare, "        scale = 1;\n");
+        for (int i = 0; i < 2; i++)
+            if (i ? product->b_scale : product->a_scale)
+                tp_print(&epilogue.prepare, "        scale *= __ldg((float *)words[%d]);\n", TP_GEMM_SCALE_WORD + i);
+        tp_print(&epilogue.apply, "        product *= scale;\n");
+    }
+    if (bias) {
+        int port = tp_gemm_add_port(&epilogue, TP_PORT_VECTOR, bias->dtype, bias->alignment);
+        tp_print(&epilogue.apply, "        product += tp_decode_%s(port%d[i]);\n", tp_dtype_name(bias->dtype), port);
+        snprintf(epilogue.name, sizeof epilogue.name, "_bias");
+    }
+    if (keeps) {
+        int64_t alignment = out->alignment | out->strides[1] * tp_dtype_size(out->dtype);
+        int port = tp_gemm_add_port(&epilogue, TP_PORT_OUTPUT, out->dtype, alignment);
+        tp_print(&epilogue.apply, "        port%d.set(i, product);\n", port);
+    }
+    return epilogue;
+}
+
+void tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words) {
+    if (product->a_scale) words[TP_GEMM_SCALE_WORD] = (intptr_t)product->a_scale->data;
+    if (product->b_scale) words[TP_GEMM_SCALE_WORD + 1] = (intptr_t)product->b_scale->data;
+    if (product->bias) {
+        words[0] = (intptr_t)product->bias->data;
+        words += 2;
+    }
+    if (keeps) {
+        words[0] = (intptr_t)product->out->data;
+        words[1] = product->out->strides[1];
+    }
+}
+
+void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue) {
+    free(epilogue->prelude.at);
+    free(epilogue->members.at);
+    free(epilogue->prepare.at);
+    free(epilogue->apply.at);
+}

@@ -1,0 +1,1 @@
+SOURCES := $(filter-out $(if $(WITH_CUDA),core/cuda/absent_hopper.c),$(SOURCES))

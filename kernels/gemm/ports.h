@@ -1,0 +1,265 @@
+/* The parts that an epilogue is made of. A port moves one operand between memory and the layout of the sums.
+ *
+ * A warp finishes its rows of a tile patch by patch: 16 rows by PATCH_N columns, PATCH_SUMS elements a lane, numbered
+ * as mma numbers them. The generated `struct Epilogue` has ports as members, which TP_EACH_PORT visits, and
+ * `apply` to compute element i. With STAGED, matrices pass through the warp's own slots of shared memory and the copy
+ * engine, so that warps never wait for one another; without, lanes read and write device memory themselves.
+ *
+ * A port finds its address in words[WORD] and, if it has rows, their stride in elements in words[WORD + 1]. PAIRED says
+ * that n and all such strides are even, and the addresses aligned to two elements. */
+#include "dtypes.h"
+#include "work.h"
+
+#include "hopper.h"
+
+constexpr int PATCH_SUMS = PATCH_N / 2, PATCH_PAIRS = PATCH_N / 4;
+
+extern __shared__ __align__(1024) char shared[];
+
+TP_INLINE unsigned shared_address(int offset) { return (unsigned)__cvta_generic_to_shared(shared) + offset; }
+
+/* Where a warp is working. */
+struct Patch {
+    const tp_gemm_arguments &arguments;
+    int row, column; /* of its first element */
+    int across;      /* its first column within the tile */
+    int slot;        /* the offset in shared memory of the inputs or outputs being moved */
+
+    TP_METHOD static int lane_row(int i) { return lane() / 4 + i / 2 % 2 * 8; }
+    TP_METHOD static int lane_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+    TP_METHOD int row_of(int i) const { return row + lane_row(i); }
+    TP_METHOD int column_of(int i) const { return column + lane_column(i); }
+    TP_METHOD bool has_row(int i) const { return row_of(i) < arguments.work.m; }
+    TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < arguments.work.n; }
+    template <class T> TP_METHOD T *address(int word, int i) const {
+        return (T *)arguments.words[word] + row_of(i) * arguments.words[word + 1] + column_of(i);
+    }
+};
+
+/* Every event in a port's life, in order. Those that take an mbarrier, and `send`, run in one lane. */
+struct Port {
+    TP_METHOD void begin_tile(const Patch &) {}
+    TP_METHOD void prefetch(const Patch &) {}
+    TP_METHOD void request(const Patch &, unsigned) {}
+    TP_METHOD void begin_columns(const Patch &) {}
+    TP_METHOD void read(const Patch &) {}
+    TP_METHOD void write(const Patch &) {}
+    TP_METHOD void send(const Patch &) {}
+    TP_METHOD void end_columns(const Patch &) {}
+    TP_METHOD void end_tile(const Patch &, int, int) {}
+};
+
+/* ---- Two neighbouring elements, as bits ---- */
+
+template <int BYTES> struct Bits;
+template <> struct Bits<1> {
+    using One = unsigned char;
+    using Two = unsigned short;
+};
+template <> struct Bits<2> {
+    using One = unsigned short;
+    using Two = unsigned;
+};
+template <> struct Bits<4> {
+    using One = unsigned;
+    using Two = tp_ulong;
+};
+
+template <class T> struct Pairs : Bits<sizeof(T)> {
+    using typename Bits<sizeof(T)>::One;
+    using typename Bits<sizeof(T)>::Two;
+    static constexpr int WIDTH = 8 * sizeof(T), ROW_BYTES = PATCH_N * sizeof(T);
+    static constexpr bool REAL = (T)0.5 != 0;
+
+    TP_METHOD static One bits(T x) { return REAL ? tp_bits(x) : (One)x; }
+    TP_METHOD static Two join(One low, One high) { return low | (Two)high << WIDTH; }
+    TP_METHOD static T half(Two pair, int i) {
+        One one = (One)(i % 2 ? pair >> WIDTH : pair);
+        return REAL ? (T)tp_float(one) : (T)one;
+    }
+
+    TP_METHOD static Two load(const One *at, bool first, bool second) {
+        if (PAIRED) return first ? *(const Two *)at : 0;
+        return join(first ? at[0] : 0, second ? at[1] : 0);
+    }
+    TP_METHOD static void store(One *at, Two pair, bool first, bool second) {
+        if (PAIRED && first) *(Two *)at = pair;
+        if (!PAIRED && first) at[0] = (One)pair;
+        if (!PAIRED && second) at[1] = (One)(pair >> WIDTH);
+    }
+
+    /* A slot is swizzled over the width of its rows: 32, 64 or 128 bytes. */
+    TP_METHOD static int swizzled(int row, int column) {
+        return row * ROW_BYTES + (column * (int)sizeof(T) ^ (row * ROW_BYTES >> 7 & (ROW_BYTES / 16 - 1)) << 4);
+    }
+    TP_METHOD static Two &staged(int slot, int pair) {
+        return *(Two *)(shared + slot + swizzled(Patch::lane_row(2 * pair), Patch::lane_column(2 * pair)));
+    }
+    /* The row that this lane names when the warp moves `pair` and the three after it as matrices. */
+    TP_METHOD static unsigned matrix_row(int slot, int pair) {
+        return shared_address(slot + swizzled(lane() % 16, 4 * pair + lane() / 16 * 8));
+    }
+};
+
+/* ---- Inputs ---- */
+
+/* An (m, n) matrix. MAP is its tensor map, and OFFSET its place in a slot. */
+template <class T, int WORD, int MAP, int OFFSET> struct Input : Port, Pairs<T> {
+    using P = Pairs<T>;
+    typename P::Two pairs[PATCH_PAIRS];
+
+    TP_METHOD void prefetch(const Patch &at) { box_prefetch(at.arguments.maps[MAP], at.column, at.row); }
+    TP_METHOD void request(const Patch &at, unsigned barrier) {
+        box_load(shared_address(at.slot + OFFSET), at.arguments.maps[MAP], at.column, at.row, barrier);
+    }
+    TP_METHOD void read(const Patch &at) {
+#pragma unroll
+        for (int p = 0; p < PATCH_PAIRS; p++) {
+            if constexpr (!STAGED)
+                pairs[p] = P::load(at.address<typename P::One>(WORD, 2 * p), at.has(2 * p), at.has(2 * p + 1));
+            else if constexpr (sizeof(T) != 2)
+                pairs[p] = P::staged(at.slot + OFFSET, p);
+            else if (p % 4 == 0)
+                matrices_load(pairs + p, P::matrix_row(at.slot + OFFSET, p));
+        }
+    }
+    TP_METHOD T operator[](int i) const { return P::half(pairs[i / 2], i); }
+};
+
+/* An (n) vector. The warp holds the tile's share of it from before the product, spread over its lanes. */
+template <class T, int WORD> struct Vector : Port, Pairs<T> {
+    using P = Pairs<T>;
+    typename P::Two held[TILE_N / 64], pairs[PATCH_N / 8];
+
+    TP_METHOD void begin_tile(const Patch &at) {
+#pragma unroll
+        for (int j = 0; j < TILE_N / 64; j++) {
+            int column = at.column + 64 * j + 2 * lane(), n = at.arguments.work.n;
+            held[j] = P::load((const typename P::One *)at.arguments.words[WORD] + column, column < n, column + 1 < n);
+        }
+    }
+    TP_METHOD void begin_columns(const Patch &at) {
+#pragma unroll
+        for (int j = 0; j < PATCH_N / 8; j++)
+            pairs[j] = __shfl_sync(~0U, held[at.across / 64] + 0U, at.across % 64 / 2 + 4 * j + lane() % 4);
+    }
+    TP_METHOD T operator[](int i) const { return P::half(pairs[i / 4], i); }
+};
+
+/* ---- Outputs ---- */
+
+/* How an output's values become bits. The 16-bit floats round two at a time; the rest come already encoded. */
+template <class T> struct Encoded : Pairs<T> {
+    using Value = T;
+    TP_METHOD static auto pack(T low, T high) { return Pairs<T>::join(Pairs<T>::bits(low), Pairs<T>::bits(high)); }
+};
+template <bool BRAIN> struct Rounded : Pairs<unsigned short> {
+    using Value = float;
+    TP_METHOD static unsigned pack(float low, float high) {
+        unsigned pair;
+        if (BRAIN) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+        if (!BRAIN) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+        return pair;
+    }
+};
+
+/* An (m, n) matrix. */
+template <class P, int WORD, int MAP, int OFFSET> struct Output : Port {
+    typename P::Value low;
+    typename P::Two pairs[PATCH_PAIRS];
+
+    TP_METHOD void set(int i, typename P::Value value) {
+        if (i % 2) pairs[i / 2] = P::pack(low, value);
+        low = value;
+    }
+    TP_METHOD void write(const Patch &at) {
+#pragma unroll
+        for (int p = 0; p < PATCH_PAIRS; p++) {
+            if constexpr (!STAGED)
+                P::store(at.address<typename P::One>(WORD, 2 * p), pairs[p], at.has(2 * p), at.has(2 * p + 1));
+            else if constexpr (P::WIDTH != 16)
+                P::staged(at.slot + OFFSET, p) = pairs[p];
+            else if (p % 4 == 0)
+                matrices_store(P::matrix_row(at.slot + OFFSET, p), pairs + p);
+        }
+    }
+    TP_METHOD void send(const Patch &at) {
+        box_store(at.arguments.maps[MAP], at.column, at.row, shared_address(at.slot + OFFSET));
+    }
+};
+
+/* ---- Side outputs. `Fold` has `identity()` and `fold(a, b)`, on floats. A later kernel finishes them. ---- */
+
+/* Folds each column over a warpgroup's rows, into row (first row / GROUP_M) of a float32 matrix of n columns. */
+template <class Fold, int WORD> struct Columns : Port {
+    static constexpr int KEPT = PATCH_N / 32;
+    float running[PATCH_N / 4], kept[TILE_N / 32];
+
+    TP_METHOD void begin_columns(const Patch &) {
+#pragma unroll
+        for (float &value : running) value = Fold::identity();
+    }
+    TP_METHOD void add(const Patch &at, int i, float value) {
+        float &into = running[i / 4 * 2 + i % 2];
+        if (at.has_row(i)) into = Fold::fold(into, value);
+    }
+    /* Eight lanes share each column. In each round a lane hands over half of its columns and folds the other half. */
+    template <int BIT, int HALF> TP_METHOD void exchange() {
+        bool upper = lane() & BIT;
+#pragma unroll
+        for (int j = 0; j < HALF; j++) {
+            float low = running[j], high = running[j + HALF];
+            running[j] = Fold::fold(upper ? high : low, __shfl_xor_sync(~0U, upper ? low : high, BIT));
+        }
+    }
+    TP_METHOD void end_columns(const Patch &at) {
+        exchange<16, 4 * KEPT>();
+        exchange<8, 2 * KEPT>();
+        exchange<4, KEPT>();
+#pragma unroll
+        for (int j = 0; j < KEPT; j++) kept[at.across / 32 + j] = running[j];
+    }
+    /* The four warps meet in their slots, which lie WARP_BYTES apart and are idle by now. */
+    TP_METHOD void end_tile(const Patch &at, int group, int warp) {
+        float *mine = (float *)(shared + at.slot), *first = mine - warp * (WARP_BYTES / 4);
+#pragma unroll
+        for (int j = 0; j < TILE_N / 32; j++) {
+            int index = lane() / 4 * KEPT + j % KEPT;
+            mine[j / KEPT * PATCH_N + Patch::lane_column(index / 2 * 4 + index % 2)] = kept[j];
+        }
+        warpgroup_sync(group);
+        const tp_gemm_work &work = at.arguments.work;
+        float *partial = (float *)at.arguments.words[WORD] + (tp_long)(at.row / GROUP_M) * work.n + at.column;
+#pragma unroll
+        for (int from = 0; from < TILE_N; from += 128) {
+            int column = from + 32 * warp + lane();
+            if (column >= TILE_N || at.column + column >= work.n || at.row - 16 * warp >= work.m) continue;
+            float value = first[column];
+#pragma unroll
+            for (int other = 1; other < 4; other++) value = Fold::fold(value, first[other * (WARP_BYTES / 4) + column]);
+            partial[column] = value;
+        }
+        copy_fence();
+        warpgroup_sync(group);
+    }
+};
+
+/* Folds each warp's part of a tile, into a float32 matrix with the rows of Columns and four columns for each tile. */
+template <class Fold, int WORD> struct Total : Port {
+    float running;
+
+    TP_METHOD void begin_columns(const Patch &at) {
+        if (at.across == 0) running = Fold::identity();
+    }
+    TP_METHOD void add(const Patch &at, int i, float value) {
+        if (at.has(i)) running = Fold::fold(running, value);
+    }
+    TP_METHOD void end_tile(const Patch &at, int, int warp) {
+#pragma unroll
+        for (int bit = 16; bit; bit /= 2) running = Fold::fold(running, __shfl_xor_sync(~0U, running, bit));
+        const tp_gemm_work &work = at.arguments.work;
+        tp_long tile = (tp_long)(at.row / GROUP_M) * ((work.n + TILE_N - 1) / TILE_N) + at.column / TILE_N;
+        if (lane() == 0 && at.row - 16 * warp < work.m && at.column < work.n)
+            ((float *)at.arguments.words[WORD])[4 * tile + warp] = running;
+    }
+};
