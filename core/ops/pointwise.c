@@ -41,6 +41,7 @@ static tp_tensor *fold_numbers(int op, tp_tensor *const *operands, tp_dtype dtyp
         values[i] = tp_element_convert(operands[i]->number, operands[i]->layout.dtype, compute);
     if (tp_op_table[op].traits & TP_TRAIT_RAISES) return tp_refuse("%s: expected a tensor", tp_op_table[op].info.name);
     tp_element result = tp_op_evaluate(op, compute, values, NULL);
+    if ((tp_op_table[op].result < 0 ? dtype : tp_op_table[op].result) == TP_BOOL) return tp_boolean(result.whole);
     return tp_dtype_is_float(tp_op_yields(op, compute)) ? tp_scalar(result.real) : tp_integer(result.whole);
 }
 

@@ -1,0 +1,120 @@
+-- Runs a program in every way, and holds each to the plain evaluator as far as its bounds say.
+local compare = require "taper.testing.compare"
+local modes = require "taper.modes"
+local program = require "spec.fuzz.program"
+local replicas = require("taper.testing.compiled").replicas
+local tp = require "taper"
+
+local check = {}
+
+-- As text, so that a script can show them too.
+local WAYS = {
+  evaluator = "tp.compile(fn, { fuse = false })",
+  eager = "fn",
+  exact = "tp.compile(fn, { exact = true })",
+  region = "function(...) return tp.fuse(fn, ...) end",
+  fast = "tp.compile(fn)",
+}
+
+---Copies of the outputs and then of the inputs, after each of two calls. The second gets fresh arguments.
+local function observe(p, way, device, bind, originals)
+  local lasting, seen = replicas(originals, device), {}
+  local fn, args = bind(unpack(lasting))
+  fn = assert(loadstring("local tp, fn = ... return " .. WAYS[way]))(tp, fn)
+  tp.seed(p.seed)
+  for call = 1, 2 do
+    local outputs = { fn(unpack(args)) }
+    for i, x in ipairs(lasting) do
+      outputs[#p.outputs + i] = x
+    end
+    for _, y in ipairs(outputs) do
+      seen[#seen + 1] = y:detach():to("cpu"):clone()
+    end
+    for i, x in ipairs(call == 1 and lasting or {}) do
+      x.grad = nil
+      x:detach():copy_(originals[i]:detach())
+    end
+    if call == 1 and not table.concat({ program.source(p) }):find("captured") then
+      lasting = replicas(originals, device)
+      args = select(2, bind(unpack(lasting)))
+    end
+  end
+  return seen
+end
+
+local function differ(actual, expected, allowed)
+  if actual:dtype() ~= expected:dtype() or actual:dtype() == "int64" then return compare.identical(actual, expected) end
+  return compare.close(actual, expected, { atol = allowed })
+end
+
+local function judge(p, known, way, seen, tally)
+  local count = #p.outputs + #p.inputs
+  for i, y in ipairs(seen[way]) do
+    local at = (i - 1) % count + 1
+    local name = p.outputs[at] or p.inputs[at - #p.outputs].name
+    local facts, twin = known[name], way == "eager" and seen.on_cpu and "evaluator" or (way == "exact" or way == "region") and "eager"
+    local against, allowed = "evaluator", 2 * facts.error
+    local difference = allowed < math.huge and differ(y, seen.evaluator[i], allowed)
+    if not difference and facts.strict and twin then
+      against, allowed, difference = twin, 0, differ(y, seen[twin][i], 0)
+    end
+    if difference then
+      local text = ("%s of call %d, %s against %s: %s"):format(name, math.ceil(i / count), way, against, difference)
+      return { way = way, against = against, name = name, allowed = allowed, text = text }
+    end
+    local kind = allowed == 0 and "equal" or allowed < math.huge and "bounded" or "unchecked"
+    if p.outputs[at] then tally[kind] = (tally[kind] or 0) + 1 end
+  end
+end
+
+local function run(p, known, device, ways, tally)
+  local inputs, bind = program.load(p)
+  local originals, seen = modes.with("device", "cpu", inputs), { on_cpu = device == "cpu" }
+  for _, way in ipairs(ways) do
+    local where = way == "evaluator" and "cpu" or device
+    local ok, result = pcall(modes.with, "device", where, observe, p, way, where, bind, originals)
+    if not ok then return { way = way, against = "evaluator", raised = true, text = way .. " raised: " .. tostring(result) } end
+    seen[way] = result
+    local failure = way ~= "evaluator" and judge(p, known, way, seen, tally)
+    if failure then return failure end
+  end
+end
+
+---Nil if the program passes or is not valid; else the failure's `way`, what it was held `against`, and its `text`.
+---With an earlier failure `like`, only what would repeat that one is run. `tally` counts the outputs that had to be
+---"equal", were "bounded", or went "unchecked".
+function check.run(p, device, like, tally)
+  local known = program.analyse(p)
+  local ways = { "evaluator", "eager", p.seed % 4 == 0 and "region" or "exact", "fast" }
+  if like then ways = { "evaluator", like.way ~= "fast" and "eager" or nil } end
+  if like and like.way ~= "evaluator" and like.way ~= "eager" then table.insert(ways, like.way) end
+  return known and tp.scope(run, p, known, device, ways, tally or {})
+end
+
+---A script that shows the failure, with nothing but Taper.
+function check.script(p, device, failure)
+  local script = ("-- Seed %d: %s\n"):format(p.seed, (failure.text:gsub("\n", "\n-- "))) .. program.source(p) .. [[
+local function run(device, wrap)
+  tp.set_default_device("cpu")
+  local all = require("taper.testing.compiled").replicas(inputs(), device)
+  local fn, args = bind(unpack(all))
+  tp.set_default_device(device)
+  tp.seed(%d)
+  local results = { wrap(fn)(unpack(args)) }
+  return %s
+end
+local expected = run(%q, function(fn) return %s end)
+local actual = run(%q, function(fn) return %s end)
+require("taper.testing").close(actual, expected, { atol = %.17g })
+]]
+  local chosen = "all[1]"
+  for i = 1, #p.outputs + #p.inputs do
+    if p.outputs[i] and p.outputs[i] == failure.name then chosen = ("results[%d]"):format(i) end
+    if p.inputs[i] and p.inputs[i].name == failure.name then chosen = ("all[%d]"):format(i) end
+  end
+  local head, tail = script:match("^(.*)(local function run%(device.*)$")
+  return head .. tail:format(p.seed, chosen, failure.against == "evaluator" and "cpu" or device, WAYS[failure.against],
+    device, WAYS[failure.way], failure.allowed or 0)
+end
+
+return check

@@ -1,0 +1,33 @@
+-- Indexing, gathering and scattering, written as in reductions.lua. `set(t, key, value)` assigns into a copy of t.
+return {
+  { "x[{ {}, -1 }]", "x[:, -1]", "I, K", "x(i, J, j)" },
+  { "x[{ {}, { 2, -1, 2 }, { 3 } }]", "x[:, 1::2, 2:3]", "I, floor(J / 2), 1", "x(i, 2 * j, 3)" },
+  { "x[{ '...', 2 }]", "x[..., 1]", "I, J", "x(i, j, 2)" },
+  { "w[ids]", "w[ids]", "I, J, K, 4", "w(ids(i, j, k) + 1, l)" },
+  { "x[{ {}, pick }]", "x[:, pick]", "I, 3, K", "x(i, pick(j) + 1, k)" },
+  { "x[{ {}, pick, pick:unsqueeze(2) }]", "x[:, pick, pick[:, None]]", "I, 3, 3", "x(i, pick(k) + 1, pick(j) + 1)" },
+  { "x:movedim(1, 2)[{ pick, {}, pick }]", "x.movedim(0, 1)[pick, :, pick]", "3, I", "x(j, pick(i) + 1, pick(i) + 1)" },
+  { "x[mask]", "x[mask]", "#chosen(x, mask)", "chosen(x, mask)[i]", eager = true },
+  { "x:masked_select(mask)", "x.masked_select(mask)", "#chosen(x, mask)", "chosen(x, mask)[i]", eager = true },
+  { "v:gt(0):nonzero()", "v.gt(0).nonzero()", "#positive(v(_)), 1", "positive(v(_))[i] - 1", eager = true },
+
+  { "set(x, { {}, 2 }, v)", "set(x, key[:, 1], v)", "I, J, K", "j == 2 and v(k) or x(i, j, k)" },
+  { "set(x, mask, 5)", "set(x, mask, 5)", "I, J, K", "mask(i, j, k) ~= 0 and 5 or x(i, j, k)" },
+  { "set(x, mask, y[mask])", "set(x, mask, y[mask])", "I, J, K", "(mask(i, j, k) ~= 0 and y or x)(i, j, k)", eager = true },
+  { "set(x, { {}, pick }, v)", "set(x, key[:, pick], v)", "I, J, K", "find(pick(_), j - 1) and v(k) or x(i, j, k)" },
+  { "set(x, { {}, pick, pick }, 0)", "set(x, key[:, pick, pick], 0)", "I, J, K",
+    "j == k and find(pick(_), j - 1) and 0 or x(i, j, k)" },
+
+  { "x:gather(3, ids)", "x.gather(2, ids)", "I, J, K", "x(i, j, ids(i, j, k) + 1)" },
+  { "x:scatter(3, perm, y)", "x.scatter(2, perm, y)", "I, J, K", "y(i, j, find(perm(i, j, _), k - 1))" },
+  { "x:scatter(3, ids, 7)", "x.scatter(2, ids, 7)", "I, J, K", "find(ids(i, j, _), k - 1) and 7 or x(i, j, k)" },
+  { "x:scatter_add(3, ids, y)", "x.scatter_add(2, ids, y)", "I, J, K",
+    "x(i, j, k) + sum_at(y(i, j, _), ids(i, j, _), k - 1)" },
+  { "x:index_select(2, pick)", "x.index_select(1, pick)", "I, 3, K", "x(i, pick(j) + 1, k)" },
+  { "x:index_add(2, pick, y[{ {}, { 1, 3 } }])", "x.index_add(1, pick, y[:, :3])", "I, J, K",
+    "x(i, j, k) + sum_at(y(i, _, k), pick(_), j - 1)" },
+  { "x:index_copy(2, pick, y[{ {}, { 1, 3 } }])", "x.index_copy(1, pick, y[:, :3])", "I, J, K",
+    "find(pick(_), j - 1) and y(i, find(pick(_), j - 1), k) or x(i, j, k)" },
+  { "x:index_fill(3, pick, -1)", "x.index_fill(2, pick, -1)", "I, J, K", "find(pick(_), k - 1) and -1 or x(i, j, k)" },
+  { "s:one_hot(6)", "F.one_hot(s, 6)", "I, J, K, 6", "s(i, j, k) == l - 1" },
+}

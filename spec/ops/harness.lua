@@ -1,0 +1,100 @@
+-- The checks that each line of the table of ops gets, on each device.
+local assert = require "luassert"
+local inputs = require "spec.ops.inputs"
+local reference = require "spec.ops.reference"
+local replicas = require("taper.testing.compiled").replicas
+local tp = require "taper"
+require "taper.testing"
+
+local harness = {}
+
+local ODD, EMPTY = { sizes = { 3, 5, 7 } }, { sizes = { 0, 5, 7 } }
+local STRIDED, NARROW = { sizes = ODD.sizes, strided = true }, { sizes = ODD.sizes, dtype = "bfloat16" }
+local LARGE = { sizes = { 37, 15, 17 } } -- above the size that the CPU leaves to its evaluator
+
+-- Sums of many float32 terms are the least exact; a 16-bit result is rounded once from float32.
+local SINGLE, ROUNDED_ONCE = { rtol = 2e-5, atol = 2e-5 }, { ulps = 0.5, rtol = 2e-5, atol = 2e-5 }
+
+local function tolerance(y) return y:element_size() == 2 and ROUNDED_ONCE or y:is_floating_point() and SINGLE or nil end
+
+local function made(case, form, device) return replicas(inputs.make(case, form), device) end
+
+local function check_value(case, form, device, call)
+  local tensors = made(case, form, device)
+  local values, shape = reference(case, form.sizes, tensors)
+  local y = case.bind(form.sizes, call)(unpack(tensors))
+  assert.close(y, tp.tensor(values, { dtype = "float64", device = "cpu" }):view(shape), tolerance(y))
+  assert.matches(device, y:device())
+  return y
+end
+
+---`fn` as a function that gives its result, and then the gradient of each floating argument for the same fixed
+---gradient of that result: zeros where none arrives.
+function harness.with_gradients(fn)
+  return function(...)
+    local args, leaves = { ... }, {}
+    for i, x in ipairs(args) do
+      args[i] = x:detach():requires_grad_(x:is_floating_point())
+      leaves[#leaves + 1] = x:is_floating_point() and args[i] or nil
+    end
+    local y = fn(unpack(args))
+    if not y.requires_grad then return y end
+    local weights = (tp.arange(0, y:numel(), { device = y:device() }) % 5 - 1.5):type_as(y):view_as(y)
+    local grads = tp.grad(y, leaves, { grad_outputs = weights, allow_unused = true })
+    for i, leaf in ipairs(leaves) do
+      grads[i] = grads[i] or tp.zeros_like(leaf)
+    end
+    return y:detach(), unpack(grads)
+  end
+end
+
+---Against the plain evaluator on the CPU.
+local function check_against_evaluator(case, form, device, wrap)
+  local fn = harness.with_gradients(case.bind(form.sizes))
+  local evaluator = case.eager and fn or tp.compile(fn, { fuse = false })
+  local expected = { require("taper.modes").with("device", "cpu", evaluator, unpack(made(case, form, "cpu"))) }
+  local actual = { (wrap and wrap(fn) or fn)(unpack(made(case, form, device))) }
+  assert.equal(#expected, #actual)
+  for i, y in ipairs(actual) do
+    assert.equal(expected[i]:dtype(), y:dtype())
+    assert.close(y, expected[i], y:is_floating_point() and SINGLE or nil)
+  end
+end
+
+local function check_empty(case, device)
+  if case.empty then return assert.error_matches(function() case.bind(EMPTY.sizes)(unpack(made(case, EMPTY, device))) end, case.empty) end
+  check_value(case, EMPTY, device)
+  check_against_evaluator(case, EMPTY, device)
+end
+
+---If the call is one method that has an in-place form whose result fits, that form on a copy.
+local function in_place_call(case, tensors, y)
+  local name, method, rest = case.call:match("^(%a+):([%w_]+)(%b())$")
+  for i, x in ipairs(name and tensors or {}) do
+    local fits = case.uses[i] == name and x:dtype() == y:dtype() and x:numel() == y:numel()
+    if fits and x[method .. "_"] then return ("%s:clone():%s_%s"):format(name, method, rest) end
+  end
+end
+
+local function check_on_cpu(case)
+  local tensors = made(case, ODD, "cpu")
+  local y = harness.with_gradients(case.bind(ODD.sizes))
+  local differentiable, in_place = select("#", y(unpack(tensors))) > 1, in_place_call(case, tensors, (y(unpack(tensors))))
+  for _, call in ipairs({ case.call, in_place }) do
+    check_value(case, ODD, "cpu", call)
+    if differentiable and not case.rounds then assert.gradients_match(case.bind(ODD.sizes, call), tensors, { samples = 24 }) end
+  end
+end
+
+---Runs every check of one line of the table.
+function harness.check(case, device)
+  if device == "cpu" then check_on_cpu(case) end
+  check_empty(case, device)
+  check_value(case, STRIDED, device)
+  check_value(case, NARROW, device)
+  check_value(case, LARGE, device)
+  check_against_evaluator(case, STRIDED, device)
+  if not case.eager then check_against_evaluator(case, LARGE, device, tp.compile) end
+end
+
+return harness
