@@ -16,7 +16,11 @@ local WAYS = {
   fast = "tp.compile(fn)",
 }
 
----Copies of the outputs and then of the inputs, after each of two calls. The second gets fresh arguments.
+-- The one valid kind of program that tp.compile turns down.
+local REFUSAL = "overlaps another tensor that the function uses, and one of them is written"
+
+---Copies of the outputs and then of the inputs, after each of two calls. Unless some are captured, the second
+---call gets its inputs at other addresses.
 local function observe(p, way, device, bind, originals)
   local lasting, seen = replicas(originals, device), {}
   local fn, args = bind(unpack(lasting))
@@ -34,7 +38,7 @@ local function observe(p, way, device, bind, originals)
       x.grad = nil
       x:detach():copy_(originals[i]:detach())
     end
-    if call == 1 and not table.concat({ program.source(p) }):find("captured") then
+    if call == 1 and #args == #lasting then
       lasting = replicas(originals, device)
       args = select(2, bind(unpack(lasting)))
     end
@@ -73,6 +77,10 @@ local function run(p, known, device, ways, tally)
   for _, way in ipairs(ways) do
     local where = way == "evaluator" and "cpu" or device
     local ok, result = pcall(modes.with, "device", where, observe, p, way, where, bind, originals)
+    if not ok and tostring(result):find(REFUSAL, 1, true) then
+      tally.refused = (tally.refused or 0) + 1
+      return nil
+    end
     if not ok then return { way = way, against = "evaluator", raised = true, text = way .. " raised: " .. tostring(result) } end
     seen[way] = result
     local failure = way ~= "evaluator" and judge(p, known, way, seen, tally)
@@ -82,13 +90,14 @@ end
 
 ---Nil if the program passes or is not valid; else the failure's `way`, what it was held `against`, and its `text`.
 ---With an earlier failure `like`, only what would repeat that one is run. `tally` counts the outputs that had to be
----"equal", were "bounded", or went "unchecked".
+---"equal", were "bounded", or went "unchecked", and the programs "refused".
 function check.run(p, device, like, tally)
   local known = program.analyse(p)
   local ways = { "evaluator", "eager", p.seed % 4 == 0 and "region" or "exact", "fast" }
   if like then ways = { "evaluator", like.way ~= "fast" and "eager" or nil } end
   if like and like.way ~= "evaluator" and like.way ~= "eager" then table.insert(ways, like.way) end
-  return known and tp.scope(run, p, known, device, ways, tally or {})
+  local failure = known and tp.scope(run, p, known, device, ways, tally or {})
+  return failure and (not like or failure.way == like.way and failure.raised == like.raised) and failure or nil
 end
 
 ---A script that shows the failure, with nothing but Taper.

@@ -23,22 +23,21 @@ local function in_time() return clock() < deadline end
 local function crashes(p)
   if not require("spec.fuzz.program").analyse(p) then return nil end
   for _, way in ipairs({ "fast", "exact", "region", "eager" }) do
-    local failure = { way = way, against = "evaluator", allowed = math.huge, text = way .. " kills the process" }
-    local _, status = support.taper(support.file("crash.lua", (check.script(p, args.device, failure):gsub("= inf", "= 1 / 0"))))
+    local failure = { way = way, against = "evaluator", text = way .. " kills the process" }
+    local _, status = support.taper(support.file("crash.lua", check.script(p, args.device, failure)))
     if status > 128 then return failure end
   end
 end
 
-local ran, failed, tally = 0, 0, { equal = 0, bounded = 0, unchecked = 0 }
+local ran, failed, tally = 0, 0, { equal = 0, bounded = 0, unchecked = 0, refused = 0 }
 for seed = args.first, args.last or args.first do
   if not in_time() then break end
   if args.verbose then io.stderr:write("seed ", seed, "\n") end
   local p = generate(seed, args.most_elements)
   local failure = args.crash and crashes(p) or check.run(p, args.device, nil, tally)
   if failure then
-    local small, final = shrink(p, failure, args.crash and crashes or function(candidate)
-      local found = in_time() and check.run(candidate, args.device, failure)
-      return found and found.way == failure.way and found.raised == failure.raised and found
+    local small, final = shrink(p, failure, function(candidate)
+      return in_time() and (args.crash and crashes(candidate) or check.run(candidate, args.device, failure))
     end)
     print(check.script(small, args.device, final))
     io.stdout:flush()
@@ -47,6 +46,6 @@ for seed = args.first, args.last or args.first do
   ran = ran + 1
 end
 support.clean_up()
-print(("%d programs from seed %d on %s, %d failed; outputs: %d equal, %d bounded, %d unchecked"):format(
-  ran, args.first, args.device, failed, tally.equal, tally.bounded, tally.unchecked))
+print(("%d programs from seed %d on %s, %d failed, %d refused; outputs: %d equal, %d bounded, %d unchecked"):format(
+  ran, args.first, args.device, failed, tally.refused, tally.equal, tally.bounded, tally.unchecked))
 os.exit(failed == 0 and 0 or 1)

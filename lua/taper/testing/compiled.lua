@@ -19,14 +19,15 @@ end
 ---@param device? string
 ---@return table packed
 function compiled.replicas(inputs, device)
-  local lengths, stores = {}, {}
+  local lengths, stores, copies = {}, {}, {}
   for _, x in ipairs(tree.tensors(inputs)) do
     lengths[x:storage_id()] = math.max(lengths[x:storage_id()] or 0, reach(x))
   end
   return tree.map(tree.pack(unpack(inputs, 1, inputs.n or table.maxn(inputs))), function(x)
-    local id = x:storage_id()
+    local id, address = x:storage_id(), tostring(x.ptr_)
     stores[id] = stores[id] or x:detach():as_strided({ lengths[id] }, { 1 }, 0):clone():to(device or x:device())
-    return stores[id]:as_strided(x:shape(), x:stride(), x:storage_offset()):detach():requires_grad_(x.requires_grad)
+    copies[address] = copies[address] or stores[id]:as_strided(x:shape(), x:stride(), x:storage_offset()):detach()
+    return copies[address]:requires_grad_(x.requires_grad)
   end)
 end
 

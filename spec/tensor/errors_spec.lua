@@ -1,0 +1,85 @@
+local support = require "spec.support"
+local testing = require "taper.testing"
+local tp = require "taper"
+
+-- Each line: a mistake, and what its message must say. x is float32 (2, 3), and ids is int64 (2).
+local MISTAKES = {
+  { "x + tp.ones({ 4 })", "add: shapes (2, 3) and (4) do not broadcast" },
+  { "x:matmul(x)", "matmul: inner sizes differ, (2, 3) and (2, 3)" },
+  { "x:view({ 4 })", "view: cannot give shape (4) to a tensor of shape (2, 3)" },
+  { "x:t():view({ 6 })", "use reshape" },
+  { "x:view(2, 3)", "view: a shape is a list such as {2, 3}, not 2" },
+  { "x:expand({ 4, 3 })", "expand: shape (2, 3) does not broadcast to (4, 3)" },
+  { "x:unflatten(2, { 2, -1 })", "unflatten: sizes (2, -1) do not make up a dimension of size 3" },
+  { "x:permute({ 1, 1 })", "permute: each dimension of shape (2, 3) must appear once" },
+  { "x:as_strided({ 7 }, { 1 })", "leaves a storage of 6 elements" },
+  { "x:split({ 1, 1 }, 2)", "split: the lengths must add up" },
+  { "x:pad({ 3, 0 }, { mode = 'reflect' })", "pad: 3 and 0 do not fit a dimension of size 3" },
+  { "x:topk(4)", "topk: cannot take 4 from a dimension of size 3" },
+  { "tp.cat({ x, x:t() })", "cat: shapes (2, 3) and (3, 2) differ" },
+  { "tp.stack({ x, x:t() })", "stack: tensor 2 has shape (3, 2), but the first has (2, 3)" },
+  { "tp.einsum('ij,jk', x, x)", "einsum: dimension 1 of operand 2 has size 2, but earlier it had 3" },
+  { "tp.einsum('ij->k', x)", 'einsum: the result "k" must name dimensions of the operands' },
+  { "tp.zeros({ -1 })", "shape (-1) has a negative size" },
+  { "tp.zeros({ 2.5 })", "zeros: each size must be a whole number, not 2.5" },
+  { "tp.zeros({ 2 ^ 40, 2 ^ 40 })", "has too many elements" },
+  { "tp.zeros({ 1, 1, 1, 1, 1, 1, 1, 1, 1 })", "at most 8 dimensions" },
+  { "tp.empty({ 2 ^ 50 })", "out of memory" },
+  { "tp.tensor({ { 1, 2 }, { 3 } })", "tensor: the table is ragged" },
+  { "tp.frombytes('abc', 'float32', { 1 })", "takes 4 bytes, not 3" },
+  { "x:item()", "item: the tensor must have one element, not shape (2, 3)" },
+  { "x[1]:add_(x)", "add_: the result, float32 (2, 3), does not fit the tensor, float32 (3)" },
+  { "x[1]:expand_as(x):zero_()", "cannot write a tensor whose elements overlap" },
+
+  { "x:sum(0)", "sum: dimension 0 is out of range for 2 (positions count from 1" },
+  { "x:sum({ 1, -2 })", "sum: dimension -2 is given twice" },
+  { "x:softmax()", "softmax: the dimension must be a whole number, not nil" },
+  { "x[0]", "index 0 is out of range for 2 (positions count from 1" },
+  { "x[{ 1, 4 }]", "index 4 is out of range for 3" },
+  { "x[1.5]", "must be a whole number, not 1.5" },
+  { "x[{ 1, 1, 1 }]", "the key takes 3 dimensions, but the shape is (2, 3)" },
+  { "x[{ { 2, 1, -1 } }]", "step must be positive" },
+  { "x[{ nil, 1 }]", "index: expected a number, a range, a tensor" },
+  { "x[x]", "indices must be integers, not float32" },
+  { "x[x:t():gt(0)]", "a mask of shape (3, 2) does not fit dimensions (2, 3)" },
+  { "x[ids + 5]:totable()", "index 5" },
+  { "x[{ ids, ids - 1 }]:totable()", "index -1" },
+
+  { "x:to('float')", 'to: unknown dtype "float" (known: bf16, bfloat16' },
+  { "ids:mean()", "mean: not defined for int64" },
+  { "ids:mul_(0.5)", "mul_: the result, float32 (2), does not fit the tensor, int64 (2)" },
+  { "ids:requires_grad_()", "only floating tensors have gradients" },
+  { "x:bitwise_and(1)", "bitwise_and: not defined for float32" },
+  { "x:masked_fill(x, 0)", "masked_fill: the mask must be bool, not float32" },
+  { "x:to('gpu')", '"gpu"' },
+  { "x:to('cuda:63')", "cuda" },
+  { "x:sum(1, { keepdims = true })", 'sum: unknown option "keepdims" (known: dtype, keepdim)' },
+  { "x:mean(1, true)", "mean: options must be a table, not true" },
+  { "x:gelu({ approximate = 'fast' })", 'approximate must be "none" or "tanh"' },
+  { "x + '1'", 'add: expected a tensor, got "1"' },
+  { "x.sum()", "sum: expected a tensor, got nil" },
+  { "x < 1", "use a:lt(b)" },
+  { "tp.compile(tp.nonzero)(x)", "nonzero: the result's size depends on the values" },
+}
+
+describe("a mistake with tensors", function()
+  testing.each_device(function()
+    for _, mistake in ipairs(MISTAKES) do
+      it(mistake[1], function()
+        local x, ids = tp.ones({ 2, 3 }), tp.zeros({ 2 }, { dtype = "int64" })
+        local ok, why = pcall(assert(loadstring("local tp, x, ids = ... local _ = " .. mistake[1], "=user")), tp, x, ids)
+        assert.is_false(ok)
+        assert.matches("^user:1: ", why)
+        assert.matches(mistake[2], why, 1, true)
+        assert.equal(6, x:sum():item())
+      end)
+    end
+  end)
+
+  it("says which piece is missing when there is no GPU", function()
+    local script = 'require("taper").ones({ 1 }, { device = "cuda" })'
+    local output, status = support.run({ "env", "CUDA_VISIBLE_DEVICES=", support.command, "-e", script })
+    assert.equal(1, status)
+    assert.is_truthy(output:find("driver") or output:find("GPU") or output:find("[Tt]oolkit"), output)
+  end)
+end)
