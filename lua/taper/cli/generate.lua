@@ -1,0 +1,47 @@
+-- taper generate: continues a text with a language model.
+local command = require "taper.models.command"
+local core = require "taper.core"
+local tp = require "taper"
+
+local function parse(args)
+  local parser = command.parser("taper generate", "Continues a text with a language model.")
+  parser:option("--prompt", "The text to continue; - reads standard input.", "")
+  parser:option("--tokens", "How many tokens to make at most.", "100", command.count(0))
+  parser:option("--temperature", "0 takes the likeliest token.", "1", tonumber)
+  parser:option("--top-k", "Keep only this many of the likeliest tokens; 0 keeps all.", "50", command.count(0))
+  parser:option("--top-p", "Keep only the likeliest tokens that add up to this probability.", "1", tonumber)
+  parser:option("--seed", "The same seed gives the same text. By default each run differs.", nil, command.count(0))
+  parser:option("--precision", "fp32, bf16, fp8, hif8, another name that taper train takes, or a recipe's file.", "fp32")
+  return parser:parse(args)
+end
+
+---An empty prompt is the start of a text.
+local function prompt_ids(text, tokenizer)
+  if not tokenizer then return tp.frombytes(text ~= "" and text or "\n", "uint8", nil, { device = "cpu" }):totable() end
+  local ids = tokenizer:encode(text)
+  return ids[1] and ids or { tokenizer.bos or tokenizer.eos }
+end
+
+return function(args)
+  local given = parse(args)
+  local precision = tp.precision.setup(given.precision)
+  local text = given.prompt == "-" and io.read("*a") or given.prompt
+  local model, tokenizer = command.open(given)
+  local ids = prompt_ids(text, tokenizer)
+  tp.seed(given.seed or math.floor(core.C.tp_clock() * 1e6))
+  io.write(text)
+  command.within(precision, tp.models.generate, model, ids, {
+    tokens = given.tokens,
+    temperature = given.temperature,
+    top_k = given.top_k,
+    top_p = given.top_p,
+    vocab = tokenizer and tokenizer.size,
+    stop = tokenizer and tokenizer.eos,
+    on_token = function(id)
+      io.write(tokenizer and tokenizer:decode({ id }) or string.char(id))
+      io.flush()
+    end,
+  })
+  io.write("\n")
+  return 0
+end

@@ -1,0 +1,59 @@
+local fs = require "taper.fs"
+local support = require "spec.support"
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local function python(...) return support.python(fs.read("spec/cross/models.py"), ...) end
+
+-- "The quick brown fox jumps over the lazy dog. In 1969, people first walked on the" to GPT-2.
+local IDS = { 464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 13, 554, 16450, 11, 661, 717, 6807, 319, 262 }
+
+local function new_folder()
+  local folder = support.folder()
+  tp.save(folder .. "/ids.safetensors", { ids = tp.tensor({ IDS }, { dtype = "int64" }) })
+  return folder
+end
+
+local function assert_matches(model, folder, name)
+  local wanted = tp.load(("%s/%s.safetensors"):format(folder, name))
+  local logits = tp.no_grad(model, wanted.ids)
+  print(("  %s on %s: logits differ by at most %.1e"):format(name, logits:device(), (logits - wanted.logits):abs():max():item()))
+  assert.close(logits, wanted.logits, { atol = 2e-3 })
+  assert.near(wanted.loss:item(), math.log(tp.models.perplexity(model, wanted.ids[1])), 1e-4)
+  assert.same(wanted.greedy:totable(), tp.models.generate(model, wanted.ids[1]:totable(), { tokens = 8, temperature = 0 }))
+end
+
+describe("transformers", function()
+  testing.each_device(function(device)
+    it("saves seeded models that we load, and loads those that we save", function()
+      local theirs, ours, loaded, paths = new_folder(), new_folder(), {}, {}
+      python("make", device, theirs)
+      for _, name in ipairs({ "gpt2", "gpt2-untied", "llama", "llama3" }) do
+        loaded[name] = tp.models.load(theirs .. "/" .. name)
+        assert_matches(loaded[name], theirs, name)
+      end
+      tp.seed(1)
+      loaded["gpt2-unbiased"] = tp.models.GPT("tiny", { layers = 1, bias = false, activation = "squared_relu", std = 0.1 })
+      for name, model in pairs(loaded) do
+        paths[#paths + 1] = ours .. "/" .. name
+        tp.models.save(paths[#paths], model, { max_shard_size = name:find("llama") and 4e5 or nil })
+      end
+      python("run", device, ours, unpack(paths))
+      for name, model in pairs(loaded) do
+        assert_matches(model, ours, name)
+      end
+    end)
+  end)
+
+  for _, source in ipairs({ "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct" }) do
+    it("agrees on " .. source .. ", and on our copy of it #published", function()
+      local folder, model, tokenizer = new_folder(), tp.models.load(source), tp.tokenizer.load(source)
+      tp.models.save(folder .. "/copy", model, { tokenizer = tokenizer })
+      local ids = python("run", "cpu", folder, source, folder .. "/copy")
+      assert_matches(model, folder, source:match("[^/]*$"))
+      assert_matches(model, folder, "copy")
+      assert.equal(table.concat(tokenizer:encode("Hello, wörld 42"), " ") .. "\n", ids)
+      fs.remove(folder)
+    end)
+  end
+end)
