@@ -14,7 +14,9 @@ TP_INLINE float tp_watch_overflow(float x, float limit, tp_long *flags) {
     return x;
 }
 
-TP_INLINE float tp_with_sign_of(float x, unsigned magnitude) { return tp_float((tp_bits(x) & 0x80000000U) | magnitude); }
+TP_INLINE float tp_with_sign_of(float x, unsigned magnitude) {
+    return tp_float((tp_bits(x) & 0x80000000U) | magnitude);
+}
 
 /* A magnitude above `largest` becomes `beyond`. */
 TP_INLINE float tp_bound(float x, float largest, float beyond) {

@@ -79,7 +79,7 @@ enum { A, B, D, MATRICES };
 
 typedef struct {
     Matrix matrices[MATRICES];
-    int64_t device, batch, bias_dtype /* or -1 */, scaled, tf32, fast_accumulation;
+    int64_t device, batch, bias_dtype /* or -1 */, scaled, tf32, fast_accumulation, block_rows[2], factored;
 } Problem;
 
 typedef struct {
@@ -113,7 +113,9 @@ static Problem problem_of(tp_device device, const tp_cuda_product *product) {
         product->bias ? product->bias->dtype : -1,
         product->a_scale || product->b_scale,
         product->tf32 && product->a->dtype == TP_FLOAT32,
-        product->fast_accumulation};
+        product->fast_accumulation,
+        {[A] = product->b_block_rows, [B] = product->a_block_rows},
+        product->factors != NULL};
     Matrix *out = &problem.matrices[D];
     if (product->bias) out->alignment = tp_min(out->alignment, product->bias->alignment);
     return problem;
@@ -134,6 +136,20 @@ static tp_status point(const Plan *plan, const void *bias, const void *a_scale, 
     return SET(MatmulDesc, plan->operation, MATMUL_DESC_B_SCALE_POINTER, const void *, a_scale);
 }
 
+static tp_status describe_blocks(const Problem *problem, cublasLtMatmulDesc_t operation) {
+#if CUBLAS_VERSION >= 120900
+    int32_t modes[2];
+    for (int i = A; i <= B; i++)
+        modes[i] = problem->block_rows[i] == 1 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
+                                               : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_A_SCALE_MODE, int32_t, modes[A]));
+    return SET(MatmulDesc, operation, MATMUL_DESC_B_SCALE_MODE, int32_t, modes[B]);
+#else
+    (void)problem, (void)operation;
+    return tp_fail(TP_UNAVAILABLE, "matmul: for block scales, build with the CUDA Toolkit 12.9 or later");
+#endif
+}
+
 /* `somewhere` stands for the addresses that are not known yet. */
 static tp_status describe(const Problem *problem, Plan *plan, const void *somewhere) {
     const Matrix *matrices = problem->matrices;
@@ -144,6 +160,9 @@ static tp_status describe(const Problem *problem, Plan *plan, const void *somewh
     if (matrices[A].transposed) TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_TRANSA, int32_t, CUBLAS_OP_T));
     if (matrices[B].transposed) TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_TRANSB, int32_t, CUBLAS_OP_T));
     if (problem->fast_accumulation) TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_FAST_ACCUM, int8_t, 1));
+    if (problem->block_rows[A]) TP_TRY(describe_blocks(problem, operation));
+    if (problem->factored)
+        TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_POINTER_MODE, int32_t, CUBLASLT_POINTER_MODE_DEVICE));
     if (biased) TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS));
     if (biased && problem->bias_dtype != matrices[D].dtype)
         TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_BIAS_DATA_TYPE, int32_t, data_type(problem->bias_dtype)));
@@ -237,8 +256,9 @@ tp_status tp_cuda_product_run(const tp_call *call, const tp_cuda_product *produc
     void *workspace = NULL;
     TP_TRY(find_workspace(call->device, &workspace));
     TP_TRY(point(plan, data_of(product->bias), data_of(product->a_scale), data_of(product->b_scale)));
-    const void *one = out->dtype == TP_FLOAT64 ? (const void *)wide : narrow;
-    const void *zero = out->dtype == TP_FLOAT64 ? (const void *)(wide + 1) : narrow + 1;
+    const float *factors = product->factors ? data_of(product->factors) : narrow;
+    const void *one = out->dtype == TP_FLOAT64 ? (const void *)wide : factors;
+    const void *zero = out->dtype == TP_FLOAT64 ? (const void *)(wide + 1) : factors + 1;
     return LT(Matmul, states[call->device - TP_CUDA].handle, plan->operation, one, product->b->data, plan->layouts[A],
               product->a->data, plan->layouts[B], zero, out->data, plan->layouts[D], out->data, plan->layouts[D],
               &plan->algorithm, workspace, workspace_bytes(call->device), tp_gpu_of(call->device)->stream);

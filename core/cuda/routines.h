@@ -13,7 +13,9 @@ typedef struct {
     const tp_array *bias;              /* or NULL */
     const tp_array *a_scale, *b_scale; /* or NULL: one float32 each, aligned to 16 bytes, read when the kernel runs */
     bool tf32;
-    bool fast_accumulation; /* of 8-bit operands */
+    bool fast_accumulation;         /* of 8-bit operands */
+    int a_block_rows, b_block_rows; /* if not 0, that operand has a scale for each block of so many rows x 128 */
+    const tp_array *factors;        /* or NULL: the float32 pair {a further factor, 0}, read when the kernel runs */
 } tp_cuda_product;
 
 /* The two halves of a routine. Plans are cached, and last as long as the process. */

@@ -1,6 +1,6 @@
 /* Matrix products. Autocast happens inside the op, so a float32 weight gets its gradient in float32 straight from
  * the product of 16-bit operands. */
-#include "ops/ops.h"
+#include "precision/precision.h"
 
 /* ---- One batched product, without a gradient ---- */
 
@@ -8,8 +8,7 @@ static bool walks_by(const tp_layout *x, int fine, int coarse) {
     return x->strides[fine] == 1 && x->strides[coarse] >= x->shape[fine];
 }
 
-/* `x` as libraries want it: one unit stride, and another that spans it. */
-static tp_tensor *as_matrix(tp_tensor *x) {
+tp_tensor *tp_as_matrix(tp_tensor *x) {
     if (!x) return NULL;
     tp_layout layout = x->layout;
     for (int d = 1; d < 3; d++) /* the stride of a lone row or column is ours to choose */
@@ -43,7 +42,7 @@ tp_tensor *tp_product(tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype dtyp
         y = tp_full_like(&layout, 0, layout.dtype);
     } else {
         bool fused = bias && backend->fuses_bias && layout.dtype == operands && shape[0] == 1;
-        tp_tensor *inputs[] = {as_matrix(tp_cast(a, operands)), as_matrix(tp_cast(b, operands)),
+        tp_tensor *inputs[] = {tp_as_matrix(tp_cast(a, operands)), tp_as_matrix(tp_cast(b, operands)),
                                fused ? tp_contiguous(tp_cast(bias, layout.dtype)) : NULL};
         y = inputs[0] && inputs[1] && (inputs[2] || !fused) ? tp_result(&layout) : NULL;
         tp_matmul_settings settings = {tp_mode.tf32};
@@ -65,7 +64,7 @@ static tp_tensor *product_like(tp_tensor *left, tp_tensor *right, const tp_layou
 }
 
 static tp_status product_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
-    tp_tensor *g = as_matrix(grads[0]);
+    tp_tensor *g = tp_as_matrix(grads[0]);
     TP_TRY(tp_made(results[2] = g));
     if (tp_wanted(node, 0))
         TP_TRY(tp_made(results[0] = product_like(g, tp_transpose(tp_saved(node, 1), 1, 2), &node->inputs[0].layout)));

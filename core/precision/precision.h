@@ -4,6 +4,9 @@
 
 #include "ops/ops.h"
 
+/* A batch of matrices as libraries want it: one unit stride, and another that spans it. In ops/product.c. */
+tp_tensor *tp_as_matrix(tp_tensor *x);
+
 /* Whether tp_unscale_at_once can serve: eager code on a GPU, and gradients that each fill a stretch of memory. */
 bool tp_can_unscale_at_once(int count, tp_tensor *const *grads);
 /* tp_unscale through a table of addresses, whose cost on the host is a few nanoseconds a tensor. */

@@ -23,7 +23,8 @@ static tp_status check_gradients(int count, tp_tensor *const *grads, int mode) {
         if ((!i || layout->dtype != first->dtype) && !tp_dtype_is_float(layout->dtype))
             return tp_fail(TP_INVALID, "unscale_: gradients must be floating, not %s", tp_dtype_name(layout->dtype));
         if (mode == TP_UNSCALE_SATURATING && layout->stored != first->stored)
-            return tp_fail(TP_INVALID, "unscale_: in saturating mode the gradients must share a dtype, but are %s and %s",
+            return tp_fail(TP_INVALID,
+                           "unscale_: in saturating mode the gradients must share a dtype, but are %s and %s",
                            tp_dtype_name(first->stored), tp_dtype_name(layout->stored));
         if ((layout->rank != 1 || layout->strides[0] != 1) && !tp_layout_distinct(layout))
             return tp_fail(TP_INVALID, "unscale_: a gradient's elements overlap, as in an expanded tensor; clone it");
@@ -56,7 +57,8 @@ static tp_status compose(int count, tp_tensor *const *grads, tp_tensor *found_in
         fault = tp_binary(logical_or, fault, tp_flag_read(found_inf->layout.device, TP_FLAG_OVERFLOW, true));
     for (int i = 0; i < count; i++) {
         tp_tensor *grad = tp_detach(grads[i]);
-        TP_TRY(tp_copy(grad, mode == TP_UNSCALE_IEEE ? values[i] : tp_apply(TP_OP_where, fault, grad, values[i], NULL)));
+        TP_TRY(
+            tp_copy(grad, mode == TP_UNSCALE_IEEE ? values[i] : tp_apply(TP_OP_where, fault, grad, values[i], NULL)));
     }
     found_inf = tp_detach(found_inf);
     return tp_copy(found_inf, tp_apply(TP_OP_where, fault, tp_integer(1), found_inf, NULL));

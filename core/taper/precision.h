@@ -30,7 +30,8 @@ tp_tensor *tp_encode_as(tp_tensor *x, tp_tensor *scale, tp_dtype stored, const t
 /* An alias of `y` whose gradient goes unchanged to `x`, which has the same shape. */
 tp_tensor *tp_straight_through(tp_tensor *x, tp_tensor *y);
 
-/* A HiF8 tensor that presents x's dtype if that is float16 or bfloat16, else float32. Gradients pass straight through. */
+/* A HiF8 tensor that presents x's dtype if that is float16 or bfloat16, else float32. Gradients pass straight through.
+ */
 tp_tensor *tp_hif8_cast(tp_tensor *x, const tp_cast_options *options);
 /* The same codes with another nominal dtype. */
 tp_tensor *tp_hif8_to_dtype(tp_tensor *x, tp_dtype dtype);
@@ -62,3 +63,15 @@ enum {
 /* Multiplies `grads` by `inv_scale` in place, and sets `found_inf` to 1 if a value is infinite or NaN before or after.
  * Both are one-element float32 tensors. Never waits for the device. */
 tp_status tp_unscale(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode);
+
+/* ---- Anomaly mode ---- */
+
+/* From here on, every op that runs or is traced also checks whether it made a NaN or an infinity that its inputs did
+ * not have. The check stays part of a traced program. */
+void tp_anomaly_begin(void);
+/* Says where the ops that follow were written, such as "model.lua:12". */
+void tp_anomaly_locate(const char *line);
+void tp_anomaly_end(void);
+/* Waits for the devices, and forgets what they found. `report` receives the line, layer and op of the first anomaly, or
+ * NULL; the text lasts until the next call. */
+tp_status tp_anomaly_take(const char **report);

@@ -55,4 +55,12 @@ function hif8.make_like(like, codes, options)
   return wrap("hif8.make_like", codes or like:codes(), options.dtype):requires_grad_(options.requires_grad)
 end
 
+---Turns the weight of every product that a recipe covers into one-byte HiF8, in place. With `scales` from
+---tp.precision.calibrate each weight is scaled first and its entry is marked `stored`; the model must then run under
+---`tp.precision.calibrated(scales)`.
+---@param model taper.nn.Module
+---@param run function|taper.Tensor calls the model, or is an input for it
+---@param scales? taper.Calibration
+function hif8.store_weights(model, run, scales) require("taper.precision.calibration").store_weights(model, run, scales) end
+
 return hif8

@@ -36,8 +36,9 @@ function factor.round(x, policy, scale, coded, observe)
     if policy.scaling == "current" or policy.block then
       scale = scales.from_amax(scales.amax(source, policy.block and { 2, 4 }), policy.target, policy.rule)
     end
-    local rounded = (coded and format.encode or format.round)(format, source, scale, policy.cast)
-    if observe then observe(source, scale, coded and format:decode(rounded) or rounded) end
+    local applied = not policy.stored and scale or nil
+    local rounded = (coded and format.encode or format.round)(format, source, applied, policy.cast)
+    if observe then observe(source, applied, coded and format:decode(rounded) or rounded) end
     return rounded
   end)
   local inverse = handle.is_tensor(scale) and scale:reciprocal() or scale and create.full({}, 1 / scale, { device = x:device() })

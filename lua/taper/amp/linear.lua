@@ -71,10 +71,11 @@ function Call:round(role, x, also_transposed)
   local scale, coded = policy.scaling == "delayed" and self:delayed_scale(role, x) or policy.scale, self:coded(role)
   local function ready(rounded) return coded and rounded or factor.widen(rounded, policy) end
   local rounded = ready(factor.round(x, policy, scale, coded, observe))
-  if not also_transposed then return rounded end
+  -- Both runs of a recompute must draw the same random numbers, though only the second needs the transpose.
+  if not (also_transposed or self.learning and policy.draws and policy.block) then return rounded end
   local transposed = factor.transposes(policy) and factor.transpose(rounded) or ready(factor.round(x:t(), policy, nil, coded))
   if self.native then transposed.data = transposed.data:contiguous() end -- now, while the producer has it in registers
-  return rounded, transposed
+  return rounded, also_transposed and transposed or nil
 end
 
 function Call:multiply(a, b, roles, ...)

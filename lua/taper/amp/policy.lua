@@ -17,13 +17,14 @@ policy.ROLES = { "input", "weight", "grad" }
 ---"power_of_two": a power of two, refreshed from amax every few steps. "block": a scale from each block's amax.
 ---@alias taper.amp.Scaling "none"|"current"|"delayed"|"power_of_two"|"block"
 
----How one operand is rounded. Each key but `format` may also be given for the whole recipe.
+---How one operand is rounded. Each key but `format` and `stored` may also be given for the whole recipe.
 ---@class taper.amp.OperandOptions
 ---@field format? taper.Format|string
 ---@field rounding? taper.Rounding
 ---@field saturate? boolean true by default
 ---@field scaling? taper.amp.Scaling "none" by default, or "block" if there is a block
 ---@field scale? number a fixed scale, with no other scaling
+---@field stored? boolean the operand already holds its values times the fixed scale
 ---@field scale_rule? taper.ScaleRule
 ---@field target? number what amax is scaled to: the format's largest value; for HiF8 15, or 224 for gradients
 ---@field margin? number the target is divided by 2^margin
@@ -35,7 +36,7 @@ policy.ROLES = { "input", "weight", "grad" }
 policy.SHARED = { rounding = OPTIONAL, saturate = OPTIONAL, scaling = OPTIONAL, scale = OPTIONAL, scale_rule = OPTIONAL,
   target = OPTIONAL, margin = OPTIONAL, history = OPTIONAL, interval = OPTIONAL, block = OPTIONAL }
 
-local OPERAND = { format = OPTIONAL }
+local OPERAND = { format = OPTIONAL, stored = OPTIONAL }
 for key in pairs(policy.SHARED) do
   OPERAND[key] = OPTIONAL
 end
@@ -45,6 +46,8 @@ end
 ---@field cast ffi.cdata*
 ---@field scaling "none"|"current"|"delayed"|"block"
 ---@field scale? number
+---@field stored? boolean
+---@field draws boolean its rounding takes random numbers
 ---@field rule taper.ScaleRule
 ---@field target number
 ---@field interval integer
@@ -79,6 +82,7 @@ local function settle_scaling(op, role, given, result)
       table.concat(arguments.sorted_keys(SCALINGS), ", "))
   end
   if given.scale and scaling ~= "none" then raise("%s: a fixed scale cannot go with %s scaling", op, scaling) end
+  if result.stored and not given.scale then raise("%s: stored needs a fixed scale", op) end
   local seldom = scaling == "power_of_two"
   result.scale = given.scale and scales.check_positive(op, "the scale", given.scale)
   result.rule = given.scale_rule or format.scale_rule or (seldom or scaling == "block") and "power_of_two" or "exact"
@@ -108,7 +112,7 @@ function policy.new(role, own, shared)
     end,
   })
   local format = formats.get(op, own.format)
-  local result = { format = format }
+  local result = { format = format, stored = own.stored, draws = given.rounding == "stochastic" }
   settle_scaling(op, role, given, result)
   local target = given.target or format.name == "hif8" and HIF8_TARGETS[role] or format.largest
   result.target = scales.check_positive(op, "the target", target) / 2 ^ arguments.integer(op, "the margin", given.margin or 0)

@@ -1,4 +1,6 @@
 -- Number formats, precisions by name, and tools that show what they do to a model.
+local anomaly = require "taper.precision.anomaly"
+local calibration = require "taper.precision.calibration"
 local formats = require "taper.precision.formats"
 local monitor = require "taper.precision.monitor"
 local quantize = require "taper.precision.quantize"
@@ -10,4 +12,7 @@ return {
   setup = setup.setup,
   names = setup.names,
   monitor = monitor.new,
+  detect_anomaly = anomaly.detect_anomaly,
+  calibrate = calibration.calibrate,
+  calibrated = calibration.calibrated,
 }

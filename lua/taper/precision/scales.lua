@@ -13,13 +13,15 @@ local scales = {}
 ---amax within the target. "mx": amax gets the target's exponent, as in the OCP Microscaling formats, and may be clipped.
 ---@alias taper.ScaleRule "exact"|"power_of_two"|"mx"
 
+local function binade(number) return 2 ^ (select(2, math.frexp(number)) - 1) end
+
 local RULES = {
   exact = function(amax, target) return target / amax end,
   power_of_two = function(amax, target) -- by exponents alone, since a compiled division may be approximate
-    local binade, top = ops.binade(amax), 2 ^ (select(2, math.frexp(target)) - 1)
-    return ops.where(amax:gt(binade * (target / top)), top / 2, top) / binade
+    local below, top = ops.binade(amax), binade(target)
+    return ops.where(amax:gt(below * (target / top)), top / 2, top) / below
   end,
-  mx = function(amax, target) return 2 ^ (select(2, math.frexp(target)) - 1) / ops.binade(amax) end,
+  mx = function(amax, target) return binade(target) / ops.binade(amax) end,
 }
 
 ---@param op string
@@ -66,7 +68,8 @@ function scales.usable(amax) return amax:gt(0):logical_and(amax:lt(math.huge)) e
 ---@param rule taper.ScaleRule
 ---@return taper.Tensor
 function scales.from_amax(amax, target, rule)
-  return ops.where(scales.usable(amax), RULES[rule](amax, target):clamp_min(2 ^ -126):clamp_max(2 ^ 126), 1)
+  local scale = RULES[rule](amax:clamp_min(math.max(target, 1) * 2 ^ -126), target)
+  return ops.where(scales.usable(amax), scale:clamp_min(2 ^ -126), 1)
 end
 
 ---The largest magnitude along `dims`, which are kept, or over all; NaN wins.
