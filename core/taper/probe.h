@@ -27,6 +27,11 @@ tp_status tp_plain_copy(tp_tensor *target, tp_tensor *source);
  * for TP_CUDA_OFFLINE. */
 const char *tp_explain(const tp_program *program, const tp_compile_options *options);
 
+/* While on, traces of CPU tensors shape their products for a GPU. Such a trace is good for tp_explain alone. */
+void tp_imitate_gpu(bool on);
+/* The device whose library calls a trace is shaped for. */
+tp_device tp_imitated(tp_device device);
+
 /* Times all work on all devices, launch by launch, until tp_watch_end. Programs run step by step meanwhile. With
  * `code`, the descriptions have the kernels' code too. */
 tp_status tp_watch_begin(bool code);
@@ -51,6 +56,15 @@ const char *tp_raw_kernel_describe(const tp_raw_kernel *kernel);
  * behind pointers that are not const are written, with no gradient and whatever tp_when_begin says. */
 tp_status tp_raw_kernel_launch(tp_raw_kernel *kernel, const tp_raw_shape *shape, int count,
                                tp_tensor *const *arguments);
+
+/* ---- Diagnosis ---- */
+
+/* Opens a shared library as the core would, and gives the file that it came from, until the next call. */
+const char *tp_library_file(const char *name);
+/* The threads that work on the CPU uses. */
+int tp_thread_count(void);
+/* Fails if the kernel cache must not be used, or cannot be written. */
+tp_status tp_cache_check(void);
 
 /* ---- Ctrl-C ---- */
 

@@ -49,7 +49,7 @@ end
 
 local function step_text(index, step)
   local facts = { step.schedule or step.kind, step.shape .. (step.dtype and " " .. step.dtype or ""), text.bytes(step.bytes) .. " moved" }
-  if step.flops > 0 then facts[#facts + 1] = text.figure(step.flops / 1e9) .. " GFLOP" end
+  if step.flops > 0 then facts[#facts + 1] = text.flops(step.flops) end
   local place = step.place ~= "" and "  in " .. text.plain(step.place) or ""
   local lines, indent = { ("%3d  %s  (%s)%s"):format(index, step.name, table.concat(facts, ", "), place) }, (" "):rep(7)
   if step.kind == "kernel" then lines[#lines + 1] = text.wrap(ops_text(step), WIDTH, indent) end
@@ -145,16 +145,21 @@ local function trace(compiled, args)
   return variant
 end
 
+---A trace of its own, of which only the graph is wanted: unfused, the CPU compiles nothing for it.
+local function trace_for_gpu(fn, args)
+  C.tp_imitate_gpu(true)
+  local compiled = tp.compile(fn, { fuse = tp.device_count("cuda") > 0 })
+  return core.finally(function() C.tp_imitate_gpu(false) end, trace, compiled, args)
+end
+
 local function planned(fn, args, options)
-  local compiled = common.is_compiled(fn) and fn or tp.compile(fn)
-  local replan = nil
+  local compiled, replan = common.is_compiled(fn) and fn or tp.compile(fn), nil
   if options.target then
     common.offline("explain", options.target)
-    replan = ffi.new("tp_compile_options", compiled.options.exact or options.eager, options.eager or not compiled.options.fuse)
-    -- Only the graph is wanted, and unfused the CPU compiles nothing for it.
-    if tp.device_count("cuda") == 0 then compiled = tp.compile(compiled.fn, { fuse = false }) end
+    local exact, fuse = compiled.options.exact or options.eager, compiled.options.fuse and not options.eager
+    replan = ffi.new("tp_compile_options", exact, not fuse)
   end
-  local variant = trace(compiled, args)
+  local variant = replan and trace_for_gpu(compiled.fn, args) or trace(compiled, args)
   core.anchor(variant)
   local found = common.describe(C.tp_explain, variant.program, replan)
   found.target = options.target

@@ -65,7 +65,7 @@ end
 local function layer_of(launch) return launch.place end
 
 local function layers_alike(launch)
-  return launch.place == "" and "(outside layers)" or launch.place:gsub("%f[^.%z]%d+%f[.%z]", "*"), nil
+  return launch.place == "" and "(outside layers)" or launch.place:gsub("%.%d+%f[.%z]", ".*"), nil
 end
 
 local function format_rows(title, rows, most)

@@ -5,7 +5,8 @@ local text = {}
 ---@param value number
 ---@return string
 function text.figure(value)
-  return (value >= 99.95 and "%.0f" or value >= 9.995 and "%.1f" or "%.2f"):format(value)
+  local decimals = value > 0 and 2 - math.floor(math.log10(value * 1.0005)) or 0
+  return ("%." .. math.max(0, math.min(decimals, 4)) .. "f"):format(value)
 end
 
 ---@param seconds number
@@ -21,6 +22,13 @@ function text.bytes(bytes)
   if bytes < 1024 then return ("%d B"):format(bytes) end
   local power = math.min(math.floor(math.log(bytes, 2) / 10), 4)
   return text.figure(bytes / 1024 ^ power) .. " " .. ({ "KiB", "MiB", "GiB", "TiB" })[power]
+end
+
+---@param count number
+---@return string
+function text.flops(count)
+  local power = math.min(math.floor(math.log10(count) / 3), 4)
+  return text.figure(count / 1000 ^ power) .. " " .. ({ "", "k", "M", "G", "T" })[power + 1] .. "FLOP"
 end
 
 ---"1 kernel", "2 kernels".

@@ -16,6 +16,9 @@ local annotations = {}
 ---@field fields taper.Typed[]
 ---@field class? string
 ---@field parent? string
+---@field alias? string what `class` stands for
+---@field overload? string
+---@field file taper.Annotations
 ---@field private? boolean
 
 ---@class taper.Annotations
@@ -48,6 +51,10 @@ local function add_tag(block, tag, rest)
     table.insert(block.fields, typed(name, after))
   elseif tag == "class" then
     block.class, block.parent = rest:match("^[%w_.]+"), rest:match(":%s*([%w_.]+)")
+  elseif tag == "alias" then
+    block.class, block.alias = name, after
+  elseif tag == "overload" then
+    block.overload = rest
   elseif tag == "private" or tag == "package" then
     block.private = true
   end
@@ -62,7 +69,7 @@ function annotations.parse(source)
     if #header == #file.lines - 1 then header[#header + 1] = line:match("^%-%- (.*)") end
     local comment = line:match("^%s*%-%-%-([^-].*)") or line:match("^%s*%-%-%-()$") and ""
     if comment then
-      block = block or { text = "", params = {}, returns = {}, fields = {} }
+      block = block or { text = "", params = {}, returns = {}, fields = {}, file = file }
       local tag, rest = comment:match("^@(%w+)%s*(.*)$")
       if tag then
         add_tag(block, tag, rest)

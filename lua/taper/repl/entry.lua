@@ -13,6 +13,7 @@ local entry = {}
 ---@field returns taper.Typed[]
 ---@field fields taper.Typed[]
 ---@field private? boolean
+---@field class? string the name of its `@class`
 ---@field source? string "file:line"
 
 local function module_file(name) return package.searchpath(name, package.path) end
@@ -44,7 +45,7 @@ end
 local function make(kind, signature, block)
   block = block or {}
   return { kind = kind, signature = signature, text = block.text or "", params = block.params or {},
-    returns = block.returns or {}, fields = block.fields or {}, private = block.private }
+    returns = block.returns or {}, fields = block.fields or {}, private = block.private, class = block.class }
 end
 
 local function parameter_names(fn, block)
@@ -95,7 +96,8 @@ local function function_entry(path, name, fn)
 end
 
 local function class_entry(path, name, class)
-  local block = search(function(other) return assigns(other, name) or other.code:find(':extend%("' .. name .. '"') end)
+  local block = search(function(other) return other.class and other.text ~= "" and assigns(other, name) end)
+    or search(function(other) return other.text ~= "" and (assigns(other, name) or other.code:find('"' .. name .. '"')) end)
   local init = type(class.init) == "function" and class.init
   local constructor, source = nil, nil
   if init then
@@ -130,6 +132,19 @@ end
 ---@param class string
 ---@return taper.Entry
 function entry.of_class(path, class) return make("value", path, entry.class(class)) end
+
+---The documented methods of a `@class` that is a local table of its file.
+---@param path string
+---@param class taper.Block
+---@return taper.Entry[]
+function entry.methods(path, class)
+  local variable, methods = class.code:match("^local ([%w_]+)"), {}
+  for _, block in ipairs(variable and class.file.blocks or {}) do
+    local name, parameters = block.code:match("^function " .. variable .. ":(%a[%w_]*)(%b())")
+    if name and not block.private then methods[#methods + 1] = make("function", path .. ":" .. name .. parameters, block) end
+  end
+  return methods
+end
 
 ---The fields of the classes that a type names, inherited ones too. Tensors and modules are not option tables.
 ---@param type string

@@ -52,6 +52,9 @@ local function format(found, value)
   for _, result in ipairs(found.returns) do
     add_typed(lines, "  ", "returns", result)
   end
+  for _, field in ipairs(entry.options(found.text)) do
+    add_typed(lines, "  ", "option " .. field.name .. ":", field)
+  end
   local members = {}
   for _, name in ipairs(names.members(value)) do
     if not name:find("^_") then members[#members + 1] = name end

@@ -4,9 +4,9 @@ local handle = require "taper.tensor.handle"
 
 local names = {}
 
----What the `taper` module loads on first use.
-names.LAZY = { "nn", "optim", "amp", "hif8", "data", "train", "models", "tokenizer", "dist", "cuda", "gemm", "probe",
-  "testing", "save", "load", "from_dlpack", "format", "quantize", "bench", "explain", "kernel", "profile" }
+---The public modules, which `taper` loads on first use.
+names.MODULES = { "nn", "optim", "amp", "hif8", "precision", "data", "train", "models", "tokenizer", "dist", "cuda",
+  "gemm", "probe", "testing" }
 
 local KEYWORDS = { "break", "else", "elseif", "false", "function", "local", "repeat", "return", "then", "true", "until",
   "while" }
@@ -14,6 +14,14 @@ local KEYWORDS = { "break", "else", "elseif", "false", "function", "local", "rep
 local function add_keys(found, map)
   for key in next, map do
     if type(key) == "string" and key:find("^[%a_][%w_]*$") then found[key] = true end
+  end
+end
+
+---A module that loads fields on first use lists them in a table that its `__index` function refers to.
+local function add_lazy_keys(found, index)
+  for i = 1, debug.getinfo(index, "u").nups do
+    local name, list = debug.getupvalue(index, i)
+    if name == "LAZY" or name == "FIELDS" then add_keys(found, list) end
   end
 end
 
@@ -28,7 +36,7 @@ function names.members(value)
   elseif type(value) == "string" then
     value = string
   elseif rawequal(value, package.loaded.taper) then
-    for _, name in ipairs(names.LAZY) do
+    for _, name in ipairs(names.MODULES) do
       found[name] = true
     end
   end
@@ -36,7 +44,9 @@ function names.members(value)
     seen[value] = true
     add_keys(found, value)
     local meta = debug.getmetatable(value)
-    value = meta and (type(rawget(meta, "__index")) == "table" and rawget(meta, "__index") or meta)
+    local index = meta and rawget(meta, "__index")
+    if type(index) == "function" then add_lazy_keys(found, index) end
+    value = type(index) == "table" and index or meta and rawget(meta, "class")
   end
   return arguments.sorted_keys(found)
 end
