@@ -1,8 +1,9 @@
 # The specs: those that need nothing, those that need MPI, and those that need Python.
 .PHONY: test test-mpi cross-check
 
+# REHEARSE=1 also compiles the kernels of the GPU specs through NVRTC on a machine without a GPU.
 test: all
-	@$(TAPER) spec/run.lua $(or $(SPEC),spec)
+	@REHEARSE=$(or $(REHEARSE),$(if $(SPEC),0,1)) $(TAPER) spec/run.lua $(or $(SPEC),spec)
 
 test-mpi: all
 	@$(TAPER) spec/run.lua $(or $(SPEC),spec/mpi)

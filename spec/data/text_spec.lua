@@ -30,6 +30,7 @@ describe("reading text", function()
     { "without the last line end", CLEAN:sub(1, -2) },
     { "with a byte order mark", "\239\187\191" .. CLEAN },
     { "joined from files with marks", (CLEAN:gsub("last", "\239\187\191last")) },
+    { "with a stray zero byte", (CLEAN:gsub("crème", "%0\0")) },
     { "with DOS's end mark", CLEAN .. "\26" },
     { "in UTF-16", CLEAN, "iconv -f utf-8 -t utf-16" },
     { "in big-endian UTF-16", "\239\187\191" .. CLEAN, "iconv -f utf-8 -t utf-16be" },
@@ -67,9 +68,16 @@ describe("reading text", function()
 
   it("names the line and the cause for bad JSON Lines", function()
     assert.error_matches(function() text_of("a.jsonl", '{"text":"a"}\n{"text":') end, "a.jsonl:2: invalid JSON")
+    assert.error_matches(function() text_of("a.json", '[{"text":"a"},\n\n]') end, "a.json:3: invalid JSON")
     local other = '{"body":"a","id":1}\n{"body":"b"}\n'
-    assert.error_matches(function() text_of("a.jsonl", other) end, 'a.jsonl:1: .* field "text"; .* one of body, id')
+    assert.error_matches(function() text_of("a.jsonl", other) end, 'a.jsonl: .* field "text"; .* one of body, id')
     assert.equal("a\nb\n", text_of("a.jsonl", other, { field = "body" }))
+  end)
+
+  it("reads scraped records: half a character is replaced, and one without text is left out", function()
+    local scraped = [[{"text":"\ud83d\ude00 \\ud83d \ud83d"}]] .. '\n{"text":null}\n'
+    assert.equal("😀 \\ud83d \239\191\189\n", text_of("a.jsonl", scraped))
+    assert.matches("left out 1 records .* such as number 2", warnings[1])
   end)
 
   it("reads a folder in sorted order, without hidden and binary files or loops", function()

@@ -49,7 +49,8 @@ local function why_not_text(bytes)
   for pattern, what in pairs(CONTAINERS) do
     if head:find(pattern) then return ("it is %s, not text"):format(what) end
   end
-  if head:find("[^%z]%z+[^%z]") or head:find("^%z") then
+  local controls = select(2, head:gsub("%z+$", "\0"):gsub("[%z\1-\8\14-\25\28-\31]", ""))
+  if head:find("%z") and controls > 1 + #head / 50 then
     return "it has zero bytes, so it is binary, or UTF-16 without a byte order mark (then set the encoding)"
   end
 end
@@ -90,13 +91,10 @@ function encoding.decode(bytes, path, name)
     text = mend(bytes, path)
   end
   text = encoding.unify_lines(text)
-  -- Joining files leaves their marks at the starts of lines, and DOS programs pad the end.
+  -- Joining files leaves their marks at the starts of lines, exports pad with zeros, and DOS ends a file with Ctrl-Z.
   if text:find(BOM, 1, true) then text = ("\n" .. text):gsub("\n" .. BOM, "\n"):sub(2) end
-  local last = #text
-  while text:byte(last) == 0 or text:byte(last) == 26 do
-    last = last - 1
-  end
-  return text:sub(1, last)
+  if text:find("\0", 1, true) then text = text:gsub("%z", "") end
+  return text:byte(-1) == 26 and text:sub(1, -2) or text
 end
 
 return encoding

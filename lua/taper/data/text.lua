@@ -12,23 +12,46 @@ local text = {}
 
 local function has_text(record, field) return type(record) == "table" and type(record[field]) == "string" end
 
-local function text_of(record, field, place, ...)
-  if has_text(record, field) then return encoding.unify_lines(record[field]) end
-  local keys = type(record) == "table" and not json.is_array(record) and arguments.sorted_keys(record) or {}
-  local hint = #keys > 0 and ("; set the field to one of %s"):format(table.concat(keys, ", ")) or ""
-  raise("%s: the record has no string in the field %q%s", place:format(...), field, hint)
+-- Text that was cut by UTF-16 units, as JavaScript and Java cut it, ends in half a character, which jansson refuses.
+local function parse(source)
+  local value, why, line = json.parse(source)
+  if not (why and why:find("^invalid Unicode")) then return value, why, line end
+  -- A byte that JSON forbids stands for "\u" in the escapes that must stay: backslashes and whole pairs.
+  source = source:gsub("\\\\", "\001005c"):gsub("\\u([dD][89abAB]%x%x)\\u([dD][c-fC-F]%x%x)", "\1%1\1%2")
+  return json.parse((source:gsub("\\u[dD][89a-fA-F]%x%x", "\\ufffd"):gsub("\1", "\\u")))
 end
 
-local function add_lines(documents, content, path, field)
-  local number = 0
-  for line in content:gmatch("([^\n]*)\n?") do
-    number = number + 1
-    if line:find("%S") then
-      local record, why = json.parse(line)
-      if why then raise("%s:%d: invalid JSON (JSON Lines has one record a line): %s", path, number, why) end
-      documents[#documents + 1] = text_of(record, field, "%s:%d", path, number)
+local function each_line(content, path)
+  local lines, number = content:gmatch("([^\n]*)\n?"), 0
+  return function()
+    for line in lines do
+      number = number + 1
+      if line:find("%S") then
+        local record, why = parse(line)
+        if why then raise("%s:%d: invalid JSON (JSON Lines has one record a line): %s", path, number, why) end
+        return number, record
+      end
     end
   end
+end
+
+local function add_records(documents, path, field, ...)
+  local before, lacking, first_place, first = #documents, 0, nil, nil
+  for place, record in ... do
+    if has_text(record, field) then
+      documents[#documents + 1] = encoding.unify_lines(record[field])
+    else
+      lacking, first_place, first = lacking + 1, first_place or place, first or record
+    end
+  end
+  if lacking == 0 then return end
+  if #documents > before then
+    return core.warn("%s: left out %d records with no string in the field %q, such as number %d", path, lacking, field,
+      first_place)
+  end
+  local keys = type(first) == "table" and not json.is_array(first) and arguments.sorted_keys(first) or {}
+  local hint = #keys > 0 and ("; set the field to one of %s"):format(table.concat(keys, ", ")) or ""
+  raise("%s: no record has a string in the field %q%s", path, field, hint)
 end
 
 -- JSON is known by its content too, since such files are called .json, .txt or nothing at all. Other JSON in a folder,
@@ -37,15 +60,14 @@ local function add_file(documents, content, path, field, named)
   local extension = path:lower():gsub("%.gz$", ""):match("%.(%w+)$")
   local must = extension == "jsonl" or extension == "ndjson" or extension == "json" and named
   if must or content:find("^%s*[%[{]") then
-    local whole = json.parse(content)
+    local whole, why, line = parse(content)
     local records = json.is_array(whole) and whole or { whole }
-    if whole ~= nil and (must or has_text(records[1], field)) then
-      for i, record in ipairs(records) do
-        documents[#documents + 1] = text_of(record, field, "%s: record %d", path, i)
-      end
-      return
-    elseif must or has_text(json.parse(content:match("%S[^\n]*")), field) then
-      return add_lines(documents, content, path, field)
+    if not why and (must or has_text(records[1], field)) then
+      return add_records(documents, path, field, ipairs(records))
+    elseif must and content:find("^%s*%[") then
+      raise("%s:%d: invalid JSON: %s", path, line, why)
+    elseif must or has_text(parse(content:match("%S[^\n]*")), field) then
+      return add_records(documents, path, field, each_line(content, path))
     end
   end
   documents[#documents + 1] = content
