@@ -1,6 +1,8 @@
 /* Moving elements between the host and devices. */
 #include "ops/ops.h"
 
+#include <math.h>
+
 /* Memory for a new tensor even inside a graph, where it is a constant. */
 static tp_tensor *uploaded(const void *bytes, const tp_layout *layout) {
     tp_tensor *x = tp_device_ready(layout->device) ? NULL : tp_result(layout);
@@ -51,8 +53,10 @@ static tp_status download(const char *op, tp_tensor *x, void *bytes) {
 
 tp_status tp_to_bytes(tp_tensor *x, void *bytes) { return download("read", x, bytes); }
 
+/* Every NaN becomes the plain one: LuaJIT would take some payloads for pointers. */
 static double number_at(const void *bytes, int64_t index, tp_dtype dtype) {
-    return tp_element_convert(tp_element_load(bytes, index, dtype), tp_dtype_compute(dtype), TP_FLOAT64).real;
+    double number = tp_element_convert(tp_element_load(bytes, index, dtype), tp_dtype_compute(dtype), TP_FLOAT64).real;
+    return isnan(number) ? NAN : number;
 }
 
 /* No element is wider than a double, so they are widened in place, last first. */

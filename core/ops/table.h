@@ -26,7 +26,7 @@ OP(add_quotient, 4, REAL, SAME, 0,      a + tp_div((d) * (b), c), "g; g * d / c;
 OP(reciprocal,   1, REAL, SAME, 0,      tp_div((T)1, a),         "-g * y * y",              "1 / a")
 OP(abs,          1, ANY,  SAME, 0,      tp_abs(a),               "g * sign(a)",             "the absolute value")
 OP(sign,         1, ANY,  SAME, STEPS,  (a > 0) - (a < 0),       "0 * g",                   "-1, 0 or 1; 0 for NaN")
-OP(lerp,         3, REAL, SAME, 0,      c < (T)0.5 ? a + c * (b - a) : b - (b - a) * (1 - c),
+OP(lerp,         3, REAL, SAME, 0,      tp_abs(c) < (T)0.5 ? a + c * (b - a) : b - (b - a) * (1 - c),
                                                                  "g * (1 - c); g * c; g * (b - a)", "a + c * (b - a)")
 OP(copysign,     2, REAL, SAME, STEPS,  TP_IS_SINGLE ? (T)copysignf((float)a, (float)b) : (T)copysign(a, b),
                                                                  "g * sign(a) * sign(y)",   "the size of a with the sign of b")
@@ -59,7 +59,8 @@ OP(asin,         1, REAL, SAME, COSTLY, TP_MATH(asin, a),        "g * rsqrt(1 - 
 OP(acos,         1, REAL, SAME, COSTLY, TP_MATH(acos, a),        "-g * rsqrt(1 - a * a)",   "the inverse cosine")
 OP(atan,         1, REAL, SAME, COSTLY, TP_MATH(atan, a),        "g / (1 + a * a)",         "the inverse tangent")
 OP(atan2,        2, REAL, SAME, COSTLY, TP_IS_SINGLE ? (T)atan2f((float)a, (float)b) : (T)atan2(a, b),
-                                        "g * b / (a * a + b * b); -g * a / (a * a + b * b)", "the angle of the point (b, a)")
+                 "where(eq(a * a + b * b, 0), 0, g * b / (a * a + b * b)); "
+                 "where(eq(a * a + b * b, 0), 0, -g * a / (a * a + b * b))", "the angle of the point (b, a)")
 OP(sinh,         1, REAL, SAME, COSTLY, TP_MATH(sinh, a),        "g * cosh(a)",             "the hyperbolic sine")
 OP(cosh,         1, REAL, SAME, COSTLY, TP_MATH(cosh, a),        "g * sinh(a)",             "the hyperbolic cosine")
 OP(tanh,         1, REAL, SAME, COSTLY, tp_tanh(a),              "g * (1 - y * y)",         "the hyperbolic tangent")

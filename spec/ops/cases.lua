@@ -3,7 +3,7 @@
 --   empty     the error that it gives for an empty x
 --   eager     its size depends on the values, so it cannot be compiled
 --   rounds    it casts to a narrower float, so it has no finite difference
---   ordinary  it is not defined for NaN and infinities in PyTorch
+--   ordinary  PyTorch's call is not defined for NaN and infinities
 local inputs = require "spec.ops.inputs"
 local tp = require "taper"
 

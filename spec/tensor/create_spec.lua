@@ -32,6 +32,13 @@ describe("making and reading tensors", function()
       assert.equal(0x3F800000, tp.ones({}):view("int32"):item())
     end)
 
+    it("reads a NaN with any payload as a number", function()
+      for _, dtype in ipairs({ "float64", "float32", "bfloat16" }) do
+        local nan = tp.frombytes(("\255"):rep(8), dtype)[1]
+        assert.same({ "nan", "nan" }, { tostring(nan:item()), tostring(nan:item_async():get()) })
+      end
+    end)
+
     it("rounds a double to a narrow float once", function()
       local just_above_a_tie = 1 + 2 ^ -8 + 2 ^ -40
       assert.equal(1 + 2 ^ -7, tp.tensor(just_above_a_tie, { dtype = "bfloat16" }):item())

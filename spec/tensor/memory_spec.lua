@@ -69,8 +69,10 @@ describe("memory", function()
       end)
 
       it("raises at each limit too low for a " .. name .. " step, leaks nothing, and goes on", function()
-        local before, room = live(), 0
+        local room = 0
+        tp.scope(wrap((training_step())))
         repeat
+          local before = live()
           local ok = tp.scope(function()
             local step = wrap((training_step()))
             tp.set_memory_limit(device, tp.memory(device).live + room)

@@ -87,5 +87,11 @@ describe("taper.testing", function()
       local x = tp.randn({ 4, 4 })
       assert.compiled_equals_eager(function(a, b) return a:add_(tp.rand_like(a)) * b end, { x, x:t() })
     end)
+
+    it("counts kernels", function()
+      local function chain(x) return (x:exp() + 1):log() end
+      assert.fuses_into(1, chain, { tp.ones({ 4 }) })
+      fails("became 1 kernels", testing.fuses_into, 2, chain, { tp.ones({ 4 }) })
+    end)
   end)
 end)

@@ -38,7 +38,10 @@ local function apply_views(x, key)
   handle.peek("index", x)
   local entries = type(key) == "table" and key or { key }
   local spare = x:dim()
-  for _, entry in ipairs(entries) do
+  for at, entry in pairs(entries) do
+    if type(at) ~= "number" or at > 1 and type(entries[at - 1]) == "nil" then
+      raise("index: a key is a list with no gaps; write {} for a whole dimension")
+    end
     spare = spare - (entry == "..." and 0 or is_mask(entry) and entry:dim() or 1)
   end
   if spare < 0 then raise("index: the key takes %d dimensions, but the shape is %s", x:dim() - spare, dims.text(x)) end

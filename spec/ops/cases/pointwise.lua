@@ -33,7 +33,9 @@ return {
   { "n:pow(s)", "n ^ s" },
   { "x:remainder(p)", "x % p" },
   { "n % -7", "n % -7" },
-  { "x:floor_divide(p)", "floor(x / p)", torch = "x.detach().floor_divide(p.detach()) + 0 * (x + p)" },
+  { "x:floor_divide(p)", "floor(x / p)", torch = "x.detach().floor_divide(p.detach()) + 0 * (x + p)",
+    ordinary = true },
+  { "x:detach():floor_divide(y:detach())", "floor(x / y)" },
   { "n:floor_divide(3)", "floor(n / 3)" },
 
   { "x:floor()", "floor(x)" },

@@ -1,0 +1,46 @@
+"""Runs the table of ops in PyTorch: ops_oracle.py CASES.json INPUTS.safetensors RESULTS.safetensors."""
+
+import json
+import math
+import sys
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+
+class Key:
+    """key[:, 1] is the key itself."""
+
+    def __getitem__(self, key):
+        return key
+
+
+def assigned(x, key, value):
+    x = x.clone()
+    x[key] = value
+    return x
+
+
+def run(case, tensors):
+    """The result, and then each floating input's gradient, as harness.with_gradients gives them."""
+    inputs = {name: tensors[f"{case['id']} {name}"].clone() for name in case["uses"]}
+    leaves = [x.requires_grad_() for x in inputs.values() if x.is_floating_point()]
+    names = {"torch": torch, "F": F, "math": math, "set": assigned, "key": Key(), **dict(zip("IJK", case["sizes"]))}
+    y = eval(case["torch"], names, inputs)
+    if not y.requires_grad:
+        return [y]
+    weights = (torch.arange(y.numel()) % 5 - 1.5).to(y.dtype).view(y.shape)
+    return [y, *torch.autograd.grad(y, leaves, weights, materialize_grads=True)]
+
+
+def main(cases_path, inputs_path, results_path):
+    tensors, results = load_file(inputs_path), {}
+    with open(cases_path) as file:
+        for case in json.load(file):
+            for i, y in enumerate(run(case, tensors), 1):
+                results[f"{case['id']} {i}"] = y.detach().clone(memory_format=torch.contiguous_format)
+    save_file(results, results_path)
+
+
+main(*sys.argv[1:])
