@@ -3,6 +3,7 @@
 #include "cuda/generate.h"
 #include "cuda/routines.h"
 #include "cuda/toolkit.h"
+#include "gemm/product.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -26,12 +27,13 @@ const tp_backend tp_cuda_backend = {
     .launch = tp_cuda_launch_module,
     .lists = true,
     .specializes = true,
-    .matmul = &tp_cuda_matmul,
+    .matmul = &tp_gemm_tuned_matmul,
     .argsort = &tp_cuda_argsort,
     .cumsum = &tp_cuda_cumsum,
 };
 
 /* NOLINTBEGIN(misc-unused-parameters, readability-non-const-parameter) */
+tp_status tp_cuda_ready(tp_device device) { return absent(); }
 tp_status tp_cuda_describe(tp_device device, tp_cuda_properties *properties) { return absent(); }
 tp_status tp_cuda_driver_version(int version[3]) { return absent(); }
 tp_status tp_cuda_driver_symbol(const char *name, void *target) { return absent(); }

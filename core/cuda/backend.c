@@ -2,6 +2,7 @@
 #include "cuda/driver.h"
 #include "cuda/generate.h"
 #include "cuda/routines.h"
+#include "gemm/product.h"
 
 /* Relaxed, since libraries load their kernels on first use, and other threads may be using CUDA. */
 static tp_status capture_begin(tp_device device) {
@@ -64,7 +65,7 @@ const tp_backend tp_cuda_backend = {
     .capture_end = capture_end,
     .replay = replay,
     .graph_free = graph_free,
-    .matmul = &tp_cuda_matmul,
+    .matmul = &tp_gemm_tuned_matmul,
     .argsort = &tp_cuda_argsort,
     .cumsum = &tp_cuda_cumsum,
     .matmul_dtypes = 1U << TP_FLOAT16 | 1U << TP_BFLOAT16 | 1U << TP_FLOAT32 | 1U << TP_FLOAT64,

@@ -5,6 +5,9 @@
 #include "cuda/target.h"
 #include "jit/backend.h"
 
+/* Checks that `device` is a GPU, and opens it. For public functions. */
+tp_status tp_cuda_ready(tp_device device);
+
 /* ---- Compiling (nvrtc.c) ---- */
 
 typedef struct {

@@ -62,9 +62,6 @@ void tp_cuda_leave(const tp_cuda_visit *visit);
 #define TP_ON_DEVICE(device)                                                                                           \
     __attribute__((cleanup(tp_cuda_leave), unused)) const tp_cuda_visit visit_ = tp_cuda_enter(device)
 
-/* Checks that `device` is a GPU, and opens it. For public functions. */
-tp_status tp_cuda_ready(tp_device device);
-
 /* ---- Entries of the backend's table ---- */
 
 int tp_cuda_count(void);

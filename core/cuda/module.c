@@ -79,3 +79,11 @@ const tp_module *tp_cuda_builtin(tp_device device, const char *source, const cha
     free(module);
     return NULL;
 }
+
+tp_status tp_cuda_launch_empty(tp_device device, int64_t count) {
+    TP_TRY(tp_cuda_ready(device));
+    const tp_module *empty = tp_cuda_builtin(device, "extern \"C\" __global__ void empty(long long) {}", "empty", 32);
+    if (!empty) return tp_failure();
+    for (int64_t i = 0; i < count; i++) TP_TRY(tp_cuda_launch_module(device, empty, 1, &i, 1));
+    return TP_OK;
+}

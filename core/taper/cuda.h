@@ -15,6 +15,9 @@ tp_status tp_cuda_describe(tp_device device, tp_cuda_properties *properties);
  * the error says how to get it. */
 tp_status tp_cuda_version(const char *library, int version[3]);
 
+/* Launches a kernel that does nothing, `count` times: the least that an op can cost. */
+tp_status tp_cuda_launch_empty(tp_device device, int64_t count);
+
 /* ---- Streams. A stream is a CUstream. Ours last as long as the process, and one from outside must too. ---- */
 
 tp_status tp_cuda_current_stream(tp_device device, void **stream);
