@@ -25,22 +25,30 @@ end
 
 describe("transformers", function()
   testing.each_device(function(device)
-    it("saves seeded models that we load, and loads those that we save", function()
-      local theirs, ours, loaded, paths = new_folder(), new_folder(), {}, {}
-      python("make", device, theirs)
+    it("saves seeded models that we load", function()
+      local folder = new_folder()
+      python("make", device, folder)
       for _, name in ipairs({ "gpt2", "gpt2-untied", "llama", "llama3" }) do
-        loaded[name] = tp.models.load(theirs .. "/" .. name)
-        assert_matches(loaded[name], theirs, name)
+        assert_matches(tp.models.load(folder .. "/" .. name), folder, name)
       end
+    end)
+
+    it("loads the seeded models that we save", function()
+      local folder, sizes, paths = new_folder(), { vocab = 1001, layers = 1, std = 0.1 }, {}
       tp.seed(1)
-      loaded["gpt2-unbiased"] = tp.models.GPT("tiny", { layers = 1, bias = false, activation = "squared_relu", std = 0.1 })
-      for name, model in pairs(loaded) do
-        paths[#paths + 1] = ours .. "/" .. name
-        tp.models.save(paths[#paths], model, { max_shard_size = name:find("llama") and 4e5 or nil })
+      local rope = { rope_type = "linear", factor = 4 }
+      local models = {
+        gpt2 = tp.models.GPT("tiny", sizes),
+        ["gpt2-unbiased"] = tp.models.GPT("tiny", { bias = false, activation = "squared_relu", tied = false, layers = 1, std = 0.1 }),
+        llama = tp.models.Llama("tiny", { rope_base = 500, rope_scaling = rope, head_size = 16, layers = 1, std = 0.1 }),
+      }
+      for name, model in pairs(models) do
+        paths[#paths + 1] = folder .. "/" .. name
+        tp.models.save(paths[#paths], model, { max_shard_size = name == "llama" and 4e5 or nil })
       end
-      python("run", device, ours, unpack(paths))
-      for name, model in pairs(loaded) do
-        assert_matches(model, ours, name)
+      python("run", device, folder, unpack(paths))
+      for name, model in pairs(models) do
+        assert_matches(model, folder, name)
       end
     end)
   end)

@@ -31,6 +31,12 @@ function samples.definition(merges)
   return { model = { type = "BPE", vocab = vocab, merges = list }, pre_tokenizer = { type = "ByteLevel" } }
 end
 
+---A post-processor that puts one token before every text.
+function samples.template(token, id)
+  local single = { { SpecialToken = { id = token } }, { Sequence = { id = "A" } } }
+  return { type = "TemplateProcessing", single = single, special_tokens = { [token] = { ids = { id } } } }
+end
+
 function samples.load(given) return tp.tokenizer.load(support.file("tokenizer.json", json.encode(given))) end
 
 return samples

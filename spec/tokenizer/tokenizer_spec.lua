@@ -120,8 +120,7 @@ describe("the tokenizer", function()
       { id = 257, content = "<s>>", special = false },
       { id = 258, content = "é<", normalized = true },
     }
-    local template = { { SpecialToken = { id = "<s>" } }, { Sequence = { id = "A" } } }
-    given.post_processor = { type = "TemplateProcessing", single = template, special_tokens = { ["<s>"] = { ids = { 256 } } } }
+    given.post_processor = samples.template("<s>", 256)
 
     it("cuts out the longest, those that are not normalized first, and frames the text", function()
       local tokenizer = samples.load(given)

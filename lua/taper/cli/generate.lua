@@ -35,7 +35,7 @@ return function(args)
     temperature = given.temperature,
     top_k = given.top_k,
     top_p = given.top_p,
-    vocab = tokenizer and tokenizer.size,
+    vocab = tokenizer and tokenizer.size or 256,
     stop = tokenizer and tokenizer.eos,
     on_token = function(id)
       io.write(tokenizer and tokenizer:decode({ id }) or string.char(id))

@@ -26,17 +26,22 @@ function command.parser(name, description)
   parser:argument("model", "A model's folder, or a name on the Hugging Face hub such as openai-community/gpt2.")
   parser:option("--revision", "A branch, a tag or a commit on the hub.", "main")
   parser:option("--device", "cpu, cuda or cuda:N. By default a GPU if there is one.")
+  parser:option("--tokenizer", "Another model's tokenizer, a tokenizer.json, or 'bytes'. By default the model's own.")
   return parser
 end
 
 ---The model, and its tokenizer; nil for a model whose tokens are bytes.
----@param given {model: string, revision: string, device?: string}
+---@param given {model: string, revision: string, device?: string, tokenizer?: string}
 ---@return taper.models.Decoder, taper.Tokenizer?
 function command.open(given)
   local device = given.device or tp.device_count("cuda") > 0 and "cuda" or "cpu"
   local model = tp.models.load(given.model, { device = device, revision = given.revision })
-  if model.config.vocab <= 256 and not hub.open(given.model, given.revision):find("tokenizer.json") then return model end
-  local tokenizer = tp.tokenizer.load(given.model, { revision = given.revision })
+  if given.tokenizer == "bytes" then return model end
+  if not given.tokenizer and not hub.open(given.model, given.revision):find("tokenizer.json") then
+    if model.config.vocab <= 256 then return model end
+    core.raise("%s has no tokenizer.json; name one with --tokenizer, or say --tokenizer bytes", given.model)
+  end
+  local tokenizer = tp.tokenizer.load(given.tokenizer or given.model, { revision = not given.tokenizer and given.revision or nil })
   if tokenizer.size > model.config.vocab then
     core.raise("%s: the tokenizer has %d ids, but the model only %d", given.model, tokenizer.size, model.config.vocab)
   end
