@@ -1,0 +1,45 @@
+-- The cases, in the order in which they run, with their peers and targets.
+
+---`precision` is Taper's and `peer.precision` PyTorch's. `speedup` is the target against the fastest of `peer.modes`,
+---and `tolerance` how far each of the first losses may be from the peer's, relatively.
+local function training(name, model, preset, precision, peer, speedup)
+  return { name = name, kind = "training", device = "cuda", model = model, preset = preset, precision = precision,
+    peer = peer, speedup = speedup, tolerance = 0.01 }
+end
+
+local function with(case, fields)
+  for key, value in pairs(fields) do
+    case[key] = value
+  end
+  return case
+end
+
+local function peer(precision, ...) return { precision = precision, modes = { ... } } end
+
+local COMPILED, FP8 = peer("bf16", "reduce-overhead", "graph"), peer("fp8", "graph")
+
+local cases = {
+  with(training("gpt2", "gpt", "gpt2", "bf16", COMPILED, 1.1), { memory = true }),
+  training("gpt2_eager", "gpt", "gpt2", "bf16", peer("bf16", "eager"), 1),
+  with(training("gpt2_fp8", "gpt", "gpt2", "fp8-delayed", FP8, 1.3), { beats = "gpt2" }),
+  training("gpt2_fp8_current", "gpt", "gpt2", "fp8-current", FP8),
+  training("gpt2_hif8", "gpt", "gpt2", "hif8", peer("hif8", "graph"), 1.15),
+  training("llama", "llama", "124m", "bf16", COMPILED, 1.05),
+  training("tiny", "gpt", "tiny", "bf16", peer("bf16", "graph"), 1.2),
+}
+
+for name in ([[bias_gelu bias_dropout_add lstm_cell residual_layernorm softmax column_sum transpose_add round_hif8
+  cross_entropy hif8_encode hif8_decode unscale_gpt2]]):gmatch("%S+") do
+  cases[#cases + 1] = { name = name, kind = "kernels", device = "cuda", copy_share = 0.9 }
+end
+
+for _, case in ipairs({
+  { name = "unscale_small", kind = "kernels", device = "cuda", speedup = 20 },
+  { name = "eager_op", kind = "kernels", device = "cuda", over_launch_ms = 0.0015 },
+  with(training("startup", "gpt", "gpt2", "bf16"), { kind = "startup", cold_s = 12, warm_s = 3 }),
+  with(training("tiny_cpu", "gpt", "tiny", "fp32", peer("fp32", "eager"), 1), { device = "cpu", tolerance = 0.001 }),
+}) do
+  cases[#cases + 1] = case
+end
+
+return cases

@@ -1,0 +1,93 @@
+"""A training step: forward, backward, clipping and AdamW on float32 weights.
+
+The modes are eager, reduce-overhead, and graph: compiled, and then the whole step as one CUDA graph.
+"""
+
+import contextlib
+import gc
+import time
+from types import SimpleNamespace
+
+import torch
+from common import median_ms
+from models import Decoder
+from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+ATTEMPTS = 30
+
+
+def make_step(job, model, forward, batch):
+    on_gpu, graphed = job["device"] != "cpu", job["mode"] == "graph"
+    optimizer = torch.optim.AdamW(model.parameters(), **job["adamw"], fused=True, capturable=graphed)
+    loss_scale = 65536.0 if job["precision"] == "hif8" else 1.0
+
+    def step():
+        with contextlib.ExitStack() as modes:
+            if on_gpu:
+                modes.enter_context(torch.autocast("cuda", torch.bfloat16))
+                modes.enter_context(sdpa_kernel(SDPBackend.CUDNN_ATTENTION))
+            loss = forward(*batch)
+        (loss * loss_scale).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), job["clip"] * loss_scale)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def captured(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        step()
+    return graph.replay
+
+
+def first_losses(job, model, forward):
+    """Trains from Taper's weights on its batches. Timed steps then reuse the last batch, which favours the peer."""
+    model.zero_grad()
+    model.load_state_dict(load_file(job["weights"]))
+    batches = load_file(job["batches"])["tokens"].long().to(job["device"])
+    batch = batches[0].clone()
+    step, losses = make_step(job, model, forward, batch.unbind()), []
+    for tokens in batches:
+        batch.copy_(tokens)
+        losses.append(step().item())
+    return step, losses
+
+
+def release_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def run(job):
+    """Yields the first losses, and then the timing."""
+    device, mode = job["device"], job["mode"]
+    if device == "cpu":
+        torch.set_num_threads(job["threads"])
+    else:
+        torch.cuda.set_stream(torch.cuda.Stream())
+    model = Decoder(SimpleNamespace(**job["config"], llama=job["model"] == "llama", precision=job["precision"]))
+    model.to(device)
+    forward = model if mode == "eager" else torch.compile(model, mode="default" if mode == "graph" else mode)
+
+    # The peers compile side by side, and each needs much of the card for a moment.
+    for attempt in range(1, ATTEMPTS + 1):
+        try:
+            step, losses = first_losses(job, model, forward)
+            break
+        except Exception as error:
+            if "out of memory" not in str(error) or attempt == ATTEMPTS:
+                raise
+        release_memory()
+        time.sleep(2)
+    if device == "cpu":
+        yield {"losses": losses}
+        yield {"ms": median_ms(step, device)}
+        return
+    peak = torch.cuda.max_memory_allocated()
+    release_memory()
+    yield {"losses": losses}
+    yield {"ms": median_ms(captured(step) if mode == "graph" else step), "peak_bytes": peak}

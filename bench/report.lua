@@ -1,0 +1,87 @@
+-- Results as rows with ratios and verdicts, and rows as a table.
+local text = require "taper.probe.text"
+
+local report = {}
+
+---The peer's mode with the least of `field`, and that figure.
+local function best(peers, field)
+  local chosen
+  for mode, figures in pairs(peers) do
+    if not chosen or figures[field] < peers[chosen][field] then chosen = mode end
+  end
+  return chosen, chosen and peers[chosen][field]
+end
+
+local function against_peer(name, unit, result, field)
+  local row = { name = name, unit = unit, taper = result.taper[field] }
+  row.mode, row.pytorch = best(result.peers, field)
+  row.speedup = row.pytorch and row.pytorch / row.taper
+  return row
+end
+
+local function time_row(case, result, results)
+  local row = against_peer(case.name, "ms", result, "ms")
+  if case.copy_share then
+    row.copy_share = result.taper.bytes / (row.taper / 1e3) / result.bandwidth
+    row.figure = ("%.0f%% of copy"):format(math.floor(100 * row.copy_share))
+    row.target, row.met = ("%.0f%% of copy"):format(100 * case.copy_share), row.copy_share >= case.copy_share
+  elseif case.over_launch_ms then
+    local excess = row.taper - result.taper.empty_ms
+    row.figure = ("launch %+.2f us"):format(1e3 * excess)
+    row.target, row.met = ("launch %+.2f us"):format(1e3 * case.over_launch_ms), excess <= case.over_launch_ms
+  elseif case.speedup then
+    row.target, row.met = ("%gx"):format(case.speedup), row.speedup and row.speedup >= case.speedup
+  end
+  if case.beats then
+    local rival = (results[case.beats] or {}).taper
+    row.target = ("%s, faster than %s"):format(row.target, case.beats)
+    row.met = row.met and rival and row.taper < rival.ms
+  end
+  return row
+end
+
+local function rows_of(case, result, results)
+  if result.problem then return { name = case.name, problem = result.problem, met = false } end
+  if case.kind == "startup" then
+    local function start(caches, field)
+      local seconds, target = result[field], ("%g s"):format(case[field])
+      return { name = "startup_" .. caches, unit = "ms", taper = 1e3 * seconds, target = target, met = seconds <= case[field] }
+    end
+    return start("cold", "cold_s"), start("warm", "warm_s")
+  end
+  if not case.memory then return time_row(case, result, results) end
+  local memory = against_peer(case.name .. "_memory", "bytes", result, "peak_bytes")
+  memory.speedup, memory.target, memory.met = nil, "1x", memory.pytorch and memory.taper <= memory.pytorch
+  memory.figure = memory.pytorch and ("%.2fx"):format(memory.taper / memory.pytorch)
+  return time_row(case, result, results), memory
+end
+
+---A row has `name`, `unit`, `taper`, `pytorch` and its `mode`, `speedup`, `target`, and `met` if that can be told; or
+---the `problem` that kept the case from being timed.
+function report.rows(cases, results)
+  local rows = {}
+  for _, case in ipairs(cases) do
+    for _, row in ipairs({ rows_of(case, results[case.name], results) }) do
+      rows[#rows + 1] = row
+    end
+  end
+  return rows
+end
+
+local function amount(value, unit)
+  return not value and "" or unit == "bytes" and text.bytes(value) or text.time(value / 1e3)
+end
+
+---The table, and after it each problem.
+function report.text(rows)
+  local cells, problems = { { "case", "Taper", "PyTorch", "its mode", "speed-up", "also", "target", "" } }, {}
+  for i, row in ipairs(rows) do
+    local verdict = row.problem and "FAILED" or row.met and "met" or row.met == false and "missed" or ""
+    cells[i + 1] = { row.name, amount(row.taper, row.unit), amount(row.pytorch, row.unit), row.mode or "",
+      row.speedup and ("%.2fx"):format(row.speedup) or "", row.figure or "", row.target or "", verdict }
+    if row.problem then problems[#problems + 1] = ("\n\n%s: %s"):format(row.name, row.problem) end
+  end
+  return text.grid("lrrlrlll", cells) .. table.concat(problems)
+end
+
+return report

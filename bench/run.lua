@@ -1,0 +1,169 @@
+-- Runs cases. The peers all compile at once; then one process at a time has the machine, and is timed.
+local Process = require "bench.process"
+local core = require "taper.core"
+local fs = require "taper.fs"
+local training = require "bench.training"
+local tp = require "taper"
+
+local HERE = debug.getinfo(1, "S").source:match("^@(.*)/run%.lua$")
+local TAPER = assert(package.searchpath("libtaper", package.cpath)):gsub("lib/libtaper%.so$", "bin/taper")
+
+local Run = {}
+Run.__index = Run
+
+local function output_of(command)
+  local pipe = assert(io.popen(command))
+  local line = pipe:read()
+  pipe:close()
+  return line
+end
+
+function Run:say(format, ...)
+  io.stderr:write(("[%3.0f s] "):format(core.C.tp_clock() - self.started), format:format(...), "\n")
+end
+
+function Run:start(command, job)
+  local process = Process.start(command, ("%s/%d"):format(self.folder, #self.processes + 1), job)
+  self.processes[#self.processes + 1] = process
+  return process
+end
+
+---Its caches start empty, so that nothing tuned or compiled earlier takes part.
+function Run:start_taper(job, caches)
+  caches = self.folder .. "/" .. (caches or "caches")
+  local variables = { "TAPER_CACHE_DIR=" .. caches .. "/taper", "CUDA_CACHE_PATH=" .. caches .. "/cuda" }
+  return self:start({ "env", variables[1], variables[2], TAPER, HERE .. "/worker.lua" }, job)
+end
+
+function Run:start_peer(key, job)
+  self.peers[key] = self.peers[key] or self:start({ self.python, "-B", HERE .. "/peers/worker.py" }, job)
+end
+
+-- ---- Training ----
+
+function Run:training_job(case, precision, mode)
+  local stem = ("%s/%s-%s-%s"):format(self.folder, case.model, case.preset, case.device)
+  local job = { kind = "training", model = case.model, preset = case.preset, device = case.device, mode = mode,
+    precision = precision, threads = self.threads, weights = stem .. ".safetensors",
+    batches = stem .. "-batches.safetensors", adamw = { lr = 3e-4, betas = { 0.9, 0.95 }, weight_decay = 0.1 }, clip = 1 }
+  self.configs[stem] = self.configs[stem] or training.write_inputs(job, self.python)
+  job.config = self.configs[stem]
+  return job
+end
+
+local function key_of(case, ...) return table.concat({ case.model, case.preset, case.device, ... }, " ") end
+
+---What is wrong with Taper's first losses, or nil.
+local function fault_in(losses, wanted, tolerance)
+  local fell = losses[#losses] < losses[1]
+  if not fell then return ("the loss went from %g to %g"):format(losses[1], losses[#losses]) end
+  for step, loss in ipairs(wanted or {}) do
+    local near = math.abs(losses[step] - loss) <= tolerance * loss
+    if not near then return ("the loss of step %d is %.4f, and PyTorch's %.4f"):format(step, losses[step], loss) end
+  end
+end
+
+---Cases share the timing of a job that they have in common.
+function Run:timed(key, process)
+  if not self.timings[key] then self.timings[key] = { process:time() } end
+  return unpack(self.timings[key])
+end
+
+function Run:training(case)
+  local result, wanted = { peers = {} }, nil
+  for _, mode in ipairs(self.python and case.peer.modes or {}) do
+    local key = key_of(case, case.peer.precision, mode)
+    local findings, problem = self.peers[key]:ready()
+    if findings then result.peers[mode], problem = self:timed(key, self.peers[key]) end
+    if problem then return { problem = ("PyTorch, %s: %s"):format(mode, problem) } end
+    wanted, result.peers[mode].losses = findings.losses, findings.losses
+  end
+
+  local key = key_of(case, case.precision)
+  self.workers[key] = self.workers[key] or self:start_taper(self:training_job(case, case.precision))
+  local findings, problem = self.workers[key]:ready()
+  result.losses = findings and findings.losses
+  result.problem = problem or fault_in(result.losses, wanted, case.tolerance)
+  if not result.problem then result.taper, result.problem = self:timed(key, self.workers[key]) end
+  if not self.timings[key] then
+    self.workers[key]:close()
+    self.workers[key] = nil
+  end
+  return result
+end
+
+function Run:startup(case)
+  local result = {}
+  for _, field in ipairs({ "cold_s", "warm_s" }) do
+    local worker = self:start_taper(self:training_job(case, case.precision), "startup")
+    local findings, problem = worker:ready()
+    worker:close()
+    problem = problem or fault_in(findings.losses)
+    if problem then return { problem = problem } end
+    result[field] = findings.first_step_at - worker.started
+  end
+  return result
+end
+
+-- ---- Kernels ----
+
+function Run:kernels(case)
+  local peer, problem = { ms = {} }, nil
+  if self.python then peer, problem = self:timed("PyTorch's kernels", self.peers.kernels) end
+  if not peer then return { problem = "PyTorch: " .. problem } end
+  self.workers.kernels = self.workers.kernels or self:start_taper(self.kernels_job)
+  local findings = self.workers.kernels:ready()
+  local results, failure = self:timed("kernels", self.workers.kernels)
+  if not results then return { problem = failure } end
+  local result = { taper = results[case.name], peers = {}, bandwidth = findings.bandwidth }
+  for mode, ms in pairs(peer.ms[case.name] or {}) do
+    result.peers[mode] = { ms = ms }
+  end
+  result.problem = result.taper.problem
+  return result
+end
+
+-- ---- The whole ----
+
+function Run:start_peers(cases)
+  for _, case in ipairs(cases) do
+    for _, mode in ipairs(case.peer and case.peer.modes or {}) do
+      self:start_peer(key_of(case, case.peer.precision, mode), self:training_job(case, case.peer.precision, mode))
+    end
+  end
+  if #self.kernels_job.names > 0 then self:start_peer("kernels", self.kernels_job) end
+  tp.empty_cache()
+  self:say("waiting for %d PyTorch processes to compile", #self.processes)
+  for _, process in ipairs(self.processes) do
+    self.pytorch = (process:ready() or {}).version or self.pytorch
+  end
+end
+
+function Run:all(cases)
+  for _, case in ipairs(cases) do
+    if case.kind == "kernels" then table.insert(self.kernels_job.names, case.name) end
+  end
+  if self.python then self:start_peers(cases) end
+  local results = {}
+  for _, case in ipairs(cases) do
+    self:say("%s", case.name)
+    results[case.name] = self[case.kind](self, case)
+  end
+  return results, { pytorch = self.pytorch, threads = self.threads }
+end
+
+---Gives the result of each case by its name, and what was learnt of the setting. With no `python` there are no peers.
+return function(cases, python)
+  local run = setmetatable({ python = python, processes = {}, peers = {}, workers = {}, timings = {}, configs = {} }, Run)
+  run.folder, run.started = output_of("mktemp -d"), core.C.tp_clock()
+  run.threads = tonumber(os.getenv("TAPER_THREADS") or "") or tonumber(output_of("env -u OMP_NUM_THREADS nproc"))
+  run.kernels_job = { kind = "kernels", names = {} }
+  local device = tp.get_default_device()
+  return core.finally(function()
+    for _, process in ipairs(run.processes) do
+      process:close()
+    end
+    fs.remove(run.folder)
+    tp.set_default_device(device)
+  end, run.all, run, cases)
+end

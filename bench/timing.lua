@@ -1,0 +1,45 @@
+-- Timing as peers/common.py does it.
+local core = require "taper.core"
+local tp = require "taper"
+
+local timing = {}
+
+local WARMUP, REPEATS = 10, 40
+
+local function median(values)
+  table.sort(values)
+  return (values[math.floor((#values + 1) / 2)] + values[math.ceil((#values + 1) / 2)]) / 2
+end
+
+local function discard(fn) fn() end
+
+---The median time from the end of one call's work to the end of the next, with no pause between them. So the host's
+---time counts whenever the device has to wait for it.
+function timing.median_ms(fn, device)
+  local on_gpu, stamps, times = device ~= "cpu", {}, {}
+  for i = 0, REPEATS do
+    stamps[i] = on_gpu and tp.cuda.Event()
+  end
+  for i = 1 - WARMUP, REPEATS do
+    tp.scope(discard, fn)
+    if i >= 0 then stamps[i] = on_gpu and stamps[i]:record() or core.C.tp_clock() end
+  end
+  for i = 1, REPEATS do
+    times[i] = on_gpu and stamps[i - 1]:elapsed_time(stamps[i]) or 1e3 * (stamps[i] - stamps[i - 1])
+  end
+  return median(times)
+end
+
+---The wall time of one of the `count` calls that `loop(count)` makes: the median of five loops, after one more.
+function timing.per_call_ms(loop, count)
+  local times = {}
+  for i = 0, 5 do
+    local start = core.C.tp_clock()
+    loop(count)
+    tp.synchronize()
+    times[i] = 1e3 * (core.C.tp_clock() - start) / count
+  end
+  return median(times)
+end
+
+return timing

@@ -1,0 +1,59 @@
+-- A training step, as `taper train` runs it: a batch from the host, forward, backward, clipping and AdamW.
+local Step = require "taper.train.step"
+local core = require "taper.core"
+local timing = require "bench.timing"
+local tp = require "taper"
+
+local training = {}
+
+local CHECKED_STEPS = 20
+
+local function new_model(job)
+  tp.set_default_device(job.device)
+  tp.seed(0)
+  local Model = require("taper.models." .. job.model)
+  return Model(job.preset, job.overrides), Model.batch_sizes[job.preset]
+end
+
+---Writes the batches, and for a peer the weights, to the job's paths. Gives the model's settings. The tokens follow
+---Zipf's law, so the loss falls, and rows of the embedding collide as they do on text.
+function training.write_inputs(job, with_weights)
+  local model, batch = new_model(job)
+  local config = model.config
+  if with_weights then tp.save(job.weights, model:state_dict()) end
+  local uniform = tp.rand({ CHECKED_STEPS, 2, batch, config.context })
+  tp.save(job.batches, { tokens = (tp.pow(config.vocab, uniform) - 1):floor():clamp(0, config.vocab - 1):int() })
+  return config
+end
+
+local function loader(path, device)
+  local batches, taken = tp.load(path, { device = "cpu" }).tokens, 0
+  return {
+    next = function()
+      taken = taken % #batches + 1
+      return batches[{ taken, 1 }]:to(device), batches[{ taken, 2 }]:to(device)
+    end,
+  }
+end
+
+---Gives the first losses and the time of the first, and the function that measures.
+function training.prepare(job)
+  local model = new_model(job)
+  local optimizer = tp.optim.AdamW(model:parameters(), job.adamw)
+  local settings = { model = model, optimizer = optimizer, clip = job.clip, accumulate = 1 }
+  settings.data = loader(job.batches, job.device)
+  local step = Step.new(settings, tp.precision.setup(job.precision))
+  local findings = { losses = {} }
+  for i = 1, CHECKED_STEPS do
+    local loss = tp.scope(function() return step:run():item() end)
+    assert(loss < math.huge, ("the loss of step %d is %g"):format(i, loss))
+    findings.losses[i] = loss
+    findings.first_step_at = findings.first_step_at or core.C.tp_clock()
+  end
+  return findings, function()
+    local ms = timing.median_ms(function() step:run() end, job.device)
+    return { ms = ms, peak_bytes = tp.memory(job.device).peak }
+  end
+end
+
+return training
