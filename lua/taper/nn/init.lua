@@ -11,7 +11,18 @@ local nn = {
   is_module = members.is_module,
 }
 
-local FILES = { "activation", "attention", "container", "gradients", "linear", "loss", "norm", "rotary", "transformer" }
+local FILES = {
+  "activation",
+  "attention",
+  "container",
+  "gradients",
+  "linear",
+  "loss",
+  "norm",
+  "rotary",
+  "transformer",
+  "vision",
+}
 
 for _, file in ipairs(FILES) do
   for name, value in pairs(require("taper.nn." .. file)) do

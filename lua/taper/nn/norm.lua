@@ -1,5 +1,5 @@
--- Layer and RMS normalisation over the last dimension. Both compute in float32 whatever the input's dtype, and keep
--- only the input and two numbers a row for backward.
+-- Layer, RMS and batch normalisation. All compute in float32 whatever the input's dtype, and keep only the input and its
+-- statistics for backward.
 local Module = require "taper.nn.module"
 local arguments = require "taper.arguments"
 local autocast = require "taper.amp.autocast"
@@ -8,43 +8,56 @@ local composite = require "taper.tensor.composite"
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
 local init = require "taper.nn.initializers"
+local members = require "taper.nn.members"
+local modes = require "taper.modes"
 local tp = require "taper"
 
 local widen = composite.widen
 
 local nn = {}
 
-local function row_mean(x) return x:sum(-1, { keepdim = true }) * (1 / x:size(-1)) end
+---@class taper.nn.Normalizing
+---@field dim integer the statistics are taken along it; weights always go along the last
+---@field eps number
+---@field centers boolean
+---@field observe? fun(mean: taper.Tensor, variance: taper.Tensor)
+
+local function mean_along(x, dim) return x:sum(dim, { keepdim = true }) * (1 / x:size(dim)) end
 
 local function column_sum(x) return x:reshape({ -1, x:size(-1) }):sum(1) end
 
 local function centered(x, mean) return mean and widen(x) - mean or widen(x) end
 
-local function forward(x, weight, bias, eps, centers)
-  local mean = centers and row_mean(widen(x)) or nil
+local function finish(x, normal, weight, bias)
+  if weight then normal = normal * weight end
+  if bias then normal = normal + bias end
+  return normal:to(autocast.activation_dtype(x))
+end
+
+local function forward(x, weight, bias, how)
+  local mean = how.centers and mean_along(widen(x), how.dim) or nil
   local deviations = centered(x, mean)
-  local scale = (row_mean(deviations:square()) + eps):rsqrt()
-  local y = deviations * scale
-  if weight then y = y * weight end
-  if bias then y = y + bias end
-  return y:to(autocast.activation_dtype(x)), mean, scale
+  local variance = mean_along(deviations:square(), how.dim)
+  if how.observe then how.observe(mean, variance) end
+  local scale = (variance + how.eps):rsqrt()
+  return finish(x, deviations * scale, weight, bias), mean, scale
 end
 
 local function backward(saved, grad)
-  local needs, g = saved.needs_grad, widen(grad)
+  local needs, dim, g = saved.needs_grad, saved.dim, widen(grad)
   local normal = centered(saved.x, saved.mean) * saved.scale
   local weighted = saved.weight and g * saved.weight or g
-  local along = centered(weighted, saved.mean and row_mean(weighted)) - normal * row_mean(weighted * normal)
+  local along = centered(weighted, saved.mean and mean_along(weighted, dim)) - normal * mean_along(weighted * normal, dim)
   return needs[1] and (along * saved.scale):to(saved.x:dtype()) or nil,
     needs[2] and column_sum(g * normal) or nil,
     needs[3] and column_sum(g) or nil
 end
 
 local normalize = tp.custom_op({
-  forward = function(saved, x, weight, ...)
+  forward = function(saved, x, weight, bias, how)
     local y
-    y, saved.mean, saved.scale = tp.fuse(forward, x, weight, ...)
-    saved.x, saved.weight = x, weight
+    y, saved.mean, saved.scale = tp.fuse(forward, x, weight, bias, how)
+    saved.x, saved.weight, saved.dim = x, weight, how.dim
     return y
   end,
   backward = function(saved, grad) return tp.fuse(backward, saved, grad) end,
@@ -71,7 +84,8 @@ end
 ---@return taper.Tensor
 function nn.layer_norm(x, weight, bias, options)
   check_operands("layer_norm", x, weight, bias)
-  return normalize(x, weight, bias, arguments.options("layer_norm", options, { eps = 1e-5 }).eps, true)
+  local eps = arguments.options("layer_norm", options, { eps = 1e-5 }).eps
+  return normalize(x, weight, bias, { dim = -1, eps = eps, centers = true })
 end
 
 ---Each row of `x` over its root mean square, times `weight`; in the activation dtype.
@@ -81,7 +95,8 @@ end
 ---@return taper.Tensor
 function nn.rms_norm(x, weight, options)
   check_operands("rms_norm", x, weight, nil)
-  return normalize(x, weight, nil, arguments.options("rms_norm", options, { eps = 1e-5 }).eps, false)
+  local eps = arguments.options("rms_norm", options, { eps = 1e-5 }).eps
+  return normalize(x, weight, nil, { dim = -1, eps = eps, centers = false })
 end
 
 local function norm_class(name, defaults)
@@ -117,5 +132,67 @@ nn.RMSNorm = norm_class("RMSNorm", { eps = 1e-5, elementwise_affine = true })
 ---@param x taper.Tensor (..., width)
 ---@return taper.Tensor
 function nn.RMSNorm:forward(x) return nn.rms_norm(x, self.weight, { eps = self.eps }) end
+
+-- ---- Batch normalisation ----
+
+---Normalises each channel of (batch, channels, ...) over all else: in training by the batch's statistics, of which it
+---keeps running averages, and in evaluation by those.
+---@class taper.nn.BatchNorm: taper.nn.Module
+---@overload fun(channels: integer, options?: table): taper.nn.BatchNorm
+nn.BatchNorm = Module:extend("BatchNorm")
+
+---nn.BatchNorm under PyTorch's name for (batch, channels) and (batch, channels, length).
+nn.BatchNorm1d = nn.BatchNorm:extend("BatchNorm1d")
+---nn.BatchNorm under PyTorch's name for images.
+nn.BatchNorm2d = nn.BatchNorm:extend("BatchNorm2d")
+
+---@param channels integer
+---@param options? {eps?: number, momentum?: number, affine?: boolean}
+function nn.BatchNorm:init(channels, options)
+  local op = self.class_name
+  options = check.layer_options(op, options, { eps = 1e-5, momentum = 0.1, affine = true })
+  local shape = { check.positive(op, "the channels", channels) }
+  self.eps, self.momentum = options.eps, check.fraction(op, "the momentum", options.momentum)
+  self.running_mean = members.Buffer(tp.zeros(shape, check.pass_on(options)))
+  self.running_var = members.Buffer(tp.ones(shape, check.pass_on(options)))
+  self.num_batches_tracked = members.Buffer(tp.zeros({}, { dtype = "int64", device = options.device }))
+  if options.affine then
+    self.weight, self.bias = init.ones_(init.parameter(shape, options)), init.zeros_(init.parameter(shape, options))
+  end
+end
+
+local function by_batch(self, rows)
+  local count = rows:size(1)
+  if count < 2 then core.raise("%s: training needs more than one value a channel, not %d", self.class_name, count) end
+  local function observe(mean, variance)
+    if modes.get("recomputing") then return end
+    self.running_mean:copy_(widen(self.running_mean):lerp(mean[1], self.momentum))
+    self.running_var:copy_(widen(self.running_var):lerp(variance[1] * (count / (count - 1)), self.momentum))
+    self.num_batches_tracked:add_(1)
+  end
+  return normalize(rows, self.weight, self.bias, { dim = 1, eps = self.eps, centers = true, observe = observe })
+end
+
+local function by_running(self, rows)
+  local scale = (widen(self.running_var) + self.eps):rsqrt()
+  return finish(rows, centered(rows, self.running_mean) * scale, self.weight, self.bias)
+end
+
+---@param x taper.Tensor (batch, channels, ...)
+---@return taper.Tensor
+function nn.BatchNorm:forward(x)
+  local channels = self.running_mean:numel()
+  handle.peek(self.class_name, x)
+  if x:dim() < 2 or x:size(2) ~= channels or not x:is_floating_point() then
+    core.raise("%s: expected floating (batch, %d, ...), got %s %s", self.class_name, channels, x:dtype(), check.shape_text(x))
+  end
+  return tp.fuse(function()
+    local moved = x:movedim(2, -1)
+    local rows = (self.training and by_batch or by_running)(self, moved:reshape({ -1, channels }))
+    return rows:view(moved:shape()):movedim(-1, 2)
+  end)
+end
+
+function nn.BatchNorm:extra_repr() return tostring(self.running_mean:numel()) end
 
 return nn

@@ -1,0 +1,72 @@
+local fs = require "taper.fs"
+local json = require "taper.json"
+local launch = require "spec.mpi.launch"
+local support = require "spec.support"
+local tp = require "taper"
+require "taper.testing"
+
+-- usage: LOG BATCH DROPOUT [STOP_AT [FAULT]]; the checkpoint goes beside the log.
+local JOB = [[
+local tp = require "taper"
+local log, batch, dropout, stop_at, fault = ...
+local out = log .. ".out"
+tp.seed(1)
+local model = require("taper.models.gpt")("tiny", { layers = 1, width = 16, context = 8, dropout = tonumber(dropout) })
+local function misbehave(record)
+  if record.step ~= 7 or tp.dist.rank() ~= 1 then return end
+  if fault == "kill" then require("ffi").C.raise(9) end
+  if fault == "raise" then error("rank one gave up") end
+end
+tp.train.fit({
+  model = model,
+  data = tp.data.windows(tp.data.open("docs/layers.md"), { batch = tonumber(batch), length = 8 }),
+  optimizer = tp.optim.AdamW(model:parameters(), { lr = 1e-2 }),
+  steps = 20,
+  clip = 1,
+  log = log,
+  out = out,
+  save_every = 5,
+  resume = require("taper.fs").stat(out) and out,
+  stop_at = tonumber(stop_at or ""),
+  on_record = misbehave,
+})
+]]
+
+local function losses(log)
+  local list = {}
+  for line in fs.read(log):gmatch("[^\n]+") do
+    list[#list + 1] = json.decode(line).loss
+  end
+  assert.equal(20, #list)
+  return tp.tensor(list)
+end
+
+describe("tp.train.fit on two ranks", function()
+  local job, folder
+  before_each(function()
+    job, folder = support.file("job.lua", JOB), support.folder()
+  end)
+
+  it("gives the losses of one process with the doubled batch, and rank 0 alone reports", function()
+    local alone, status = support.taper(job, folder .. "/one", 8, 0)
+    assert.equal(0, status, alone)
+    local output = launch.succeed(2, JOB, folder .. "/two", 4, 0)
+    assert.close(losses(folder .. "/two"), losses(folder .. "/one"), { atol = 1e-4 })
+    local function reports(text) return select(2, text:gsub("20/20", "")) end
+    assert.same({ 1, 1 }, { reports(alone), reports(output) })
+  end)
+
+  it("ends promptly when a rank raises or is killed, and resumes as if unbroken", function()
+    launch.succeed(2, JOB, folder .. "/whole", 4, 0.1)
+    for fault, message in pairs({ raise = "rank one gave up", kill = "signal 9" }) do
+      local log = folder .. "/" .. fault
+      launch.succeed(2, JOB, log, 4, 0.1, 3)
+      local start = os.time()
+      local output, status = launch.taper(2, job, log, 4, 0.1, 20, fault)
+      assert.is_true(status ~= 0 and os.time() - start < 30, output)
+      assert.matches(message, output)
+      launch.succeed(2, JOB, log, 4, 0.1)
+      assert.identical(losses(log), losses(folder .. "/whole"))
+    end
+  end)
+end)
