@@ -35,7 +35,7 @@ tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool kee
     return epilogue;
 }
 
-void tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words) {
+int tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words) {
     if (product->a_scale) words[TP_GEMM_SCALE_WORD] = (intptr_t)product->a_scale->data;
     if (product->b_scale) words[TP_GEMM_SCALE_WORD + 1] = (intptr_t)product->b_scale->data;
     if (product->bias) {
@@ -46,6 +46,7 @@ void tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long 
         words[0] = (intptr_t)product->out->data;
         words[1] = product->out->strides[1];
     }
+    return (product->bias != NULL) + keeps;
 }
 
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue) {

@@ -4,7 +4,8 @@
 #define TP_GEMM_H
 
 #include "cuda/hopper.h"
-#include "cuda/routines.h"
+#include "gemm/product.h"
+#include "jit/plan.h"
 
 #include "dtypes.h"
 #include "gemm/work.h"
@@ -20,8 +21,9 @@ tp_status tp_gemm_smem_limit(int arch, int64_t *bytes);
 typedef enum { TP_PORT_INPUT, TP_PORT_VECTOR, TP_PORT_OUTPUT, TP_PORT_COLUMNS, TP_PORT_TOTAL } tp_port_kind;
 
 /* Port i is the member port<i> of the generated struct. Its address is word 2 i and its row stride word 2 i + 1. Then
- * come the addresses of the two scales, and words for the epilogue's own text. */
-enum { TP_GEMM_PORTS = 16, TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS, TP_GEMM_FREE_WORD = TP_GEMM_SCALE_WORD + 2 };
+ * come the addresses of the two scales and of the device's flags, and words for the epilogue's own text. */
+enum { TP_GEMM_PORTS = 16 };
+enum { TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS, TP_GEMM_FLAGS_WORD = TP_GEMM_SCALE_WORD + 2, TP_GEMM_FREE_WORD };
 
 typedef struct {
     int count;
@@ -41,11 +43,13 @@ typedef struct {
 
 /* Starts an epilogue with what belongs to the product itself: its scales, its bias, and if it `keeps`, its output. */
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps);
-/* Sets the words of that much. */
-void tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words);
+/* Sets the words of that much, and returns its count of ports. */
+int tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words);
 /* Adds a port whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full. */
 int tp_gemm_add_port(tp_gemm_epilogue *epilogue, tp_port_kind kind, tp_dtype dtype, int64_t alignment);
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue);
+/* Sets the words of a fuser's kernel (fused.c). */
+void tp_gemm_fused_words(const tp_epilogue *fused, int first_port, tp_long *words);
 
 /* ---- Designs (design.c, source.c) ---- */
 
@@ -68,6 +72,9 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
 /* Fills in the module's source, which the caller frees, and its name and needs. */
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module);
 
+/* The struct of ports.h that rounds to a 16-bit dtype. */
+const char *tp_gemm_rounding(tp_dtype dtype);
+
 static inline int tp_gemm_cluster_size(const tp_gemm_config *config) { return config->cluster[0] * config->cluster[1]; }
 
 /* ---- Work (work.c) ---- */
@@ -88,19 +95,17 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
 
 /* ---- Kernels (launch.c) ---- */
 
-typedef struct tp_gemm_kernel tp_gemm_kernel;
-
 /* Whether the copy engine can read both operands of this one product where they lie, on a device that has one. */
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product);
 /* `config` with the architecture, dtypes and layouts of the product. */
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product);
 tp_gemm_problem tp_gemm_problem_of(tp_device device, const tp_cuda_product *product);
 
-/* Kernels last as long as the process. A new one is compiled, along with all others new, by the next prepare. */
-tp_gemm_kernel *tp_gemm_kernel_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue);
+/* A function that lasts as long as the process, and may not be loaded yet. */
+tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue);
 bool tp_gemm_is_kernel(const void *plan);
-/* The two halves of a routine. The kernel becomes the call's plan, and `arguments` comes with its words set. */
-tp_status tp_gemm_kernel_prepare(tp_call *call, tp_gemm_kernel *kernel, const tp_cuda_product *product);
+/* The two halves of a routine. The function becomes the call's plan, and `arguments` comes with its words set. */
+tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product);
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments);
 
 #endif

@@ -5,16 +5,13 @@
 
 enum { LARGEST_SIZE = 1 << 30, MOST_WARPS = 12 };
 
-struct tp_gemm_kernel {
-    tp_device device;
+typedef struct {
+    tp_function function; /* first, so that each is a pointer to the other */
     tp_gemm_design design;
-    tp_module module;
-    bool compiled;
     int workers; /* the clusters that run at once */
-};
+} Kernel;
 
 static tp_table by_key, by_address;
-static TP_ARRAY(tp_gemm_kernel *) uncompiled;
 /* Stream-K's flags, per device. Each kernel leaves them all lowered, and a device runs one of our kernels at a time. */
 static void *posted[TP_DEVICES_PER_TYPE];
 
@@ -30,7 +27,8 @@ static bool is_readable(const tp_array *x) {
 }
 
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product) {
-    return tp_cuda_target_of(device)->arch == 90 && is_readable(product->a) && is_readable(product->b);
+    bool scaled_in_parts = product->factors || product->a_block_rows || product->b_block_rows;
+    return tp_cuda_target_of(device)->arch == 90 && !scaled_in_parts && is_readable(product->a) && is_readable(product->b);
 }
 
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product) {
@@ -70,37 +68,20 @@ static tp_hash kernel_key(tp_device device, const tp_gemm_design *design, const 
     return key;
 }
 
-tp_gemm_kernel *tp_gemm_kernel_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
+tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     tp_hash key = kernel_key(device, design, epilogue);
-    tp_gemm_kernel *kernel = (tp_gemm_kernel *)tp_table_get(&by_key, key); /* NOLINT(performance-no-int-to-ptr) */
-    if (kernel) return kernel;
-    kernel = TP_RESERVE(uncompiled, 1) ? tp_calloc(1, sizeof *kernel) : NULL;
+    Kernel *kernel = (Kernel *)tp_table_get(&by_key, key); /* NOLINT(performance-no-int-to-ptr) */
+    if (kernel) return &kernel->function;
+    kernel = tp_calloc(1, sizeof *kernel);
     if (!kernel) return NULL;
-    *kernel = (tp_gemm_kernel){.device = device, .design = *design};
-    if (!tp_gemm_generate(design, epilogue, &kernel->module) && !tp_table_put(&by_address, address_key(kernel), 1) &&
-        !tp_table_put(&by_key, key, (uintptr_t)kernel))
-        return uncompiled.at[uncompiled.count++] = kernel;
+    *kernel = (Kernel){.function = {.references = 1, .device = device, .key = key}, .design = *design};
+    if (!tp_gemm_generate(design, epilogue, &kernel->function.module) &&
+        !tp_table_put(&by_address, address_key(kernel), 1) && !tp_table_put(&by_key, key, (uintptr_t)kernel))
+        return &kernel->function;
     tp_table_remove(&by_address, address_key(kernel));
-    free(kernel->module.source);
+    free(kernel->function.module.source);
     free(kernel);
     return NULL;
-}
-
-/* Compiles a kernel together with the others of its device that wait. If that fails, each tries alone in its turn. */
-static tp_status compile(tp_gemm_kernel *kernel) {
-    TP_ARRAY(tp_module *) modules = {0};
-    if (!TP_RESERVE(modules, uncompiled.count + 1)) return TP_OUT_OF_MEMORY;
-    modules.at[modules.count++] = &kernel->module;
-    for (int i = 0; i < uncompiled.count; i++)
-        if (uncompiled.at[i] != kernel && uncompiled.at[i]->device == kernel->device)
-            modules.at[modules.count++] = &uncompiled.at[i]->module;
-    tp_status status = tp_cuda_compile_modules(kernel->device, modules.count, modules.at);
-    kernel->compiled = !status;
-    for (int i = 0; i < uncompiled.count; i++)
-        if (uncompiled.at[i]->device == kernel->device) uncompiled.at[i]->compiled = !status;
-    uncompiled.count = 0;
-    free(modules.at);
-    return status;
 }
 
 static tp_status make_flags(tp_device device) {
@@ -116,33 +97,34 @@ static tp_status make_flags(tp_device device) {
 }
 
 /* At most one block a multiprocessor, which is what the flags are counted for. */
-static tp_status count_workers(tp_gemm_kernel *kernel) {
+static tp_status count_workers(Kernel *kernel) {
     int cluster = tp_gemm_cluster_size(&kernel->design.config);
-    int most = tp_cuda_target_of(kernel->device)->sm_count / cluster, resident = most;
-    if (cluster > 1) TP_TRY(tp_cuda_resident_clusters(&kernel->module, cluster, &resident));
+    int most = tp_cuda_target_of(kernel->function.device)->sm_count / cluster, resident = most;
+    if (cluster > 1) TP_TRY(tp_cuda_resident_clusters(&kernel->function.module, cluster, &resident));
     kernel->workers = (int)tp_min(resident, most);
     return kernel->workers ? TP_OK : tp_fail(TP_FAILED, "gemm: this device has no room for a cluster of %d", cluster);
 }
 
-tp_status tp_gemm_kernel_prepare(tp_call *call, tp_gemm_kernel *kernel, const tp_cuda_product *product) {
-    if (!kernel) return tp_failure();
-    if (!kernel->compiled) TP_TRY(compile(kernel));
-    call->plan = kernel;
+tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product) {
+    if (!function) return tp_failure();
+    TP_TRY(tp_functions_load(1, &function));
+    Kernel *kernel = call->plan = function;
     if (call->device == TP_CUDA_OFFLINE) return TP_OK;
     if (!kernel->workers) TP_TRY(count_workers(kernel));
     tp_gemm_problem problem = tp_gemm_problem_of(call->device, product);
     tp_gemm_work work = tp_gemm_share(&kernel->design.config, &problem, kernel->workers);
     call->workspace_bytes = tp_gemm_workspace_bytes(&kernel->design.config, &work);
+    if (call->epilogue) call->epilogue->blocks = (int64_t)work.workers * tp_gemm_cluster_size(&kernel->design.config);
     return work.split && !posted[call->device - TP_CUDA] ? make_flags(call->device) : TP_OK;
 }
 
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments) {
-    const tp_gemm_kernel *kernel = call->plan;
+    const Kernel *kernel = call->plan;
     tp_gemm_problem problem = tp_gemm_problem_of(call->device, product);
     TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
     arguments->partials = (float *)call->workspace;
     arguments->posted = posted[call->device - TP_CUDA];
     int64_t blocks = (int64_t)arguments->work.workers * tp_gemm_cluster_size(&kernel->design.config);
-    return tp_cuda_launch_module(call->device, &kernel->module, blocks, (const int64_t *)arguments,
+    return tp_cuda_launch_module(call->device, &kernel->function.module, blocks, (const int64_t *)arguments,
                                  sizeof *arguments / sizeof(int64_t));
 }

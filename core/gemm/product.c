@@ -10,12 +10,13 @@ static tp_status prepare_config(tp_call *call, const tp_cuda_product *product, c
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, true);
     tp_gemm_design design;
     tp_status status = tp_gemm_design_make(config, &epilogue, &design);
-    if (!status) status = tp_gemm_kernel_prepare(call, tp_gemm_kernel_for(call->device, &design, &epilogue), product);
+    if (!status) status = tp_gemm_kernel_prepare(call, tp_gemm_function_for(call->device, &design, &epilogue), product);
     tp_gemm_epilogue_free(&epilogue);
     return status;
 }
 
 tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product) {
+    if (call->epilogue) return tp_gemm_kernel_prepare(call, call->epilogue->function, product);
     tp_gemm_config config = tp_gemm_config_for((tp_gemm_config){0}, product);
     const tp_array *out = product->out;
     int64_t sizes[] = {out->shape[1], out->shape[2], product->a->shape[2]};
@@ -31,18 +32,19 @@ tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product)
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product) {
     if (!tp_gemm_is_kernel(call->plan)) return tp_cuda_product_run(call, product);
     tp_gemm_arguments arguments = {0};
-    tp_gemm_epilogue_words(product, true, arguments.words);
+    int ports = tp_gemm_epilogue_words(product, !call->epilogue || call->epilogue->keeps, arguments.words);
+    if (call->epilogue) tp_gemm_fused_words(call->epilogue, ports, arguments.words);
     return tp_gemm_kernel_run(call, product, &arguments);
 }
 
-tp_cuda_product tp_gemm_product_of(const tp_call *call, bool tf32) {
+static tp_cuda_product product_of(const tp_call *call, bool tf32) {
     const tp_array *bias = call->input_count > 2 ? &call->inputs[2] : NULL;
     return (tp_cuda_product){
         .a = call->inputs, .b = call->inputs + 1, .out = call->outputs, .bias = bias, .tf32 = tf32};
 }
 
 static tp_cuda_product tuned_product(const tp_call *call) {
-    return tp_gemm_product_of(call, ((const tp_matmul_settings *)call->settings)->tf32);
+    return product_of(call, ((const tp_matmul_settings *)call->settings)->tf32);
 }
 
 static tp_status prepare_tuned(tp_call *call) {
@@ -55,13 +57,18 @@ static tp_status run_tuned(const tp_call *call) {
     return tp_gemm_product_run(call, &product);
 }
 
-const tp_routine tp_gemm_tuned_matmul = {"matmul", prepare_tuned, .run = run_tuned};
+static tp_status take_tuned(tp_call *call) {
+    tp_cuda_product product = tuned_product(call);
+    return tp_gemm_product_take(call, &product);
+}
+
+const tp_routine tp_gemm_tuned_matmul = {"matmul", prepare_tuned, .run = run_tuned, .take = take_tuned};
 
 /* The settings of the other two routines are a config. */
 _Static_assert(sizeof(tp_gemm_config) <= TP_SETTINGS_BYTES, "a config must fit a call's settings");
 
 static tp_cuda_product given_product(const tp_call *call) {
-    tp_cuda_product product = tp_gemm_product_of(call, false);
+    tp_cuda_product product = product_of(call, false);
     product.fast_accumulation = ((const tp_gemm_config *)call->settings)->fast_accumulation;
     return product;
 }

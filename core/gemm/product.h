@@ -10,8 +10,7 @@ extern const tp_routine tp_gemm_tuned_matmul;
 /* In place of tp_cuda_product_prepare and tp_cuda_product_run. */
 tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product);
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product);
-
-/* The product that a call of `matmul` stands for. */
-tp_cuda_product tp_gemm_product_of(const tp_call *call, bool tf32);
+/* For a routine's `take`. The other two then run the epilogue as well. */
+tp_status tp_gemm_product_take(tp_call *call, const tp_cuda_product *product);
 
 #endif

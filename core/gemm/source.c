@@ -48,6 +48,8 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
              size == 1 ? "" : tp_brief(", %d, %d", config->a_column_major, !config->b_column_major));
 }
 
+const char *tp_gemm_rounding(tp_dtype dtype) { return dtype == TP_BFLOAT16 ? "Rounded<true>" : "Rounded<false>"; }
+
 static const char *port_type(const tp_gemm_design *design, const struct tp_gemm_port *port, int index) {
     const char *dtype = tp_dtype_name(port->dtype);
     const char *place = tp_brief("%d, %d, %d", 2 * index, design->ports[index].map, design->ports[index].offset);
@@ -58,7 +60,7 @@ static const char *port_type(const tp_gemm_design *design, const struct tp_gemm_
     case TP_PORT_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
     default:
         return design->ports[index].size == 2
-                   ? tp_brief("Output<Rounded<%s>, %s>", port->dtype == TP_BFLOAT16 ? "true" : "false", place)
+                   ? tp_brief("Output<%s, %s>", tp_gemm_rounding(port->dtype), place)
                    : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
     }
 }
@@ -87,7 +89,7 @@ tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue 
                                 config->tile_scheduler == TP_GEMM_STREAM_K ? "_stream_k" : "", epilogue->name);
     snprintf(module->name, sizeof module->name, "%.63s", name);
     tp_text text = {0};
-    tp_print(&text, "#pragma nv_diag_suppress declared_but_not_referenced\n#define TP_APPROXIMATE\n");
+    tp_print(&text, "#pragma nv_diag_suppress declared_but_not_referenced\n");
     tp_print(&text, "#define TP_GEMM_NAME %s\n", module->name);
     print_constants(&text, design);
     tp_print(&text, "\n#include \"gemm/ports.h\"\n");

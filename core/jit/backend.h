@@ -15,6 +15,19 @@ typedef struct {
     int64_t shape[TP_MAX_RANK], strides[TP_MAX_RANK];
 } tp_array;
 
+typedef struct tp_kernel tp_kernel;
+typedef struct tp_function tp_function;
+
+/* A kernel that reads a product element for element, and runs inside it. */
+typedef struct {
+    tp_kernel *kernel;
+    int access;            /* the kernel's, to the product */
+    bool keeps;            /* others read the product too, so it goes to the call's output as well */
+    tp_function *function; /* set by take; uncounted, since it lasts as long as the process */
+    int64_t blocks;        /* set by prepare: the grid */
+    const int64_t *words;  /* the kernel's, for this run */
+} tp_epilogue;
+
 typedef struct {
     tp_device device;
     int input_count, output_count;
@@ -23,6 +36,7 @@ typedef struct {
     void *plan;              /* set by prepare, for run */
     int64_t workspace_bytes; /* set by prepare */
     char *workspace;         /* scratch for this run, aligned to 256 bytes */
+    tp_epilogue *epilogue;   /* or NULL */
 } tp_call;
 
 struct tp_routine {
@@ -35,6 +49,8 @@ struct tp_routine {
     /* Optional. Undoes prepare. */
     void (*finish)(tp_call *call);
     bool urgent; /* kept even if its outputs are unused, in order among its kind, and run as early as possible */
+    /* Optional. Takes the call's epilogue by scheduling its kernel and setting its function, or leaves it as it was. */
+    tp_status (*take)(tp_call *call);
 };
 
 /* matmul. Inputs: a (batch, m, k), b (batch, k, n), and with `fuses_bias` perhaps a bias (n) of the output's dtype.
@@ -53,7 +69,6 @@ typedef struct {
 
 /* ---- Generated kernels ---- */
 
-typedef struct tp_kernel tp_kernel;
 typedef struct tp_launch tp_launch;
 
 /* Source on its way to a loaded function. */

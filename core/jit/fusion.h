@@ -4,6 +4,7 @@
  *   homes.c   decides which writes happen in place, and orders them after the reads of what they overwrite.
  *   groups.c  merges roots into groups, each one kernel or one call.
  *   lower.c   turns a group into instructions.
+ *   epilogues.c  lets a product take in a kernel that reads it.
  *   steps.c   orders the groups, finishes side outputs, and merges kernels of one form into lists.
  *   memory.c  gives every value a place in the arena. */
 #ifndef TP_FUSION_H
@@ -88,6 +89,11 @@ tp_kernel *tp_lower_node(const tp_node *node, char *const *data);
 tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int64_t cols, int from, int to,
                            tp_dtype dtype);
 
+/* Sets the member's product and epilogue if a call takes the group's kernel, which is then scheduled. */
+tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_member *member, tp_kernel *kernel);
+
+/* A call node as its routine sees it before any run. */
+tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call);
 /* Compiles the steps' kernels and prepares their calls. */
 tp_status tp_plan_load(tp_plan *plan);
 /* While tp_rehearse is on, these compile the work for TP_CUDA_OFFLINE. */

@@ -37,8 +37,10 @@ static void visit_step(Placing *placing, Visit *visit) {
         for (int i = 0; i < kernel->accesses.count; i++)
             if (kernel->accesses.at[i].value >= 0) visit(placing, buffer_of(plan, kernel->accesses.at[i].value));
     }
-    const tp_node *node = step->kind == TP_STEP_KERNEL ? NULL : &plan->graph->nodes.at[step->members[0]->nodes[0]];
-    for (int i = 0; node && i < node->input_count + node->output_count; i++)
+    const tp_member *member = step->members[0];
+    const tp_node *node = step->kind == TP_STEP_KERNEL ? member->product : &plan->graph->nodes.at[member->nodes[0]];
+    bool outputs = !member->product || member->epilogue.keeps;
+    for (int i = 0; node && i < node->input_count + (outputs ? node->output_count : 0); i++)
         if (node->operands[i].kind == TP_BUFFER) visit(placing, buffer_of(plan, node->operands[i].value));
 }
 
@@ -98,8 +100,15 @@ static bool in_step(const tp_plan *plan, const tp_kernel *kernel, const tp_home 
     return true;
 }
 
-static void reuse_inputs(Placing *placing, const tp_kernel *kernel) {
+static bool feeds_product(const tp_plan *plan, const tp_node *product, const tp_home *buffer) {
+    for (int i = 0; product && i < product->input_count; i++)
+        if (buffer_of(plan, product->operands[i].value) == buffer) return true;
+    return false;
+}
+
+static void reuse_inputs(Placing *placing, const tp_member *member) {
     const tp_plan *plan = placing->plan;
+    const tp_kernel *kernel = &member->kernel;
     for (int o = 0; o < kernel->accesses.count; o++) {
         if (!kernel->accesses.at[o].written) continue;
         tp_home *output = buffer_of(plan, kernel->accesses.at[o].value);
@@ -108,7 +117,7 @@ static void reuse_inputs(Placing *placing, const tp_kernel *kernel) {
             tp_home *input = kernel->accesses.at[i].value < 0 ? NULL : buffer_of(plan, kernel->accesses.at[i].value);
             if (!input || !*placed(placing, input) || input->dies != placing->step || input->bytes != output->bytes)
                 continue;
-            if (!in_step(plan, kernel, input, false)) continue;
+            if (!in_step(plan, kernel, input, false) || feeds_product(plan, member->product, input)) continue;
             output->offset = input->offset;
             *placed(placing, input) = false;
             *placed(placing, output) = true;
@@ -122,7 +131,7 @@ tp_status tp_place_values(tp_plan *plan) {
     for (placing.step = 0; placing.step < plan->steps.count; placing.step++) visit_step(&placing, note_life);
     for (placing.step = 0; placing.step < plan->steps.count; placing.step++) {
         const tp_step *step = &plan->steps.at[placing.step];
-        if (step->kind == TP_STEP_KERNEL && step->member_count == 1) reuse_inputs(&placing, &step->members[0]->kernel);
+        if (step->kind == TP_STEP_KERNEL && step->member_count == 1) reuse_inputs(&placing, step->members[0]);
         visit_step(&placing, take);
         visit_step(&placing, give_back);
     }

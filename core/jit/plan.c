@@ -17,29 +17,36 @@ int tp_plan_value(tp_plan *plan, int64_t bytes) {
 }
 
 static const tp_node *node_of(const tp_plan *plan, const tp_step *step) {
-    return &plan->graph->nodes.at[step->members[0]->nodes[0]];
+    const tp_member *member = step->members[0];
+    return member->product ? member->product : &plan->graph->nodes.at[member->nodes[0]];
 }
 
-static void describe_arrays(const tp_plan *plan, tp_step *step) {
-    const tp_node *node = node_of(plan, step);
+static void describe_arrays(const tp_plan *plan, const tp_node *node, const tp_call *call) {
     for (int i = 0; i < node->input_count + node->output_count; i++) {
         int value = node->operands[i].value, slot = plan->homes.at[plan->homes.at[value].buffer].slot;
-        step->call.inputs[i] = tp_array_of(&node->operands[i], plan->addresses ? plan->addresses[value] : NULL,
+        call->inputs[i] = tp_array_of(&node->operands[i], plan->addresses ? plan->addresses[value] : NULL,
                                            slot < 0 ? 16 : plan->graph->slots.at[slot].alignment);
     }
 }
 
-static tp_status prepare_call(tp_plan *plan, tp_step *step) {
-    const tp_node *node = node_of(plan, step);
+tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call) {
     tp_array *arrays = tp_plan_allocate(plan, (size_t)node->input_count + (size_t)node->output_count, sizeof *arrays);
     if (!arrays) return TP_OUT_OF_MEMORY;
-    step->call = (tp_call){plan->device, node->input_count,          node->output_count,
-                           arrays,       arrays + node->input_count, .settings = node->settings};
-    describe_arrays(plan, step);
-    plan->stats.calls++;
+    *call = (tp_call){plan->device, node->input_count,          node->output_count,
+                      arrays,       arrays + node->input_count, .settings = node->settings};
+    describe_arrays(plan, node, call);
+    return TP_OK;
+}
+
+static tp_status prepare_call(tp_plan *plan, tp_step *step) {
+    const tp_node *node = node_of(plan, step);
+    TP_TRY(tp_plan_describe_call(plan, node, &step->call));
+    if (step->members[0]->product) step->call.epilogue = &step->members[0]->epilogue;
+    plan->stats.calls += step->kind == TP_STEP_CALL;
     if (plan->device != plan->graph->device) return TP_OK;
     if (node->routine->prepare) TP_TRY(node->routine->prepare(&step->call));
     step->prepared = true;
+    if (step->call.epilogue) step->blocks = step->call.epilogue->blocks;
     if (step->call.workspace_bytes) step->workspace = tp_plan_value(plan, step->call.workspace_bytes);
     return step->call.workspace_bytes && step->workspace < 0 ? TP_OUT_OF_MEMORY : TP_OK;
 }
@@ -48,7 +55,11 @@ static tp_status prepare_launch(tp_plan *plan, tp_step *step) {
     const tp_kernel *kernel = &step->members[0]->kernel;
     step->word_count = kernel->listed ? 2 : kernel->word_count;
     step->words = tp_plan_allocate(plan, (size_t)step->word_count, sizeof *step->words);
-    step->function = step->words ? tp_function_for(plan->device, kernel) : NULL;
+    if (!step->words) return TP_OUT_OF_MEMORY;
+    tp_epilogue *epilogue = &step->members[0]->epilogue;
+    epilogue->words = step->words;
+    if (epilogue->function) epilogue->function->references++;
+    step->function = epilogue->function ? epilogue->function : tp_function_for(plan->device, kernel);
     if (!step->function) return tp_failure();
     for (int m = 0; m < step->member_count; m++) step->blocks += tp_kernel_blocks(&step->members[m]->kernel);
     step->table_at = plan->table_words;
@@ -67,7 +78,10 @@ tp_status tp_plan_load(tp_plan *plan) {
         plan->stats.kernels += step->kind == TP_STEP_EVALUATE;
         functions[s] = step->function;
     }
-    return tp_functions_load(plan->steps.count, functions);
+    TP_TRY(tp_functions_load(plan->steps.count, functions));
+    for (int s = 0; s < plan->steps.count; s++)
+        if (functions[s] && plan->steps.at[s].members[0]->product) TP_TRY(prepare_call(plan, &plan->steps.at[s]));
+    return TP_OK;
 }
 
 static tp_status run_passes(tp_fusion *fusion) {
@@ -151,10 +165,11 @@ tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena) {
     }
     for (int s = 0; s < plan->steps.count; s++) {
         tp_step *step = &plan->steps.at[s];
-        if (step->kind == TP_STEP_CALL) {
-            describe_arrays(plan, step);
+        if (step->prepared) {
+            describe_arrays(plan, node_of(plan, step), &step->call);
             step->call.workspace = step->workspace < 0 ? NULL : plan->addresses[step->workspace];
-        } else if (step->kind == TP_STEP_KERNEL && step->members[0]->kernel.listed) {
+        }
+        if (step->kind == TP_STEP_KERNEL && step->members[0]->kernel.listed) {
             bind_list(plan, step, table);
         } else if (step->kind == TP_STEP_KERNEL) {
             tp_kernel_words(&step->members[0]->kernel, plan->addresses, tp_device_flags(plan->device), step->words);
@@ -169,7 +184,7 @@ tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena) {
 
 static tp_status run_step(const tp_plan *plan, const tp_step *step) {
     const tp_backend *backend = tp_backend_of(plan->device);
-    switch (step->kind) {
+    switch (step->call.epilogue ? TP_STEP_CALL : step->kind) {
     case TP_STEP_KERNEL:
         return backend->launch(plan->device, &step->function->module, step->blocks, step->words, step->word_count);
     case TP_STEP_CALL: return node_of(plan, step)->routine->run(&step->call);

@@ -11,19 +11,21 @@ typedef struct {
 } tp_plan_options;
 
 /* A loaded function, shared by the kernels of one form (modules.c). */
-typedef struct {
+struct tp_function {
     int references;
     tp_device device;
     tp_hash key;
     bool loaded, loading;
     tp_module module;
-} tp_function;
+};
 
 /* One kernel of a step, or its call or evaluated node. */
 typedef struct {
     tp_kernel kernel;
     int node_count, *nodes; /* its roots, in order; none for a kernel that finishes a side output */
     const char *ended;      /* why it was not fused with a reader, if one was tried */
+    const tp_node *product; /* the call that runs the kernel as its epilogue, or NULL */
+    tp_epilogue epilogue;
 } tp_member;
 
 typedef enum { TP_STEP_KERNEL, TP_STEP_CALL, TP_STEP_EVALUATE, TP_STEP_COPY } tp_step_kind;

@@ -36,7 +36,7 @@ typedef struct {
 
 static tp_status adopt_kernel(tp_plan *plan, tp_member *member, tp_kernel *kernel) {
     if (!kernel) return tp_failure();
-    tp_backend_of(plan->device)->schedule(plan->device, kernel);
+    if (!member->product) tp_backend_of(plan->device)->schedule(plan->device, kernel);
     tp_kernel *copy = &member->kernel;
     *copy = *kernel;
     copy->instructions.at = tp_plan_allocate(plan, (size_t)kernel->instructions.count, sizeof *kernel->instructions.at);
@@ -70,9 +70,24 @@ static tp_status add_group(Ordering *ordering, int g) {
                  .epoch = node->epoch,
                  .place = node->place,
                  .first_edge = -1};
-    if (task.kind == TP_STEP_KERNEL) TP_TRY(adopt_kernel(ordering->plan, member, tp_lower_group(fusion, member)));
+    if (task.kind == TP_STEP_KERNEL) {
+        tp_kernel *kernel = tp_lower_group(fusion, member);
+        if (kernel) TP_TRY(tp_offer_epilogue(fusion, g, member, kernel));
+        TP_TRY(adopt_kernel(ordering->plan, member, kernel));
+    }
     ordering->task_of[g] = ordering->tasks.count;
     return TP_PUSH(ordering->tasks, task) ? TP_OK : TP_OUT_OF_MEMORY;
+}
+
+/* A product that took an epilogue has no step of its own, and its links become the kernel's. */
+static void join_products(const Ordering *ordering) {
+    for (int t = 0; t < ordering->tasks.count; t++) {
+        const tp_node *product = ordering->tasks.at[t].member->product;
+        if (!product) continue;
+        int *task = &ordering->task_of[product - ordering->plan->graph->nodes.at];
+        ordering->tasks.at[*task].done = true;
+        *task = t;
+    }
 }
 
 static tp_status add_edge(Ordering *ordering, int from, int to) {
@@ -173,7 +188,7 @@ static bool may_list(const Ordering *ordering, const Task *task) {
         else if (plan->homes.at[home->buffer].slot < 0)
             made += home->bytes;
     }
-    return !task->function && made <= 2 * read + SMALL_OUTPUT;
+    return !task->function && !task->member->product && made <= 2 * read + SMALL_OUTPUT;
 }
 
 static tp_hash list_key(const Task *task) {
@@ -296,6 +311,7 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
         TP_TRY(add_group(ordering, n));
         by_order[fusion->groups[n].order] = ordering->tasks.count;
     }
+    join_products(ordering);
     TP_TRY(size_grids(ordering, functions));
     TP_TRY(link_tasks(ordering));
     for (int i = 0; i < fusion->first_copies.count; i++)

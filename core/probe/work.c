@@ -26,7 +26,7 @@ static void list_ops(Walk *walk, int index) {
     tp_hash_word(&key, (uint64_t)index);
     if (tp_table_get(&walk->visited, key) || tp_table_put(&walk->visited, key, 1)) return;
     const tp_node *node = &walk->graph->nodes.at[index];
-    for (int i = 0; i < node->input_count; i++) {
+    for (int i = 0; node->kind != TP_CALL && i < node->input_count; i++) {
         const tp_operand *input = &node->operands[i];
         int producer = input->kind == TP_BUFFER ? walk->graph->values.at[input->value].producer : -1;
         if (producer >= 0 && !is_loaded(walk->kernel, input->value)) list_ops(walk, producer);
@@ -56,12 +56,13 @@ static int64_t kernel_bytes(const tp_kernel *kernel, const tp_plan *plan) {
     return total;
 }
 
+static int64_t operand_bytes(const tp_operand *operand) {
+    return operand->kind == TP_BUFFER ? tp_map_distinct(&operand->map) * tp_dtype_size(operand->dtype) : 0;
+}
+
 static int64_t node_bytes(const tp_node *node) {
     int64_t total = 0;
-    for (int i = 0; i < node->input_count + node->output_count; i++) {
-        const tp_operand *operand = &node->operands[i];
-        if (operand->kind == TP_BUFFER) total += tp_map_distinct(&operand->map) * tp_dtype_size(operand->dtype);
-    }
+    for (int i = 0; i < node->input_count + node->output_count; i++) total += operand_bytes(&node->operands[i]);
     return total;
 }
 
@@ -101,11 +102,14 @@ static void describe_kernel(json_t *work, const tp_event *event, const tp_kernel
     int members = step ? step->member_count : 1;
     int64_t bytes = 0;
     for (int m = 0; m < members; m++) bytes += kernel_bytes(step ? &step->members[m]->kernel : kernel, event->plan);
+    const tp_node *product = step ? step->members[0]->product : NULL;
+    if (product) bytes += node_bytes(product) - (step->members[0]->epilogue.keeps ? 0 : operand_bytes(tp_node_output(product)));
     const char *shape = members > 1        ? tp_brief("list of %d", members)
                         : kernel->rows > 1 ? tp_brief("%" PRId64 "x%" PRId64, kernel->rows, kernel->cols)
                                            : tp_brief("%" PRId64, kernel->cols);
     json_object_set_new(work, "shape", json_string(shape));
-    json_object_set_new(work, "schedule", json_string(schedules[kernel->schedule.kind]));
+    if (product) describe_node(work, product);
+    json_object_set_new(work, "schedule", json_string(product ? "epilogue" : schedules[kernel->schedule.kind]));
     json_object_set_new(
         work, "ops", step ? ops_of(event->plan->graph, step->members[0]) : json_pack("[s]", tp_node_name(event->node)));
     tp_json_set_integer(work, "members", members);

@@ -64,3 +64,8 @@ tp_tensor *tp_gemm_matmul(tp_tensor *a, tp_tensor *b, tp_tensor *bias, const tp_
 tp_status tp_gemm_save(tp_device device, const int64_t sizes[3], bool bias, const tp_gemm_config *config, bool library);
 /* Replaces the config with the one saved for such products, if there is one. */
 tp_status tp_gemm_saved(tp_device device, const int64_t sizes[3], bool bias, tp_gemm_config *config, bool *found);
+
+/* When a product in a compiled function takes the kernel that reads it as its epilogue. */
+enum { TP_GEMM_EPILOGUES_AUTO, TP_GEMM_EPILOGUES_NEVER, TP_GEMM_EPILOGUES_ALWAYS };
+/* For what is compiled from now on. ALWAYS takes every epilogue that can be built with the config's choices. */
+tp_status tp_gemm_set_epilogues(int mode, const tp_gemm_config *config);

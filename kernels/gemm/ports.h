@@ -161,6 +161,10 @@ template <bool BRAIN> struct Rounded : Pairs<unsigned short> {
         if (!BRAIN) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
         return pair;
     }
+    /* The paired instruction runs at several times the rate of the single one. */
+    TP_METHOD static float round(float x) {
+        return BRAIN ? tp_float(pack(0, x)) : tp_decode_float16((tp_float16)pack(x, 0));
+    }
 };
 
 /* An (m, n) matrix. */

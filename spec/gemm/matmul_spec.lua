@@ -39,7 +39,7 @@ describe("gemm.matmul", function()
   end)
 
   testing.on_device("cuda", function()
-    local hopper = tp.cuda.is_available() and tp.cuda.properties().arch ~= 90 and pending or it
+    local hopper = tp.cuda.properties().arch == 90 and it or pending
 
     for name, problem in pairs({
       forward = { bias = true },

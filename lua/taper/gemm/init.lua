@@ -131,4 +131,13 @@ function gemm.matmul(a, b, config, bias)
   return tuner.multiply(op, a, b, bias, configs.struct(op, whole, 90), false)
 end
 
+---Says when a product in a function compiled from now on runs the pointwise kernel that reads it as its epilogue: where
+---that pays (true, the default), never (false), or wherever it can with the tile and schedules of a config.
+---@param choice boolean|taper.gemm.Config
+function gemm.set_epilogues(choice)
+  local op, mode = "gemm.set_epilogues", choice and C.TP_GEMM_EPILOGUES_AUTO or C.TP_GEMM_EPILOGUES_NEVER
+  local struct = type(choice) ~= "boolean" and configs.struct(op, choice, 90) or nil
+  insist(op, C.tp_gemm_set_epilogues(struct and C.TP_GEMM_EPILOGUES_ALWAYS or mode, struct))
+end
+
 return gemm
