@@ -141,9 +141,19 @@ static bool pays(tp_device device, const tp_gemm_problem *problem, const tp_epil
            problem->n >= 256 && problem->k <= (fused->keeps ? LONGEST_K / 2 : LONGEST_K);
 }
 
-static tp_gemm_config config_for(const tp_cuda_product *product) {
-    tp_gemm_config config = {.tile = {128, 128}, .cluster = {2, 1, 1}, .schedule = TP_GEMM_TMA_PINGPONG};
-    config.epilogue_schedule = TP_GEMM_EPILOGUE_TMA;
+/* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for ports. */
+static tp_gemm_config config_for(const tp_cuda_product *product, const tp_gemm_epilogue *epilogue) {
+    tp_gemm_config config = {.tile = {128, 128},
+                             .cluster = {2, 1, 1},
+                             .schedule = TP_GEMM_TMA_PINGPONG,
+                             .epilogue_schedule = TP_GEMM_EPILOGUE_TMA};
+    if (tp_dtype_size(product->a->dtype) == 1 && !product->fast_accumulation) {
+        config.tile[0] = 64; /* for the second set of sums */
+    } else if (product->out->shape[2] % 384 == 0 && epilogue->count <= 3) {
+        config.tile[1] = 192;
+        config.cluster[0] = 1;
+        config.cluster[1] = 2;
+    }
     config = tp_gemm_config_for(chosen.mode == TP_GEMM_EPILOGUES_ALWAYS ? chosen.config : config, product);
     config.tile[2] = 128 / tp_dtype_size(config.a);
     return config;
@@ -160,11 +170,10 @@ static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
 static tp_status take(tp_call *call, const tp_cuda_product *product, tp_gemm_epilogue *epilogue) {
     tp_kernel *kernel = call->epilogue->kernel;
     int first_port = epilogue->count;
-    tp_gemm_config config = config_for(product);
+    if (!add_ports(epilogue, call->epilogue)) return TP_OK;
+    tp_gemm_config config = config_for(product, epilogue);
     tp_gemm_design design;
-    if (!add_ports(epilogue, call->epilogue) || tp_gemm_design_make(&config, epilogue, &design) ||
-        !suits(&design, kernel))
-        return TP_OK;
+    if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, kernel)) return TP_OK;
     kernel->specialized = true;
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);

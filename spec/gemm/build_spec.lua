@@ -38,7 +38,7 @@ describe("building a GEMM", function()
   it("offers the tuner only configs that we build", function()
     for _, dtype in ipairs({ "bfloat16", "e5m2" }) do
       local list = gemm.candidates({ m = 512, n = 77, k = 512, a = dtype })
-      assert.is_true(#list > 5)
+      assert.is_true(#list >= 5)
       for _, config in ipairs(list) do
         assert.is_true(gemm.builds(config))
         assert.equal("direct", config.epilogue_schedule)

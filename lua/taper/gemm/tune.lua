@@ -71,42 +71,42 @@ end
 
 -- ---- Candidates ----
 
--- Tile m and n, then the cluster's.
-local SHAPES = {
-  tma_cooperative = {
-    { 128, 256, 2, 1 },
-    { 128, 256, 1, 1 },
-    { 256, 128, 1, 2 },
-    { 256, 192, 2, 1 },
-    { 192, 192, 2, 1 },
-    { 128, 192, 2, 1 },
-    { 128, 128, 2, 1 },
-    { 128, 128, 1, 1 },
-    { 128, 64, 1, 1 },
+-- Each is a tile's m and n, then its cluster's. For FP8 the large tiles need fast accumulation.
+local FAMILIES = {
+  {
+    schedule = "tma_cooperative",
+    tile_scheduler = "persistent",
+    shapes = { { 128, 256, 2, 1 }, { 256, 128, 1, 2 }, { 256, 192, 2, 1 }, { 128, 192, 2, 1 }, { 128, 64, 1, 1 } },
   },
-  tma_pingpong = { { 128, 192, 2, 1 }, { 128, 192, 1, 2 }, { 128, 128, 2, 1 }, { 64, 256, 2, 1 }, { 64, 128, 1, 1 } },
+  {
+    schedule = "tma_pingpong",
+    tile_scheduler = "persistent",
+    shapes = { { 128, 192, 2, 1 }, { 128, 192, 1, 2 }, { 128, 128, 2, 1 }, { 64, 128, 1, 1 } },
+  },
+  {
+    schedule = "tma_cooperative",
+    tile_scheduler = "stream_k",
+    shapes = { { 128, 256, 2, 1 }, { 256, 128, 1, 2 }, { 192, 192, 2, 1 }, { 128, 192, 2, 1 }, { 128, 128, 2, 1 } },
+  },
 }
 
 local function candidates(op, problem)
   local list, struct, refusal = {}, problem.struct, nil
   local aligned = problem.n * C.tp_dtype_size(struct.out) % 16 == 0
-  local function offer(schedule, tile_scheduler)
-    for _, shape in ipairs(SHAPES[schedule]) do
+  for _, family in ipairs(FAMILIES) do
+    for _, shape in ipairs(family.shapes) do
       local config = configs.merge(problem.base, {
         tile = { shape[1], shape[2], 128 / C.tp_dtype_size(struct.a) },
         cluster = { shape[3], shape[4], 1 },
-        schedule = schedule,
+        schedule = family.schedule,
         epilogue_schedule = aligned and "tma" or "direct",
-        tile_scheduler = tile_scheduler,
+        tile_scheduler = family.tile_scheduler,
       })
       local built = C.tp_gemm_builds(configs.struct(op, config)) == C.TP_OK
       list[#list + 1] = built and config or nil
       refusal = refusal or not built and ffi.string(C.tp_last_error())
     end
   end
-  offer("tma_cooperative", "persistent")
-  offer("tma_pingpong", "persistent")
-  offer("tma_cooperative", "stream_k")
   if #list == 0 then raise("%s: %s", op, refusal) end
   return list
 end
