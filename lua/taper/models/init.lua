@@ -1,9 +1,11 @@
 -- Language models: the classes, Hugging Face folders in and out, sampling and perplexity.
 local arguments = require "taper.arguments"
 local core = require "taper.core"
+local evaluate = require "taper.models.evaluate"
 local file = require "taper.io.file"
 local fs = require "taper.fs"
 local generate = require "taper.models.generate"
+local hif8 = require "taper.models.hif8"
 local hub = require "taper.io.hub"
 local json = require "taper.json"
 local settings = require "taper.models.settings"
@@ -23,18 +25,20 @@ models.Llama = require "taper.models.llama"
 
 local WEIGHTS = "model.safetensors"
 
+local function find_named(folder, name) return folder:find(name) or folder:find(name .. ".index.json") end
+
 ---The path of the weights or of their index, with every shard at hand; and their bytes.
 local function find_weights(folder)
-  local single = folder:find(WEIGHTS)
-  local index = not single and folder:find(WEIGHTS .. ".index.json")
-  if not single and not index and folder:find("pytorch_model.bin", true) then
+  local path = find_named(folder, WEIGHTS) or find_named(folder, hif8.WEIGHTS)
+  if not path and folder:find("pytorch_model.bin", true) then
     file.refuse(folder.name, "its weights are a pickle, which Taper never loads; save them again as safetensors")
   end
+  path = path or folder:need(WEIGHTS)
   local bytes = 0
-  for _, name in ipairs(index and shards.list(index) or { WEIGHTS }) do
+  for _, name in ipairs(path:find("%.json$") and shards.list(path) or { (select(2, file.split(path))) }) do
     bytes = bytes + assert(fs.stat(folder:need(name))).size
   end
-  return index or single, bytes
+  return path, bytes
 end
 
 ---A damaged config must not cost much more memory than its files could fill, at a byte a parameter.
@@ -78,11 +82,11 @@ function models.load(source, options)
     config[key] = options[key]
   end
   local model = file.blame(config_path, tp.nn.init.skip, family.class, config)
-  tp.no_grad(weights.import, family, model, path)
+  hif8.restore(model, path, tp.no_grad(weights.import, family, model, path))
   return model:eval()
 end
 
----Writes a GPT or a Llama as a folder that models.load and transformers open.
+---Writes a GPT or a Llama as a folder that models.load and transformers open. One with HiF8 weights is for Taper alone.
 ---@param folder string
 ---@param model taper.models.Decoder
 ---@param options? {tokenizer?: taper.Tokenizer, max_shard_size?: integer}
@@ -94,8 +98,13 @@ function models.save(folder, model, options)
   config.torch_dtype = model.embed.weight:dtype()
   config.bos_token_id = tokenizer and tokenizer.bos or json.null
   config.eos_token_id = tokenizer and tokenizer.eos or json.null
+  local metadata = hif8.metadata(model)
   fs.mkdir(folder)
-  tp.save(folder .. "/" .. WEIGHTS, tensors, { max_shard_size = options.max_shard_size })
+  if metadata and find_named(hub.open(folder, "main"), WEIGHTS) then
+    file.refuse(folder, "it holds full weights, which would hide the HiF8 ones; choose another folder")
+  end
+  local path = folder .. "/" .. (metadata and hif8.WEIGHTS or WEIGHTS)
+  tp.save(path, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
   json.save(folder .. "/config.json", config)
   if tokenizer then tokenizer:save(folder) end
 end
@@ -114,32 +123,31 @@ end
 ---@return integer[]
 function models.generate(model, prompt, options) return evaluating("generate", generate, model, prompt, options) end
 
-local function perplexity(model, ids, options)
-  options = arguments.options("perplexity", options, { context = math.min(model.config.context, 1024) })
-  if arguments.integer("perplexity", "the context", options.context) < 1 or options.context > model.config.context then
-    raise("perplexity: the context must be from 1 to the model's %d, not %d", model.config.context, options.context)
-  end
-  if not tp.is_tensor(ids) or ids:dim() ~= 1 or ids:is_floating_point() or ids:numel() < 2 then
-    raise("perplexity: expected a vector of at least two ids")
-  end
-  local score = tp.compile(function(inputs, targets) return tp.nn.cross_entropy(model(inputs), targets, { reduction = "sum" }) end)
-  local count, total = ids:numel() - 1, 0
-  for first = 1, count, options.context do
-    total = total + tp.scope(function()
-      local length = math.min(options.context, count - first + 1)
-      local function window(from) return ids:narrow(1, from, length):clone():to(model.embed.weight:device(), "int64"):unsqueeze(1) end
-      return score(window(first), window(first + 1)):item()
-    end)
-  end
-  return math.exp(total / count)
-end
-
----The exponential of the mean loss over a vector of ids. Each but the first is predicted once, in windows of `context`
----(the model's, but at most 1,024) that do not overlap.
+---The exponential of the mean loss over a vector of ids. Each but the first is predicted once, in windows of `length`
+---(the model's context, up to 1,024) that do not overlap.
 ---@param model taper.models.Decoder
 ---@param ids taper.Tensor
----@param options? {context?: integer}
+---@param options? {length?: integer}
 ---@return number
-function models.perplexity(model, ids, options) return evaluating("perplexity", perplexity, model, ids, options) end
+function models.perplexity(model, ids, options)
+  return evaluating("perplexity", evaluate.perplexity, model, ids, options)
+end
+
+---Each layer's HiF8 scales, from a vector of ids in such windows: see tp.precision.calibrate.
+---@param model taper.models.Decoder
+---@param ids taper.Tensor
+---@param options? {length?: integer}
+---@return taper.Calibration
+function models.calibrate(model, ids, options) return evaluating("calibrate", evaluate.calibrate, model, ids, options) end
+
+---Turns the weights of the blocks' linears into one-byte HiF8, in place. From then on, also after saving and loading,
+---the model runs those layers in HiF8 with the scales that models.calibrate gave, or with none.
+---@param model taper.models.Decoder
+---@param scales? taper.Calibration
+---@return taper.models.Decoder model
+function models.to_hif8(model, scales)
+  evaluating("to_hif8", hif8.convert, model, scales or {})
+  return model
+end
 
 return models

@@ -1,0 +1,43 @@
+-- Running a language model over a long text, in windows that do not overlap.
+local arguments = require "taper.arguments"
+local core = require "taper.core"
+local tp = require "taper"
+
+local evaluate = {}
+
+local LONGEST_DEFAULT = 1024
+
+---Calls `fn(window)` in a scope for each window, where `window(shift)` gives its ids (1, length) that many places on.
+---The last `spare` ids are only there to be shifted to.
+local function each_window(op, model, ids, options, spare, fn)
+  local context, device = model.config.context, model.embed.weight:device()
+  local longest = arguments.options(op, options, { length = math.min(context, LONGEST_DEFAULT) }).length
+  if arguments.integer(op, "the length", longest) < 1 or longest > context then
+    core.raise("%s: the length must be from 1 to the model's context of %d, not %d", op, context, longest)
+  end
+  if not tp.is_tensor(ids) or ids:dim() ~= 1 or ids:is_floating_point() or ids:numel() <= spare then
+    core.raise("%s: expected a vector of %d or more ids", op, spare + 1)
+  end
+  local count = ids:numel() - spare
+  for first = 1, count, longest do
+    local length = math.min(longest, count - first + 1)
+    tp.scope(fn, function(shift) return ids:narrow(1, first + shift, length):clone():to(device):unsqueeze(1) end)
+  end
+end
+
+---@package
+function evaluate.perplexity(model, ids, options)
+  local total = 0
+  local score = tp.compile(function(x, targets) return tp.nn.cross_entropy(model(x), targets, { reduction = "sum" }) end)
+  each_window("perplexity", model, ids, options, 1, function(window) total = total + score(window(0), window(1)):item() end)
+  return math.exp(total / (ids:numel() - 1))
+end
+
+---@package
+function evaluate.calibrate(model, ids, options)
+  return tp.precision.calibrate(model, function()
+    each_window("calibrate", model, ids, options, 0, function(window) model:features(window(0)) end)
+  end)
+end
+
+return evaluate
