@@ -69,7 +69,8 @@ tp_status tp_device_open(const char *name, tp_device *device) {
         const char *rest = name + length;
         size_t digits = *rest == ':' ? strspn(rest + 1, "0123456789") : 0;
         if (*rest && (!digits || digits > 4 || rest[1 + digits])) continue;
-        long index = *rest ? strtol(rest + 1, NULL, 10) : 0;
+        /* Under a launcher, each process on a machine takes a device of its own. */
+        long index = *rest ? strtol(rest + 1, NULL, 10) : tp_dist_local_rank() % tp_max(backends[i]->count(), 1);
         if (index >= TP_DEVICES_PER_TYPE) return tp_fail(TP_UNAVAILABLE, "there is no %s", name);
         *device = i * TP_DEVICES_PER_TYPE + (int)index;
         return tp_device_ready(*device);

@@ -57,7 +57,7 @@ int tp_graph_add_slot(tp_graph *graph, tp_storage *storage, bool input) {
         return -1;
     int alignment = 1 << __builtin_ctzll((uintptr_t)storage->data | 16);
     graph->values.at[graph->values.count++] = (tp_value){storage->bytes, -1, -1, input ? slot : -1};
-    graph->slots.at[graph->slots.count++] = (tp_slot){storage, input ? value : -1, value, .alignment = alignment};
+    graph->slots.at[graph->slots.count++] = (tp_slot){storage, input ? value : -1, value, .alignment = alignment, storage->version};
     storage->references++;
     storage->graphed = true;
     return slot;
@@ -69,6 +69,7 @@ int tp_graph_slot(tp_graph *graph, tp_storage *storage) {
         graph->slots.at[slot].aliased |= graph->slots.at[slot].storage != storage;
         return slot;
     }
+    if (graph->lender && tp_graph_find(graph->lender, storage) >= 0) return tp_graph_add_slot(graph, storage, true);
     if (storage->deferred && storage->graphed) return tp_graph_escaped(), -1;
     return tp_graph_add_slot(graph, storage, !storage->deferred);
 }

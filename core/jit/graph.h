@@ -72,12 +72,14 @@ typedef struct {
     bool wanted;   /* `last` must be in the storage's memory when the graph has run */
     bool aliased;  /* also reached through another storage, which tp_graph_alias joined to it */
     int alignment; /* of its address in every run, up to 16 */
+    int64_t version; /* the storage's, on entry */
 } tp_slot;
 
-typedef struct {
+typedef struct tp_graph {
     int64_t id;
     tp_device device; /* -1 until a node is recorded */
     int epoch;
+    const struct tp_graph *lender; /* while recording: a graph whose results this one may take as inputs */
     TP_ARRAY(tp_node) nodes;
     TP_ARRAY(tp_value) values;
     TP_ARRAY(tp_slot) slots;

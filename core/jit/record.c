@@ -107,11 +107,11 @@ tp_tensor *tp_fuse_leave(size_t scope, tp_tensor *x) {
 }
 
 tp_status tp_record_into(tp_graph *graph, tp_trace *trace) {
-    if (graph && now.trace) return tp_fail(TP_INVALID, "a function cannot be compiled while another's trace is open");
+    if (now.suspensions) return tp_fail(TP_INVALID, "compile: another function's trace is suspended");
     if (graph) TP_TRY(tp_record_flush());
     now.traced = graph;
     now.trace = trace;
-    now.suspensions = 0;
+    
     return TP_OK;
 }
 

@@ -50,6 +50,8 @@ tp_status tp_record_into(tp_graph *graph, tp_trace *trace);
 tp_trace *tp_current_trace(void);
 /* Tells the current trace that its function uses `x`, and with `grad`, x's gradient. */
 void tp_trace_note(tp_tensor *x, bool grad);
+/* Whether the current trace is the backward half that tp_trace_fork opened. */
+bool tp_trace_forked(void);
 /* The id of the current trace's graph, or 0. */
 int64_t tp_trace_id(void);
 /* Whether ops run outside the trace and the conditions that were open at tp_trace_suspend, and how deeply. */

@@ -18,7 +18,9 @@ typedef struct {
 
 struct tp_trace {
     tp_program *program;
+    tp_trace *parent; /* of a fork */
     bool failed;
+    TP_ARRAY(tp_tensor *) lent[2]; /* counted; see tp_trace_lent */
     TP_ARRAY(tp_tensor *) arguments, stand_ins; /* counted */
     TP_ARRAY(OpenGradient) gradients;           /* beside program->gradients */
     TP_ARRAY(Source) sources;                   /* what the input slots stand for */
@@ -88,15 +90,22 @@ static tp_status open_argument(tp_trace *trace, int count, tp_tensor *const *arg
     return TP_OK;
 }
 
-tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **stand_ins) {
-    for (int i = 0; i < count; i++)
-        if (!tp_given("compile", arguments[i])) return tp_failure();
+static tp_trace *open_trace(tp_trace *parent, int argument_count) {
     tp_trace *trace = tp_calloc(1, sizeof *trace);
     tp_program *program = trace ? tp_calloc(1, sizeof *program) : NULL;
-    if (!program || tp_record_into(&program->graph, trace)) return free(trace), free(program), tp_failure();
+    if (!program || tp_record_into(&program->graph, trace)) return free(trace), free(program), NULL;
     tp_graph_init(&program->graph);
-    program->argument_count = count;
-    trace->program = program;
+    program->argument_count = argument_count;
+    *trace = (tp_trace){program, .parent = parent};
+    return trace;
+}
+
+tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **stand_ins) {
+    if (tp_tracing()) return tp_fail(TP_INVALID, "compile: a trace is already open");
+    for (int i = 0; i < count; i++)
+        if (!tp_given("compile", arguments[i])) return tp_failure();
+    tp_trace *trace = open_trace(NULL, count);
+    if (!trace) return tp_failure();
     for (int i = 0; i < count; i++) {
         if (open_argument(trace, count, arguments, i)) return tp_trace_abandon(), tp_failure();
         stand_ins[i] = trace->stand_ins.at[i];
@@ -144,6 +153,76 @@ void tp_trace_note(tp_tensor *x, bool grad) {
     }
 }
 
+tp_tensor *tp_trace_captured(int index) {
+    const tp_trace *trace = tp_current_trace();
+    return trace && index < trace->program->captures.count ? trace->program->captures.at[index].tensor : NULL;
+}
+
+/* ---- Forks ---- */
+
+bool tp_trace_forked(void) { return tp_tracing() && tp_current_trace()->parent; }
+
+bool tp_trace_differentiable(tp_tensor *x) {
+    if (!tp_requires_grad(x)) return false;
+    TP_ARRAY(const tp_tape_node *) stack = {0};
+    tp_table seen = {0};
+    bool whole = !x->history.node || TP_PUSH(stack, x->history.node);
+    while (whole && stack.count) {
+        const tp_tape_node *node = stack.at[--stack.count];
+        tp_hash key = {0};
+        tp_hash_word(&key, (uintptr_t)node);
+        if (node->leaf || tp_table_get(&seen, key)) continue;
+        whole = !node->spent && !tp_table_put(&seen, key, 1);
+        for (int i = 0; whole && i < node->input_count; i++) whole = !tp_wanted(node, i) || TP_PUSH(stack, node->inputs[i].edge.node);
+    }
+    free(stack.at);
+    free(seen.slots);
+    return whole;
+}
+
+tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads) {
+    tp_trace *parent = tp_current_trace();
+    if (!parent) return tp_fail(TP_INVALID, "compile: no trace is open");
+    tp_trace *trace = open_trace(parent, count);
+    if (!trace) return tp_failure();
+    tp_graph *graph = &trace->program->graph;
+    graph->id = parent->program->graph.id; /* the tape is one */
+    graph->lender = &parent->program->graph;
+    for (int i = 0; i < count; i++) {
+        tp_input input = {-1, tp_layout_dense(&results[i]->layout, results[i]->layout.dtype), .argument = i, .gradient = -1};
+        grads[i] = tp_result(&input.layout);
+        bool empty = !tp_layout_count(&input.layout);
+        if (grads[i] && !empty) input.slot = tp_graph_add_slot(graph, grads[i]->storage, true);
+        if ((!empty && input.slot < 0) || !grads[i] || !TP_PUSH(trace->program->inputs, input)) return tp_trace_abandon(), tp_failure();
+    }
+    return TP_OK;
+}
+
+/* What a fork read of its parent's making becomes its further arguments. */
+static tp_status borrow(tp_trace *trace) {
+    tp_program *program = trace->program;
+    const tp_graph *lender = program->graph.lender;
+    program->graph.lender = NULL;
+    for (int i = 0; lender && i < program->graph.slots.count; i++) {
+        const tp_slot *slot = &program->graph.slots.at[i];
+        bool made = slot->storage->deferred;
+        if (tp_graph_find(lender, slot->storage) < 0 || (!made && slot->storage->version != slot->version)) continue;
+        tp_layout layout = {slot->storage->device, TP_UINT8, TP_UINT8, 1, 0, {slot->storage->bytes}, {1}};
+        tp_tensor *bytes = tp_tensor_new(slot->storage, &layout);
+        if (!bytes || !TP_PUSH(trace->parent->lent[made], bytes)) return tp_failure();
+        tp_retain(bytes);
+        if (!made) continue;
+        program->graph.slots.at[i].alignment = lender->slots.at[tp_graph_find(lender, slot->storage)].alignment;
+        if (!TP_PUSH(program->inputs, (tp_input){i, layout, .argument = program->argument_count++, .gradient = -1})) return TP_OUT_OF_MEMORY;
+    }
+    return TP_OK;
+}
+
+tp_tensor *tp_trace_lent(int index, bool made) {
+    const tp_trace *trace = tp_current_trace();
+    return trace && index < trace->lent[made].count ? trace->lent[made].at[index] : NULL;
+}
+
 /* ---- Ending ---- */
 
 static tp_status output_of(tp_graph *graph, tp_tensor *x, tp_output *output) {
@@ -159,6 +238,9 @@ static tp_status output_of(tp_graph *graph, tp_tensor *x, tp_output *output) {
 
 static tp_status close_outputs(tp_trace *trace, int count, tp_tensor *const *results) {
     tp_program *program = trace->program;
+    for (int i = 0; i < trace->stand_ins.count; i++)
+        if (!tp_is_leaf(trace->stand_ins.at[i]))
+            return tp_fail(TP_INVALID, "compile: the function writes a value with history into tensor argument %d; return it instead", i + 1);
     if (!TP_RESERVE(program->results, count)) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < count; i++)
         TP_TRY(output_of(&program->graph, results[i], &program->results.at[program->results.count++]));
@@ -193,12 +275,15 @@ static tp_status bind_slots(const tp_trace *trace) {
     if (graph->device < 0) graph->device = TP_CPU;
     for (int i = 0; i < trace->sources.count; i++) {
         const Source *source = &trace->sources.at[i];
-        program->bindings[source->slot].kind = TP_BIND_INPUT;
+        
         if (graph->slots.at[source->slot].aliased) program->bindings[source->slot].pinned = source->storage->id;
     }
-    for (int i = 0; i < program->inputs.count; i++)
-        if (program->inputs.at[i].gradient >= 0 && program->inputs.at[i].slot >= 0)
-            program->bindings[program->inputs.at[i].slot].lasting = true;
+    for (int i = 0; i < program->inputs.count; i++) {
+        const tp_input *input = &program->inputs.at[i];
+        if (input->slot < 0) continue;
+        program->bindings[input->slot].kind = TP_BIND_INPUT;
+        program->bindings[input->slot].lasting = input->gradient >= 0;
+    }
     for (int i = 0; i < program->gradients.count; i++)
         if (program->gradients.at[i].on_exit == TP_GRAD_REPLACED && program->gradients.at[i].output.slot >= 0)
             program->bindings[program->gradients.at[i].output.slot].lasting = true;
@@ -225,7 +310,11 @@ static tp_status bind_slots(const tp_trace *trace) {
 
 /* Stops recording and puts every .grad back, since nothing has run. */
 static void close_trace(tp_trace *trace) {
-    tp_record_into(NULL, NULL);
+    tp_record_into(trace->parent ? &trace->parent->program->graph : NULL, trace->parent);
+    for (int made = 0; made < 2; made++) {
+        for (int i = 0; i < trace->lent[made].count; i++) tp_release(trace->lent[made].at[i]);
+        free(trace->lent[made].at);
+    }
     for (int i = 0; i < trace->gradients.count; i++) {
         OpenGradient *gradient = &trace->gradients.at[i];
         tp_release(gradient->owner->grad);
@@ -259,6 +348,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     tp_program *program = trace->program;
     tp_status status = close_outputs(trace, count, results);
     if (!status && trace->failed) status = tp_failure();
+    if (!status) status = borrow(trace);
     if (!status) status = bind_slots(trace);
     close_trace(trace);
     if (!status) status = tp_device_ready(program->graph.device);

@@ -32,6 +32,21 @@ void tp_trace_resume(void);
 /* Keeps the ops before and after it in separate kernels, and stops reuse of earlier results. For recomputing. */
 void tp_trace_fence(void);
 
+/* ---- A compiled backward, for a function whose results leave the trace with their history ---- */
+
+/* Whether a backward pass could still go through `x`. */
+bool tp_trace_differentiable(tp_tensor *x);
+/* Borrowed: a tensor from outside that the trace has used, or NULL past the last. */
+tp_tensor *tp_trace_captured(int index);
+/* Opens a second trace inside the first, which tp_trace_end or tp_trace_abandon returns to. `grads` receives a row-major
+ * stand-in for the gradient of each result. The second program's arguments are those, then what it borrowed. */
+tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads);
+/* Borrowed: the bytes of a storage that the second trace read from the first, or NULL past the last. With `made`, those
+ * that the first must give as results; without, captured ones, which must not change in between. */
+tp_tensor *tp_trace_lent(int index, bool made);
+
+/* ---- Replaying ---- */
+
 /* NULL if the program is valid for these arguments and the tensors that it captured; else what differs. */
 const char *tp_program_mismatch(tp_program *program, int count, tp_tensor *const *arguments);
 tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_tensor **results);

@@ -81,7 +81,8 @@ end
 ---@type function?
 core.before_call = nil
 
-local function fail()
+---Ends a C call that failed, and raises its error.
+function core.fail()
   local message = ffi.string(C.tp_last_error())
   core.settle(nil)
   core.raise("%s", message)
@@ -101,7 +102,7 @@ function core.pointer(fn, ...)
   if core.before_call then core.before_call() end
   local pointer = fn(...)
   if pointer == nil and worth_retrying() then pointer = fn(...) end
-  if pointer == nil then fail() end
+  if pointer == nil then core.fail() end
   return pointer
 end
 
@@ -112,7 +113,7 @@ function core.attempt(fn, ...)
   if core.before_call then core.before_call() end
   local status = fn(...)
   if status ~= 0 and worth_retrying() then status = fn(...) end
-  if status ~= 0 then fail() end
+  if status ~= 0 then core.fail() end
 end
 
 ---core.attempt, then core.settle.

@@ -1,11 +1,13 @@
 -- tp.compile: traces a function once for each kind of call, and replays it.
 local ffi = require "ffi"
 local arguments = require "taper.arguments"
+local backward = require "taper.jit.backward"
 local control = require "taper.jit.control"
 local core = require "taper.core"
 local guards = require "taper.jit.guards"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.modes"
+local programs = require "taper.jit.programs"
 local scope = require "taper.scope"
 local tree = require "taper.tree"
 
@@ -30,6 +32,7 @@ end
 ---@field guards taper.Guard[]
 ---@field results table with placeholders for tensors
 ---@field result_count integer
+---@field backward? taper.CompiledBackward
 
 ---@class taper.Compiled
 ---@field fn function
@@ -75,28 +78,25 @@ local function under_conditions(call, index, fn)
   return control.when(call.conditions[index], under_conditions, call, index + 1, fn)
 end
 
+---@param self taper.Compiled
 local function record(self, call, tensors)
-  local stand_ins = handle.Pointers(#tensors)
-  local count, pointers = handle.pointers("compile", tensors)
-  core.attempt(C.tp_trace_begin, count, pointers, stand_ins)
-  local conditions = control.conditions
+  local options = ffi.new("tp_compile_options", self.options.exact, not self.options.fuse, self.arena)
+  local conditions, variant = control.conditions, { call = tree.hollow(call) }
+  local stand_ins = programs.begin(C.tp_trace_begin, tensors)
   control.conditions, control.traced_taps = {}, {}
   guards.begin()
-  local variant = { call = tree.hollow(call) }
+  local function trace()
+    local results = { tree.pack(under_conditions(tree.fill(call, stand_ins), 1, self.fn)), control.traced_taps }
+    local outputs = tree.tensors(results)
+    variant.results = tree.hollow(results)
+    variant.backward = backward.trace(stand_ins, outputs, options)
+    variant.program, variant.result_count = programs.finish(outputs, options), #outputs
+  end
   core.finally(function()
     C.tp_trace_abandon()
     variant.guards = guards.finish()
     control.conditions, control.traced_taps = conditions, nil
-  end, scope.scope, function()
-    local traced_call = tree.fill(call, handle.take(count, stand_ins))
-    local results = { tree.pack(under_conditions(traced_call, 1, self.fn)), control.traced_taps }
-    local outputs = tree.tensors(results)
-    local options = ffi.new("tp_compile_options", self.options.exact, not self.options.fuse, self.arena)
-    local result_count, result_pointers = handle.pointers("compile", outputs)
-    variant.program = ffi.gc(core.pointer(C.tp_trace_end, result_count, result_pointers, options), C.tp_program_free)
-    core.settle(nil)
-    variant.results, variant.result_count = tree.hollow(results), result_count
-  end)
+  end, scope.scope, trace)
   return variant
 end
 
@@ -131,11 +131,11 @@ function Compiled:variant(...)
 end
 
 function Compiled:__call(...)
-  if not enabled or C.tp_tracing() then return self.fn(...) end
+  if not enabled or control.traced_taps then return self.fn(...) end -- inside a trace, it is inlined
   local variant, tensors = self:variant(...)
-  local outputs = handle.Pointers(variant.result_count)
-  core.attempt(C.tp_program_run, variant.program, select(2, handle.pointers("compile", tensors)), outputs)
-  local results = tree.fill(variant.results, handle.take(variant.result_count, outputs))
+  local outputs = programs.run(variant.program, tensors, variant.result_count)
+  if variant.backward then backward.attach(variant.backward, tensors, outputs) end
+  local results = tree.fill(variant.results, outputs)
   guards.apply(variant.guards)
   for name, x in pairs(results[2]) do
     control.taps[name] = x:keep()
