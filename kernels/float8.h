@@ -25,7 +25,14 @@ TP_INLINE tp_e5m2 tp_encode_e5m2(float x) {
 
 /* ---- HiFloat8: a prefix gives the widths of a sign-and-magnitude exponent and of the mantissa ---- */
 
-TP_INLINE float tp_decode_hif8(tp_hif8 x) {
+#ifdef __CUDACC__
+#define TP_FOLDABLE static __device__ constexpr
+#else
+#define TP_FOLDABLE TP_INLINE
+#endif
+
+/* From a code to the bits of its float32. */
+TP_FOLDABLE unsigned tp_hif8_to_bits(int x) {
     int code = x & 0x7F;
     int exponent_width = code >= 0x60 ? 4 : code >= 0x40 ? 3 : code >= 0x20 ? 2 : code >= 0x10;
     int mantissa_width = code >= 0x60 ? 1 : code >= 0x40 ? 2 : 3;
@@ -34,12 +41,12 @@ TP_INLINE float tp_decode_hif8(tp_hif8 x) {
     int exponent = code < 8 ? code - 23 : field & lead ? -distance : distance;
     int fraction = code < 8 ? 0 : (code & ((1 << mantissa_width) - 1)) << (23 - mantissa_width);
     unsigned magnitude = code == 0x6F ? 0x7F800000 : (unsigned)((exponent + 127) << 23 | fraction);
-    return tp_float(code ? (x & 0x80U) << 24 | magnitude : x ? 0x7FC00000 : 0);
+    return code ? (x & 0x80U) << 24 | magnitude : x ? 0x7FC00000 : 0;
 }
 
-/* Nearest, ties away from zero. */
-TP_INLINE tp_hif8 tp_encode_hif8(float x) {
-    unsigned magnitude = tp_bits(x) & 0x7FFFFFFF;
+/* From the bits of a number to the nearest code, ties away from zero. Only the top 13 bits matter. */
+TP_FOLDABLE int tp_hif8_from_bits(unsigned bits) {
+    unsigned magnitude = bits & 0x7FFFFFFF;
     int exponent = (int)(magnitude >> 23) - 127, distance = exponent < 0 ? -exponent : exponent;
     unsigned rounded = magnitude + (distance < 4    ? 1U << 19
                                     : distance < 8  ? 1U << 20
@@ -54,7 +61,48 @@ TP_INLINE tp_hif8 tp_encode_hif8(float x) {
                : distance      ? 0x10 | negative << 3 | top
                                : 0x08 | top;
     code = exponent > 15 ? 0x6F : exponent < -22 ? 1 : exponent < -15 ? exponent + 23 : code;
-    return (tp_hif8)(x != x ? 0x80 : magnitude < 104U << 23 ? 0 : (int)(tp_bits(x) >> 24 & 0x80) | code);
+    return magnitude < 104U << 23 ? 0 : (int)(bits >> 24 & 0x80) | code;
 }
+
+#ifdef __CUDACC__
+
+/* That arithmetic holds a GPU to a third of its bandwidth, so there the compiler works it into tables, which stay in
+ * the first-level cache. As templates, they cost only the kernels that use them. */
+template <int> struct tp_hif8_values {
+    tp_bfloat16 at[256];
+    __device__ constexpr tp_hif8_values() : at() {
+        for (int code = 0; code < 256; code++) at[code] = (tp_bfloat16)(tp_hif8_to_bits(code) >> 16);
+    }
+};
+
+/* Zero below 2^-23, and infinity from 2^16. */
+template <int> struct tp_hif8_codes {
+    tp_hif8 at[2 << 12];
+    __device__ constexpr tp_hif8_codes() : at() {
+        for (unsigned top = 104 << 4; top < 1 << 12; top++) {
+            int code = top < 143 << 4 ? tp_hif8_from_bits(top << 19) : 0x6F;
+            at[top] = (tp_hif8)code;
+            at[top | 1 << 12] = (tp_hif8)(code | 0x80);
+        }
+    }
+};
+
+template <typename Table> __device__ constexpr Table tp_tabulated{};
+
+template <int N = 0> TP_INLINE float tp_decode_hif8(tp_hif8 x) {
+    return tp_decode_bfloat16(tp_tabulated<tp_hif8_values<N>>.at[x]);
+}
+
+template <int N = 0> TP_INLINE tp_hif8 tp_encode_hif8(float x) {
+    tp_hif8 code = tp_tabulated<tp_hif8_codes<N>>.at[tp_bits(x) >> 19];
+    return x != x ? 0x80 : code;
+}
+
+#else
+
+TP_INLINE float tp_decode_hif8(tp_hif8 x) { return tp_float(tp_hif8_to_bits(x)); }
+TP_INLINE tp_hif8 tp_encode_hif8(float x) { return (tp_hif8)(x != x ? 0x80 : tp_hif8_from_bits(tp_bits(x))); }
+
+#endif
 
 #endif

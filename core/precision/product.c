@@ -3,7 +3,8 @@
 #include "precision/precision.h"
 
 bool tp_has_fp8_products(tp_device device, bool blocks) {
-    return device >= TP_CUDA && !tp_device_ready(device) && tp_cuda_has_fp8(device, blocks);
+    tp_device target = tp_imitated(device);
+    return target >= TP_CUDA && !tp_device_ready(device) && tp_cuda_has_fp8(target, blocks);
 }
 
 static bool is_fp8(const tp_tensor *x) { return x->layout.stored == TP_E4M3 || x->layout.stored == TP_E5M2; }
@@ -90,7 +91,7 @@ static tp_tensor *emulated(const tp_factor *a, const tp_factor *b, tp_tensor *bi
     if (!left || !right) return NULL;
     if ((!a->scale && !b->scale) || !tp_numel(left) || !tp_numel(right))
         return tp_select(tp_product(left, right, bias, dtype), 0, 0);
-    if (left->layout.device >= TP_CUDA && left->layout.dtype == TP_BFLOAT16 && right->layout.dtype == TP_BFLOAT16 &&
+    if (tp_imitated(left->layout.device) >= TP_CUDA && left->layout.dtype == TP_BFLOAT16 && right->layout.dtype == TP_BFLOAT16 &&
         (dtype == TP_BFLOAT16 || (dtype == TP_FLOAT32 && !bias))) {
         tp_tensor *pair =
             tp_formula("where(eq(a, 0), b * c, 0)", tp_iota(2, left->layout.device), scale_of(a), scale_of(b), NULL);

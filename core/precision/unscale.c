@@ -15,18 +15,18 @@ static tp_status check_scalar(const char *name, const tp_tensor *x, tp_device de
 
 static tp_status check_gradients(int count, tp_tensor *const *grads, int mode) {
     for (int i = 0; i < count; i++) {
-        if (!grads[i] || (!grads[i]->storage && !tp_given("unscale_", grads[i]))) return tp_failure();
+        if (!tp_given("unscale_", grads[i])) return tp_failure();
         const tp_layout *layout = &grads[i]->layout, *first = &grads[0]->layout;
         if (layout->device != first->device)
             return tp_fail(TP_INVALID, "unscale_: the gradients must share a device, but are on %s and %s",
                            tp_device_name(first->device), tp_device_name(layout->device));
-        if ((!i || layout->dtype != first->dtype) && !tp_dtype_is_float(layout->dtype))
+        if (!tp_dtype_is_float(layout->dtype))
             return tp_fail(TP_INVALID, "unscale_: gradients must be floating, not %s", tp_dtype_name(layout->dtype));
         if (mode == TP_UNSCALE_SATURATING && layout->stored != first->stored)
             return tp_fail(TP_INVALID,
                            "unscale_: in saturating mode the gradients must share a dtype, but are %s and %s",
                            tp_dtype_name(first->stored), tp_dtype_name(layout->stored));
-        if ((layout->rank != 1 || layout->strides[0] != 1) && !tp_layout_distinct(layout))
+        if (!tp_layout_distinct(layout))
             return tp_fail(TP_INVALID, "unscale_: a gradient's elements overlap, as in an expanded tensor; clone it");
     }
     return TP_OK;
@@ -68,10 +68,13 @@ tp_status tp_unscale(int count, tp_tensor *const *grads, tp_tensor *found_inf, t
     if (mode != TP_UNSCALE_IEEE && mode != TP_UNSCALE_SATURATING)
         return tp_fail(TP_INVALID, "unscale_: %d is not a mode", mode);
     if (count <= 0) return TP_OK;
-    TP_TRY(check_gradients(count, grads, mode));
+    if (!tp_given("unscale_", grads[0])) return tp_failure();
     TP_TRY(check_scalar("found_inf", found_inf, grads[0]->layout.device));
     TP_TRY(check_scalar("inv_scale", inv_scale, grads[0]->layout.device));
-    if (tp_can_unscale_at_once(count, grads)) return tp_unscale_at_once(count, grads, found_inf, inv_scale, mode);
+    bool done = false;
+    TP_TRY(tp_unscale_at_once(count, grads, found_inf, inv_scale, mode, &done));
+    if (done) return TP_OK;
+    TP_TRY(check_gradients(count, grads, mode));
 
     tp_tensor **lists = (tp_tensor **)tp_calloc(2 * (size_t)count, sizeof *lists);
     if (!lists) return TP_OUT_OF_MEMORY;

@@ -2,7 +2,7 @@
  * kernel, kernels/unscale.cu, walks a table of pieces. The table stays on the device while the addresses do. */
 #include "precision/precision.h"
 
-enum { PIECE_BYTES = 32768, THREADS = 256 };
+enum { PIECE_BYTES = 32768, THREADS = 256, AHEAD = 12 };
 enum { CHECK = 1, WRITE = 2 };
 
 typedef struct {
@@ -24,16 +24,7 @@ static Unscaler unscalers[TP_DEVICE_LIMIT];
 static int64_t dense_count(const tp_layout *layout) {
     if (layout->rank == 1) return layout->strides[0] == 1 || layout->shape[0] < 2 ? layout->shape[0] : -1;
     int64_t count = tp_layout_count(layout);
-    return tp_layout_span(layout) == count ? count : -1;
-}
-
-bool tp_can_unscale_at_once(int count, tp_tensor *const *grads) {
-    if (grads[0]->layout.device == TP_CPU || tp_tracing() || tp_conditional()) return false;
-    for (int i = 0; i < count; i++) {
-        const tp_layout *layout = &grads[i]->layout;
-        if (layout->stored < TP_FLOAT16 || layout->stored > TP_FLOAT64 || dense_count(layout) < 0) return false;
-    }
-    return true;
+    return tp_layout_span(layout) == count && tp_layout_distinct(layout) ? count : -1;
 }
 
 static tp_status load(tp_device device, tp_module *module) {
@@ -50,28 +41,39 @@ static tp_status load(tp_device device, tp_module *module) {
     return status;
 }
 
-static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads) {
+/* With thousands of tensors the time goes to fetching their descriptions from memory, so this is the only pass over
+ * them, and it asks for each a little ahead. False if a gradient is not for this path, or memory ran out. */
+static bool list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, tp_device device, bool one_dtype) {
     int before = unscaler->pieces.count;
     bool same = unscaler->uploaded;
     unscaler->uploaded = false;
     unscaler->pieces.count = 0;
     for (int i = 0; i < count; i++) {
-        const tp_tensor *grad = grads[i];
-        if (grad->storage->deferred) return tp_graph_escaped();
+        const tp_tensor *grad = grads[i], *soon = grads[tp_min(i + AHEAD, count - 1)];
+        const char *later = (const char *)grads[tp_min(i + 2 * AHEAD, count - 1)];
+        if (!grad || !soon || !later || !grad->storage) return false;
+        for (size_t line = 0; line < offsetof(tp_tensor, number) + 63; line += 64) __builtin_prefetch(later + line);
+        __builtin_prefetch(soon->storage, 1);
+
         tp_dtype dtype = grad->layout.stored;
+        int64_t elements = dense_count(&grad->layout);
+        if (grad->layout.device != device || grad->storage->deferred || elements < 0 || dtype < TP_FLOAT16 ||
+            dtype > TP_FLOAT64 || (one_dtype && dtype != grads[0]->layout.stored))
+            return false;
         int shift = dtype == TP_FLOAT32 ? 2 : dtype == TP_FLOAT64 ? 3 : 1;
         char *data = grad->storage->data + (grad->layout.offset << shift);
-        for (int64_t left = dense_count(&grad->layout) << shift; left > 0; left -= PIECE_BYTES, data += PIECE_BYTES) {
-            if (!TP_RESERVE(unscaler->pieces, 1)) return TP_OUT_OF_MEMORY;
+        for (int64_t left = elements << shift; left > 0; left -= PIECE_BYTES, data += PIECE_BYTES) {
+            if (!TP_RESERVE(unscaler->pieces, 1)) return false;
             Piece piece = {data, (int)(tp_min(left, PIECE_BYTES) >> shift), dtype};
             Piece *old = &unscaler->pieces.at[unscaler->pieces.count++];
-            same = same && unscaler->pieces.count <= before && !memcmp(old, &piece, sizeof piece);
-            *old = piece;
+            same = same && unscaler->pieces.count <= before && old->data == data && old->count == piece.count &&
+                   old->dtype == dtype;
+            if (!same) *old = piece;
         }
         grad->storage->version++;
     }
     unscaler->uploaded = same;
-    return TP_OK;
+    return true;
 }
 
 static tp_status upload(tp_device device, Unscaler *unscaler) {
@@ -89,14 +91,17 @@ static tp_status upload(tp_device device, Unscaler *unscaler) {
     return TP_OK;
 }
 
-tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode) {
+tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode,
+                             bool *done) {
     tp_device device = found_inf->layout.device;
     const tp_backend *backend = tp_backend_of(device);
     Unscaler *unscaler = &unscalers[device];
+    if (device == TP_CPU || tp_tracing() || tp_conditional() || tp_emit_observer) return TP_OK;
     TP_TRY(tp_record_settle("unscale_", found_inf));
     TP_TRY(tp_record_settle("unscale_", inv_scale));
+    *done = list_pieces(unscaler, count, grads, device, mode == TP_UNSCALE_SATURATING);
+    if (!*done) return TP_OK;
     if (!unscaler->module.function) TP_TRY(load(device, &unscaler->module));
-    TP_TRY(list_pieces(unscaler, count, grads));
     if (!unscaler->uploaded) TP_TRY(upload(device, unscaler));
     found_inf->storage->version++;
 

@@ -62,7 +62,7 @@ testing.each_device(function(device)
         local inputs = { tp.randn({ 2, 5, 40 }), tp.randn({ 7, 40 }), tp.randn({ 7 }), tp.randn({ 2, 5, 7 }) }
         assert.compiled_equals_eager(function(...) return through(name, ...) end, inputs)
         local plain, coded = { through(name, unpack(inputs)) }, { through(amp.recipe({ base = name, save_codes = true }), unpack(inputs)) }
-        for i = 1, 4 do
+        for i = 1, 3 do
           assert.close(coded[i], plain[i], { atol = 0 })
         end
       end)

@@ -16,8 +16,8 @@ testing.each_device(function()
         local model = prepared(nn.Sequential(nn.Identity(), Root(), Root()))
         assert.same({ 2 }, { model(tp.tensor({ 0.25 })):item() })
         assert.same({ 2 }, { detect(model, tp.tensor({ 0.25 })):item() })
-        assert.error_matches(function() detect(model, tp.tensor({ -1 })) end,
-          "anomaly_spec.lua:" .. LINE .. ": 2: sqrt made the first NaN")
+        local _, message = pcall(detect, model, tp.tensor({ -1 }))
+        assert.matches("anomaly_spec.lua:" .. LINE .. ": 2: sqrt made the first NaN$", message)
         assert.same({ 2 }, { detect(model, tp.tensor({ 0.25 })):item() })
       end)
 

@@ -134,9 +134,10 @@ end
 
 local function is_native(policies, device)
   local input, weight, grad = policies.input, policies.weight, policies.grad
-  if device == "cpu" or not (is_fp8(input) and is_fp8(weight) and is_fp8(grad)) then return false end
+  device = arguments.device("linear", device)
+  if C.tp_imitated(device) == C.TP_CPU or not (is_fp8(input) and is_fp8(weight) and is_fp8(grad)) then return false end
   local why = objection(input, weight) or objection(grad, weight) or objection(grad, input)
-  if not why and not C.tp_has_fp8_products(arguments.device("linear", device), input.block ~= nil) then
+  if not why and not C.tp_has_fp8_products(device, input.block ~= nil) then
     why = input.block and "block scales need compute capability 9.0 and cuBLAS 12.9" or "they need compute capability 8.9"
   end
   if why then core.warn("FP8 products are emulated in bfloat16, which is slower than FP8 tensor cores: %s", why) end

@@ -1,0 +1,78 @@
+-- taper compare: trains the same model in several precisions, and shows how they differ.
+local argparse = require "argparse"
+local command = require "taper.train.command"
+local core = require "taper.core"
+local fs = require "taper.fs"
+local json = require "taper.json"
+local report = require "taper.precision.report"
+local summary = require "taper.precision.summary"
+local tp = require "taper"
+
+local LEFT_OUT = { "precision", "log", "log_every", "tensorboard", "sample", "sample_every", "prompt", "monitor", "out",
+  "save_every", "resume", "stop_at" }
+
+local function count(text)
+  if text:find("^[1-9]%d*$") then return tonumber(text) end
+  return nil, ("expected a whole number of at least 1, got '%s'"):format(text)
+end
+
+local function parse(args)
+  local parser, without = argparse("taper compare", "Trains the same model, from the same seed and batches, in several precisions."), {}
+  parser:help_max_width(100):usage("Usage: taper compare --data PATH [--precision A,B,...] [OPTION...]")
+  parser:group("Comparing",
+    parser:option("--precision", "names or recipes' .lua files; the first is the baseline", "bf16,fp16,fp8,hif8"):argname("A,B,..."),
+    parser:option("--seeds", "runs of each, with seeds counting up from --seed", "1", count):argname("N"),
+    parser:option("--html", "where the page goes", "compare.html"):argname("FILE"),
+    parser:option("--json", "also write every run's results"):argname("FILE"))
+  for _, key in ipairs(LEFT_OUT) do
+    without[key] = true
+  end
+  command.options(parser, without)
+  return parser:parse(args)
+end
+
+---Whatever would stop the comparison at its end stops it now.
+local function plan(options)
+  local trials = {}
+  for name in options.precision:gmatch("[^,]+") do
+    trials[#trials + 1] = { precision = tp.precision.setup(name).name, given = name, runs = {} }
+  end
+  if #trials == 0 then core.raise("--precision names nothing to compare") end
+  for _, path in ipairs({ options.html, options.json }) do
+    local folder = path:match("^(.*/)") or "."
+    if fs.kind(folder) ~= "folder" then core.raise("cannot write %s: there is no folder %s", path, folder) end
+    if fs.kind(path) == "folder" then core.raise("cannot write %s: it is a folder", path) end
+  end
+  return trials
+end
+
+local function train(options, precision, seed)
+  local given = setmetatable({ precision = precision, seed = seed, monitor = seed == (options.seed or 0), quiet = true },
+    { __index = options })
+  tp.empty_cache()
+  tp.reset_peak_memory()
+  return command.run(given)
+end
+
+local function hardware(options)
+  local device = options.device or tp.device_count("cuda") > 0 and "cuda" or "cpu"
+  return device == "cpu" and "the CPU" or tp.cuda.properties(device).name
+end
+
+return function(args)
+  local options = parse(args)
+  local trials, first = plan(options), options.seed or 0
+  for _, trial in ipairs(trials) do
+    for i = 1, options.seeds do
+      local run = train(options, trial.given, first + i - 1)
+      local loss = run.val_loss and ("validation loss %.4f"):format(run.val_loss) or "done"
+      if not options.quiet then io.stderr:write(("%s, seed %d: %s\n"):format(trial.precision, first + i - 1, loss)) end
+      trial.runs[i] = run
+    end
+  end
+  print(summary.tabulate(trials))
+  fs.write(options.html, report.page(trials, "taper compare " .. table.concat(args, " "), hardware(options)))
+  if options.json then json.save(options.json, trials) end
+  if not options.quiet then print("\nLoss curves and each layer's histograms are in " .. options.html) end
+  return 0
+end
