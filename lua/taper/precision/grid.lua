@@ -6,6 +6,7 @@ local ops = require("taper.tensor.pointwise").ops
 ---@class taper.Grid
 ---@field values number[] rising
 ---@field private size integer a power of two that is at least their count
+---@field private origin integer the position of the first value that is not negative, which counts as even
 ---@field private on_device table<string, taper.Tensor>
 local Grid = {}
 Grid.__index = Grid
@@ -20,7 +21,11 @@ function Grid.new(values)
   while size < #values do
     size = size * 2
   end
-  return setmetatable({ values = values, size = size, on_device = {} }, Grid)
+  local origin = 0
+  while origin < #values - 1 and values[origin + 1] < 0 do
+    origin = origin + 1
+  end
+  return setmetatable({ values = values, size = size, origin = origin, on_device = {} }, Grid)
 end
 
 ---The values at int64 positions from 0. NaN follows the last value, and compares as above nothing.
@@ -64,7 +69,7 @@ local GOES_UP = {
 function Grid:round(x, rounding)
   local position = self:search(x)
   local low, high = self:at(position), self:at(position + 1)
-  local up = GOES_UP[rounding](x - low, high - x, x, position)
+  local up = GOES_UP[rounding](x - low, high - x, x, position - self.origin)
   return ops.where(x:isnan(), x, ops.where(up, high, low))
 end
 
