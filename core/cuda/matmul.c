@@ -228,7 +228,7 @@ static void free_plan(Plan *plan) {
 
 tp_status tp_cuda_product_prepare(tp_call *call, const tp_cuda_product *product) {
     static tp_table plans;
-    if (call->device == TP_CUDA_OFFLINE) return TP_OK;
+    if (call->device == TP_CUDA_OFFLINE || call->device < TP_CUDA) return TP_OK;
     Problem problem = problem_of(call->device, product);
     tp_hash key = {0};
     tp_hash_bytes(&key, &problem, sizeof problem);
