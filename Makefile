@@ -2,6 +2,7 @@
 # make train        trains a small GPT on the project's own text and prints a sample
 # make test         runs the specs; SPEC=spec/ops picks some
 # make test-mpi     runs the specs that start mpirun
+# make sanitize     runs the specs under ASan and UBSan
 # make cross-check  compares with PyTorch and other Python tools
 # make lint         checks format, lints and types; FILES="a.c lua/taper/nn" picks files or folders
 # make format       formats C and Python, FILES likewise
@@ -70,7 +71,7 @@ train: all
 
 # Keeps what was fetched.
 clean:
-	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* install lint)
+	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* install lint sanitized)
 
 include core/make/test.mk core/make/lint.mk core/make/install.mk
 -include $(OBJECTS:.o=.d)

@@ -7,4 +7,5 @@ LUA_CPATH="$build/lib/?.so;$deps/lib/$(uname -m)-linux-gnu/lua/5.1/?.so;${LUA_CP
 export LUA_PATH LUA_CPATH
 luajit=$deps/bin/luajit
 [ -x "$luajit" ] || luajit=luajit
-exec "$luajit" "$build/../lua/taper/cli/main.lua" "$@"
+# TAPER_UNDER is a command to run under, such as "gdb --args" or "compute-sanitizer".
+exec ${TAPER_UNDER:-} "$luajit" "$build/../lua/taper/cli/main.lua" "$@"

@@ -20,7 +20,7 @@ describe("taper train", function()
     return output
   end
 
-  it("learns a text, logs each step, prints plain lines and a sample, and leaves a model", function()
+  it("learns a text, logs each step, prints plain lines and a sample, and leaves a model to fine-tune", function()
     local out = support.folder()
     local options = "--steps 150 --lr 0.02 --sample 9 --prompt 'the quick' --log %s/log --out %s"
     local output = succeed(line(options:format(out, out)))
@@ -35,7 +35,9 @@ describe("taper train", function()
       assert.is_number(json.decode(text).loss)
     end
     assert.equal(150, count)
-    assert.equal(32, tp.models.load(out).config.width)
+    local tuning = ("%s train --data %s --device cpu --init %s --batch 8 --steps 1"):format(support.command, data, out)
+    assert.matches("step 1/1  loss 0%.", succeed(tuning))
+    assert.matches("holds a model already", (support.run(tuning .. " --out " .. out)))
   end)
 
   it("draws a bar on a terminal", function()

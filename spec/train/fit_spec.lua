@@ -134,6 +134,17 @@ describe("train.fit", function()
     assert.error_matches(function() tp.train.fit((problem({ loss = always_nan, steps = 3 }))) end, "for 3 steps")
   end)
 
+  it("names the op that makes a NaN, when asked to", function()
+    local function negative_root(output) return (-1 - output:abs()):sqrt():sum() end
+    assert.error_matches(function() tp.train.fit((problem({ loss = negative_root, anomaly = true }))) end, "sqrt")
+  end)
+
+  it("keeps the training when sampling fails", function()
+    local options = problem({ out = support.folder(), sample = function() error("no sample") end })
+    assert.error_matches(function() tp.train.fit(options) end, "no sample")
+    assert.equal(12, tp.train.checkpoint_header(options.out).step)
+  end)
+
   it("refuses bad options by name", function()
     for cause, changes in pairs({
       ['unknown option "stepz"'] = { stepz = 1 },
@@ -141,6 +152,7 @@ describe("train.fit", function()
       ["accumulate must be a whole number"] = { accumulate = 1.5 },
       ["option log must be a string"] = { log = true },
       ["data needs the method next"] = { data = {} },
+      ["one element, not shape %(16, 16%)"] = { loss = function(output) return output end },
       ["loss or objective, not both"] = { objective = print },
       ["save_every needs a folder"] = { save_every = 2 },
       ['unknown precision "fp7"'] = { precision = "fp7" },

@@ -3,6 +3,8 @@ local GPT = require "taper.models.gpt"
 local Progress = require "taper.train.progress"
 local core = require "taper.core"
 local flags = require "taper.train.flags"
+local fs = require "taper.fs"
+local hub = require "taper.io.hub"
 local modes = require "taper.modes"
 local tp = require "taper"
 
@@ -53,10 +55,29 @@ local function loaded_model(options)
   return tp.models.load(options.init, { dtype = "float32", dropout = options.dropout, recompute = options.recompute })
 end
 
+local function tokenizer_for(options)
+  local source = options.tokenizer or options.init
+  if not source or source == "bytes" then return nil end
+  if options.tokenizer or hub.open(source):find("tokenizer.json") then return tp.tokenizer.load(source) end
+end
+
+local function check_vocab(options, model, corpus, tokenizer)
+  local vocab = model.config.vocab
+  if options.init and not (options.tokenizer or tokenizer) and corpus.kind == "bytes" and vocab > 256 then
+    raise("%s has no tokenizer.json; name one with --tokenizer, or say --tokenizer bytes", options.init)
+  end
+  if tokenizer and tokenizer.size > vocab then
+    raise("the tokenizer has %d ids, but the model only %d", tokenizer.size, vocab)
+  end
+  if options.sample > 0 and not tokenizer and corpus.kind == "shards" and vocab > 256 then
+    raise("--sample needs the --tokenizer that made the shards")
+  end
+end
+
 -- ---- What surrounds it ----
 
 local function sampler(options, tokenizer)
-  local prompt = options.prompt or "\n"
+  local prompt = options.prompt ~= "" and options.prompt or "\n"
   local ids = tokenizer and tokenizer:encode(prompt) or { prompt:byte(1, -1) }
   local settings = { tokens = options.sample, temperature = 0.8, top_k = 40 }
   settings.vocab = tokenizer and tokenizer.size or 256
@@ -118,14 +139,11 @@ local PASSED_ON = {
 local function run(options, device)
   tp.set_default_device(device)
   tp.seed(options.seed)
-  local source = options.tokenizer or options.init
-  local tokenizer = source and tp.tokenizer.load(source)
+  local tokenizer = tokenizer_for(options)
   local reading = { tokenizer = tokenizer, field = options.field, encoding = options.encoding }
   local corpus = tp.data.open(options.data, reading)
-  if options.sample > 0 and not tokenizer and corpus.kind == "shards" then
-    raise("--sample needs the --tokenizer that made the shards")
-  end
   local model = options.init and loaded_model(options) or new_model(options, corpus, tokenizer)
+  check_vocab(options, model, corpus, tokenizer)
   fill_defaults(options, model)
 
   local settings = { model = model, optimizer = optimizer_for(model, options) }
@@ -150,6 +168,9 @@ end
 function command.run(given)
   local options = flags.resolve(given)
   if not options.data then raise("there is nothing to train on; give --data PATH") end
+  if options.out and not options.resume and fs.kind(options.out .. "/config.json") then
+    raise("%s holds a model already; resume it, remove it, or choose another folder", options.out)
+  end
   if not options.init then options.model = options.model or "tiny" end
   local device = options.device or tp.device_count("cuda") > 0 and "cuda" or "cpu"
   options.precision = options.precision or device == "cpu" and "fp32" or "bf16"

@@ -25,7 +25,7 @@ local GROUPS = {
     { "data PATH", "text, JSON Lines (gzipped or not), token shards, or a folder of them", path = true },
     { "field NAME", "the field of JSON records that holds the text", default = "text", fixed = true },
     { "encoding NAME", "of text that is not UTF-8, such as latin1", fixed = true },
-    { "tokenizer MODEL", "a folder or model name; otherwise that of --init, or bytes", fixed = true, path = true },
+    { "tokenizer MODEL", "a folder, a model name or bytes; by default that of --init", fixed = true, path = true },
     { "val-fraction X", "the share at the end that is held out", FRACTION, default = 0.05, fixed = true },
   },
   { "Model",

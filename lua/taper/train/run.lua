@@ -17,7 +17,7 @@ local PACE_WINDOW = 20 -- steps that the speed is averaged over
 ---@class taper.train.Record
 ---@field step integer from 1
 ---@field loss number
----@field grad_norm? number before clipping
+---@field grad_norm number before clipping
 ---@field ms? number the mean time of the latest steps
 ---@field tokens_per_s? number
 ---@field peak_bytes integer
@@ -50,12 +50,13 @@ function Run.new(settings, precision)
   self.applied_offset = settings.optimizer:applied_steps():item() + self.result.skipped - self.step
   if settings.out then fs.mkdir(settings.out) end
   self.journal = Journal.open(settings, self.step)
+  if header then self.journal:note("resumed at step %d of %d", self.step, settings.steps) end
   return self
 end
 
 -- ---- Reading results ----
 
-local function finite(number) return math.abs(number or 0) < math.huge end
+local function finite(number) return math.abs(number) < math.huge end
 
 ---@package
 function Run:give_up()
@@ -70,6 +71,9 @@ function Run:check_health(record, stuck)
   if stuck then self.scaler:check(stuck) end
   if not self.scaler and self.not_finite >= PATIENCE then self:give_up() end
 end
+
+---@package
+function Run:peak() return tp.memory(self.settings.device).peak end
 
 -- The first step compiles, and so has no time.
 ---@package
@@ -96,7 +100,7 @@ function Run:receive()
     record[name] = pending:get()
   end
   if record.applied then record.skipped, record.applied = record.step + self.applied_offset - record.applied, nil end
-  record.peak_bytes = tp.memory(self.settings.device).peak
+  record.peak_bytes = self:peak()
   self:add_pace(record)
   return record
 end
@@ -121,6 +125,8 @@ function Run:due(every) return self.step == self.settings.steps or every ~= nil 
 function Run:launch(detailed)
   local optimizer, reads, through = self.settings.optimizer, {}, self.settings.anomaly and tp.precision.detect_anomaly
   if self.monitor and self:due(self.settings.eval_every) then
+    -- Watching takes memory that training does not.
+    if self.step > self.first + 1 then self.result.peak_bytes = self.result.peak_bytes or self:peak() end
     through = function(...) return self.monitor:watch(...) end
   end
   if detailed then reads.lr = optimizer:current_lr():item_async() end
@@ -128,7 +134,7 @@ function Run:launch(detailed)
   local loss, norm = self.stepper:run(through or nil)
   if detailed then reads.applied = optimizer:applied_steps():item_async() end
   if detailed and self.scaler then reads.stuck = self.scaler:tensors().stuck:item_async() end
-  reads.grad_norm = norm and norm:item_async() or nil
+  reads.grad_norm = norm:item_async()
   reads.loss = loss:item_async()
   self.queue[#self.queue + 1] = { step = self.step, reads = reads }
 end
@@ -160,6 +166,19 @@ function Run:save()
   self.saved_at = self.step
 end
 
+---@package
+function Run:try_saving()
+  local saved, why = pcall(self.save, self)
+  if not saved then core.warn("step %d was not saved: %s", self.step, why) end
+end
+
+---A fault in validating or sampling leaves the model sound, so its training is kept. Other ranks would not join a save.
+---@package
+function Run:abandon(fault)
+  if self.settings.out and tp.dist.size() == 1 then self:try_saving() end
+  error(fault, 0)
+end
+
 ---The signal that asks the run to stop. Ranks vote, and count the votes a step later so that none waits.
 ---@package
 function Run:stop_signal()
@@ -183,13 +202,12 @@ function Run:advance(last)
   tp.scope(self.launch, self, pausing or self.step == last or self.step % DETAIL_EVERY == 0)
   while queue[1] and (pausing or #queue >= AHEAD or queue[1].reads.loss:ready()) do
     local record = self:receive()
-    if inspecting and record.step == self.step then self:inspect(record) end
+    local inspected, fault = true, nil
+    if inspecting and record.step == self.step then inspected, fault = pcall(self.inspect, self, record) end
     self:publish(record)
+    if not inspected then self:abandon(fault) end
   end
-  if saving then
-    local saved, why = pcall(self.save, self)
-    if not saved then core.warn("step %d was not saved, and training goes on: %s", self.step, why) end
-  end
+  if saving then self:try_saving() end
   if pausing then self.read_at = C.tp_clock() end
 end
 
@@ -218,7 +236,7 @@ function Run:train()
     tp.dist.barrier()
     self.journal:note("saved step %d in %s", self.step, settings.out)
   end
-  result.step, result.peak_bytes = self.step, tp.memory(settings.device).peak
+  result.step, result.peak_bytes = self.step, result.peak_bytes or self:peak()
   result.step_ms = self.times[1] and 1000 * median(self.times)
   return result, signal
 end

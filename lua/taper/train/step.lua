@@ -1,4 +1,5 @@
 -- The compiled parts of training: a step, the micro-steps before it, and the loss on held-out data.
+local arguments = require "taper.arguments"
 local core = require "taper.core"
 local tp = require "taper"
 
@@ -26,8 +27,10 @@ function Step.new(settings, precision)
   end
 
   local function forward(...)
-    if precision.autocast then return amp.autocast(precision.autocast, objective, ...) end
-    return objective(...)
+    local loss = amp.autocast(precision.autocast or { enabled = false }, objective, ...)
+    if tp.is_tensor(loss) and loss:numel() == 1 then return loss end
+    local given = tp.is_tensor(loss) and ("shape (%s)"):format(table.concat(loss:shape(), ", "))
+    core.raise("fit: the loss must be a tensor of one element, not %s", given or arguments.describe(loss))
   end
 
   ---One batch's share of the step's loss as backward needs it, and the sum of the shares so far.
@@ -48,12 +51,13 @@ function Step.new(settings, precision)
     parallel:backward(scaled)
     if tp.dist.size() > 1 then loss = tp.dist.all_reduce(loss, { op = "mean" }) end
     if scaler then scaler:unscale_(optimizer) end
-    local norm = settings.clip and nn.clip_grad_norm_(optimizer:parameters(), settings.clip)
+    local parameters = optimizer:parameters()
+    local norm = settings.clip and nn.clip_grad_norm_(parameters, settings.clip) or nn.grad_norm(parameters)
     if scaler then
       scaler:step(optimizer)
       scaler:update()
     else
-      tp.when((norm and norm + loss or loss):isfinite(), optimizer.step, optimizer)
+      tp.when((norm + loss):isfinite(), optimizer.step, optimizer)
     end
     optimizer:zero_grad()
     return loss, norm
@@ -66,7 +70,7 @@ end
 
 ---Launches one step without waiting for it. `through(compiled, ...)` makes the last call, if given.
 ---@param through? function
----@return taper.Tensor loss, taper.Tensor? grad_norm
+---@return taper.Tensor loss, taper.Tensor grad_norm
 function Step:run(through)
   local data, earlier = self.settings.data, nil
   for _ = 2, self.settings.accumulate do
