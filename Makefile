@@ -4,6 +4,7 @@
 # make test-mpi     runs the specs that start mpirun
 # make sanitize     runs the specs under ASan and UBSan
 # make cross-check  compares with PyTorch and other Python tools
+# make bench        times Taper against PyTorch; CASES="gpt2 kernels" picks some
 # make lint         checks format, lints and types; FILES="a.c lua/taper/nn" picks files or folders
 # make format       formats C and Python, FILES likewise
 # make install      installs under PREFIX; make rock packs a rock

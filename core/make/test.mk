@@ -1,5 +1,5 @@
-# The specs: those that need nothing, those that need MPI, and those that need Python.
-.PHONY: test test-mpi cross-check sanitize
+# The specs (those that need nothing, MPI or Python) and the benchmarks.
+.PHONY: test test-mpi cross-check sanitize bench timings
 
 # REHEARSE=1 also compiles the kernels of the GPU specs through NVRTC on a machine without a GPU.
 test: all
@@ -21,8 +21,16 @@ sanitize: $(DEPS)/.ready
 
 # Set PYTHON to use an interpreter that already has spec/cross/requirements.txt.
 VENV := $(BUILD)/venv
+WITH_PYTHON = PYTHON="$(or $(PYTHON),$(abspath $(VENV))/bin/python)"
 cross-check: all $(if $(PYTHON),,$(VENV)/.ready)
-	@PYTHON="$(or $(PYTHON),$(abspath $(VENV))/bin/python)" $(TAPER) spec/run.lua $(or $(SPEC),spec/cross)
+	@$(WITH_PYTHON) $(TAPER) spec/run.lua $(or $(SPEC),spec/cross)
+
+# A GPU machine often has its own PyTorch, built for its driver, and no network.
+bench: all
+	@if [ -z "$(PYTHON)" ] && python3 -c 'import safetensors, torch' 2>/dev/null; then \
+		$(MAKE) --no-print-directory timings PYTHON=python3; else $(MAKE) --no-print-directory timings; fi
+timings: $(if $(PYTHON),,$(VENV)/.ready)
+	$(WITH_PYTHON) $(TAPER) bench --json $(BUILD)/bench.json $(CASES)
 
 $(VENV)/.ready: spec/cross/requirements.txt
 	python3 -m venv $(VENV)

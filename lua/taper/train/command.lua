@@ -58,7 +58,7 @@ end
 local function tokenizer_for(options)
   local source = options.tokenizer or options.init
   if not source or source == "bytes" then return nil end
-  if options.tokenizer or hub.open(source):find("tokenizer.json") then return tp.tokenizer.load(source) end
+  if options.tokenizer or hub.open(source, "main"):find("tokenizer.json") then return tp.tokenizer.load(source) end
 end
 
 local function check_vocab(options, model, corpus, tokenizer)
