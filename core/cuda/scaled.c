@@ -1,7 +1,7 @@
 #include "cuda/scaled.h"
 
-#include "cuda/routines.h"
 #include "cuda/target.h"
+#include "gemm/product.h"
 
 bool tp_cuda_has_fp8(tp_device device, bool blocks) {
     int arch = tp_cuda_target_of(device)->arch, version[3];
@@ -26,23 +26,33 @@ static tp_cuda_product product_of(const tp_call *call, const tp_fp8_settings *fp
 
 static tp_status prepare_fp8(tp_call *call) {
     tp_cuda_product product = product_of(call, call->settings);
-    return tp_cuda_product_prepare(call, &product);
+    return tp_gemm_product_prepare(call, &product);
 }
 
 static tp_status run_fp8(const tp_call *call) {
     tp_cuda_product product = product_of(call, call->settings);
-    return tp_cuda_product_run(call, &product);
+    return tp_gemm_product_run(call, &product);
+}
+
+static tp_status take_fp8(tp_call *call) {
+    tp_cuda_product product = product_of(call, call->settings);
+    return tp_gemm_product_take(call, &product);
 }
 
 static tp_status prepare_scaled(tp_call *call) {
     tp_cuda_product product = product_of(call, NULL);
-    return tp_cuda_product_prepare(call, &product);
+    return tp_gemm_product_prepare(call, &product);
 }
 
 static tp_status run_scaled(const tp_call *call) {
     tp_cuda_product product = product_of(call, NULL);
-    return tp_cuda_product_run(call, &product);
+    return tp_gemm_product_run(call, &product);
 }
 
-const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare_fp8, .run = run_fp8};
-const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare_scaled, .run = run_scaled};
+static tp_status take_scaled(tp_call *call) {
+    tp_cuda_product product = product_of(call, NULL);
+    return tp_gemm_product_take(call, &product);
+}
+
+const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare_fp8, .run = run_fp8, .take = take_fp8};
+const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare_scaled, .run = run_scaled, .take = take_scaled};

@@ -11,14 +11,18 @@ int tp_gemm_add_port(tp_gemm_epilogue *epilogue, tp_port_kind kind, tp_dtype dty
     return epilogue->count++;
 }
 
+static const tp_array *scale_of(const tp_cuda_product *product, int i) {
+    return (const tp_array *[TP_GEMM_SCALES]){product->a_scale, product->b_scale, product->factors}[i];
+}
+
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps) {
     const tp_array *out = product->out, *bias = product->bias;
     tp_gemm_epilogue epilogue = {.stageable = true, .paired = out->shape[2] % 2 == 0};
-    if (product->a_scale || product->b_scale) {
+    if (product->a_scale || product->b_scale || product->factors) {
         tp_print(&epilogue.members, "    float scale;\n");
         tp_print(&epilogue.prepare, "        scale = 1;\n");
-        for (int i = 0; i < 2; i++)
-            if (i ? product->b_scale : product->a_scale)
+        for (int i = 0; i < TP_GEMM_SCALES; i++)
+            if (scale_of(product, i))
                 tp_print(&epilogue.prepare, "        scale *= __ldg((float *)words[%d]);\n", TP_GEMM_SCALE_WORD + i);
         tp_print(&epilogue.apply, "        product *= scale;\n");
     }
@@ -36,8 +40,8 @@ tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool kee
 }
 
 int tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words) {
-    if (product->a_scale) words[TP_GEMM_SCALE_WORD] = (intptr_t)product->a_scale->data;
-    if (product->b_scale) words[TP_GEMM_SCALE_WORD + 1] = (intptr_t)product->b_scale->data;
+    for (int i = 0; i < TP_GEMM_SCALES; i++)
+        if (scale_of(product, i)) words[TP_GEMM_SCALE_WORD + i] = (intptr_t)scale_of(product, i)->data;
     if (product->bias) {
         words[0] = (intptr_t)product->bias->data;
         words += 2;

@@ -21,9 +21,9 @@ tp_status tp_gemm_smem_limit(int arch, int64_t *bytes);
 typedef enum { TP_PORT_INPUT, TP_PORT_VECTOR, TP_PORT_OUTPUT, TP_PORT_COLUMNS, TP_PORT_TOTAL } tp_port_kind;
 
 /* Port i is the member port<i> of the generated struct. Its address is word 2 i and its row stride word 2 i + 1. Then
- * come the addresses of the two scales and of the device's flags, and words for the epilogue's own text. */
-enum { TP_GEMM_PORTS = 16 };
-enum { TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS, TP_GEMM_FLAGS_WORD = TP_GEMM_SCALE_WORD + 2, TP_GEMM_FREE_WORD };
+ * come the addresses of the scales and of the device's flags, and words for the epilogue's own text. */
+enum { TP_GEMM_PORTS = 16, TP_GEMM_SCALES = 3 };
+enum { TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS, TP_GEMM_FLAGS_WORD = TP_GEMM_SCALE_WORD + TP_GEMM_SCALES, TP_GEMM_FREE_WORD };
 
 typedef struct {
     int count;

@@ -64,6 +64,28 @@ describe("fused epilogues", function()
     assert.error_matches(function() gemm.set_epilogues() end, "a config is a table")
   end)
 
+  describe("planned for sm_90 with no GPU", function()
+    local compiles = tp.cuda.version("nvrtc") and it or pending
+
+    compiles("turn the MLP's backward product into one kernel and a sum of its parts", function()
+      gemm.set_epilogues(CONFIGS.pingpong)
+      local a, w, h = unpack(operands(384, 256, 64))
+      local steps = tp.explain(CASES["GELU's gradient, and the bias gradient"], a, w, h, { target = "sm_90" }).steps
+      assert.equal(2, #steps)
+      assert.matches("^gemm_bf16_128x128_pingpong", steps[1].name)
+      assert.equal("matmul", steps[1].ops[1])
+      assert.equal(2 * 384 * 256 * 64, steps[1].flops)
+      assert.equal(2 * (384 * 64 + 256 * 64 + 2 * 384 * 256), steps[1].bytes)
+      assert.matches("wgmma", steps[1].ptx)
+    end)
+
+    compiles("leave a small product to cuBLASLt", function()
+      local a, w, _, bias = unpack(operands(384, 256, 64))
+      local steps = tp.explain(CASES["bias and GELU, with both stored"], a, w, 0, bias, { target = "sm_90" }).steps
+      assert.same({ "call", "kernel" }, { steps[1].kind, steps[2].kind })
+    end)
+  end)
+
   testing.on_device("cuda", function()
     local hopper = tp.cuda.properties().arch == 90 and it or pending
 
@@ -78,6 +100,25 @@ describe("fused epilogues", function()
       compare(CASES["bias and GELU, with both stored"], true, operands(8192, 3072, 768), 0)
       compare(CASES["bias and GELU, with both stored"], true, operands(256, 256, 768), 1)
     end)
+
+    for _, recipe in ipairs({ "fp8", "hif8" }) do
+      hopper("apply the scales of the recipe " .. recipe, function()
+        local function scaled(a, w, x, bias)
+          return tp.amp.autocast({ dtype = "bfloat16", recipe = recipe }, tp.linear, a, w, bias):float() + x
+        end
+        local inputs = operands(1024, 512, 256)
+        gemm.set_epilogues(false)
+        local expected = tp.compile(scaled)(unpack(inputs))
+        gemm.set_epilogues(config({ 64, 128, 64 }, "tma_pingpong"))
+        local fused = tp.compile(scaled)
+        assert.close(fused(unpack(inputs)), expected, { rtol = 0, atol = 2 ^ -6 }) -- one bfloat16 step, below 4
+        local names = {}
+        for i, step in ipairs(tp.explain(fused, unpack(inputs)).steps) do
+          names[i] = step.name
+        end
+        assert.matches("gemm_", table.concat(names, " "))
+      end)
+    end
 
     hopper("never overwrite what the product still reads", function()
       local function residual(a, w)
