@@ -20,6 +20,7 @@ struct tp_backward {
     TP_ARRAY(Waiting *) heap;
     tp_table waiting; /* by node */
     TP_ARRAY(Target) targets;
+    int64_t earliest;      /* the least sequence number among the targets; nodes before it cannot lead to one */
     tp_table first_target; /* by node: its position + 1 */
     Waiting *current;      /* off the heap and having its turn */
     int hooked;            /* during a hook's pause, the output that it is for; else -1 */
@@ -208,6 +209,7 @@ static tp_status accumulate(tp_tensor *leaf, tp_tensor *grad) {
 /* The token of the entry's next hook, or 0. */
 static int next_hook(tp_backward *pass, Waiting *entry) {
     const tp_tape_node *node = entry->node;
+    if (node->leaf && !node->leaf->traced && tp_trace_forked()) return 0; /* the eager pass outside runs them */
     while (entry->hooks_done < (node->leaf ? node->leaf->hooks.count : node->hooks.count)) {
         int at = entry->hooks_done++;
         tp_tape_hook hook = node->leaf ? (tp_tape_hook){node->leaf->hooks.at[at], 0} : node->hooks.at[at];
@@ -249,6 +251,7 @@ static tp_status take_turn(tp_backward *pass, Waiting *entry, tp_pause *pause) {
     if (hook) return *pause = (tp_pause){hook, 1, .grads = &entry->grads[pass->hooked]}, TP_OK;
     serve_targets(pass, entry);
     if (node->leaf) return pass->targets.count ? TP_OK : accumulate(node->leaf, entry->grads[0]);
+    if (node->sequence == pass->earliest) return pass->retain_graph = true, TP_OK; /* the last turn needs no rule */
     TP_TRY(check_node(node));
     return node->token ? hand_over(pass, entry, pause) : pass_on(pass, entry, node->input_count, node->inputs, NULL);
 }
@@ -257,6 +260,7 @@ tp_status tp_backward_run(tp_backward *pass, tp_pause *pause) {
     *pause = (tp_pause){0};
     pass->hooked = -1;
     while (pass->current || pass->heap.count) {
+        if (!pass->current && pass->heap.at[0]->node->sequence < pass->earliest) break;
         if (!pass->current) pass->current = take_next(pass);
         TP_TRY(take_turn(pass, pass->current, pause));
         if (pause->token) break;
@@ -275,6 +279,7 @@ static tp_status add_target(tp_backward *pass, tp_tensor *x) {
     tp_edge *edge = &pass->targets.at[pass->targets.count - 1].edge;
     TP_TRY(tp_tape_edge(x, edge));
     if (!edge->node) return tp_fail(TP_INVALID, "grad: input %d does not require gradients", pass->targets.count);
+    pass->earliest = pass->targets.count == 1 ? edge->node->sequence : tp_min(pass->earliest, edge->node->sequence);
     if (tp_table_get(&pass->first_target, key_of(edge->node))) return TP_OK;
     return tp_table_put(&pass->first_target, key_of(edge->node), (uintptr_t)pass->targets.count);
 }

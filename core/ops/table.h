@@ -40,6 +40,7 @@ OP(floor_divide, 2, ANY,  SAME, COSTLY | STEPS, TP_BY_KIND(tp_floor_divide, a, b
 OP(floor,        1, ANY,  SAME, STEPS,  tp_whole(floor, a),      "0 * g",                   "rounds down")
 OP(ceil,         1, ANY,  SAME, STEPS,  tp_whole(ceil, a),       "0 * g",                   "rounds up")
 OP(trunc,        1, ANY,  SAME, STEPS,  tp_whole(trunc, a),      "0 * g",                   "rounds towards zero")
+OP(frac,         1, REAL, SAME, STEPS,  a - TP_MATH(trunc, a),   "g",                       "a - trunc(a)")
 OP(round,        1, ANY,  SAME, STEPS,  tp_whole(rint, a),       "0 * g",                   "rounds to nearest, ties to even")
 
 OP(sqrt,         1, REAL, SAME, COSTLY, TP_MATH(sqrt, a),        "g / (2 * y)",             "the square root")
@@ -64,6 +65,12 @@ OP(atan2,        2, REAL, SAME, COSTLY, TP_IS_SINGLE ? (T)atan2f((float)a, (floa
 OP(sinh,         1, REAL, SAME, COSTLY, TP_MATH(sinh, a),        "g * cosh(a)",             "the hyperbolic sine")
 OP(cosh,         1, REAL, SAME, COSTLY, TP_MATH(cosh, a),        "g * sinh(a)",             "the hyperbolic cosine")
 OP(tanh,         1, REAL, SAME, COSTLY, tp_tanh(a),              "g * (1 - y * y)",         "the hyperbolic tangent")
+OP(asinh,        1, REAL, SAME, COSTLY, TP_MATH(asinh, a),       "g * rsqrt(a * a + 1)",    "the inverse hyperbolic sine")
+OP(acosh,        1, REAL, SAME, COSTLY, TP_MATH(acosh, a),       "g * rsqrt(a * a - 1)",    "the inverse hyperbolic cosine")
+OP(atanh,        1, REAL, SAME, COSTLY, TP_MATH(atanh, a),       "g / (1 - a * a)",         "the inverse hyperbolic tangent")
+OP(logaddexp,    2, REAL, SAME, COSTLY, a == b ? a + (T)0.6931471805599453 : tp_maximum(a, b) + TP_MATH(log1p, tp_exp(-TP_MATH(fabs, a - b))),
+                                        "g * sigmoid(a - b); g * sigmoid(b - a)",           "log(exp(a) + exp(b)), without overflow")
+OP(erfc,         1, REAL, SAME, COSTLY, TP_MATH(erfc, a),        "-g * 1.1283791670955126 * exp(-a * a)", "1 - erf(a), accurate for large a")
 OP(erf,          1, REAL, SAME, COSTLY, TP_MATH(erf, a),         "g * 1.1283791670955126 * exp(-a * a)", "the error function")
 
 OP(relu,         1, ANY,  SAME, 0,      tp_maximum(a, (T)0),     "where(le(y, 0), 0, g)",   "max(a, 0)")

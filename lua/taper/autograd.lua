@@ -18,9 +18,13 @@ local autograd = {}
 -- ---- Fields ----
 
 function handle.getters.grad(x) return handle.borrow(C.tp_grad(peek("grad", x))) end
-function handle.setters.grad(x, grad) core.check(C.tp_set_grad, pointer("grad", x), grad and pointer("grad", grad) or nil) end
+function handle.setters.grad(x, grad)
+  core.check(C.tp_set_grad, pointer("grad", x), grad and pointer("grad", grad) or nil)
+end
 function handle.getters.requires_grad(x) return C.tp_requires_grad(peek("requires_grad", x)) end
-function handle.setters.requires_grad(x, on) core.check(C.tp_set_requires_grad, pointer("requires_grad", x), on and true or false) end
+function handle.setters.requires_grad(x, on)
+  core.check(C.tp_set_requires_grad, pointer("requires_grad", x), on and true or false)
+end
 function handle.getters.data(x) return x:detach() end
 
 function handle.setters.data(x, source)
@@ -32,6 +36,7 @@ end
 ---@return taper.Tensor
 function Tensor:detach() return handle.make(C.tp_detach, pointer("detach", self)) end
 
+---Sets `requires_grad`.
 ---@param on? boolean true by default
 ---@return taper.Tensor self
 function Tensor:requires_grad_(on)
@@ -80,7 +85,8 @@ function autograd.record(closure, inputs, outputs, saved, recompute)
   local _, saved_pointers = handle.pointers("custom_op", saved)
   core.anchor({ input_pointers, saved_pointers })
   local token = new_token(closure)
-  local node = ffi.new("tp_custom_node", token, #inputs, #outputs, #saved, input_pointers, output_pointers, saved_pointers)
+  local node =
+    ffi.new("tp_custom_node", token, #inputs, #outputs, #saved, input_pointers, output_pointers, saved_pointers)
   node.recompute = recompute or false
   core.attempt(C.tp_record_custom, node)
   return handle.take(#outputs, output_pointers)
@@ -89,7 +95,9 @@ end
 ---@param pass ffi.cdata*
 ---@param input integer from 1
 ---@param grad taper.Tensor
-function autograd.answer(pass, input, grad) core.check(C.tp_backward_answer, pass, input - 1, pointer("backward", grad)) end
+function autograd.answer(pass, input, grad)
+  core.check(C.tp_backward_answer, pass, input - 1, pointer("backward", grad))
+end
 
 local function seed(pass, x, grad)
   core.check(C.tp_backward_seed, pass, pointer("backward", x), grad and pointer("backward", grad) or nil)
@@ -98,7 +106,8 @@ end
 -- ---- Passes ----
 
 local function resume(pass, pause)
-  local grads, saved, wanted = handle.take(pause.grad_count, pause.grads), handle.take(pause.saved_count, pause.saved), {}
+  local grads, saved, wanted =
+    handle.take(pause.grad_count, pause.grads), handle.take(pause.saved_count, pause.saved), {}
   for i = 1, pause.input_count do
     wanted[i] = pause.wanted[i - 1]
   end
@@ -149,7 +158,11 @@ end
 ---@return taper.Tensor[]
 function autograd.grad(outputs, inputs, options)
   local function listed(value) return type(value) == "table" and value or { value } end
-  options = arguments.options("grad", options, { grad_outputs = arguments.OPTIONAL, retain_graph = false, allow_unused = false })
+  options = arguments.options(
+    "grad",
+    options,
+    { grad_outputs = arguments.OPTIONAL, retain_graph = false, allow_unused = false }
+  )
   inputs = listed(inputs)
   if #inputs == 0 then raise("grad: no inputs were given") end
   local grads = run_pass(listed(outputs), listed(options.grad_outputs), inputs, options.retain_graph)
@@ -163,13 +176,14 @@ end
 ---@param hook fun(grad: taper.Tensor): taper.Tensor?
 ---@return {remove: fun()}
 function Tensor:register_hook(hook)
-  local active = true
+  if type(hook) ~= "function" then raise("register_hook: expected a function, got %s", arguments.describe(hook)) end
+  local active = { hook }
   local token = new_token(function(pass, grads)
-    local replacement = active and hook(grads[1])
+    local replacement = active[1] and active[1](grads[1])
     if replacement then autograd.answer(pass, 1, replacement) end
   end)
   core.check(C.tp_add_hook, pointer("register_hook", self), token)
-  return { remove = function() active = false end }
+  return { remove = function() active[1] = nil end }
 end
 
 -- ---- Custom gradients ----
@@ -180,21 +194,26 @@ local function zeros_like(x)
 end
 
 ---An op with a gradient of your own. `forward(saved, ...)` runs without recording, and puts in the table `saved` what
----`backward(saved, grad, ...)` needs. That gets one gradient per output, and returns one per argument, nil where there is
----none. In both, `saved.needs_grad[i]` says whether argument i wants one.
+---`backward(saved, grad, ...)` needs. That gets one gradient per output, and returns one per argument, nil where there
+---is none. In both, `saved.needs_grad[i]` says whether argument i wants one.
 ---@param definition {forward: function, backward: function}
 ---@return fun(...): taper.Tensor, ...
 function autograd.custom_op(definition)
-  definition = arguments.options("custom_op", definition, { forward = arguments.OPTIONAL, backward = arguments.OPTIONAL })
+  definition =
+    arguments.options("custom_op", definition, { forward = arguments.OPTIONAL, backward = arguments.OPTIONAL })
   local forward, backward = definition.forward, definition.backward
-  if type(forward) ~= "function" or type(backward) ~= "function" then raise("custom_op: forward and backward must be functions") end
+  if type(forward) ~= "function" or type(backward) ~= "function" then
+    raise("custom_op: forward and backward must be functions")
+  end
 
   local function run(...)
     local inputs, positions, needs_grad = {}, {}, {}
     for i = 1, select("#", ...) do
       local value = select(i, ...)
       needs_grad[i] = core.modes.grad and is_tensor(value) and value.requires_grad
-      if needs_grad[i] then inputs[#inputs + 1], positions[#inputs + 1] = value, i end
+      if needs_grad[i] then
+        inputs[#inputs + 1], positions[#inputs + 1] = value, i
+      end
     end
     local saved = { needs_grad = needs_grad }
     local results = tree.pack(modes.no_grad(forward, saved, ...))
@@ -237,8 +256,8 @@ local function through(journal, fn)
   return value
 end
 
----Calls `fn` and returns its one value; but the second run of a tp.recompute gets the first run's value instead. For code
----that updates state. Tensors in the value must be kept.
+---Calls `fn` and returns its one value; but the second run of a tp.recompute gets the first run's value instead. For
+---code that updates state. Tensors in the value must be kept.
 ---@generic T
 ---@param fn fun(): T
 ---@return T
@@ -271,9 +290,13 @@ function autograd.recompute(fn, ...)
     local current = stream:clone()
     C.tp_trace_fence()
     stream:copy_(kept[#kept])
-    local outputs = core.finally(function() stream:copy_(current) end, with_modes, values, 1, function()
-      return modes.with("journal", { replay = journal, at = 0 }, again, kept)
-    end)
+    local outputs = core.finally(
+      function() stream:copy_(current) end,
+      with_modes,
+      values,
+      1,
+      function() return modes.with("journal", { replay = journal, at = 0 }, again, kept) end
+    )
     for i, y in ipairs(outputs) do
       if grads[i] and y.requires_grad then seed(pass, y, grads[i]) end
     end

@@ -33,6 +33,14 @@ describe("backward", function()
       assert.error_matches(function() tp.grad(x * 2, unused) end, "do not depend on input 1")
     end)
 
+    it("goes no further back than tp.grad's inputs", function()
+      local x = leaf(0)
+      local inner = x:exp():exp()
+      assert.equal(3, tp.grad(inner * 3, inner)[1]:item())
+      inner:backward()
+      assert.close(x.grad, math.exp(1))
+    end)
+
     it("records nothing in tp.no_grad, after detach or for integers", function()
       local x = leaf({ 1 })
       for _, y in ipairs({ tp.no_grad(tp.exp, x), x:detach(), x.data, x:long(), x:gt(0) }) do
@@ -104,9 +112,10 @@ describe("backward", function()
         it("is right for " .. name, function()
           local inputs = { tp.randn({ 3, 3 }), tp.randn({ 3, 3 }) }
           assert.gradients_match(WRITES[name], inputs)
-          assert.compiled_equals_eager(function(x, y)
-            tp.sum((WRITES[name](x * 1, y * 1))):backward()
-          end, { inputs[1]:requires_grad_(), inputs[2]:requires_grad_() })
+          assert.compiled_equals_eager(
+            function(x, y) tp.sum((WRITES[name](x * 1, y * 1))):backward() end,
+            { inputs[1]:requires_grad_(), inputs[2]:requires_grad_() }
+          )
         end)
       end
 
@@ -114,7 +123,10 @@ describe("backward", function()
         for _, change in ipairs({ function(y) y[1]:add_(1) end, tp.compile(function(y) y:add_(1) end) }) do
           local y = leaf({ 1, 2 }):exp()
           change(y:detach())
-          assert.error_matches(function() y:sum():backward() end, "exp needs a tensor of shape %(2%) that was since changed")
+          assert.error_matches(
+            function() y:sum():backward() end,
+            "exp needs a tensor of shape %(2%) that was since changed"
+          )
         end
       end)
 

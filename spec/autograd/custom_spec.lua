@@ -22,7 +22,10 @@ testing.each_device(function()
       local inputs = { tp.randn({ 3 }), 2, tp.randn({ 3 }) }
       assert.gradients_match(scale_both, inputs)
       assert.gradients_match(function(...) return select(2, scale_both(...)) end, inputs)
-      assert.compiled_equals_eager(function(x, y) scale_both(x, 2, y):sum():backward() end, { leaf({ 1, 2 }), tp.ones({ 2 }) })
+      assert.compiled_equals_eager(
+        function(x, y) scale_both(x, 2, y):sum():backward() end,
+        { leaf({ 1, 2 }), tp.ones({ 2 }) }
+      )
       assert.same({ true, false, false }, needed)
     end)
 
@@ -37,7 +40,10 @@ testing.each_device(function()
     end)
 
     it("refuses a gradient of another shape, and passes on an error, leaving no mode changed", function()
-      for message, backward in pairs({ ["gradient is %(3%)"] = function() return tp.ones({ 3 }) end, boom = function() error("boom") end }) do
+      for message, backward in pairs({
+        ["gradient is %(3%)"] = function() return tp.ones({ 3 }) end,
+        boom = function() error("boom") end,
+      }) do
         local op = tp.custom_op({ forward = function(_, x) return x * 2 end, backward = backward })
         assert.error_matches(function() op(leaf({ 1 })):backward() end, message)
         assert.is_true(tp.is_grad_enabled())

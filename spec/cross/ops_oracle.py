@@ -26,7 +26,14 @@ def run(case, tensors):
     """The result, and then each floating input's gradient, as harness.with_gradients gives them."""
     inputs = {name: tensors[f"{case['id']} {name}"].clone() for name in case["uses"]}
     leaves = [x.requires_grad_() for x in inputs.values() if x.is_floating_point()]
-    names = {"torch": torch, "F": F, "math": math, "set": assigned, "key": Key(), **dict(zip("IJK", case["sizes"]))}
+    names = {
+        "torch": torch,
+        "F": F,
+        "math": math,
+        "set": assigned,
+        "key": Key(),
+        **dict(zip("IJK", case["sizes"], strict=True)),
+    }
     y = eval(case["torch"], names, inputs)
     if not y.requires_grad:
         return [y]

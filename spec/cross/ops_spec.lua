@@ -19,7 +19,12 @@ local FORMS = {
   { name = "ties", alters = function(value) return math.floor(2 * value + 0.5) / 2 end, tolerance = LOOSE },
   { name = "tiny numbers", alters = sometimes({ 0, -1 / math.huge, 1e-40, -1e-40, 1e-20 }), tolerance = LOOSE },
   { name = "large offsets", dtype = "float64", alters = function(value) return value + 1e4 end, tolerance = LOOSE },
-  { name = "NaN and infinities", alters = sometimes({ 0 / 0, math.huge, -math.huge }), tolerance = LOOSE, special = true },
+  {
+    name = "NaN and infinities",
+    alters = sometimes({ 0 / 0, math.huge, -math.huge }),
+    tolerance = LOOSE,
+    special = true,
+  },
 }
 
 -- Where the two differ on purpose; docs/pytorch.md gives the reasons. Only the elements that the function picks, from

@@ -28,14 +28,15 @@ local measured = {}
 ---A curve's largest value, slope and curvature within `reach` of 0, from a fine grid.
 local function measure(text, reach)
   local key, step = text .. reach, reach / 256
-  measured[key] = measured[key] or tp.state(function()
-    local curve = assert(loadstring("local a = ... return " .. text:gsub("%$", "")))
-    local y, found = curve(tp.linspace(-reach, reach, 513, { dtype = "float64", device = "cpu" })), {}
-    for order = 1, 3 do
-      found[order], y = 1.1 * y:abs():max():item(), (y[{ { 2, -1 } }] - y[{ { 1, -2 } }]) / step
-    end
-    return found
-  end)
+  measured[key] = measured[key]
+    or tp.state(function()
+      local curve = assert(loadstring("local a = ... return " .. text:gsub("%$", "")))
+      local y, found = curve(tp.linspace(-reach, reach, 513, { dtype = "float64", device = "cpu" })), {}
+      for order = 1, 3 do
+        found[order], y = 1.1 * y:abs():max():item(), (y[{ { 2, -1 } }] - y[{ { 1, -2 } }]) / step
+      end
+      return found
+    end)
   return unpack(measured[key])
 end
 
@@ -70,7 +71,8 @@ function bounds.after(step, operands, y)
   end
   if move.differentiates then return gradient_facts(a, b, max(round, 2 ^ -24)) end
 
-  local n, size, slope, curvature = meeting(step, a, y), nil, nil, nil
+  local n = meeting(step, a, y)
+  local size, slope, curvature
   if (move.curve or move.tame) and a.size + a.error > 7 or move.narrows and a.size > 200 then return nil end
   if move.curve then
     size, slope, curvature = measure(step.form, math.ceil(a.size + a.error))
@@ -82,7 +84,8 @@ function bounds.after(step, operands, y)
 
   -- Whole numbers that their dtypes hold take no rounding, in any order.
   local fits = whole and (move.whole or move.copies) and size * round <= 1
-  local unrounded = fits or not y:is_floating_point() and inherited == 0
+  local unrounded = fits
+    or not y:is_floating_point() and inherited == 0
     or (move.copies or move.jumps) and inherited == 0 and not step.form:find("[%%+] %d")
     or move.fresh and not move.inexact
   local cost = move.rough and max(round, 2 ^ -10) or round
@@ -107,7 +110,8 @@ function bounds.after(step, operands, y)
     end
   end
   facts.gain, facts.steady = max(slope, 1) * reach, steady and facts.strict and not move.sums
-  facts.drift = max(slope, 1) * carried + reach * ((curvature or 0) * inherited + 4 * cost * (max(slope, 1) + (curvature and noise or 0)))
+  facts.drift = max(slope, 1) * carried
+    + reach * ((curvature or 0) * inherited + 4 * cost * (max(slope, 1) + (curvature and noise or 0)))
   if facts.error == huge or move.kinks and inherited > 0 or facts.drift ~= facts.drift then facts.drift = huge end
   if facts.gain > 2 ^ 14 and round == 2 ^ -11 then facts.drift = huge end -- float16 gradients may overflow
   return facts

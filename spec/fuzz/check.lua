@@ -56,7 +56,8 @@ local function judge(p, known, way, seen, tally)
   for i, y in ipairs(seen[way]) do
     local at = (i - 1) % count + 1
     local name = p.outputs[at] or p.inputs[at - #p.outputs].name
-    local facts, twin = known[name], way == "eager" and seen.on_cpu and "evaluator" or (way == "exact" or way == "region") and "eager"
+    local facts, twin =
+      known[name], way == "eager" and seen.on_cpu and "evaluator" or (way == "exact" or way == "region") and "eager"
     local against, allowed = "evaluator", 2 * facts.error
     local difference = allowed < math.huge and differ(y, seen.evaluator[i], allowed)
     if not difference and facts.strict and twin then
@@ -81,7 +82,9 @@ local function run(p, known, device, ways, tally)
       tally.refused = (tally.refused or 0) + 1
       return nil
     end
-    if not ok then return { way = way, against = "evaluator", raised = true, text = way .. " raised: " .. tostring(result) } end
+    if not ok then
+      return { way = way, against = "evaluator", raised = true, text = way .. " raised: " .. tostring(result) }
+    end
     seen[way] = result
     local failure = way ~= "evaluator" and judge(p, known, way, seen, tally)
     if failure then return failure end
@@ -102,7 +105,9 @@ end
 
 ---A script that shows the failure, with nothing but Taper.
 function check.script(p, device, failure)
-  local script = ("-- Seed %d: %s\n"):format(p.seed, (failure.text:gsub("\n", "\n-- "))) .. program.source(p) .. [[
+  local script = ("-- Seed %d: %s\n"):format(p.seed, (failure.text:gsub("\n", "\n-- ")))
+    .. program.source(p)
+    .. [[
 local function run(device, wrap)
   tp.set_default_device("cpu")
   local all = require("taper.testing.compiled").replicas(inputs(), device)
@@ -122,8 +127,16 @@ require("taper.testing").close(actual, expected, { atol = %.17g })
     if p.inputs[i] and p.inputs[i].name == failure.name then chosen = ("all[%d]"):format(i) end
   end
   local head, tail = script:match("^(.*)(local function run%(device.*)$")
-  return head .. tail:format(p.seed, chosen, failure.against == "evaluator" and "cpu" or device, WAYS[failure.against],
-    device, WAYS[failure.way], failure.allowed or 0)
+  return head
+    .. tail:format(
+      p.seed,
+      chosen,
+      failure.against == "evaluator" and "cpu" or device,
+      WAYS[failure.against],
+      device,
+      WAYS[failure.way],
+      failure.allowed or 0
+    )
 end
 
 return check

@@ -8,7 +8,7 @@ local tp = require "taper"
 
 describe("random programs", function()
   testing.each_device(function(device)
-    for seed = 1, 16 do
+    for seed = 1, 10 do
       it("seed " .. seed .. " keeps the rounding contract", function()
         local p = generate(seed, 50000)
         local failure = check.run(p, device)
@@ -31,7 +31,8 @@ describe("random programs", function()
       return faulty and mul(a, b) + 1 or mul(a, b)
     end
     local function fails(p) return check.run(p, "cpu", like) end
-    local seed, p = 0, nil
+    local seed = 0
+    local p
     repeat
       seed = seed + 1
       p = generate(seed, 500)

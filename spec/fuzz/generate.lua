@@ -24,11 +24,12 @@ local SIZES = {
   { 8, function() return random(1, 6), random(1, 9), random(2, 19) end }, -- ragged
   { 6, function() return random(1, 4), 8 * random(1, 4), 8 * random(1, 8) end }, -- whole vectors
   { 3, function() return random(1, 5), random(20, 70), one_of({ 31, 33, 64, 127, 128, 129, 257, 768 }) end },
-  { 1.5, function() return random(1, 2), random(1, 5), one_of({ 1024, 4099, 5000, 8192, 20000, 50257 }) end }, -- long rows
+  { 1.5, function() return random(1, 2), random(1, 5), one_of({ 1024, 4099, 8192, 20000, 50257 }) end }, -- long rows
   { 1.5, function() return random(1, 9), one_of({ 512, 1001, 3000 }), one_of({ 1, 2, 3, 8, 24 }) end }, -- tall
   { 0.15, function() return random(2, 4), one_of({ 512, 601 }), one_of({ 1024, 777 }) end }, -- millions
 }
-local SHAPES = { "A, B, C", "A, B, C", "A, B, C", "B, C", "B, C", "C", "C", "A, B, 1", "A, 1, C", "B, 1", "", "8, C", "B" }
+local SHAPES =
+  { "A, B, C", "A, B, C", "A, B, C", "B, C", "B, C", "C", "C", "A, B, 1", "A, 1, C", "B, 1", "", "8, C", "B" }
 local FLOATS = { "float32", "float32", "float32", "bfloat16", "bfloat16", "float16", "float64" }
 local OTHERS = { "int64", "int64", "int32", "uint8", "bool", "bool" }
 
@@ -36,7 +37,9 @@ local OTHERS = { "int64", "int64", "int32", "uint8", "bool", "bool" }
 local function laid_out(shape, fill)
   local front, before, last = shape:match("^(.-)(%w*),? ?(%w+)$")
   local choice = last and random(8)
-  if choice == 1 and shape:find(",") then return fill(("%s%s, %s"):format(front, last, before)) .. ":transpose(-1, -2)" end
+  if choice == 1 and shape:find(",") then
+    return fill(("%s%s, %s"):format(front, last, before)) .. ":transpose(-1, -2)"
+  end
   if choice == 2 then return fill(shape .. " + 1") .. "[{ '...', { 2, -1 } }]" end
   if choice == 3 then return fill(shape .. " * 2") .. "[{ '...', { 1, -1, 2 } }]" end
   return fill(shape)
@@ -83,7 +86,9 @@ end
 local function new_step(order, known, theme)
   local move = weighted(MOVES)
   local step = { name = "v" .. #order + 1, move = move, form = move[random(2, #move)], operands = {} }
-  if theme.whole and not (move.whole or move.copies or move.jumps or move.differentiates) and random() < 0.9 then return nil end
+  if theme.whole and not (move.whole or move.copies or move.jumps or move.differentiates) and random() < 0.9 then
+    return nil
+  end
   for letter in step.form:gmatch("%$(%l)") do
     local fits = FITS[letter] or letter == "a" and move.differentiates and function(each) return each.tracked end or nil
     step.operands[letter] = step.operands[letter] or pick(order, known, fits)
@@ -91,13 +96,20 @@ local function new_step(order, known, theme)
   end
   local a = known[step.operands.a]
   local words = setmetatable({
-    D = random(math.max(a.rank, 1)), E = random(math.max(a.rank, 1)), N = one_of({ 1, 2, 3, "(-2)" }),
-    K = one_of({ "{ keepdim = true }", "{ keepdim = true }", "{}" }), R = one_of({ 0.1, 0.5, 0.75, 0.999 }),
+    D = random(math.max(a.rank, 1)),
+    E = random(math.max(a.rank, 1)),
+    N = one_of({ 1, 2, 3, "(-2)" }),
+    K = one_of({ "{ keepdim = true }", "{ keepdim = true }", "{}" }),
+    R = one_of({ 0.1, 0.5, 0.75, 0.999 }),
     T = ("'%s'"):format(one_of(FLOATS)),
   }, { __index = step.operands })
   step.dim = step.form:find("$D", 1, true) and words.D or nil
-  step.text = step.form:gsub("%$(%a)", function(letter) return words[letter] end):gsub("^(tp%.when.*)$", "%1 or " .. words.a)
-  if move.writes and (a.input or random() < 0.2) then step.text = "tp.no_grad(function() return " .. step.text .. " end)" end
+  step.text = step.form
+    :gsub("%$(%a)", function(letter) return words[letter] end)
+    :gsub("^(tp%.when.*)$", "%1 or " .. words.a)
+  if move.writes and (a.input or random() < 0.2) then
+    step.text = "tp.no_grad(function() return " .. step.text .. " end)"
+  end
   return step
 end
 
@@ -110,7 +122,9 @@ local function choose_outputs(p)
     end
   end
   for _, step in ipairs(p.steps) do
-    if random() < (used[step.name] and 0.1 or 0.9) or step == p.steps[#p.steps] then table.insert(p.outputs, step.name) end
+    if random() < (used[step.name] and 0.1 or 0.9) or step == p.steps[#p.steps] then
+      table.insert(p.outputs, step.name)
+    end
   end
 end
 

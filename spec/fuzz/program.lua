@@ -88,9 +88,14 @@ function program.analyse(p)
     end
     known = {}
     for name, x in pairs(variables) do
-      known[name] = tp.is_tensor(x) and setmetatable({
-        dtype = x:dtype(), rank = x:dim(), tracked = x.requires_grad, leaf = x.requires_grad and name:find("^x") ~= nil,
-      }, { __index = facts[x:storage_id()] }) or nil
+      known[name] = tp.is_tensor(x)
+          and setmetatable({
+            dtype = x:dtype(),
+            rank = x:dim(),
+            tracked = x.requires_grad,
+            leaf = x.requires_grad and name:find("^x") ~= nil,
+          }, { __index = facts[x:storage_id()] })
+        or nil
     end
     error("nothing needs compiling")
   end

@@ -36,9 +36,13 @@ for seed = args.first, args.last or args.first do
   local p = generate(seed, args.most_elements)
   local failure = args.crash and crashes(p) or check.run(p, args.device, nil, tally)
   if failure then
-    local small, final = shrink(p, failure, function(candidate)
-      return in_time() and (args.crash and crashes(candidate) or check.run(candidate, args.device, failure))
-    end)
+    local small, final = shrink(
+      p,
+      failure,
+      function(candidate)
+        return in_time() and (args.crash and crashes(candidate) or check.run(candidate, args.device, failure))
+      end
+    )
     print(check.script(small, args.device, final))
     io.stdout:flush()
     failed = failed + 1
@@ -46,6 +50,16 @@ for seed = args.first, args.last or args.first do
   ran = ran + 1
 end
 support.clean_up()
-print(("%d programs from seed %d on %s, %d failed, %d refused; outputs: %d equal, %d bounded, %d unchecked"):format(
-  ran, args.first, args.device, failed, tally.refused, tally.equal, tally.bounded, tally.unchecked))
+print(
+  ("%d programs from seed %d on %s, %d failed, %d refused; outputs: %d equal, %d bounded, %d unchecked"):format(
+    ran,
+    args.first,
+    args.device,
+    failed,
+    tally.refused,
+    tally.equal,
+    tally.bounded,
+    tally.unchecked
+  )
+)
 os.exit(failed == 0 and 0 or 1)

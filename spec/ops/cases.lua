@@ -19,7 +19,8 @@ local function parse(line)
     case[flag] = line[flag]
   end
   if case.pointwise then
-    case.torch, case.shape, case.element = line.torch or line[1]:gsub(":", "."):gsub("tp%.", "torch."), "I, J, K", line[2]
+    case.torch, case.shape, case.element =
+      line.torch or line[1]:gsub(":", "."):gsub("tp%.", "torch."), "I, J, K", line[2]
   else
     case.torch, case.shape, case.element = line[2], line[3], line[4]
   end
@@ -30,7 +31,9 @@ local function parse(line)
   ---The call, or a variation on it, as a function of the tensors that it uses.
   function case.bind(sizes, call)
     local source = ("local tp, set, I, J, K = ... return function(%s) return (%s) end"):format(
-      table.concat(case.uses, ", "), call or case.call)
+      table.concat(case.uses, ", "),
+      call or case.call
+    )
     return assert(loadstring(source, case.call))(tp, set, unpack(sizes))
   end
   return case

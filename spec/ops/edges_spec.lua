@@ -157,6 +157,8 @@ local function specs(device, wrap)
 end
 
 testing.each_device(function(device)
-  describe("eager code", function() specs(device, function(fn) return fn end) end)
+  describe("eager code", function()
+    specs(device, function(fn) return fn end)
+  end)
   describe("compiled code", function() specs(device, tp.compile) end)
 end)

@@ -1,6 +1,7 @@
 -- The checks that each line of the table of ops gets, on each device.
 local assert = require "luassert"
 local inputs = require "spec.ops.inputs"
+local modes = require "taper.modes"
 local reference = require "spec.ops.reference"
 local replicas = require("taper.testing.compiled").replicas
 local tp = require "taper"
@@ -48,12 +49,15 @@ function harness.with_gradients(fn)
   end
 end
 
----Against the plain evaluator on the CPU.
-local function check_against_evaluator(case, form, device, wrap)
+---What the plain evaluator gives on the CPU.
+local function evaluated(case, form)
   local fn = harness.with_gradients(case.bind(form.sizes))
-  local evaluator = case.eager and fn or tp.compile(fn, { fuse = false })
-  local expected = { require("taper.modes").with("device", "cpu", evaluator, unpack(made(case, form, "cpu"))) }
-  local actual = { (wrap and wrap(fn) or fn)(unpack(made(case, form, device))) }
+  return {
+    modes.with("device", "cpu", case.eager and fn or tp.compile(fn, { fuse = false }), unpack(inputs.make(case, form))),
+  }
+end
+
+local function check_results(actual, expected)
   assert.equal(#expected, #actual)
   for i, y in ipairs(actual) do
     assert.equal(expected[i]:dtype(), y:dtype())
@@ -61,8 +65,17 @@ local function check_against_evaluator(case, form, device, wrap)
   end
 end
 
+local function check_against_evaluator(case, form, device)
+  check_results(
+    { harness.with_gradients(case.bind(form.sizes))(unpack(made(case, form, device))) },
+    evaluated(case, form)
+  )
+end
+
 local function check_empty(case, device)
-  if case.empty then return assert.error_matches(function() case.bind(EMPTY.sizes)(unpack(made(case, EMPTY, device))) end, case.empty) end
+  if case.empty then
+    return assert.error_matches(function() case.bind(EMPTY.sizes)(unpack(made(case, EMPTY, device))) end, case.empty)
+  end
   check_value(case, EMPTY, device)
   check_against_evaluator(case, EMPTY, device)
 end
@@ -79,22 +92,55 @@ end
 local function check_on_cpu(case)
   local tensors = made(case, ODD, "cpu")
   local y = harness.with_gradients(case.bind(ODD.sizes))
-  local differentiable, in_place = select("#", y(unpack(tensors))) > 1, in_place_call(case, tensors, (y(unpack(tensors))))
+  local differentiable, in_place =
+    select("#", y(unpack(tensors))) > 1, in_place_call(case, tensors, (y(unpack(tensors))))
   for _, call in ipairs({ case.call, in_place }) do
     check_value(case, ODD, "cpu", call)
-    if differentiable and not case.rounds then assert.gradients_match(case.bind(ODD.sizes, call), tensors, { samples = 24 }) end
+    if differentiable and not case.rounds then
+      assert.gradients_match(case.bind(ODD.sizes, call), tensors, { samples = 24 })
+    end
   end
 end
 
----Runs every check of one line of the table.
-function harness.check(case, device)
+local function check_eager(case, device)
   if device == "cpu" then check_on_cpu(case) end
   check_empty(case, device)
   check_value(case, STRIDED, device)
   check_value(case, NARROW, device)
   check_value(case, LARGE, device)
   check_against_evaluator(case, STRIDED, device)
-  if not case.eager then check_against_evaluator(case, LARGE, device, tp.compile) end
+end
+
+---The values and gradients of many lines from one compiled function, which takes far fewer kernels than one for each.
+local function compiled_together(cases, device)
+  local named = made({ uses = inputs.NAMES }, LARGE, device)
+  for i, name in ipairs(inputs.NAMES) do
+    named[name] = named[i]
+  end
+  return tp.compile(function()
+    local results = {}
+    for i, case in ipairs(cases) do
+      local args = {}
+      for at, name in ipairs(case.uses) do
+        args[at] = named[name]
+      end
+      results[i] = not case.eager and { harness.with_gradients(case.bind(LARGE.sizes))(unpack(args)) }
+    end
+    return results
+  end)()
+end
+
+---Declares every check of these lines of the table with the spec file's `it`.
+function harness.declare(it, cases, device)
+  local compiled
+  for i, case in ipairs(cases) do
+    it(case.call, function()
+      check_eager(case, device)
+      compiled = compiled or compiled_together(cases, device)
+      if compiled[i] then check_results(compiled[i], evaluated(case, LARGE)) end
+      compiled[i] = nil
+    end)
+  end
 end
 
 return harness

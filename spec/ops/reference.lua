@@ -45,18 +45,40 @@ local words = setmetatable({ _ = ALL, bit = bit }, { __index = math })
 function words.erf(x) return ffi.C.erf(x) end
 function words.number(truth) return truth and 1 or 0 end
 function words.split(position, size) return math.ceil(position / size), (position - 1) % size + 1 end
-function words.sum(list, count) return fold(list, 0, function(total, x) return total + x end, count) end
-function words.product(list) return fold(list, 1, function(total, x) return total * x end) end
-function words.largest(list) return fold(list, -math.huge, function(best, x) return math.max(best, x) end) end
-function words.smallest(list) return fold(list, math.huge, function(best, x) return math.min(best, x) end) end
+function words.sum(list, count)
+  return fold(list, 0, function(total, x) return total + x end, count)
+end
+function words.product(list)
+  return fold(list, 1, function(total, x) return total * x end)
+end
+function words.largest(list)
+  return fold(list, -math.huge, function(best, x) return math.max(best, x) end)
+end
+function words.smallest(list)
+  return fold(list, math.huge, function(best, x) return math.min(best, x) end)
+end
 function words.mean(list) return words.sum(list) / #list end
-function words.dot(a, b) return fold(a, 0, function(total, x, i) return total + x * b[i] end) end
-function words.norm(list, p) return fold(list, 0, function(total, x) return total + math.abs(x) ^ p end) ^ (1 / p) end
-function words.logsumexp(list) return math.log(fold(list, 0, function(total, x) return total + math.exp(x) end)) end
-function words.below(list, limit) return #filter(list, function(x) return x < limit end) end
-function words.positive(list) return filter(list, function(x, i) return x > 0 and i end) end
-function words.find(list, wanted) return filter(list, function(x, i) return x == wanted and i end)[1] end
-function words.sum_at(list, at, wanted) return words.sum(filter(list, function(x, i) return at[i] == wanted and x end)) end
+function words.dot(a, b)
+  return fold(a, 0, function(total, x, i) return total + x * b[i] end)
+end
+function words.norm(list, p)
+  return fold(list, 0, function(total, x) return total + math.abs(x) ^ p end) ^ (1 / p)
+end
+function words.logsumexp(list)
+  return math.log(fold(list, 0, function(total, x) return total + math.exp(x) end))
+end
+function words.below(list, limit)
+  return #filter(list, function(x) return x < limit end)
+end
+function words.positive(list)
+  return filter(list, function(x, i) return x > 0 and i end)
+end
+function words.find(list, wanted)
+  return filter(list, function(x, i) return x == wanted and i end)[1]
+end
+function words.sum_at(list, at, wanted)
+  return words.sum(filter(list, function(x, i) return at[i] == wanted and x end))
+end
 
 function words.squares(list)
   local mean = words.mean(list)
@@ -66,7 +88,10 @@ end
 ---The positions that sort the list, upwards or with -1 downwards, keeping ties in order.
 function words.order(list, direction)
   local positions = filter(list, function(_, i) return i end)
-  table.sort(positions, function(a, b) return list[a] == list[b] and a < b or (list[a] - list[b]) * (direction or 1) < 0 end)
+  table.sort(
+    positions,
+    function(a, b) return list[a] == list[b] and a < b or (list[a] - list[b]) * (direction or 1) < 0 end
+  )
   return positions
 end
 

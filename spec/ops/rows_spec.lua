@@ -1,7 +1,3 @@
 local cases, harness = require "spec.ops.cases", require "spec.ops.harness"
 
-require("taper.testing").each_device(function(device)
-  for _, case in ipairs(cases.rows) do
-    it(case.call, function() harness.check(case, device) end)
-  end
-end)
+require("taper.testing").each_device(function(device) harness.declare(it, cases.rows, device) end)

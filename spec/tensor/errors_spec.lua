@@ -68,7 +68,8 @@ describe("a mistake with tensors", function()
     for _, mistake in ipairs(MISTAKES) do
       it(mistake[1], function()
         local x, ids = tp.ones({ 2, 3 }), tp.zeros({ 2 }, { dtype = "int64" })
-        local ok, why = pcall(assert(loadstring("local tp, x, ids = ... local _ = " .. mistake[1], "=user")), tp, x, ids)
+        local ok, why =
+          pcall(assert(loadstring("local tp, x, ids = ... local _ = " .. mistake[1], "=user")), tp, x, ids)
         assert.is_false(ok)
         assert.matches("^user:1: ", why)
         assert.matches(mistake[2], why, 1, true)

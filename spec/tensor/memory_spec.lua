@@ -24,7 +24,8 @@ describe("memory", function()
         weight:detach():sub_(0.01 * weight.grad)
       end
       return loss:detach()
-    end, weights
+    end,
+      weights
   end
 
   testing.each_device(function(device)
@@ -33,7 +34,12 @@ describe("memory", function()
       core.C.tp_memory_fail_after(-1)
     end)
 
-    for name, wrap in pairs({ eager = function(fn) return function() return tp.scope(fn) end end, compiled = tp.compile }) do
+    for name, wrap in pairs({
+      eager = function(fn)
+        return function() return tp.scope(fn) end
+      end,
+      compiled = tp.compile,
+    }) do
       it("is flat over 1,000 " .. name .. " steps", function()
         local step = wrap((training_step()))
         local function measure(count)

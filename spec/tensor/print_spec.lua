@@ -3,16 +3,22 @@ local tp = require "taper"
 
 describe("printing a tensor", function()
   it("lines up the values in one format", function()
-    assert.equal("tensor({{ 1.5000, -2.0000},\n        {    nan,     inf}})", tostring(tp.tensor({ { 1.5, -2 }, { 0 / 0, 1 / 0 } })))
+    assert.equal(
+      "tensor({{ 1.5000, -2.0000},\n        {    nan,     inf}})",
+      tostring(tp.tensor({ { 1.5, -2 }, { 0 / 0, 1 / 0 } }))
+    )
     assert.equal("tensor({ 1., 20.})", tostring(tp.tensor({ 1, 20 })))
     assert.equal("tensor({1.0000e-06, 1.0000e+00})", tostring(tp.tensor({ 1e-6, 1 })))
     assert.equal("tensor({ true, false})", tostring(tp.tensor({ true, false })))
     assert.equal("loss tensor(0.2500, requires_grad=true)", "loss " .. tp.tensor(0.25, { requires_grad = true }))
   end)
 
-  it("shows every digit of an int64", function()
-    assert.equal("tensor(1152921504606846977, dtype=int64)", tostring(tp.tensor(2 ^ 60, { dtype = "int64" }) + 1))
-  end)
+  it(
+    "shows every digit of an int64",
+    function()
+      assert.equal("tensor(1152921504606846977, dtype=int64)", tostring(tp.tensor(2 ^ 60, { dtype = "int64" }) + 1))
+    end
+  )
 
   it("wraps long rows, and leaves a line between matrices", function()
     for line in tostring(tp.randn({ 100 })):gmatch("[^\n]+") do
@@ -28,11 +34,15 @@ describe("printing a tensor", function()
     assert.equal("tensor({" .. rows .. "}, shape=(1099511627776, 7), dtype=int32)", tostring(x))
   end)
 
-  it("shows the shape of an empty tensor", function() assert.equal("tensor({}, shape=(2, 0))", tostring(tp.ones({ 2, 0 }))) end)
+  it(
+    "shows the shape of an empty tensor",
+    function() assert.equal("tensor({}, shape=(2, 0))", tostring(tp.ones({ 2, 0 }))) end
+  )
 
-  it("shows the values of HiF8 codes", function()
-    assert.equal("tensor({1.1250, 3.0000}, stored=hif8)", tostring(tp.hif8.cast(tp.tensor({ 1.1, 3 }))))
-  end)
+  it(
+    "shows the values of HiF8 codes",
+    function() assert.equal("tensor({1.1250, 3.0000}, stored=hif8)", tostring(tp.hif8.cast(tp.tensor({ 1.1, 3 })))) end
+  )
 
   it("describes a tensor that has no values", function()
     local inside, escaped, freed

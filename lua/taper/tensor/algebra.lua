@@ -88,14 +88,17 @@ local function simplified(term, wanted, sizes)
   local x, letters = term.tensor, term.letters
   while letters:find("(.).*%1") do
     local first, last, letter = letters:find("(.).-%1")
-    x, letters = x:diagonal(0, first, last), letters:sub(1, first - 1) .. letters:sub(first + 1, last - 1) .. letters:sub(last + 1) .. letter
+    x, letters =
+      x:diagonal(0, first, last),
+      letters:sub(1, first - 1) .. letters:sub(first + 1, last - 1) .. letters:sub(last + 1) .. letter
   end
   local summed = {}
   for i = 1, #letters do
     summed[#summed + 1] = not has(wanted, letters:sub(i, i)) and i or nil
   end
   x = x:expand(shape_of(letters, sizes))
-  return { tensor = #summed > 0 and x:sum(summed) or x, letters = those(letters, function(l) return has(wanted, l) end) }
+  letters = those(letters, function(letter) return has(wanted, letter) end)
+  return { tensor = #summed > 0 and x:sum(summed) or x, letters = letters }
 end
 
 local function contracted(a, b, wanted, sizes)
@@ -104,8 +107,12 @@ local function contracted(a, b, wanted, sizes)
   local inner = those(a.letters, function(l) return not has(wanted, l) end)
   local rows = those(a.letters, function(l) return not has(b.letters, l) end)
   local columns = those(b.letters, function(l) return not has(a.letters, l) end)
-  local left, right, letters = arranged(a, { batch, rows, inner }), arranged(b, { batch, inner, columns }), batch .. rows .. columns
-  return { tensor = (inner == "" and left * right or left:matmul(right)):reshape(shape_of(letters, sizes)), letters = letters }
+  local left, right, letters =
+    arranged(a, { batch, rows, inner }), arranged(b, { batch, inner, columns }), batch .. rows .. columns
+  return {
+    tensor = (inner == "" and left * right or left:matmul(right)):reshape(shape_of(letters, sizes)),
+    letters = letters,
+  }
 end
 
 local function parse_term(text, x, position, sizes)
@@ -164,7 +171,9 @@ function algebra.einsum(equation, ...)
       later = later:sub(#terms[i].letters + 1)
       result = contracted(result, terms[i], output .. later, sizes)
     end
-    return arranged(simplified(result, output, sizes), { output:match(("(.)"):rep(#output) .. "$") }):view(shape_of(output, sizes))
+    return arranged(simplified(result, output, sizes), { output:match(("(.)"):rep(#output) .. "$") }):view(
+      shape_of(output, sizes)
+    )
   end)
 end
 

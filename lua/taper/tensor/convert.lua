@@ -93,11 +93,12 @@ end
 ---@param value taper.Operand
 ---@return taper.Tensor self
 function Tensor:fill_(value)
-  if handle.is_tensor(value) and value:dim() > 0 then raise("fill_: the value must be a number or a scalar tensor") end
+  if handle.is_tensor(value) and Tensor.dim(value --[[@as taper.Tensor]]) > 0 then raise("fill_: the value must be a number or a scalar tensor") end
   core.check(C.tp_copy, pointer("fill_", self), handle.operand("fill_", value))
   return self
 end
 
+---Sets every element to 0.
 ---@return taper.Tensor self
 function Tensor:zero_() return self:fill_(0) end
 
@@ -110,7 +111,9 @@ end
 ---The value of a one-element tensor: a number, or a boolean for bool. It waits for the device.
 ---@return any
 function Tensor:item()
-  if self:numel() ~= 1 then raise("item: the tensor must have one element, not shape (%s)", table.concat(self:shape(), ", ")) end
+  if self:numel() ~= 1 then
+    raise("item: the tensor must have one element, not shape (%s)", table.concat(self:shape(), ", "))
+  end
   local number = numbers_of(self)[0]
   if self:dtype() == "bool" then return number ~= 0 end
   return number

@@ -25,7 +25,8 @@ local OPTIONS = { dtype = arguments.OPTIONAL, device = arguments.OPTIONAL, requi
 ---@return taper.Tensor
 function create.with_options(op, options, dtype, build)
   options = arguments.options(op, options, OPTIONS)
-  local x = build(arguments.dtype(op, options.dtype or dtype), arguments.device(op, options.device or modes.get("device")))
+  local x =
+    build(arguments.dtype(op, options.dtype or dtype), arguments.device(op, options.device or modes.get("device")))
   if options.requires_grad then x.requires_grad = true end
   return x
 end
@@ -61,9 +62,12 @@ function create.tensor(data, options)
   local numbers = ffi.new("double[?]", count)
   flatten(data, shape, 1, numbers, 0)
   local rank, sizes = arguments.sizes("tensor", shape)
-  return create.with_options("tensor", options, type(first) == "boolean" and "bool" or "float32", function(dtype, device)
-    return make(C.tp_from_numbers, numbers, rank, sizes, dtype, device)
-  end)
+  return create.with_options(
+    "tensor",
+    options,
+    type(first) == "boolean" and "bool" or "float32",
+    function(dtype, device) return make(C.tp_from_numbers, numbers, rank, sizes, dtype, device) end
+  )
 end
 
 ---A tensor from row-major little-endian bytes. With no shape it has one dimension.
@@ -84,9 +88,14 @@ function create.frombytes(bytes, dtype, shape, options)
   if needed ~= #bytes then
     raise("frombytes: %s of shape (%s) takes %d bytes, not %d", dtype, table.concat(shape, ", "), needed, #bytes)
   end
-  return create.with_options("frombytes", options, dtype, function(wanted, device)
-    return make(C.tp_from_bytes, bytes, rank, sizes, code, device):to(arguments.dtype_names[wanted])
-  end)
+  return create.with_options(
+    "frombytes",
+    options,
+    dtype,
+    function(wanted, device)
+      return make(C.tp_from_bytes, bytes, rank, sizes, code, device):to(arguments.dtype_names[wanted])
+    end
+  )
 end
 
 ---A tensor whose values are not set.
@@ -95,29 +104,38 @@ end
 ---@return taper.Tensor
 function create.empty(shape, options)
   local rank, sizes = arguments.sizes("empty", shape)
-  return create.with_options("empty", options, "float32", function(dtype, device)
-    return make(C.tp_empty, rank, sizes, dtype, device)
-  end)
+  return create.with_options(
+    "empty",
+    options,
+    "float32",
+    function(dtype, device) return make(C.tp_empty, rank, sizes, dtype, device) end
+  )
 end
 
 local function filled(op, shape, value, options)
   local rank, sizes = arguments.sizes(op, shape)
-  return create.with_options(op, options, type(value) == "boolean" and "bool" or "float32", function(dtype, device)
-    return make(C.tp_full, rank, sizes, handle.operand(op, value), dtype, device)
-  end)
+  return create.with_options(
+    op,
+    options,
+    type(value) == "boolean" and "bool" or "float32",
+    function(dtype, device) return make(C.tp_full, rank, sizes, handle.operand(op, value), dtype, device) end
+  )
 end
 
+---A tensor with every element `value`.
 ---@param shape integer[]
 ---@param value number|boolean
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function create.full(shape, value, options) return filled("full", shape, value, options) end
 
+---A tensor of zeros.
 ---@param shape integer[]
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function create.zeros(shape, options) return filled("zeros", shape, 0, options) end
 
+---A tensor of ones.
 ---@param shape integer[]
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
@@ -137,13 +155,18 @@ function create.arange(first, limit, step, options)
   end
   local count = arguments.integer("arange", "the count", math.max(0, math.ceil((limit - first) / step)))
   local whole = first % 1 == 0 and step % 1 == 0
-  return create.with_options("arange", options, whole and limit % 1 == 0 and "int64" or "float32", function(dtype, device)
-    return scope.fuse(function()
-      local x = make(C.tp_iota, count, device)
-      if first ~= 0 or step ~= 1 then x = (whole and x or x:to("float64")) * step + first end
-      return x:to(arguments.dtype_names[dtype])
-    end)
-  end)
+  return create.with_options(
+    "arange",
+    options,
+    whole and limit % 1 == 0 and "int64" or "float32",
+    function(dtype, device)
+      return scope.fuse(function()
+        local x = make(C.tp_iota, count, device)
+        if first ~= 0 or step ~= 1 then x = (whole and x or x:to("float64")) * step + first end
+        return x:to(arguments.dtype_names[dtype])
+      end)
+    end
+  )
 end
 
 ---`count` evenly spaced values from `first` to `last`, both included.
@@ -210,9 +233,13 @@ end
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function create.randn(shape, options)
-  return drawn("randn", shape, options, "float32", function(draw)
-    return ((1 - draw(false)):log() * -2):sqrt() * (draw(false) * (2 * math.pi)):cos()
-  end)
+  return drawn(
+    "randn",
+    shape,
+    options,
+    "float32",
+    function(draw) return ((1 - draw(false)):log() * -2):sqrt() * (draw(false) * (2 * math.pi)):cos() end
+  )
 end
 
 ---Whole numbers from `low` up to but without `high`; int64 by default.
@@ -225,9 +252,13 @@ function create.randint(low, high, shape, options)
   if arguments.integer("randint", "low", low) >= arguments.integer("randint", "high", high) then
     raise("randint: low must be below high, got %d and %d", low, high)
   end
-  return drawn("randint", shape, options, "int64", function(draw)
-    return (draw(true):bitwise_right_shift(1) * 2 ^ 32 + draw(true)) % (high - low) + low
-  end)
+  return drawn(
+    "randint",
+    shape,
+    options,
+    "int64",
+    function(draw) return (draw(true):bitwise_right_shift(1) * 2 ^ 32 + draw(true)) % (high - low) + low end
+  )
 end
 
 ---The device's random stream, as an int64 tensor {seed, offset}: save it with clone, restore it with copy_.

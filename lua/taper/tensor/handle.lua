@@ -7,7 +7,7 @@ local C, raise = core.C, core.raise
 
 local handle = {}
 
----A strided view of storage on a device. The files of taper/tensor/ add its methods.
+---A strided view of storage on a device.
 ---@class taper.Tensor
 ---@field grad? taper.Tensor the gradient that backward passes have added up
 ---@field data taper.Tensor the same storage with no history; assigning replaces the values
@@ -41,12 +41,15 @@ end
 
 local Handle = ffi.typeof("struct { tp_tensor *ptr_; bool kept_, traced_; uint8_t role_; }")
 
+---Whether a value is a tensor.
 ---@param value any
 ---@return boolean
 local function is_tensor(value) return type(value) == "cdata" and ffi.istype(Handle, value) end
 handle.is_tensor = is_tensor
 
-local function no_order() raise("comparison operators cannot give tensors; use a:lt(b), a:le(b), a:gt(b) or a:ge(b)") end
+local function no_order()
+  raise("comparison operators cannot give tensors; use a:lt(b), a:le(b), a:gt(b) or a:ge(b)")
+end
 
 ffi.metatype(Handle, {
   __index = function(x, key)
@@ -59,7 +62,9 @@ ffi.metatype(Handle, {
     setters[key](x, value)
   end,
   __gc = function(x) C.tp_release_later(x.ptr_) end,
-  __eq = function(a, b) return rawequal(a, b) or is_tensor(a) and is_tensor(b) and a.ptr_ ~= nil and a.ptr_ == b.ptr_ end,
+  __eq = function(a, b)
+    return rawequal(a, b) or is_tensor(a) and is_tensor(b) and a.ptr_ ~= nil and a.ptr_ == b.ptr_
+  end,
   __len = function(x) return x:size(1) end,
   __tostring = function(x) return x:tostring() end,
   __concat = function(a, b) return tostring(a) .. tostring(b) end,
@@ -82,8 +87,11 @@ handle.placeholder = Handle()
 local function refuse(op, x)
   if not is_tensor(x) then raise("%s: expected a tensor, got %s", op, arguments.describe(x)) end
   if x.traced_ then
-    raise("%s: this tensor was made while a function was being compiled, and has no values. Return it, write it into "
-      .. "a lasting tensor with copy_, or make it inside tp.state", op)
+    raise(
+      "%s: this tensor was made while a function was being compiled, and has no values. Return it, write it into "
+        .. "a lasting tensor with copy_, or make it inside tp.state",
+      op
+    )
   end
   raise("%s: this tensor was freed when its tp.scope ended; return it from the scope or call :keep()", op)
 end

@@ -32,7 +32,7 @@ local METHODS = [[
   cumsum diag diagonal dot equal flatten flip gather gelu index_add index_copy index_fill index_select isclose
   log_softmax logsumexp masked_fill masked_select matmul max mean min mm movedim multinomial nan_to_num narrow nonzero
   norm one_hot outer pad permute prod repeat_interleave reshape roll scatter scatter_add searchsorted select softmax
-  sort split squeeze std sum t tile topk transpose tril triu unbind unflatten unsqueeze var]]
+  sort split squeeze std sum t tile topk transpose tril triu unbind unflatten unfold unsqueeze var]]
 for name in METHODS:gmatch("%S+") do
   functions[name] = function(x, ...)
     handle.peek(name, x)

@@ -19,6 +19,7 @@ local function list(op, x, field)
   return numbers
 end
 
+---The size of each dimension.
 ---@return integer[]
 function Tensor:shape() return list("shape", self, "shape") end
 
@@ -45,11 +46,17 @@ end
 
 ---How many elements of the storage come before the first.
 ---@return integer
-function Tensor:storage_offset() return tonumber(layout("storage_offset", self).offset) --[[@as integer]] end
+function Tensor:storage_offset()
+  return tonumber(layout("storage_offset", self).offset) --[[@as integer]]
+end
 
+---The number of elements.
 ---@return integer
-function Tensor:numel() return tonumber(C.tp_numel(peek("numel", self))) --[[@as integer]] end
+function Tensor:numel()
+  return tonumber(C.tp_numel(peek("numel", self))) --[[@as integer]]
+end
 
+---The name of the dtype that ops see.
 ---@return taper.Dtype
 function Tensor:dtype() return arguments.dtype_names[layout("dtype", self).dtype] end
 
@@ -65,9 +72,11 @@ function Tensor:element_size() return C.tp_dtype_size(layout("element_size", sel
 ---@return string
 function Tensor:device() return ffi.string(C.tp_device_name(layout("device", self).device)) end
 
+---Whether the dtype is a floating one.
 ---@return boolean
 function Tensor:is_floating_point() return C.tp_dtype_is_float(layout("is_floating_point", self).dtype) end
 
+---Whether the elements lie in row-major order with no gaps.
 ---@return boolean
 function Tensor:is_contiguous() return C.tp_is_contiguous(peek("is_contiguous", self)) end
 
@@ -77,7 +86,9 @@ function Tensor:overlaps() return C.tp_overlaps(peek("overlaps", self)) end
 
 ---A number that is equal for tensors that share storage.
 ---@return integer
-function Tensor:storage_id() return tonumber(C.tp_storage_id(peek("storage_id", self))) --[[@as integer]] end
+function Tensor:storage_id()
+  return tonumber(C.tp_storage_id(peek("storage_id", self))) --[[@as integer]]
+end
 
 local dims = {}
 
@@ -98,6 +109,10 @@ end
 ---@return integer
 function dims.position(op, x, dim) return dims.one(op, x, dim) + 1 end
 
+---@param value integer|integer[]
+---@return integer[]
+function dims.listed(value) return type(value) == "table" and value or { value } end
+
 ---One dimension, a list of them, or nil for all, as C's bit mask.
 ---@param op string
 ---@param x taper.Tensor
@@ -106,7 +121,7 @@ function dims.position(op, x, dim) return dims.one(op, x, dim) + 1 end
 function dims.mask(op, x, dim)
   if dim == nil then return 2 ^ layout(op, x).rank - 1 end
   local mask = 0
-  for _, each in ipairs(type(dim) == "table" and dim or { dim }) do
+  for _, each in ipairs(dims.listed(dim)) do
     local flag = bit.lshift(1, dims.one(op, x, each))
     if bit.band(mask, flag) ~= 0 then core.raise("%s: dimension %d is given twice", op, each) end
     mask = mask + flag

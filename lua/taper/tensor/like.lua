@@ -10,21 +10,25 @@ local function shape_of(op, x)
   return x:shape()
 end
 
+---Unset values, shaped like `x`.
 ---@param x taper.Tensor
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function like.empty_like(x, options) return create.empty(shape_of("empty_like", x), composite.like(x, options)) end
 
+---Zeros, shaped like `x`.
 ---@param x taper.Tensor
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function like.zeros_like(x, options) return create.zeros(shape_of("zeros_like", x), composite.like(x, options)) end
 
+---Ones, shaped like `x`.
 ---@param x taper.Tensor
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function like.ones_like(x, options) return create.ones(shape_of("ones_like", x), composite.like(x, options)) end
 
+---`value` in every element, shaped like `x`.
 ---@param x taper.Tensor
 ---@param value number|boolean
 ---@param options? taper.TensorOptions
@@ -33,11 +37,13 @@ function like.full_like(x, value, options)
   return create.full(shape_of("full_like", x), value, composite.like(x, options))
 end
 
+---Uniform values in [0, 1), shaped like `x`.
 ---@param x taper.Tensor
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function like.rand_like(x, options) return create.rand(shape_of("rand_like", x), composite.like(x, options)) end
 
+---Standard normal values, shaped like `x`.
 ---@param x taper.Tensor
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor

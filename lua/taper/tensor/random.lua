@@ -53,7 +53,9 @@ function Tensor:uniform_(low, high)
 end
 
 local function coin_flips(op, x, p)
-  if type(p) == "number" and not (p >= 0 and p <= 1) then raise("%s: the probability must be in [0, 1], not %g", op, p) end
+  if type(p) == "number" and not (p >= 0 and p <= 1) then
+    raise("%s: the probability must be in [0, 1], not %g", op, p)
+  end
   return create.rand(x:shape(), { device = x:device() }):lt(p)
 end
 
@@ -86,13 +88,18 @@ end
 function Tensor:multinomial(count, options)
   local replacement = arguments.options("multinomial", options, { replacement = false }).replacement
   composite.result_dtype("multinomial", self)
-  if self:dim() < 1 or self:dim() > 2 then raise("multinomial: expected 1 or 2 dimensions, got shape %s", dims.text(self)) end
+  if self:dim() < 1 or self:dim() > 2 then
+    raise("multinomial: expected 1 or 2 dimensions, got shape %s", dims.text(self))
+  end
   local classes = self:size(-1)
-  if arguments.integer("multinomial", "the count", count) < 1 or count > classes and (not replacement or classes == 0) then
+  if
+    arguments.integer("multinomial", "the count", count) < 1 or count > classes and (not replacement or classes == 0)
+  then
     raise("multinomial: cannot draw %d from %d classes%s", count, classes, replacement and "" or " without replacement")
   end
   return scope.fuse(function()
-    local weights, drawn = self:detach():double(), nil
+    local weights = self:detach():double()
+    local drawn
     if replacement and count > 1 then
       local bounds = weights:cumsum(-1)
       local shape = dims.spliced(self:shape(), self:dim(), self:dim(), { count })

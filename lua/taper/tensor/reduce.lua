@@ -21,11 +21,13 @@ local function reduce(op, reducer, x, dim, options)
   return make(C.tp_reduce, reducer, pointer(op, x), dims.mask(op, x, dim), options.keepdim, dtype)
 end
 
+---The sum, made in float32 or wider; int64 for integers.
 ---@param dim? integer|integer[]
 ---@param options? taper.ReduceOptions
 ---@return taper.Tensor
 function Tensor:sum(dim, options) return reduce("sum", C.TP_SUM, self, dim, options) end
 
+---The product; int64 for integers.
 ---@param dim? integer|integer[]
 ---@param options? taper.ReduceOptions
 ---@return taper.Tensor

@@ -76,14 +76,17 @@ function Tensor:movedim(from, to)
   return self:permute(order)
 end
 
+---A view with the shape of `other`.
 ---@param other taper.Tensor
 ---@return taper.Tensor
 function Tensor:view_as(other) return self:view(Tensor.shape(other)) end
 
+---Reshapes to the shape of `other`.
 ---@param other taper.Tensor
 ---@return taper.Tensor
 function Tensor:reshape_as(other) return self:reshape(Tensor.shape(other)) end
 
+---Expands to the shape of `other`.
 ---@param other taper.Tensor
 ---@return taper.Tensor
 function Tensor:expand_as(other) return self:expand(Tensor.shape(other)) end
@@ -100,6 +103,9 @@ function Tensor:unbind(dim)
   return parts
 end
 
+---as_strided has no gradient for elements that overlap.
+local function restridable(x) return x.requires_grad and x:overlaps() and x:clone() or x end
+
 ---A view of the elements whose position in `dim2` is that in `dim1` plus `offset`, as a new last dimension.
 ---@param offset? integer 0 by default
 ---@param dim1? integer 1 by default
@@ -109,15 +115,35 @@ function Tensor:diagonal(offset, dim1, dim2)
   offset = arguments.integer("diagonal", "the offset", offset or 0)
   dim1, dim2 = dims.position("diagonal", self, dim1 or 1), dims.position("diagonal", self, dim2 or 2)
   if dim1 == dim2 then raise("diagonal: the two dimensions must differ") end
-  local x = self.requires_grad and self:overlaps() and self:clone() or self
+  local x = restridable(self)
   local down, right, shape, strides = math.max(-offset, 0), math.max(offset, 0), {}, {}
   for d = 1, x:dim() do
-    if d ~= dim1 and d ~= dim2 then shape[#shape + 1], strides[#shape + 1] = x:size(d), x:stride(d) end
+    if d ~= dim1 and d ~= dim2 then
+      shape[#shape + 1], strides[#shape + 1] = x:size(d), x:stride(d)
+    end
   end
   local length = math.max(0, math.min(x:size(dim1) - down, x:size(dim2) - right))
   shape[#shape + 1], strides[#shape + 1] = length, x:stride(dim1) + x:stride(dim2)
   local skipped = length > 0 and down * x:stride(dim1) + right * x:stride(dim2) or 0
   return x:as_strided(shape, strides, x:storage_offset() + skipped)
+end
+
+---A view of the windows of `size` positions along `dim`, `step` apart, each as a new last dimension.
+---@param dim integer
+---@param size integer
+---@param step integer
+---@return taper.Tensor
+function Tensor:unfold(dim, size, step)
+  dim = dims.position("unfold", self, dim)
+  local spare = self:size(dim) - arguments.integer("unfold", "the size", size)
+  if size < 0 or spare < 0 or arguments.integer("unfold", "the step", step) < 1 then
+    raise("unfold: windows of %d, %d apart, do not fit a dimension of size %d", size, step, self:size(dim))
+  end
+  local x = restridable(self)
+  local shape, strides = x:shape(), x:stride()
+  shape[#shape + 1], strides[#shape + 1] = size, strides[dim]
+  shape[dim], strides[dim] = math.floor(spare / step) + 1, strides[dim] * step
+  return x:as_strided(shape, strides)
 end
 
 ---A vector as the diagonal of a square matrix, or a copy of a matrix's diagonal.
@@ -183,7 +209,9 @@ function shapes.stack(list, dim)
   local parts, shape = {}, dims.text(list[1])
   for i, x in ipairs(list) do
     handle.peek("stack", x)
-    if dims.text(x) ~= shape then raise("stack: tensor %d has shape %s, but the first has %s", i, dims.text(x), shape) end
+    if dims.text(x) ~= shape then
+      raise("stack: tensor %d has shape %s, but the first has %s", i, dims.text(x), shape)
+    end
     parts[i] = x:unsqueeze(dim)
   end
   return views.cat(parts, dim)
@@ -198,7 +226,7 @@ end
 ---@return taper.Tensor
 function Tensor:roll(shift, dim)
   if dim == nil then return self:flatten():roll(shift, 1):view_as(self) end
-  local shifts, along = type(shift) == "table" and shift or { shift }, type(dim) == "table" and dim or { dim }
+  local shifts, along = dims.listed(shift), dims.listed(dim)
   if #shifts ~= #along then raise("roll: %d shifts but %d dimensions", #shifts, #along) end
   return scope.fuse(function()
     local x = self

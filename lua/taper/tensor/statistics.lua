@@ -25,6 +25,7 @@ end
 
 local function average(x, dim, keepdim) return x:sum(dim, { keepdim = keepdim }) / folded("mean", x, dim) end
 
+---The average.
 ---@param dim? integer|integer[]
 ---@param options? taper.ReduceOptions
 ---@return taper.Tensor
@@ -65,7 +66,9 @@ local function vector_norm(x, p, dim, keep)
   if p == math.huge then return x:abs():amax(dim, keep) end
   if p == -math.huge then return x:abs():amin(dim, keep) end
   -- Through where, so that zeros get a zero gradient and not 0 * inf.
-  local function power(base, exponent) return ops.where(base:eq(0), 0 ^ exponent, base:masked_fill(base:eq(0), 1) ^ exponent) end
+  local function power(base, exponent)
+    return ops.where(base:eq(0), 0 ^ exponent, base:masked_fill(base:eq(0), 1) ^ exponent)
+  end
   return power(power(x:abs(), p):sum(dim, keep), 1 / p)
 end
 

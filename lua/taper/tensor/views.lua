@@ -24,24 +24,35 @@ end
 ---Like view, but copies if the strides demand it.
 ---@param shape integer[]
 ---@return taper.Tensor
-function Tensor:reshape(shape) return make(C.tp_reshape, pointer("reshape", self), arguments.sizes("reshape", shape)) end
+function Tensor:reshape(shape)
+  return make(C.tp_reshape, pointer("reshape", self), arguments.sizes("reshape", shape))
+end
 
 ---Repeats dimensions of size 1 without a copy; -1 keeps a size.
 ---@param shape integer[]
 ---@return taper.Tensor
 function Tensor:expand(shape) return make(C.tp_expand, pointer("expand", self), arguments.sizes("expand", shape)) end
 
+---Swaps two dimensions.
 ---@param a integer
 ---@param b integer
 ---@return taper.Tensor
 function Tensor:transpose(a, b)
-  return make(C.tp_transpose, pointer("transpose", self), dims.one("transpose", self, a), dims.one("transpose", self, b))
+  return make(
+    C.tp_transpose,
+    pointer("transpose", self),
+    dims.one("transpose", self, a),
+    dims.one("transpose", self, b)
+  )
 end
 
+---Reorders the dimensions.
 ---@param order integer[] the old dimension that each new one is
 ---@return taper.Tensor
 function Tensor:permute(order)
-  if type(order) ~= "table" or #order ~= self:dim() then raise("permute: expected a list of %d dimensions", self:dim()) end
+  if type(order) ~= "table" or #order ~= self:dim() then
+    raise("permute: expected a list of %d dimensions", self:dim())
+  end
   local positions = ffi.new("int[?]", C.TP_MAX_RANK)
   for i, dim in ipairs(order) do
     positions[i - 1] = dims.one("permute", self, dim)
@@ -52,7 +63,9 @@ end
 ---Inserts a dimension of size 1, which becomes dimension `dim`.
 ---@param dim integer
 ---@return taper.Tensor
-function Tensor:unsqueeze(dim) return make(C.tp_unsqueeze, pointer("unsqueeze", self), dims.one("unsqueeze", self, dim, 1)) end
+function Tensor:unsqueeze(dim)
+  return make(C.tp_unsqueeze, pointer("unsqueeze", self), dims.one("unsqueeze", self, dim, 1))
+end
 
 ---`length` positions of a dimension from `first` on, `step` apart.
 ---@param dim integer
@@ -76,7 +89,12 @@ end
 ---@return taper.Tensor
 function Tensor:select(dim, index)
   local axis = dims.one("select", self, dim)
-  return make(C.tp_select, pointer("select", self), axis, arguments.position("select", "index", index, self:size(dim)) - 1)
+  return make(
+    C.tp_select,
+    pointer("select", self),
+    axis,
+    arguments.position("select", "index", index, self:size(dim)) - 1
+  )
 end
 
 ---A list of parts along `dim` (1 by default): of the given lengths, or all of one length but perhaps the last.
@@ -104,7 +122,9 @@ end
 ---@param dim? integer
 ---@return taper.Tensor[]
 function Tensor:chunk(count, dim)
-  if arguments.integer("chunk", "the count", count) < 1 then raise("chunk: the count must be positive, not %d", count) end
+  if arguments.integer("chunk", "the count", count) < 1 then
+    raise("chunk: the count must be positive, not %d", count)
+  end
   return self:split(math.max(1, math.ceil(self:size(dims.one("chunk", self, dim or 1) + 1) / count)), dim)
 end
 

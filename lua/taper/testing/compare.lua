@@ -39,7 +39,9 @@ function compare.ulp(value, dtype)
   return 2 ^ math.max(format.least, value == 0 and -math.huge or select(2, math.frexp(value)) - format.bits)
 end
 
-local function as_tensor(value) return handle.is_tensor(value) and value or create.tensor(value, { dtype = "float64", device = "cpu" }) end
+local function as_tensor(value)
+  return handle.is_tensor(value) and value or create.tensor(value, { dtype = "float64", device = "cpu" })
+end
 
 local function place(shape, offset)
   local positions = {}
@@ -70,9 +72,11 @@ function compare.elements(actual, expected, rule, excess)
   end
   if failures == 0 then return nil end
   local a, b, digits = got[worst_at], wanted[worst_at], actual:element_size() == 8 and "%.17g" or "%.9g"
-  return ("%d of %d elements differ (%s); the worst, at %s, is %s where %s was expected: off by %.3g, or %.3g ULPs of %s"):format(
-    failures, actual:numel(), rule, place(actual:shape(), worst_at), digits:format(a), digits:format(b),
-    math.abs(a - b), math.abs(a - b) / compare.ulp(b, actual:dtype()), actual:dtype())
+  local gap, dtype = math.abs(a - b), actual:dtype()
+  return ("%d of %d elements differ (%s); "):format(failures, actual:numel(), rule)
+    .. ("the worst, at %s, is "):format(place(actual:shape(), worst_at))
+    .. (digits .. " where " .. digits .. " was expected: "):format(a, b)
+    .. ("off by %.3g, or %.3g ULPs of %s"):format(gap, gap / compare.ulp(b, dtype), dtype)
 end
 
 ---@class taper.Tolerance
@@ -92,11 +96,14 @@ function compare.close(actual, expected, tolerance)
   tolerance = arguments.options("close", tolerance, TOLERANCE)
   if not next(tolerance) then tolerance = compare.FLOATS[dtype] or WHOLE end
   local rtol, atol, ulps = tolerance.rtol or 0, tolerance.atol or 0, tolerance.ulps or 0
-  if dtype == "int64" and expected:dtype() == dtype and rtol + atol + ulps == 0 then return compare.identical(actual, expected) end
+  if dtype == "int64" and expected:dtype() == dtype and rtol + atol + ulps == 0 then
+    return compare.identical(actual, expected)
+  end
   local rule = ("rtol %g, atol %g"):format(rtol, atol) .. (ulps > 0 and (", %g ULPs"):format(ulps) or "")
   return compare.elements(actual, expected, rule, function(got, wanted)
     if got == wanted or got ~= got and wanted ~= wanted then return 0 end
-    return math.abs(got - wanted) / (atol + rtol * math.abs(wanted) + (ulps > 0 and ulps * compare.ulp(wanted, dtype) or 0))
+    return math.abs(got - wanted)
+      / (atol + rtol * math.abs(wanted) + (ulps > 0 and ulps * compare.ulp(wanted, dtype) or 0))
   end)
 end
 

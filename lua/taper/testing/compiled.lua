@@ -23,7 +23,7 @@ function compiled.replicas(inputs, device)
   for _, x in ipairs(tree.tensors(inputs)) do
     lengths[x:storage_id()] = math.max(lengths[x:storage_id()] or 0, reach(x))
   end
-  return tree.map(tree.pack(unpack(inputs, 1, inputs.n or table.maxn(inputs))), function(x)
+  return tree.map(tree.pack(unpack(inputs, 1, table.maxn(inputs))), function(x)
     local id, address = x:storage_id(), tostring(x.ptr_)
     stores[id] = stores[id] or x:detach():as_strided({ lengths[id] }, { 1 }, 0):clone():to(device or x:device())
     copies[address] = copies[address] or stores[id]:as_strided(x:shape(), x:stride(), x:storage_offset()):detach()
@@ -61,7 +61,8 @@ function compiled.equals_eager(fn, inputs, options)
   local eager = observe(fn, inputs, stream, state)
   local fused = observe(tp.compile(fn, { exact = options.exact }), inputs, stream, state)
   for i, wanted in ipairs(eager) do
-    local got, difference = fused[i] and fused[i].name == wanted.name and fused[i].value, nil
+    local got = fused[i] and fused[i].name == wanted.name and fused[i].value
+    local difference
     if not got or not wanted.value then
       difference = (got or wanted.value) and "only one of the two has it"
     elseif got:dtype() ~= wanted.value:dtype() then
@@ -82,8 +83,8 @@ function compiled.fuses_into(kernels, fn, inputs)
   step(tree.unpack(compiled.replicas(inputs)))
   local stats = step:stats()
   if stats.kernels == kernels then return nil end
-  return ("its %d ops became %d kernels and %d library calls, but %d kernels were expected; tp.explain says why"):format(
-    stats.ops, stats.kernels, stats.calls, kernels)
+  local text = "its %d ops became %d kernels and %d library calls, but %d kernels were expected; tp.explain says why"
+  return text:format(stats.ops, stats.kernels, stats.calls, kernels)
 end
 
 return compiled

@@ -15,9 +15,9 @@ end
 
 local function weighted_sum(fn, inputs, leaves, stream, state)
   stream:copy_(state)
-  local copies, total = tree.map(leaves, tp.clone), 0
+  local copies, total = tree.map(leaves, tp.clone), nil
   for i, y in ipairs(tree.tensors({ fn(tree.unpack(tree.fill(inputs, copies))) })) do
-    if y:is_floating_point() then total = (y * weights_for(y, i)):sum() + total end
+    if y:is_floating_point() then total = (y * weights_for(y, i)):sum() + (total or 0) end
   end
   return total
 end
@@ -60,7 +60,8 @@ end
 ---@param options? taper.GradientCheck
 ---@return string? difference
 return function(fn, inputs, options)
-  options, inputs = arguments.options("gradients_match", options, DEFAULTS), tree.pack(unpack(inputs, 1, table.maxn(inputs)))
+  options, inputs =
+    arguments.options("gradients_match", options, DEFAULTS), tree.pack(unpack(inputs, 1, table.maxn(inputs)))
   local leaves, floating = tree.tensors(inputs), {}
   for i, x in ipairs(leaves) do
     if x:is_floating_point() then
@@ -72,11 +73,13 @@ return function(fn, inputs, options)
   local stream = tp.random_state(floating[1]:device())
   local state = stream:clone()
   local total = tp.enable_grad(weighted_sum, fn, inputs, leaves, stream, state)
-  if total == 0 or not total.requires_grad then return "no result has a gradient" end
+  if not total or not total.requires_grad then return "no result has a gradient" end
   local grads = tp.grad(total, floating, { allow_unused = true })
   local function evaluate() return tp.no_grad(weighted_sum, fn, inputs, leaves, stream, state) end
   for i, leaf in ipairs(floating) do
     local difference = check_leaf(leaf, grads[i] or tp.zeros_like(leaf), evaluate, options)
-    if difference then return ("the gradient of floating input %d is not the finite difference: %s"):format(i, difference) end
+    if difference then
+      return ("the gradient of floating input %d is not the finite difference: %s"):format(i, difference)
+    end
   end
 end

@@ -57,8 +57,8 @@ function testing.identical(actual, expected) demand("identical", actual, expecte
 ---@param options? taper.GradientCheck
 function testing.gradients_match(fn, inputs, options) demand("gradients_match", fn, inputs, options) end
 
----Calls `fn` twice eagerly and twice compiled, on copies of the `inputs` and from the same random state, and checks that
----the results, the inputs and their gradients are close. It compiles with `exact` unless that is false.
+---Calls `fn` twice eagerly and twice compiled, on copies of the `inputs` and from the same random state, and checks
+---that the results, the inputs and their gradients are close. It compiles with `exact` unless that is false.
 ---@param fn function
 ---@param inputs any[]
 ---@param options? {exact?: boolean, rtol?: number, atol?: number, ulps?: number}

@@ -13,7 +13,8 @@ return {
 
   { "set(x, { {}, 2 }, v)", "set(x, key[:, 1], v)", "I, J, K", "j == 2 and v(k) or x(i, j, k)" },
   { "set(x, mask, 5)", "set(x, mask, 5)", "I, J, K", "mask(i, j, k) ~= 0 and 5 or x(i, j, k)" },
-  { "set(x, mask, y[mask])", "set(x, mask, y[mask])", "I, J, K", "(mask(i, j, k) ~= 0 and y or x)(i, j, k)", eager = true },
+  { "set(x, mask, y[mask])", "set(x, mask, y[mask])", "I, J, K", "(mask(i, j, k) ~= 0 and y or x)(i, j, k)",
+    eager = true },
   { "set(x, { {}, pick }, v)", "set(x, key[:, pick], v)", "I, J, K", "find(pick(_), j - 1) and v(k) or x(i, j, k)" },
   { "set(x, { {}, pick, pick }, 0)", "set(x, key[:, pick, pick], 0)", "I, J, K",
     "j == k and find(pick(_), j - 1) and 0 or x(i, j, k)" },

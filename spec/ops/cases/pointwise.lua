@@ -41,6 +41,7 @@ return {
   { "x:floor()", "floor(x)" },
   { "x:ceil()", "ceil(x)" },
   { "x:trunc()", "modf(x)" },
+  { "x:frac()", "x - modf(x)" },
   { "x:round()", "x % 2 == 0.5 and floor(x) or floor(x + 0.5)" },
 
   { "x:maximum(y)", "max(x, y)" },

@@ -17,7 +17,8 @@ return {
   { "x:sort()", "x.sort(stable=True)[0]", "I, J, K", "x(i, j, order(x(i, j, _))[k])" },
   { "n:argsort(2, { descending = true })", "n.argsort(dim=1, descending=True, stable=True)", "I, J, K",
     "order(n(i, _, k), -1)[j] - 1" },
-  { "x:topk(2, 2)", "x.sort(dim=1, descending=True, stable=True)[0][:, :2]", "I, 2, K", "x(i, order(x(i, _, k), -1)[j], k)" },
+  { "x:topk(2, 2)", "x.sort(dim=1, descending=True, stable=True)[0][:, :2]", "I, 2, K",
+    "x(i, order(x(i, _, k), -1)[j], k)" },
   { "n:sort():searchsorted(m)", "torch.searchsorted(n.sort()[0], m)", "I, J, K", "below(n(i, j, _), m(i, j, k))" },
 
   { "x:matmul(w)", "x @ w", "I, J, 4", "dot(x(i, j, _), w(_, k))" },

@@ -20,6 +20,7 @@ return {
   { "w:clone():as_strided({ 3, 3 }, { 1, 2 }, 1)", "w.contiguous().clone().as_strided((3, 3), (1, 2), 1)", "3, 3",
     "w(_, _)[i + 2 * j - 1]" },
   { "x:diagonal(1, 2, 3)", "x.diagonal(1, 1, 2)", "I, J", "x(i, j, j + 1)" },
+  { "x:unfold(2, 3, 2)", "x.unfold(1, 3, 2)", "I, floor((J - 1) / 2), K, 3", "x(i, 2 * j + l - 2, k)" },
   { "w:diag(-1)", "w.diag(-1)", "4", "w(i + 1, i)" },
   { "v:diag(1)", "v.diag(1)", "K + 1, K + 1", "j == i + 1 and v(i) or 0" },
   { "x:split({ 1, J - 1 }, 2)[2]", "x.split([1, J - 1], 1)[1]", "I, J - 1, K", "x(i, j + 1, k)" },
@@ -37,7 +38,8 @@ return {
     "x(i, j, K - abs(K - 1 - abs(k - 3)))" },
   { "x:pad({ 2, 1 }, { mode = 'replicate' })", "F.pad(x, (2, 1), 'replicate')", "I, J, K + 3",
     "x(i, j, min(max(k - 2, 1), K))" },
-  { "x:pad({ 2, 1 }, { mode = 'circular' })", "F.pad(x, (2, 1), 'circular')", "I, J, K + 3", "x(i, j, (k - 3) % K + 1)" },
+  { "x:pad({ 2, 1 }, { mode = 'circular' })", "F.pad(x, (2, 1), 'circular')", "I, J, K + 3",
+    "x(i, j, (k - 3) % K + 1)" },
   { "x:tril(1)", "x.tril(1)", "I, J, K", "k <= j + 1 and x(i, j, k) or 0" },
   { "x:triu()", "x.triu()", "I, J, K", "k >= j and x(i, j, k) or 0" },
 
