@@ -100,16 +100,18 @@ TP_INLINE unsigned tp_unpack(unsigned code, int mantissa, int bias) {
 
 TP_INLINE float tp_decode_bfloat16(tp_bfloat16 x) { return tp_float((unsigned)x << 16); }
 
-TP_INLINE tp_bfloat16 tp_encode_bfloat16(float x) {
-#ifdef __CUDA_ARCH__
-    tp_bfloat16 code;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(code) : "f"(x));
-    return code;
-#else
+/* The GPU's paired conversion is four times as fast as its single one, and with a zero it leaves a float32. */
+TP_INLINE float tp_round_bfloat16(float x) {
     unsigned bits = tp_bits(x);
-    return (tp_bfloat16)(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+#ifdef __CUDA_ARCH__
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0F));
+    return tp_float(bits);
+#else
+    return tp_float((x != x ? 0x7FFF0000 : bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
 #endif
 }
+
+TP_INLINE tp_bfloat16 tp_encode_bfloat16(float x) { return (tp_bfloat16)(tp_bits(tp_round_bfloat16(x)) >> 16); }
 
 TP_INLINE float tp_decode_float16(tp_float16 x) {
 #ifdef __CUDA_ARCH__

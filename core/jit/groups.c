@@ -232,18 +232,11 @@ static int largest_first(const void *left, const void *right, void *fusion) {
 
 static void merge_all(Grouping *grouping, int *roots) {
     tp_fusion *fusion = grouping->fusion;
-    int count = 0, last_scalar = -1;
+    int count = 0;
     for (int n = 0; n < fusion->graph->nodes.count; n++)
         if (fusion->nodes[n].root) roots[count++] = n;
     qsort_r(roots, (size_t)count, sizeof *roots, largest_first, fusion);
-    for (int i = 0; i < count; i++) {
-        attach(grouping, roots[i]);
-        const tp_group *group = &fusion->groups[tp_group_of(fusion, roots[i])];
-        if (group->count > 1 || group->solitary) continue;
-        if (last_scalar >= 0)
-            try_merge(grouping, last_scalar, roots[i], false); /* scalars share a launch if they can */
-        last_scalar = roots[i];
-    }
+    for (int i = 0; i < count; i++) attach(grouping, roots[i]);
 }
 
 tp_status tp_find_groups(tp_fusion *fusion) {
