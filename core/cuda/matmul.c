@@ -1,6 +1,8 @@
 /* Matrix products through cuBLASLt. It is column-major, so it is asked for the transpose: its A is our b. */
 #include "cuda/driver.h"
 #include "cuda/routines.h"
+#include "cuda/tune.h"
+#include "jit/cache.h"
 
 #include <cublasLt.h>
 
@@ -79,7 +81,7 @@ enum { A, B, D, MATRICES };
 
 typedef struct {
     Matrix matrices[MATRICES];
-    int64_t device, batch, bias_dtype /* or -1 */, scaled, tf32, fast_accumulation, block_rows[2], factored;
+    int64_t device, batch, bias_dtype /* or -1 */, scaled, tf32, fast_accumulation, block_rows[2], factored, tuned;
 } Problem;
 
 typedef struct {
@@ -115,9 +117,8 @@ static Problem problem_of(tp_device device, const tp_cuda_product *product) {
         product->tf32 && product->a->dtype == TP_FLOAT32,
         product->fast_accumulation,
         {[A] = product->b_block_rows, [B] = product->a_block_rows},
-        product->factors != NULL};
-    Matrix *out = &problem.matrices[D];
-    if (product->bias) out->alignment = tp_min(out->alignment, product->bias->alignment);
+        product->factors != NULL,
+        tp_cuda_tuning()};
     return problem;
 }
 
@@ -184,28 +185,133 @@ static tp_status state_limits(const Problem *problem, cublasLtMatmulPreference_t
                workspace_bytes((tp_device)problem->device));
 }
 
-static tp_status choose_algorithm(const Problem *problem, const tp_cuda_product *product, Plan *plan) {
+enum { MOST_CANDIDATES = 8 };
+
+typedef struct {
+    int count;
+    cublasLtMatmulHeuristicResult_t at[MOST_CANDIDATES];
+} Candidates;
+
+/* Up to `wanted`, the most promising first. */
+static tp_status find_candidates(const Problem *problem, const Plan *plan, int wanted, Candidates *candidates) {
     cublasLtMatmulPreference_t limits = NULL;
     TP_TRY(LT(MatmulPreferenceCreate, &limits));
-    cublasLtMatmulHeuristicResult_t best;
-    int count = 0;
     tp_status status = state_limits(problem, limits);
     cublasStatus_t found = CUBLAS_STATUS_SUCCESS;
     if (!status)
         found = lt.cublasLtMatmulAlgoGetHeuristic(states[problem->device - TP_CUDA].handle, plan->operation,
                                                   plan->layouts[A], plan->layouts[B], plan->layouts[D],
-                                                  plan->layouts[D], limits, 1, &best, &count);
+                                                  plan->layouts[D], limits, wanted, candidates->at, &candidates->count);
     lt.cublasLtMatmulPreferenceDestroy(limits);
-    TP_TRY(status);
-    if (found != CUBLAS_STATUS_NOT_SUPPORTED) TP_TRY(check(found));
-    if (found || !count)
-        return tp_fail(TP_FAILED, "matmul: cuBLASLt has no kernel for %s %s times %s %s giving %s",
-                       tp_dtype_name(product->a->dtype), tp_shape_text(3, product->a->shape),
-                       tp_dtype_name(product->b->dtype), tp_shape_text(3, product->b->shape),
-                       tp_dtype_name(product->out->dtype));
-    plan->algorithm = best.algo;
+    if (found) candidates->count = 0;
+    return status || found == CUBLAS_STATUS_NOT_SUPPORTED ? status : check(found);
+}
+
+/* Where a product's operands are. Those that it does not have are NULL. */
+typedef struct {
+    const void *a, *b, *bias, *a_scale, *b_scale;
+    const float *factors;
+    void *out;
+    bool wide;
+} Operands;
+
+static tp_status multiply(tp_device device, const Plan *plan, const Operands *at) {
+    static const float narrow[] = {1, 0};
+    static const double wide[] = {1, 0};
+    void *workspace = NULL;
+    TP_TRY(find_workspace(device, &workspace));
+    TP_TRY(point(plan, at->bias, at->a_scale, at->b_scale));
+    const float *factors = at->factors ? at->factors : narrow;
+    const void *one = at->wide ? (const void *)wide : factors,
+               *zero = at->wide ? (const void *)(wide + 1) : factors + 1;
+    return LT(Matmul, states[device - TP_CUDA].handle, plan->operation, one, at->b, plan->layouts[A], at->a,
+              plan->layouts[B], zero, at->out, plan->layouts[D], at->out, plan->layouts[D], &plan->algorithm, workspace,
+              workspace_bytes(device), tp_gpu_of(device)->stream);
+}
+
+/* ---- Tuning ---- */
+
+typedef struct {
+    tp_device device;
+    Plan plan;
+    const Candidates *candidates;
+    Operands operands;
+} Trial;
+
+static tp_status try_candidate(void *context, int index) {
+    Trial *trial = context;
+    trial->plan.algorithm = trial->candidates->at[index].algo;
+    return multiply(trial->device, &trial->plan, &trial->operands);
+}
+
+static int64_t bytes_of(const Problem *problem, int which) {
+    const Matrix *matrix = &problem->matrices[which];
+    int64_t elements = (problem->batch - 1) * matrix->batch_stride + matrix->cols * matrix->pitch;
+    return tp_round_up(elements * tp_dtype_size((tp_dtype)matrix->dtype), 256);
+}
+
+/* On noise, since a card draws less power on zeros and so runs faster. The scales and the bias read that noise too. */
+static tp_status race(const Problem *problem, const Plan *plan, const Candidates *candidates, const char *label,
+                      int *winner) {
+    tp_device device = (tp_device)problem->device;
+    int64_t a = bytes_of(problem, B), b = bytes_of(problem, A), out = bytes_of(problem, D);
+    void *scratch = NULL;
+    TP_TRY(tp_cuda_allocate(device, out + a + b + 256, &scratch));
+    char *noise = (char *)scratch + out, *factors = noise + a + b;
+    const void *scale = problem->scaled ? noise : NULL;
+    Trial trial = {device,
+                   *plan,
+                   candidates,
+                   {noise, noise + a, problem->bias_dtype >= 0 ? noise : NULL, scale, scale,
+                    problem->factored ? (const float *)factors : NULL, scratch,
+                    problem->matrices[D].dtype == TP_FLOAT64}};
+    tp_status status = tp_cuda_fill_noise(device, noise, a + b, (tp_dtype)problem->matrices[A].dtype);
+    if (!status) status = tp_cuda_upload(device, factors, (float[]){1, 0}, 2 * sizeof(float));
+    if (!status) status = tp_cuda_race(device, label, candidates->count, try_candidate, &trial, winner);
+    tp_cuda_free(device, scratch);
+    return status;
+}
+
+/* An algorithm is plain data, valid for one version of the library on one model of GPU. */
+static tp_hash saved_key(Problem problem) {
+    tp_hash key = {0};
+    tp_hash_text(&key, tp_brief("cublaslt %zu", lt.cublasLtGetVersion()));
+    tp_hash_bytes(&key, tp_cuda_target_of((tp_device)problem.device), sizeof(tp_cuda_target));
+    problem.device = 0;
+    tp_hash_bytes(&key, &problem, sizeof problem);
+    return key;
+}
+
+static bool load_algorithm(tp_hash key, Plan *plan) {
+    size_t bytes = 0;
+    char *saved = tp_cache_load(key, &bytes);
+    bool found = saved && bytes == sizeof plan->algorithm;
+    if (found) memcpy(&plan->algorithm, saved, bytes);
+    free(saved);
+    return found;
+}
+
+static const char *product_text(const tp_cuda_product *product) {
+    return tp_brief("%s %s times %s %s%s giving %s", tp_dtype_name(product->a->dtype),
+                    tp_shape_text(3, product->a->shape), tp_dtype_name(product->b->dtype),
+                    tp_shape_text(3, product->b->shape), product->bias ? " plus a bias" : "",
+                    tp_dtype_name(product->out->dtype));
+}
+
+static tp_status choose_algorithm(const Problem *problem, const tp_cuda_product *product, Plan *plan) {
+    if (problem->tuned) TP_TRY(tp_cache_open());
+    if (problem->tuned && load_algorithm(saved_key(*problem), plan)) return TP_OK;
+    Candidates candidates = {0};
+    TP_TRY(find_candidates(problem, plan, problem->tuned ? MOST_CANDIDATES : 1, &candidates));
+    if (!candidates.count) return tp_fail(TP_FAILED, "matmul: cuBLASLt has no kernel for %s", product_text(product));
+    int winner = 0;
+    if (candidates.count > 1) TP_TRY(race(problem, plan, &candidates, product_text(product), &winner));
+    plan->algorithm = candidates.at[winner].algo;
+    if (problem->tuned) tp_cache_store(saved_key(*problem), &plan->algorithm, sizeof plan->algorithm);
     return TP_OK;
 }
+
+/* ---- The routine ---- */
 
 static tp_status make_plan(const Problem *problem, const tp_cuda_product *product, Plan *plan) {
     tp_device device = (tp_device)problem->device;
@@ -226,9 +332,16 @@ static void free_plan(Plan *plan) {
     free(plan);
 }
 
+/* The library's heuristics cannot be told that a bias is badly aligned, so such a one is copied first. */
+static int64_t staged_bias_bytes(const tp_cuda_product *product) {
+    const tp_array *bias = product->bias;
+    return bias && bias->alignment < 16 ? product->out->shape[2] * tp_dtype_size(bias->dtype) : 0;
+}
+
 tp_status tp_cuda_product_prepare(tp_call *call, const tp_cuda_product *product) {
     static tp_table plans;
     if (call->device == TP_CUDA_OFFLINE || call->device < TP_CUDA) return TP_OK;
+    call->workspace_bytes = staged_bias_bytes(product);
     Problem problem = problem_of(call->device, product);
     tp_hash key = {0};
     tp_hash_bytes(&key, &problem, sizeof problem);
@@ -243,25 +356,19 @@ tp_status tp_cuda_product_prepare(tp_call *call, const tp_cuda_product *product)
     return TP_OK;
 }
 
-/* ---- Running ---- */
-
 static const void *data_of(const tp_array *x) { return x ? x->data : NULL; }
 
 tp_status tp_cuda_product_run(const tp_call *call, const tp_cuda_product *product) {
-    static const float narrow[] = {1, 0};
-    static const double wide[] = {1, 0};
-    const Plan *plan = call->plan;
-    const tp_array *out = product->out;
     TP_ON_DEVICE(call->device);
-    void *workspace = NULL;
-    TP_TRY(find_workspace(call->device, &workspace));
-    TP_TRY(point(plan, data_of(product->bias), data_of(product->a_scale), data_of(product->b_scale)));
-    const float *factors = product->factors ? data_of(product->factors) : narrow;
-    const void *one = out->dtype == TP_FLOAT64 ? (const void *)wide : factors;
-    const void *zero = out->dtype == TP_FLOAT64 ? (const void *)(wide + 1) : factors + 1;
-    return LT(Matmul, states[call->device - TP_CUDA].handle, plan->operation, one, product->b->data, plan->layouts[A],
-              product->a->data, plan->layouts[B], zero, out->data, plan->layouts[D], out->data, plan->layouts[D],
-              &plan->algorithm, workspace, workspace_bytes(call->device), tp_gpu_of(call->device)->stream);
+    Operands at = {product->a->data,          product->b->data,
+                   data_of(product->bias),    data_of(product->a_scale),
+                   data_of(product->b_scale), data_of(product->factors),
+                   product->out->data,        product->out->dtype == TP_FLOAT64};
+    if (staged_bias_bytes(product)) {
+        TP_TRY(tp_cuda_copy(call->device, call->workspace, at.bias, staged_bias_bytes(product)));
+        at.bias = call->workspace;
+    }
+    return multiply(call->device, call->plan, &at);
 }
 
 static tp_cuda_product product_of(const tp_call *call) {

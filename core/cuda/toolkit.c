@@ -37,3 +37,13 @@ tp_status tp_cuda_version(const char *library, int version[3]) {
     if (!strcmp(library, "cudnn")) return tp_cudnn_version(version);
     return tp_fail(TP_INVALID, "cuda: unknown library '%s' (known: driver, nvrtc, cublaslt, cudnn)", library);
 }
+
+static int tuning = -1;
+
+bool tp_cuda_tuning(void) {
+    const char *asked = tuning < 0 ? getenv("TAPER_TUNE") : NULL;
+    if (tuning < 0) tuning = asked && !strcmp(asked, "1");
+    return tuning;
+}
+
+void tp_cuda_set_tuning(bool on) { tuning = on; }

@@ -18,6 +18,11 @@ tp_status tp_cuda_version(const char *library, int version[3]);
 /* Launches a kernel that does nothing, `count` times: the least that an op can cost. */
 tp_status tp_cuda_launch_empty(tp_device device, int64_t count);
 
+/* While tuning is on, a product of new sizes times the library's candidates, and the winner is kept in the disk cache.
+ * It starts on if TAPER_TUNE is 1. */
+bool tp_cuda_tuning(void);
+void tp_cuda_set_tuning(bool on);
+
 /* ---- Streams. A stream is a CUstream. Ours last as long as the process, and one from outside must too. ---- */
 
 tp_status tp_cuda_current_stream(tp_device device, void **stream);

@@ -1,3 +1,4 @@
+local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -30,9 +31,11 @@ describe("products through cuBLASLt", function()
       end)
 
       it("adds a " .. dtype .. " bias, wherever the operands start", function()
-        for first = 1, 3 do
-          local function linear(x, w, b) return tp.linear(x:narrow(2, first, 32), w, b:narrow(1, first, 16)) end
-          check(linear, dtype, random({ 24, 40 }, dtype), random({ 16, 32 }, dtype), random({ 20 }, dtype))
+        for _, first in ipairs({ { 1, 1, 1 }, { 1, 1, 2 }, { 3, 1, 1 }, { 2, 1, 1 }, { 1, 2, 1 }, { 2, 3, 3 } }) do
+          local function linear(x, w, b)
+            return tp.linear(x:narrow(2, first[1], 32), w:narrow(2, first[2], 32), b:narrow(1, first[3], 16))
+          end
+          check(linear, dtype, random({ 24, 40 }, dtype), random({ 16, 40 }, dtype), random({ 20 }, dtype))
         end
         check(tp.linear, dtype, random({ 3, 5 }, dtype), random({ 7, 5 }, dtype), random({ 7 }, dtype))
       end)
@@ -54,6 +57,13 @@ describe("products through cuBLASLt", function()
       local weight = tp.zeros({ 8, 16 }, { requires_grad = true })
       tp.amp.autocast({ dtype = "bfloat16" }, tp.linear, x:cuda(), weight):backward(grad:cuda())
       assert.close(weight.grad, grad:double():t():matmul(x:double()), { atol = 1e-4 })
+    end)
+
+    it("tunes a product when asked, and finds the winner again in a later run", function()
+      local script = "local x = tp.ones({ 256, 256 }, { dtype = 'bf16', device = 'cuda' }); print(x:matmul(x):min():item())"
+      local command = { "env", "TAPER_TUNE=1", "TAPER_CACHE_DIR=" .. support.folder(), support.command, "-e", script }
+      assert.matches("^taper: tuned bfloat16 %(1, 256, 256%) times .* us\n256\n$", (support.run(command)))
+      assert.equal("256\n", (support.run(command)))
     end)
 
     it("uses TF32 only when asked", function()

@@ -71,6 +71,16 @@ function cuda.version(library)
   return (patched and "%d.%d.%d" or "%d.%d"):format(version[0], version[1], version[2])
 end
 
+---While this is on, each product of new sizes first times cuBLASLt's candidates, and keeps the winner in the disk cache
+---for later runs that tune. Off by default, unless TAPER_TUNE is 1. Returns the setting.
+---@param on? boolean
+---@return boolean
+function cuda.tune(on)
+  if on ~= nil and type(on) ~= "boolean" then raise("cuda.tune: expected true or false, got %s", arguments.describe(on)) end
+  if on ~= nil then C.tp_cuda_set_tuning(on) end
+  return C.tp_cuda_tuning()
+end
+
 -- ---- Streams ----
 
 ---A queue of work on a GPU.
