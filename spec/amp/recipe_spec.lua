@@ -146,26 +146,28 @@ testing.each_device(function(device)
   end)
 
   describe("delayed scaling", function()
-    local function scales_after(options, values)
+    ---The scale of each step's input.
+    local function scales_for(options, values)
       local recipe, weight, scales = amp.recipe(options), tp.ones({ 1, 1 }, { requires_grad = true }), {}
       local step = tp.compile(function(x) return under(recipe, tp.linear, x, weight):detach() end, { exact = true })
+      local monitor = tp.precision.monitor()
       for i, value in ipairs(values) do
-        step(tp.full({ 1, 1 }, value))
-        scales[i] = recipe:state_dict()[".input.scale"]:item()
+        monitor:watch(step, tp.full({ 1, 1 }, value))
+        scales[i] = monitor:rows()[1].scale
       end
       assert.equal(1, step:stats().traces)
       return scales
     end
 
     it("follows the largest amax of its history, and ignores 0, infinity and NaN", function()
-      assert.same({ 1, 224, 56, 56, 56, 56, 56, 448 },
-        scales_after({ base = "fp8-delayed", history = 2 }, { 0, 2, 8, 1, 0, inf, nan, 1 }))
-      assert.same({ 112 }, scales_after({ base = "fp8-delayed", margin = 1 }, { 2 }))
-      assert.same({ 2 ^ 126 }, scales_after("fp8-delayed", { 1e-37 }))
+      local scales = scales_for({ base = "fp8-delayed", history = 2 }, { 0, 2, 8, 1, 0, inf, nan, 1, 1 })
+      assert.same({ 1, 1, 224, 56, 56, 56, 56, 56, 448 }, scales)
+      assert.same({ 1, 112 }, scales_for({ base = "fp8-delayed", history = 2, margin = 1 }, { 2, 2 }))
+      assert.same({ 1, 2 ^ 126 }, scales_for({ base = "fp8-delayed", history = 2 }, { 1e-37, 1e-37 }))
     end)
 
     it("refreshes a power of two at its interval", function()
-      assert.same({ 8, 8, 8, 0.125 }, scales_after({ base = "hif8-pow2", interval = 3 }, { 1, 100, 100, 100 }))
+      assert.same({ 1, 8, 8, 8, 0.125 }, scales_for({ base = "hif8-pow2", interval = 3 }, { 1, 100, 100, 100, 1 }))
     end)
 
     it("does not clip weights that were loaded since the last step", function()
@@ -216,9 +218,9 @@ testing.each_device(function(device)
       local saved = precision:state_dict()
       local resumed, other = train(false, true, 1, saved)
       assert.is_not.identical(resumed.y1, fresh.y1)
-      assert.equal(4, other:state_dict()["recipe.1.input.count"]:item())
+      assert.equal(3, other:state_dict()["recipe.1.input.history"]:ne(0):sum():item())
       tp.no_grad(amp.autocast, precision.autocast, nn.Sequential(nn.Linear(16, 16)), tp.ones({ 1, 16 }))
-      assert.equal(2, saved["recipe.1.input.count"]:item())
+      assert.equal(1, saved["recipe.1.input.history"]:ne(0):sum():item())
       assert.error_matches(function() tp.precision.setup("fp8"):load_state_dict(saved) end, "has no state")
     end)
   end)

@@ -42,7 +42,7 @@ function factor.round(x, policy, scale, coded, observe)
     return rounded
   end)
   local inverse = handle.is_tensor(scale) and scale:reciprocal() or scale and create.full({}, 1 / scale, { device = x:device() })
-  if policy.block then inverse = inverse:view({ inverse:size(1), inverse:size(3) }) end
+  if inverse then inverse = inverse:view(policy.block and { inverse:size(1), inverse:size(3) } or {}) end
   return { data = data, inverse = inverse, coded = coded }
 end
 

@@ -4,10 +4,9 @@
 local arguments = require "taper.arguments"
 local autograd = require "taper.autograd"
 local core = require "taper.core"
-local create = require "taper.tensor.create"
+local delayed = require "taper.amp.delayed"
 local factor = require "taper.amp.factor"
 local modes = require "taper.modes"
-local ops = require("taper.tensor.pointwise").ops
 local scales = require "taper.precision.scales"
 local scope = require "taper.scope"
 
@@ -25,33 +24,6 @@ local linear = {}
 local Call = {}
 Call.__index = Call
 
--- ---- Delayed scaling ----
-
----An amax of 0, infinity or NaN says nothing about the next step, so it changes nothing.
-local function note_amax(state, policy, amax)
-  local usable, length = scales.usable(amax), state.history:size(1)
-  local slot = create.arange(0, length, { device = amax:device() }):eq(state.count % length)
-  state.history:copy_(ops.where(slot:logical_and(usable), amax, state.history))
-  local due = usable:logical_and((state.count % policy.interval):eq(0))
-  state.scale:copy_(ops.where(due, scales.from_amax(state.history:amax(), policy.target, policy.rule), state.scale))
-  state.count:add_(usable)
-end
-
----The scale that earlier steps left. Evaluating leaves the state alone, once a first amax has set it.
-function Call:delayed_scale(role, x)
-  local function take()
-    local state = self.site:state(role, x:device())
-    local scale = state.scale:clone()
-    if self.learning then
-      note_amax(state, self.site.policies[role], scales.amax(x))
-      return scale:keep()
-    end
-    local policy = self.site.policies[role]
-    return ops.where(state.count:eq(0), scales.from_amax(scales.amax(x), policy.target, policy.rule), scale)
-  end
-  return role == "grad" and take() or autograd.remember(take)
-end
-
 -- ---- Operands ----
 
 function Call:coded(role)
@@ -68,7 +40,11 @@ function Call:round(role, x, also_transposed)
     if observe then observe(x, nil, plain.data) end
     return plain, also_transposed and factor.transpose(plain) or nil
   end
-  local scale, coded = policy.scaling == "delayed" and self:delayed_scale(role, x) or policy.scale, self:coded(role)
+  local scale, coded = policy.scale, self:coded(role)
+  if policy.scaling == "delayed" then
+    local function take() return delayed.scale(self.site:state(role, x:device()), policy, x, self.learning):keep() end
+    scale = role == "grad" and take() or autograd.remember(take)
+  end
   local function ready(rounded) return coded and rounded or factor.widen(rounded, policy) end
   local rounded = ready(factor.round(x, policy, scale, coded, observe))
   -- Both runs of a recompute must draw the same random numbers, though only the second needs the transpose.

@@ -1,6 +1,7 @@
 -- What a recipe says, checked and with its defaults filled in: a policy for each operand of a product.
 local arguments = require "taper.arguments"
 local core = require "taper.core"
+local delayed = require "taper.amp.delayed"
 local formats = require "taper.precision.formats"
 local scales = require "taper.precision.scales"
 
@@ -29,7 +30,7 @@ policy.ROLES = { "input", "weight", "grad" }
 ---@field target? number what amax is scaled to: the format's largest value; for HiF8 15, or 224 for gradients
 ---@field margin? number the target is divided by 2^margin
 ---@field history? integer how many amaxes delayed scaling looks back on: 1024, or 64 for HiF8
----@field interval? integer steps between refreshes of a delayed scale: 1, or 10 for "power_of_two"
+---@field interval? integer steps between the amaxes that enter it: 1, or 10 for "power_of_two"
 ---@field block? integer|integer[] along the summed dimension, or {rows, columns}: 128, and {128, 128} for weights
 
 ---@type table<string, any>
@@ -92,7 +93,7 @@ local function settle_scaling(op, role, given, result)
   if seldom or scaling == "delayed" then scaling = role == "weight" and "current" or "delayed" end
   if scaling == "delayed" then
     local length = positive_count(op, "the history", given.history or seldom and 1 or format.name == "hif8" and 64 or 1024)
-    result.fields = { scale = { value = 1 }, count = { value = 0, dtype = "int64" }, history = { value = 0, shape = { length } } }
+    result.fields = delayed.fields(length)
   end
   result.scaling = scaling
   result.folds = scales.check_rule(op, result.rule) ~= "exact"

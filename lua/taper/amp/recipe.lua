@@ -188,7 +188,7 @@ end
 
 -- ---- State ----
 
----The delayed scales and their histories, as a flat table of tensors that share their storage: "LAYER.OPERAND.FIELD".
+---The histories of delayed scaling, as a flat table of tensors that share their storage: "LAYER.OPERAND.FIELD".
 ---@return table<string, taper.Tensor>
 function Recipe:state_dict()
   local dict = {}
@@ -214,9 +214,9 @@ function Recipe:load_state_dict(dict)
     loaded[key] = { site, role, field }
   end
   for _, tensors in pairs(self.states) do
-    tensors.scale:fill_(1)
-    tensors.count:zero_()
-    tensors.history:zero_()
+    for _, x in pairs(tensors) do
+      x:zero_()
+    end
   end
   for key, place in pairs(loaded) do
     place[1]:state(place[2])[place[3]]:copy_(dict[key])
