@@ -8,9 +8,9 @@ local nn = tp.nn
 
 local STEPS, BATCH, LENGTH = 20, GPT.batch_sizes.tiny, GPT.presets.tiny.context
 
-local function batches()
+local function batches(size)
   local text = tp.frombytes(fs.read("docs/layers.md"), "uint8"):long()
-  return text[tp.randint(0, text:numel() - LENGTH, { STEPS, BATCH, 1 }) + tp.arange(0, LENGTH + 1)]
+  return text[tp.randint(0, text:numel() - LENGTH, { STEPS, size, 1 }) + tp.arange(0, LENGTH + 1)]
 end
 
 testing.each_device(function(device)
@@ -19,7 +19,8 @@ testing.each_device(function(device)
       tp.seed(1)
       local model, path = GPT("tiny"), support.folder() .. "/start.safetensors"
       local start = model:state_dict()
-      start.batches = batches()
+      -- PyTorch's bfloat16 takes seconds a step on a CPU without instructions for it.
+      start.batches = batches(device == "cpu" and dtype == "bfloat16" and 2 or BATCH)
       tp.save(path, start)
       local printed = support.python(fs.read("spec/cross/training.py"), path, device, dtype)
 

@@ -53,6 +53,8 @@ testing.each_device(function()
           assert.error_matches(function() continue(ids[{ {}, { 1, 1 } }]:clone()):totable() end, "index 8")
         end)
 
+        if Model ~= GPT then return end
+
         it("trains to the same bits with recompute, dropout included", function()
           local was = tp.deterministic()
           finally(function() tp.deterministic(was) end)

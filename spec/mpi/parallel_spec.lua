@@ -70,6 +70,29 @@ testing.each_device(function(device)
     ]])
   end)
 
+  it("starts each bucket right after its last gradient, inside the compiled step", function()
+    run([[
+      local model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+      local opt, x = tp.optim.AdamW(model:parameters()), tp.randn({ 128, 64 })
+      local parallel = dist.parallel(model, { bucket_bytes = 65 * 64 * 4 })
+      local step = tp.compile(function()
+        parallel:backward(model(x):square():mean())
+        opt:step()
+        opt:zero_grad()
+      end)
+      local calls = {}
+      for _, launch in ipairs(tp.explain(step).steps) do
+        if launch.kind == "call" and launch.name ~= "read_flag" then calls[#calls + 1] = launch.name .. launch.place end
+      end
+      calls = table.concat(calls, " ", 4)
+      assert(calls == "matmul5 matmul5 all_reduce matmul3 matmul3 all_reduce matmul1 all_reduce wait wait wait", calls)
+      for _ = 1, 5 do
+        step()
+      end
+      assert(step:stats().captures == (x:device() == "cpu" and 0 or 1), "the step is not one device graph")
+    ]])
+  end)
+
   it("an overflow on one rank skips the step on all", function()
     run([[
       for _, wrap in ipairs({ eager, tp.compile }) do

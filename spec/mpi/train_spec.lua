@@ -53,7 +53,7 @@ describe("tp.train.fit on two ranks", function()
     local output = launch.succeed(2, JOB, folder .. "/two", 4, 0)
     assert.close(losses(folder .. "/two"), losses(folder .. "/one"), { atol = 1e-4 })
     local function reports(text) return select(2, text:gsub("20/20", "")) end
-    assert.same({ 1, 1 }, { reports(alone), reports(output) })
+    assert.same({ 1, 1 }, { reports(alone), reports(output) }, output)
   end)
 
   it("ends promptly when a rank raises or is killed, and resumes as if unbroken", function()
