@@ -20,7 +20,8 @@ static int number_in(const char *variable) {
 
 static const Launcher *launcher(void) {
     for (int i = 0; i < TP_LENGTH(LAUNCHERS); i++)
-        if (number_in(LAUNCHERS[i].size) >= LAUNCHERS[i].fewest && getenv(LAUNCHERS[i].local_rank)) return &LAUNCHERS[i];
+        if (number_in(LAUNCHERS[i].size) >= LAUNCHERS[i].fewest && getenv(LAUNCHERS[i].local_rank))
+            return &LAUNCHERS[i];
     return NULL;
 }
 

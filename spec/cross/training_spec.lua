@@ -26,9 +26,10 @@ testing.each_device(function(device)
 
       local opt = tp.optim.AdamW(model:parameters(), { lr = 1e-3, betas = { 0.9, 0.95 }, weight_decay = 0.1 })
       local step = tp.compile(function(batch)
-        local loss = tp.amp.autocast({ dtype = dtype }, function()
-          return nn.cross_entropy(model(batch:narrow(2, 1, LENGTH)), batch:narrow(2, 2, LENGTH))
-        end)
+        local loss = tp.amp.autocast(
+          { dtype = dtype },
+          function() return nn.cross_entropy(model(batch:narrow(2, 1, LENGTH)), batch:narrow(2, 2, LENGTH)) end
+        )
         loss:backward()
         nn.clip_grad_norm_(model:parameters(), 1)
         opt:step()
@@ -40,7 +41,9 @@ testing.each_device(function(device)
         theirs[#theirs + 1], ours[#ours + 1] = tonumber(line), step(start.batches[#ours + 1]):item()
       end
       local apart = (tp.tensor(ours) - tp.tensor(theirs)):abs():amax():item()
-      print(("\n%s %s: loss %.4f to %.4f, at most %.1e from PyTorch's"):format(device, dtype, ours[1], ours[STEPS], apart))
+      print(
+        ("\n%s %s: loss %.4f to %.4f, at most %.1e from PyTorch's"):format(device, dtype, ours[1], ours[STEPS], apart)
+      )
       assert.close(ours, theirs, { atol = tolerance })
       assert.is_true(ours[STEPS] < ours[1] - 1)
     end)

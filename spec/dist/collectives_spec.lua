@@ -9,7 +9,9 @@ describe("tp.dist in a single process", function()
   testing.each_device(function()
     it("gives copies, eager and compiled", function()
       local x = tp.randn({ 2, 3 }):t()
-      local function all() return dist.all_reduce(x), dist.broadcast(x), dist.all_gather(x)[1], dist.reduce_scatter(x) end
+      local function all()
+        return dist.all_reduce(x), dist.broadcast(x), dist.all_gather(x)[1], dist.reduce_scatter(x)
+      end
       for _, run in ipairs({ all, tp.compile(all) }) do
         for _, y in ipairs({ run() }) do
           assert.identical(y, x)
@@ -38,7 +40,8 @@ end)
 describe("tp.dist under srun", function()
   it("reads its place from Slurm's variables", function()
     local code = "local dist = require 'taper.dist' print(dist.rank(), dist.size(), dist.local_rank())"
-    local words = { "env", "SLURM_STEP_NUM_TASKS=16", "SLURM_PROCID=11", "SLURM_LOCALID=3", support.command, "-e", code }
+    local words =
+      { "env", "SLURM_STEP_NUM_TASKS=16", "SLURM_PROCID=11", "SLURM_LOCALID=3", support.command, "-e", code }
     assert.equal("11\t16\t3\n", (support.run(words)))
   end)
 end)

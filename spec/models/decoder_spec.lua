@@ -25,7 +25,10 @@ end
 
 describe("GPT", function()
   it("has the published model's 124,439,808 parameters", function()
-    assert.equal(124439808, tp.scope(function() return nn.init.skip(GPT, "gpt2", { vocab = 50257 }):num_parameters() end))
+    assert.equal(
+      124439808,
+      tp.scope(function() return nn.init.skip(GPT, "gpt2", { vocab = 50257 }):num_parameters() end)
+    )
   end)
 
   it("refuses unknown presets and settings, and a text that is too long", function()

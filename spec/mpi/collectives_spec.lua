@@ -8,7 +8,9 @@ tp.set_default_device(...)
 local dist, close = tp.dist, testing.close
 local rank, size = dist.rank(), dist.size()
 
-local function values(of, dtype) return (tp.arange(0, 2 * size):view({ 2, size }):t() * (1 - 2 * (of % 2)) + of):to(dtype) end
+local function values(of, dtype)
+  return (tp.arange(0, 2 * size):view({ 2, size }):t() * (1 - 2 * (of % 2)) + of):to(dtype)
+end
 
 local function all(x)
   dist.barrier()

@@ -14,8 +14,10 @@ testing.each_device(function(device)
   local ranks = device == "cpu" and 2 or math.min(2, (tp.device_count("cuda")))
   local function run(source) return launch.succeed(ranks, PRELUDE .. source, device) end
 
-  it("parallel gives all ranks rank 0's weights, and the losses of one process with all their batches", function()
-    run([[
+  it(
+    "parallel gives all ranks rank 0's weights, and the losses of one process with all their batches",
+    function()
+      run([[
       local GPT = require "taper.models.gpt"
       local function losses(wrap, shared, seed, recompute)
         tp.seed(5)
@@ -52,10 +54,13 @@ testing.each_device(function(device)
       testing.close(losses(eager, true, 1 + rank, true), expected, { atol = 1e-4 })
       testing.close(losses(tp.compile, true, 1 + rank, false), expected, { atol = 1e-4 })
     ]])
-  end)
+    end
+  )
 
-  it("parallel copes with frozen, unused and twice-recomputed parameters, and splits the random stream", function()
-    run([[
+  it(
+    "parallel copes with frozen, unused and twice-recomputed parameters, and splits the random stream",
+    function()
+      run([[
       local model = nn.ModuleList(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1, { bias = false }))
       model[1].bias.requires_grad = false
       local parallel, x = dist.parallel(model, { bucket_bytes = 4 }), tp.full({ 1 }, rank + 1)
@@ -68,10 +73,13 @@ testing.each_device(function(device)
       local draws = dist.all_gather(tp.rand({ 4 }))
       assert(draws:eq(draws[rank + 1]):sum():item() == 4)
     ]])
-  end)
+    end
+  )
 
-  it("starts each bucket right after its last gradient, inside the compiled step", function()
-    run([[
+  it(
+    "starts each bucket right after its last gradient, inside the compiled step",
+    function()
+      run([[
       local model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
       local opt, x = tp.optim.AdamW(model:parameters()), tp.randn({ 128, 64 })
       local parallel = dist.parallel(model, { bucket_bytes = 65 * 64 * 4 })
@@ -91,10 +99,13 @@ testing.each_device(function(device)
       end
       assert(step:stats().captures == (x:device() == "cpu" and 0 or 1), "the step is not one device graph")
     ]])
-  end)
+    end
+  )
 
-  it("an overflow on one rank skips the step on all", function()
-    run([[
+  it(
+    "an overflow on one rank skips the step on all",
+    function()
+      run([[
       for _, wrap in ipairs({ eager, tp.compile }) do
         local model, scaler = nn.Linear(2, 2), tp.amp.GradScaler({ init_scale = 16 })
         local opt, parallel = tp.optim.SGD(model:parameters(), { lr = 0.1 }), dist.parallel(model, { scaler = scaler })
@@ -115,5 +126,6 @@ testing.each_device(function(device)
         testing.close(model.weight, before - 0.1)
       end
     ]])
-  end)
+    end
+  )
 end)

@@ -52,7 +52,7 @@ describe("tp.train.fit on two ranks", function()
     assert.equal(0, status, alone)
     local output = launch.succeed(2, JOB, folder .. "/two", 4, 0)
     assert.close(losses(folder .. "/two"), losses(folder .. "/one"), { atol = 1e-4 })
-    local function reports(text) return select(2, text:gsub("20/20", "")) end
+    local function reports(text) return select(2, text:gsub("saved step 20", "")) end
     assert.same({ 1, 1 }, { reports(alone), reports(output) }, output)
   end)
 

@@ -38,7 +38,8 @@ testing.each_device(function()
     for name, limit in pairs({ whole = most_scores, ["in chunks"] = 100 }) do
       it("matches its definition, eager and compiled: " .. name, function()
         composed.most_scores = limit
-        local inputs, allowed = operands(4, 2, 5, 6, 3), tp.rand({ 2, 1, 1, 6 }):lt(0.5):logical_or(tp.arange(0, 6):eq(0))
+        local inputs, allowed =
+          operands(4, 2, 5, 6, 3), tp.rand({ 2, 1, 1, 6 }):lt(0.5):logical_or(tp.arange(0, 6):eq(0))
         for _, options in ipairs({ {}, { causal = true, mask = allowed }, { scale = 2, mask = tp.randn({ 5, 6 }) } }) do
           local expected = results(plain, inputs, options)
           for _, run in ipairs({ results, tp.compile(results) }) do
@@ -91,7 +92,10 @@ testing.each_device(function()
     it("refuses shapes that do not fit", function()
       assert.error_matches(function() results(attention, operands(3, 2, 2, 2, 2)) end, "key heads that divide")
       local options = { mask = tp.zeros({ 3, 2 }) }
-      assert.error_matches(function() results(attention, operands(1, 1, 2, 2, 2), options) end, "mask %(3, 2%) does not fit")
+      assert.error_matches(
+        function() results(attention, operands(1, 1, 2, 2, 2), options) end,
+        "mask %(3, 2%) does not fit"
+      )
       assert.error_matches(function() nn.MultiheadAttention(10, 4) end, "4 heads do not divide the width 10")
     end)
   end)

@@ -37,7 +37,10 @@ testing.each_device(function()
     end)
 
     it("refuse a weight of another width", function()
-      assert.error_matches(function() nn.RMSNorm(1)(tp.ones({ 2, 3 })) end, "weight %(1%) does not fit the input %(2, 3%)")
+      assert.error_matches(
+        function() nn.RMSNorm(1)(tp.ones({ 2, 3 })) end,
+        "weight %(1%) does not fit the input %(2, 3%)"
+      )
     end)
   end)
 
@@ -50,15 +53,23 @@ testing.each_device(function()
       assert.same({ 1, 0, 0, 2 }, layer.weight.grad[{ {}, 1 }]:totable())
     end)
 
-    it("gives the autocast dtype", function()
-      assert.equal("float16", tp.amp.autocast({ dtype = "float16" }, nn.Embedding(4, 3), tp.arange(0, 2)):dtype())
-    end)
+    it(
+      "gives the autocast dtype",
+      function()
+        assert.equal("float16", tp.amp.autocast({ dtype = "float16" }, nn.Embedding(4, 3), tp.arange(0, 2)):dtype())
+      end
+    )
 
     it("reports a bad id, and the next op works", function()
       local layer = nn.Embedding(4, 3)
       for _, run in ipairs({ layer, tp.compile(layer) }) do
         for _, id in ipairs({ -1, 4 }) do
-          assert.error_matches(function() run(tp.tensor({ 1, id }, { dtype = "int64" })):totable() end, "index " .. id, 1, true)
+          assert.error_matches(
+            function() run(tp.tensor({ 1, id }, { dtype = "int64" })):totable() end,
+            "index " .. id,
+            1,
+            true
+          )
           assert.identical(run(tp.arange(0, 4)), layer.weight)
         end
       end
@@ -75,7 +86,11 @@ testing.each_device(function()
       local head, x = nn.Linear(8, 13, { head = true }), leaf({ 70, 8 })
       local y, expected = head(x), tp.linear(x, head.weight, head.bias)
       assert.close(y, expected)
-      assert.close(tp.grad(y:square():sum(), head.weight)[1], tp.grad(expected:square():sum(), head.weight)[1], { atol = 1e-3 })
+      assert.close(
+        tp.grad(y:square():sum(), head.weight)[1],
+        tp.grad(expected:square():sum(), head.weight)[1],
+        { atol = 1e-3 }
+      )
     end)
 
     it("refuses bad sizes and options", function()

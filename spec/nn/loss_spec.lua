@@ -52,7 +52,10 @@ testing.each_device(function()
     end
 
     it("refuses shapes and dtypes that do not fit", function()
-      assert.error_matches(function() nn.cross_entropy(tp.ones({ 2, 3 }), labels({ 1 })) end, "%(2, 3%) do not fit targets %(1%)")
+      assert.error_matches(
+        function() nn.cross_entropy(tp.ones({ 2, 3 }), labels({ 1 })) end,
+        "%(2, 3%) do not fit targets %(1%)"
+      )
       assert.error_matches(function() nn.cross_entropy(tp.ones({ 1, 3 }), tp.ones({ 1 })) end, "integer targets")
     end)
   end)

@@ -50,9 +50,10 @@ describe("nn.Module", function()
     assert.equal(printed, tostring(nn.Sequential(nn.Sequential({ nn.Linear(2, 3) }), nn.Dropout(0.25))))
   end)
 
-  it("keeps parameters and buffers that were made in a scope", function()
-    assert.same({ 1, 2 }, tp.scope(Net)(tp.ones({ 1, 2 })):shape())
-  end)
+  it(
+    "keeps parameters and buffers that were made in a scope",
+    function() assert.same({ 1, 2 }, tp.scope(Net)(tp.ones({ 1, 2 })):shape()) end
+  )
 
   it("names the class that has no forward", function()
     assert.error_matches(function() nn.Module:extend("Idle")()(tp.ones({ 1 })) end, "Idle has no forward")
@@ -80,7 +81,10 @@ describe("nn.Module", function()
         assert.equal(dtype, amp.autocast({ dtype = dtype }, layer, tp.ones({ 2 }, { dtype = "bfloat16" })):dtype())
         assert.equal(dtype, layer.activation_dtype)
       end
-      assert.error_matches(function() amp.autocast({ dtype = "float64" }, print) end, "bfloat16 or float16, not float64")
+      assert.error_matches(
+        function() amp.autocast({ dtype = "float64" }, print) end,
+        "bfloat16 or float16, not float64"
+      )
     end)
 
     it("must be the parameters' outside, each time that either changes", function()
@@ -157,7 +161,9 @@ describe("nn.Module", function()
         function() net.layers[1].bias = nil end,
         function() net.layers[2] = nn.Linear(2, 2) end,
         function() net.layers[3] = nn.Tanh() end,
-        function() net:register_forward_hook(function(_, _, y) return y + 1 end) end,
+        function()
+          net:register_forward_hook(function(_, _, y) return y + 1 end)
+        end,
       }
       run()
       for i, change in ipairs(changes) do

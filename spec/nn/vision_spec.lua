@@ -19,7 +19,11 @@ testing.each_device(function()
     end)
 
     it("has its gradients", function()
-      for _, options in ipairs({ { padding = 1 }, { stride = { 2, 1 }, dilation = { 1, 2 }, groups = 2 }, { stride = 3 } }) do
+      for _, options in ipairs({
+        { padding = 1 },
+        { stride = { 2, 1 }, dilation = { 1, 2 }, groups = 2 },
+        { stride = 3 },
+      }) do
         local inputs = { leaf({ 2, 2, 4, 5 }), leaf({ 2, 2 / (options.groups or 1), 3, 2 }), leaf({ 2 }) }
         assert.gradients_match(function(x, weight, bias) return nn.conv2d(x, weight, bias, options) end, inputs)
       end

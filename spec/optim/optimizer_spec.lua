@@ -72,7 +72,10 @@ testing.each_device(function(device)
 
       it("leaves weights, state, count and schedule alone in a skipped step", function()
         local p = parameter({ 1 })
-        local opt = optim.AdamW({ p }, { lr = 0.5, weight_decay = 0, schedule = optim.schedules.constant({ warmup = 4 }) })
+        local opt = optim.AdamW(
+          { p },
+          { lr = 0.5, weight_decay = 0, schedule = optim.schedules.constant({ warmup = 4 }) }
+        )
         local step = wrap(function(apply)
           p.grad = tp.where(apply, tp.ones({ 1 }), math.huge)
           tp.when(apply, opt.step, opt)
@@ -154,7 +157,10 @@ describe("an optimiser", function()
     assert.error_matches(function() optim.SGD({ p * 2 }) end, "result of an op")
     assert.error_matches(function() optim.SGD({ { params = { p } }, { params = { p } } }) end, "already in another")
     assert.error_matches(function() optim.SGD({ { params = { p }, rate = 1 } }) end, 'unknown option "rate"')
-    assert.error_matches(function() optim.AdamW({ p }, { betas = { 0.9, 1 } }) end, "betas.2 must be at least 0 and below 1")
+    assert.error_matches(
+      function() optim.AdamW({ p }, { betas = { 0.9, 1 } }) end,
+      "betas.2 must be at least 0 and below 1"
+    )
     assert.error_matches(function() optim.AdamW({ p }):set_lr(-1) end, "lr must be at least 0")
   end)
 
@@ -174,6 +180,8 @@ describe("an optimiser", function()
     local p = parameter({ 1 })
     local opt = Leaky({ p })
     p.grad = tp.ones({ 1 })
-    assert.error_matches(function() tp.compile(function() opt:step() end)() end, "make state.sum with tp.state")
+    assert.error_matches(function()
+      tp.compile(function() opt:step() end)()
+    end, "make state.sum with tp.state")
   end)
 end)

@@ -54,7 +54,9 @@ local function differentiable(name, forward, backward)
       return tp.scope(forward, x, setting)
     end,
     backward = function(saved, grad)
-      if saved.setting == "max" or saved.setting == "min" then core.raise("%s: %s has no gradient", name, saved.setting) end
+      if saved.setting == "max" or saved.setting == "min" then
+        core.raise("%s: %s has no gradient", name, saved.setting)
+      end
       return backward(grad, saved.setting)
     end,
   })
@@ -77,9 +79,11 @@ local broadcast = differentiable(
   end
 )
 
-local all_gather = differentiable("all_gather", gather, function(grad)
-  return reduce(C.TP_REDUCE_SCATTER, grad, "sum")[1]
-end)
+local all_gather = differentiable(
+  "all_gather",
+  gather,
+  function(grad) return reduce(C.TP_REDUCE_SCATTER, grad, "sum")[1] end
+)
 
 local reduce_scatter = differentiable(
   "reduce_scatter",
@@ -98,7 +102,10 @@ function dist.all_reduce(x, options) return all_reduce(x, reducer_of("all_reduce
 ---@param options? {root?: integer}
 ---@return taper.Tensor
 function dist.broadcast(x, options)
-  return broadcast(x, arguments.integer("broadcast", "the root", arguments.options("broadcast", options, { root = 0 }).root))
+  return broadcast(
+    x,
+    arguments.integer("broadcast", "the root", arguments.options("broadcast", options, { root = 0 }).root)
+  )
 end
 
 ---Every rank's `x`, stacked along a new first dimension.
@@ -112,7 +119,11 @@ function dist.all_gather(x) return all_gather(x) end
 ---@return taper.Tensor
 function dist.reduce_scatter(x, options)
   if handle.Tensor.dim(x) == 0 or x:size(1) == 0 or x:size(1) % dist.size() ~= 0 then
-    core.raise("reduce_scatter: the first dimension of %s does not split among %d ranks", check.shape_text(x), dist.size())
+    core.raise(
+      "reduce_scatter: the first dimension of %s does not split among %d ranks",
+      check.shape_text(x),
+      dist.size()
+    )
   end
   return reduce_scatter(x, reducer_of("reduce_scatter", options))
 end

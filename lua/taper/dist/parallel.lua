@@ -89,8 +89,9 @@ local function run(round, loss)
   return whole
 end
 
----Runs `loss:backward()` and leaves in each `.grad` its mean over the ranks, with what it held before. So to accumulate,
----call plain `backward` for all micro-batches but the last. A parameter that the loss does not reach counts as zeros.
+---Runs `loss:backward()` and leaves in each `.grad` its mean over the ranks, with what it held before. So to
+---accumulate, call plain `backward` for all micro-batches but the last. A parameter that the loss does not reach counts
+---as zeros.
 ---@param loss taper.Tensor
 function Parallel:backward(loss)
   handle.peek("backward", loss)

@@ -13,13 +13,15 @@ local nn = tp.nn
 local Decoder = nn.Module:extend("Decoder")
 
 ---Sets `config` from a preset's name or a table, with `overrides` on top.
+---@nodoc
 ---@param config string|table
 ---@param overrides? table
 ---@param defaults table<string, any> the class's own settings
 ---@return table<string, any>
 function Decoder:configure(config, overrides, defaults)
   local op, given = self.class_name, {}
-  for _, source in ipairs({ type(config) == "table" and config or check.choice(op, "preset", config, self.presets), overrides }) do
+  if type(config) ~= "table" then config = check.choice(op, "preset", config, self.presets) end
+  for _, source in ipairs({ config, overrides }) do
     for key, value in pairs(source) do
       given[key] = value
     end
@@ -34,6 +36,7 @@ function Decoder:configure(config, overrides, defaults)
 end
 
 ---Makes the embedding, the blocks and the head.
+---@nodoc
 ---@param block table<string, any> options of nn.TransformerLayer besides those that `config` gives
 function Decoder:build(block)
   local config = self.config
@@ -73,6 +76,7 @@ function Decoder:features(ids, cache)
   return self.norm(x)
 end
 
+---The logits (batch, length, vocab) of the token after each of `ids`.
 ---@param ids taper.Tensor
 ---@param cache? taper.nn.KVCache
 ---@return taper.Tensor logits

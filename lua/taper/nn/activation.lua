@@ -69,19 +69,31 @@ local function layer(name, fn, default)
   return Layer
 end
 
--- Each takes what its function takes after the input: nn.GELU({approximate = "tanh"}), nn.Softmax(-1).
+---nn.elu as a layer: `nn.ELU(alpha)`.
 nn.ELU = layer("ELU", nn.elu)
+---nn.geglu as a layer.
 nn.GEGLU = layer("GEGLU", nn.geglu)
+---Tensor:gelu as a layer: `nn.GELU({approximate = "tanh"})`.
 nn.GELU = layer("GELU", nn.gelu)
+---Returns its input.
 nn.Identity = layer("Identity", function(x) return x end)
+---nn.leaky_relu as a layer: `nn.LeakyReLU(slope)`.
 nn.LeakyReLU = layer("LeakyReLU", nn.leaky_relu)
+---Tensor:log_softmax as a layer: `nn.LogSoftmax(dim)`, along the last dimension by default.
 nn.LogSoftmax = layer("LogSoftmax", nn.log_softmax, -1)
+---Tensor:relu as a layer.
 nn.ReLU = layer("ReLU", nn.relu)
+---Tensor:silu as a layer.
 nn.SiLU = layer("SiLU", nn.silu)
+---Tensor:sigmoid as a layer.
 nn.Sigmoid = layer("Sigmoid", nn.sigmoid)
+---Tensor:softmax as a layer: `nn.Softmax(dim)`, along the last dimension by default.
 nn.Softmax = layer("Softmax", nn.softmax, -1)
+---nn.softplus as a layer.
 nn.Softplus = layer("Softplus", nn.softplus)
+---nn.swiglu as a layer.
 nn.SwiGLU = layer("SwiGLU", nn.swiglu)
+---Tensor:tanh as a layer.
 nn.Tanh = layer("Tanh", nn.tanh)
 
 ---Zeroes each element with probability `p` and scales the rest by 1 / (1 - p), unless `training` is false.
@@ -93,14 +105,13 @@ function nn.dropout(x, p, options)
   handle.peek("dropout", x)
   p = check.fraction("dropout", "the probability", p or 0.5)
   if p == 0 or not arguments.options("dropout", options, { training = true }).training then return x end
-  return tp.fuse(function()
-    return tp.where(tp.rand(x:shape(), { device = x:device() }):ge(p), x * (p < 1 and 1 / (1 - p) or 0), 0)
-  end)
+  local scale = p < 1 and 1 / (1 - p) or 0
+  return tp.fuse(function() return tp.where(tp.rand(x:shape(), { device = x:device() }):ge(p), x * scale, 0) end)
 end
 
 ---nn.dropout in training mode; nothing in evaluation mode.
 ---@class taper.nn.Dropout: taper.nn.Module
----@overload fun(p?: number): taper.nn.Dropout
+---@overload fun(p?: number): taper.nn.Module
 nn.Dropout = Module:extend("Dropout")
 
 ---@param p? number 0.5 by default

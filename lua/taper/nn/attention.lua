@@ -55,9 +55,9 @@ local function lowered(x)
   return x:is_floating_point() and x:to(autocast.activation_dtype(x)) or x
 end
 
----softmax(q k' * scale) v over views of shape (batch, heads, length, size); k and v may have fewer heads. With `causal`,
----query i sees keys 1 to i. A bool `mask` is true where a query may look, and a floating one is added to the scores. A
----query that may look nowhere gives zeros.
+---softmax(q k' * scale) v over views of shape (batch, heads, length, size); k and v may have fewer heads. With
+---`causal`, query i sees keys 1 to i. A bool `mask` is true where a query may look, and a floating one is added to the
+---scores. A query that may look nowhere gives zeros.
 ---@param q taper.Tensor
 ---@param k taper.Tensor
 ---@param v taper.Tensor
@@ -80,6 +80,10 @@ end
 
 -- ---- Generation ----
 
+local function new_cache(meta, length)
+  return setmetatable({ length = check.positive("KVCache", "the length", length), layers = {} }, meta)
+end
+
 ---The keys and values of up to `length` positions, for every attention layer that it is passed to. Its shapes are fixed
 ---and its position is on the device, so one compiled function serves every step of generation.
 ---@class taper.nn.KVCache: taper.Class
@@ -87,9 +91,7 @@ end
 ---@field position? taper.Tensor how many positions are filled: an int64 scalar, made on first use
 ---@field private layers table<taper.nn.Module, taper.Tensor[]>
 ---@overload fun(length: integer): taper.nn.KVCache
-nn.KVCache = class("KVCache", {}, function(meta, length)
-  return setmetatable({ length = check.positive("KVCache", "the length", length), layers = {} }, meta)
-end)
+nn.KVCache = class("KVCache", {}, new_cache)
 
 ---The positions of the next `count` tokens.
 ---@param count integer
@@ -133,7 +135,7 @@ end
 ---Self-attention over (batch, length, width). One product, `qkv`, makes the queries, keys and values in that order, and
 ---attention reads them from it without a copy.
 ---@class taper.nn.MultiheadAttention: taper.nn.Module
----@overload fun(width: integer, heads: integer, options?: taper.nn.AttentionOptions): taper.nn.MultiheadAttention
+---@overload fun(width: integer, heads: integer, options?: taper.nn.AttentionOptions): taper.nn.Module
 nn.MultiheadAttention = Module:extend("MultiheadAttention")
 
 ---@class taper.nn.AttentionOptions
@@ -199,7 +201,9 @@ end
 ---@return taper.Tensor
 function nn.MultiheadAttention:forward(x, context)
   context = arguments.options("MultiheadAttention", context, { mask = OPTIONAL, cache = OPTIONAL })
-  if handle.Tensor.dim(x) ~= 3 then raise("MultiheadAttention: expected (batch, length, width), got %s", shape_text(x)) end
+  if handle.Tensor.dim(x) ~= 3 then
+    raise("MultiheadAttention: expected (batch, length, width), got %s", shape_text(x))
+  end
   local q, k, v = project(self, x, context.cache)
   local options = { causal = self.causal, mask = context.mask, dropout = self.training and self.dropout or 0 }
   local attended = context.cache and attend_cached(self, context.cache, options, q, k, v)

@@ -69,9 +69,9 @@ end
 ---@return taper.Tensor
 function composed.attention(q, k, v, options)
   local widen = composite.widen
-  return tp.scope(function()
-    return autocast.without(in_chunks, widen(q), widen(k), widen(v), options):to(q:dtype())
-  end)
+  return tp.scope(
+    function() return autocast.without(in_chunks, widen(q), widen(k), widen(v), options):to(q:dtype()) end
+  )
 end
 
 return composed

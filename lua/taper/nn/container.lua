@@ -8,7 +8,7 @@ local nn = {}
 
 ---A list of modules, which `#`, `ipairs` and indexing reach. It takes them as arguments or as one list.
 ---@class taper.nn.ModuleList: taper.nn.Module
----@overload fun(...): taper.nn.ModuleList
+---@overload fun(...): taper.nn.Module
 nn.ModuleList = Module:extend("ModuleList")
 
 ---@param ... taper.nn.Module|taper.nn.Module[]
@@ -26,7 +26,12 @@ end
 ---@return self
 function nn.ModuleList:append(layer)
   if not members.is_module(layer) and type(layer) ~= "function" then
-    core.raise("%s: entry %d must be a module or a function, not %s", self.class_name, #self + 1, arguments.describe(layer))
+    core.raise(
+      "%s: entry %d must be a module or a function, not %s",
+      self.class_name,
+      #self + 1,
+      arguments.describe(layer)
+    )
   end
   self[#self + 1] = layer
   return self
@@ -34,7 +39,7 @@ end
 
 ---Calls its modules, or plain functions, in order. Each gets the output of the one before, and any further arguments.
 ---@class taper.nn.Sequential: taper.nn.ModuleList
----@overload fun(...): taper.nn.Sequential
+---@overload fun(...): taper.nn.Module
 nn.Sequential = nn.ModuleList:extend("Sequential")
 
 ---@param x any
@@ -49,7 +54,7 @@ end
 
 ---Joins the dimensions from `first` (2 by default) to `last` (-1).
 ---@class taper.nn.Flatten: taper.nn.Module
----@overload fun(first?: integer, last?: integer): taper.nn.Flatten
+---@overload fun(first?: integer, last?: integer): taper.nn.Module
 nn.Flatten = Module:extend("Flatten")
 
 ---@param first? integer

@@ -13,11 +13,12 @@ local function fill(x, values)
 end
 
 ---Calls `fn(...)` with these functions doing nothing, to build a model whose weights are about to be loaded.
----@param fn function|table
+---@param fn any a function or a class
 ---@param ... any
 ---@return any ...
 function init.skip(fn, ...) return modes.with("skipping_init", true, fn, ...) end
 
+---One value throughout.
 ---@param x taper.Tensor
 ---@param value number
 ---@return taper.Tensor x
@@ -25,14 +26,17 @@ function init.constant_(x, value)
   return fill(x, function() return value end)
 end
 
+---Zeros throughout.
 ---@param x taper.Tensor
 ---@return taper.Tensor x
 function init.zeros_(x) return init.constant_(x, 0) end
 
+---Ones throughout.
 ---@param x taper.Tensor
 ---@return taper.Tensor x
 function init.ones_(x) return init.constant_(x, 1) end
 
+---Uniform values.
 ---@param x taper.Tensor
 ---@param low? number 0 by default
 ---@param high? number 1 by default
@@ -42,6 +46,7 @@ function init.uniform_(x, low, high)
   return fill(x, function(shape, options) return tp.rand(shape, options) * (high - low) + low end)
 end
 
+---Normal values.
 ---@param x taper.Tensor
 ---@param mean? number 0 by default
 ---@param std? number 1 by default
@@ -71,6 +76,7 @@ end
 function init.kaiming_normal_(x) return init.normal_(x, 0, math.sqrt(2 / fans("kaiming_normal_", x))) end
 
 ---A parameter with no values yet, where a layer's options put it.
+---@nodoc
 ---@param shape integer[]
 ---@param options {dtype?: taper.Dtype, device?: string}
 ---@return taper.Tensor
@@ -80,6 +86,7 @@ end
 
 ---The weight (out, ...) and the bias of a linear map: uniform within 1 / sqrt(fan in) as in PyTorch, or with
 ---`options.std` a normal weight and a zero bias.
+---@nodoc
 ---@param shape integer[]
 ---@param options {bias: boolean, std?: number, dtype?: taper.Dtype, device?: string}
 ---@return taper.Tensor weight, taper.Tensor? bias

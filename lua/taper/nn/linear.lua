@@ -26,7 +26,7 @@ end
 ---`x` times the transpose of `weight` (out, in), plus `bias`. With `head` it is a model's output layer, which recipes
 ---leave out by default. `weight` ties it to another layer's parameter; `std` makes the first weights normal.
 ---@class taper.nn.Linear: taper.nn.Module
----@overload fun(in_features: integer, out_features: integer, options?: table): taper.nn.Linear
+---@overload fun(in_features: integer, out_features: integer, options?: table): taper.nn.Module
 nn.Linear = Module:extend("Linear")
 
 ---@param in_features integer
@@ -82,7 +82,7 @@ end
 
 ---A table of vectors, looked up by ids that count from 0.
 ---@class taper.nn.Embedding: taper.nn.Module
----@overload fun(count: integer, width: integer, options?: table): taper.nn.Embedding
+---@overload fun(count: integer, width: integer, options?: table): taper.nn.Module
 nn.Embedding = Module:extend("Embedding")
 
 ---@param count integer

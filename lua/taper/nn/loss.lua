@@ -37,8 +37,8 @@ local function entropy(logits, targets, options)
   local classes, smoothing = logits:size(-1), options.label_smoothing
   local column = targets:unsqueeze(-1):to("int64")
   local valid = column:ne(options.ignore_index)
-  local labels = handle.make(core.C.tp_check_index, handle.pointer("cross_entropy", tp.where(valid, column, 0)), classes)
-  labels = labels:to("int32")
+  local unchecked = tp.where(valid, column, 0)
+  local labels = handle.make(core.C.tp_check_index, handle.pointer("cross_entropy", unchecked), classes):to("int32")
   local x = widen(logits)
   local peak = x:amax(-1, KEEP)
   local shifted = x - peak
@@ -136,9 +136,11 @@ local function layer(name, fn)
   return Loss
 end
 
--- Each takes its function's options.
+---nn.cross_entropy as a layer, with that function's options.
 nn.CrossEntropyLoss = layer("CrossEntropyLoss", nn.cross_entropy)
+---nn.l1_loss as a layer, with that function's options.
 nn.L1Loss = layer("L1Loss", nn.l1_loss)
+---nn.mse_loss as a layer, with that function's options.
 nn.MSELoss = layer("MSELoss", nn.mse_loss)
 
 return nn

@@ -11,6 +11,7 @@ local members = {}
 
 members.PARAMETER, members.BUFFER = 1, 2
 
+---Whether a value is an instance of nn.Module.
 ---@param value any
 ---@return boolean
 local function is_module(value) return type(value) == "table" and rawget(value, "fields_") ~= nil end

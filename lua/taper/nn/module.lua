@@ -115,6 +115,7 @@ function Module:named_children() return members.distinct(members.own(self)) end
 ---@return taper.Tensor[]
 function Module:parameters() return values(self:named_parameters()) end
 
+---The buffers in sorted path order, each once.
 ---@return taper.Tensor[]
 function Module:buffers() return values(self:named_buffers()) end
 
@@ -122,6 +123,7 @@ function Module:buffers() return values(self:named_buffers()) end
 ---@return taper.nn.Module[]
 function Module:modules() return values(self:named_modules()) end
 
+---The modules that this one holds itself.
 ---@return taper.nn.Module[]
 function Module:children() return values(self:named_children()) end
 

@@ -1,5 +1,5 @@
--- Layer, RMS and batch normalisation. All compute in float32 whatever the input's dtype, and keep only the input and its
--- statistics for backward.
+-- Layer, RMS and batch normalisation. All compute in float32 whatever the input's dtype, and keep only the input and
+-- its statistics for backward.
 local Module = require "taper.nn.module"
 local arguments = require "taper.arguments"
 local autocast = require "taper.amp.autocast"
@@ -47,7 +47,8 @@ local function backward(saved, grad)
   local needs, dim, g = saved.needs_grad, saved.dim, widen(grad)
   local normal = centered(saved.x, saved.mean) * saved.scale
   local weighted = saved.weight and g * saved.weight or g
-  local along = centered(weighted, saved.mean and mean_along(weighted, dim)) - normal * mean_along(weighted * normal, dim)
+  local along = centered(weighted, saved.mean and mean_along(weighted, dim))
+    - normal * mean_along(weighted * normal, dim)
   return needs[1] and (along * saved.scale):to(saved.x:dtype()) or nil,
     needs[2] and column_sum(g * normal) or nil,
     needs[3] and column_sum(g) or nil
@@ -117,7 +118,7 @@ end
 
 ---nn.layer_norm with a weight and a bias of its own. Options: `eps`, `bias`, `elementwise_affine`.
 ---@class taper.nn.LayerNorm: taper.nn.Module
----@overload fun(width: integer, options?: table): taper.nn.LayerNorm
+---@overload fun(width: integer, options?: table): taper.nn.Module
 nn.LayerNorm = norm_class("LayerNorm", { eps = 1e-5, bias = true, elementwise_affine = true })
 
 ---@param x taper.Tensor (..., width)
@@ -126,7 +127,7 @@ function nn.LayerNorm:forward(x) return nn.layer_norm(x, self.weight, self.bias,
 
 ---nn.rms_norm with a weight of its own. Options: `eps`, `elementwise_affine`.
 ---@class taper.nn.RMSNorm: taper.nn.Module
----@overload fun(width: integer, options?: table): taper.nn.RMSNorm
+---@overload fun(width: integer, options?: table): taper.nn.Module
 nn.RMSNorm = norm_class("RMSNorm", { eps = 1e-5, elementwise_affine = true })
 
 ---@param x taper.Tensor (..., width)
@@ -138,7 +139,7 @@ function nn.RMSNorm:forward(x) return nn.rms_norm(x, self.weight, { eps = self.e
 ---Normalises each channel of (batch, channels, ...) over all else: in training by the batch's statistics, of which it
 ---keeps running averages, and in evaluation by those.
 ---@class taper.nn.BatchNorm: taper.nn.Module
----@overload fun(channels: integer, options?: table): taper.nn.BatchNorm
+---@overload fun(channels: integer, options?: table): taper.nn.Module
 nn.BatchNorm = Module:extend("BatchNorm")
 
 ---nn.BatchNorm under PyTorch's name for (batch, channels) and (batch, channels, length).
@@ -184,7 +185,13 @@ function nn.BatchNorm:forward(x)
   local channels = self.running_mean:numel()
   handle.peek(self.class_name, x)
   if x:dim() < 2 or x:size(2) ~= channels or not x:is_floating_point() then
-    core.raise("%s: expected floating (batch, %d, ...), got %s %s", self.class_name, channels, x:dtype(), check.shape_text(x))
+    core.raise(
+      "%s: expected floating (batch, %d, ...), got %s %s",
+      self.class_name,
+      channels,
+      x:dtype(),
+      check.shape_text(x)
+    )
   end
   return tp.fuse(function()
     local moved = x:movedim(2, -1)

@@ -68,7 +68,7 @@ end
 
 ---nn.rotary with fixed options.
 ---@class taper.nn.RotaryEmbedding: taper.nn.Module
----@overload fun(options?: table): taper.nn.RotaryEmbedding
+---@overload fun(options?: table): taper.nn.Module
 nn.RotaryEmbedding = Module:extend("RotaryEmbedding")
 
 ---@param options? {base?: number, scaling?: table}

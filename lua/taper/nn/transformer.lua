@@ -45,7 +45,7 @@ end
 
 ---A norm, then a linear map.
 ---@class taper.nn.LayerNormLinear: taper.nn.Module
----@overload fun(in_features: integer, out_features: integer, options?: table): taper.nn.LayerNormLinear
+---@overload fun(in_features: integer, out_features: integer, options?: table): taper.nn.Module
 nn.LayerNormLinear = Module:extend("LayerNormLinear")
 
 ---@param in_features integer
@@ -64,7 +64,7 @@ function nn.LayerNormLinear:forward(x) return self.linear(self.norm(x)) end
 ---A norm, a linear map `up` to the hidden width, an activation, and a linear map `down`. For a gated activation, `up`
 ---makes the gate and then the values.
 ---@class taper.nn.LayerNormMLP: taper.nn.Module
----@overload fun(width: integer, hidden: integer, options?: table): taper.nn.LayerNormMLP
+---@overload fun(width: integer, hidden: integer, options?: table): taper.nn.Module
 nn.LayerNormMLP = Module:extend("LayerNormMLP")
 
 ---@class taper.nn.MLPOptions: taper.nn.BlockOptions
@@ -90,7 +90,7 @@ function nn.LayerNormMLP:forward(x) return self.down(self.activation(self.up(sel
 ---Self-attention and an MLP, each after a norm and added to the residual stream. It takes the options of
 ---MultiheadAttention and LayerNormMLP, and `hidden` (4 * width), `dropout` (of each branch) and `attention_dropout`.
 ---@class taper.nn.TransformerLayer: taper.nn.Module
----@overload fun(width: integer, heads: integer, options?: table): taper.nn.TransformerLayer
+---@overload fun(width: integer, heads: integer, options?: table): taper.nn.Module
 nn.TransformerLayer = Module:extend("TransformerLayer")
 
 ---@param width integer

@@ -25,8 +25,8 @@ local function convolve(patches, weight, bias)
   return tp.linear(patches:flatten(4), weight:permute({ 1, 3, 4, 2 }):flatten(2), bias)
 end
 
----The cross-correlation of images with `weight` (out, in / groups, height, width), plus `bias`. It is tp.linear over the
----windows, so autocast and recipes apply as they do there.
+---The cross-correlation of images with `weight` (out, in / groups, height, width), plus `bias`. It is tp.linear over
+---the windows, so autocast and recipes apply as they do there.
 ---@param x taper.Tensor
 ---@param weight taper.Tensor
 ---@param bias? taper.Tensor
@@ -38,7 +38,12 @@ function nn.conv2d(x, weight, bias, options)
   local groups = check.positive(op, "groups", options.groups)
   handle.peek(op, weight)
   if weight:dim() ~= 4 or weight:size(1) % groups ~= 0 then
-    raise("%s: the weight must be (out, in, height, width) with out a multiple of %d, not %s", op, groups, check.shape_text(weight))
+    raise(
+      "%s: the weight must be (out, in, height, width) with out a multiple of %d, not %s",
+      op,
+      groups,
+      check.shape_text(weight)
+    )
   end
   return windows.map(op, x, windows.geometry(op, { weight:size(3), weight:size(4) }, options), 0, function(patches)
     if patches:size(6) ~= weight:size(2) * groups then
@@ -55,7 +60,7 @@ end
 
 ---nn.conv2d with a weight and a bias of its own. It takes that function's options, and `bias` and `std` as Linear does.
 ---@class taper.nn.Conv2d: taper.nn.Module
----@overload fun(in_channels: integer, out_channels: integer, kernel: integer|integer[], options?: table): taper.nn.Conv2d
+---@overload fun(inputs: integer, outputs: integer, kernel: integer|integer[], options?: table): taper.nn.Module
 nn.Conv2d = Module:extend("Conv2d")
 
 ---@param in_channels integer
@@ -67,7 +72,9 @@ function nn.Conv2d:init(in_channels, out_channels, kernel, options)
   defaults.bias, defaults.std = true, OPTIONAL
   options = check.layer_options(op, options, defaults)
   local geometry, groups = windows.geometry(op, kernel, options), check.positive(op, "groups", options.groups)
-  if check.positive(op, "in_channels", in_channels) % groups + check.positive(op, "out_channels", out_channels) % groups > 0 then
+  check.positive(op, "in_channels", in_channels)
+  check.positive(op, "out_channels", out_channels)
+  if in_channels % groups ~= 0 or out_channels % groups ~= 0 then
     raise("%s: %d groups do not divide %d and %d channels", op, groups, in_channels, out_channels)
   end
   self.stride, self.padding, self.dilation, self.groups = geometry.stride, geometry.padding, geometry.dilation, groups
@@ -84,7 +91,8 @@ end
 function nn.Conv2d:extra_repr()
   local out, each, height, width = unpack(self.weight:shape())
   local text = "%d, %d, {%d, %d}, stride = {%s}, padding = {%s}"
-  return text:format(each * self.groups, out, height, width, table.concat(self.stride, ", "), table.concat(self.padding, ", "))
+  local stride, padding = table.concat(self.stride, ", "), table.concat(self.padding, ", ")
+  return text:format(each * self.groups, out, height, width, stride, padding)
 end
 
 -- ---- Pooling ----
@@ -104,9 +112,8 @@ end
 ---@param options? {stride?: integer|integer[], padding?: integer|integer[]} the stride is the kernel by default
 ---@return taper.Tensor
 function nn.max_pool2d(x, kernel, options)
-  return windows.map("max_pool2d", x, pool_geometry("max_pool2d", kernel, options), -math.huge, function(patches)
-    return patches:amax({ 4, 5 })
-  end)
+  local geometry = pool_geometry("max_pool2d", kernel, options)
+  return windows.map("max_pool2d", x, geometry, -math.huge, function(patches) return patches:amax({ 4, 5 }) end)
 end
 
 local function mean(x, dims)
@@ -119,9 +126,8 @@ end
 ---@param options? {stride?: integer|integer[], padding?: integer|integer[]} the stride is the kernel by default
 ---@return taper.Tensor
 function nn.avg_pool2d(x, kernel, options)
-  return windows.map("avg_pool2d", x, pool_geometry("avg_pool2d", kernel, options), 0, function(patches)
-    return mean(patches, { 4, 5 })
-  end)
+  local geometry = pool_geometry("avg_pool2d", kernel, options)
+  return windows.map("avg_pool2d", x, geometry, 0, function(patches) return mean(patches, { 4, 5 }) end)
 end
 
 local function averaged_to(x, dim, size)
@@ -141,7 +147,9 @@ end
 function nn.adaptive_avg_pool2d(x, size)
   local op = "adaptive_avg_pool2d"
   local height, width = unpack(windows.geometry(op, size, {}).kernel)
-  if handle.Tensor.dim(x) < 3 then raise("%s: expected (batch, channels, height, width), got %s", op, check.shape_text(x)) end
+  if handle.Tensor.dim(x) < 3 then
+    raise("%s: expected (batch, channels, height, width), got %s", op, check.shape_text(x))
+  end
   return composite.widely(x:dtype(), function(wide) return averaged_to(averaged_to(wide, -2, height), -1, width) end, x)
 end
 
@@ -155,7 +163,9 @@ local function pooling(name, fn)
 
   function Pool:forward(x) return fn(x, self.size, self.options) end
 
-  function Pool:extra_repr() return type(self.size) == "table" and table.concat(self.size, " x ") or tostring(self.size) end
+  function Pool:extra_repr()
+    return type(self.size) == "table" and table.concat(self.size, " x ") or tostring(self.size)
+  end
 
   return Pool
 end

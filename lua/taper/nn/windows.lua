@@ -34,11 +34,12 @@ local function extent(geometry, axis) return (geometry.kernel[axis] - 1) * geome
 ---@param options {stride?: any, padding?: any, dilation?: any} the padding may be "same"
 ---@return taper.nn.Geometry
 function windows.geometry(op, kernel, options)
-  local geometry, padding = {
-    kernel = pair(op, "kernel size", kernel, 1),
-    stride = pair(op, "stride", options.stride or 1, 1),
-    dilation = pair(op, "dilation", options.dilation or 1, 1),
-  }, options.padding or 0
+  local geometry, padding =
+    {
+      kernel = pair(op, "kernel size", kernel, 1),
+      stride = pair(op, "stride", options.stride or 1, 1),
+      dilation = pair(op, "dilation", options.dilation or 1, 1),
+    }, options.padding or 0
   if padding == "same" then
     padding = { (extent(geometry, 1) - 1) / 2, (extent(geometry, 2) - 1) / 2 }
     if padding[1] % 1 + padding[2] % 1 > 0 or geometry.stride[1] * geometry.stride[2] > 1 then
@@ -53,11 +54,18 @@ end
 local function window_layout(x, geometry)
   local stride, dilation, down, across = geometry.stride, geometry.dilation, x:stride(2), x:stride(3)
   local function count(axis) return math.floor((x:size(axis + 1) - extent(geometry, axis)) / stride[axis]) + 1 end
-  return { x:size(1), count(1), count(2), geometry.kernel[1], geometry.kernel[2], x:size(4) },
-    { x:stride(1), down * stride[1], across * stride[2], down * dilation[1], across * dilation[2], x:stride(4) }
+  return { x:size(1), count(1), count(2), geometry.kernel[1], geometry.kernel[2], x:size(4) }, {
+    x:stride(1),
+    down * stride[1],
+    across * stride[2],
+    down * dilation[1],
+    across * dilation[2],
+    x:stride(4),
+  }
 end
 
--- Windows that overlap would need a scatter. Instead each place in the kernel gets a plane of its own, and those add up.
+-- Windows that overlap would need a scatter. Instead each place in the kernel gets a plane of its own, and those add
+-- up.
 local function fold(grad, shape, geometry)
   local kernel, padding = geometry.kernel, geometry.padding
   local overlap = extent(geometry, 1) > geometry.stride[1] or extent(geometry, 2) > geometry.stride[2]
@@ -86,8 +94,9 @@ local unfold = tp.custom_op({
   backward = function(saved, grad) return tp.fuse(fold, grad, saved.shape, saved.geometry) end,
 })
 
----Calls `fn(windows)` with a view (batch, rows, columns, kernel height, kernel width, channels) of the images `x` padded
----with `fill`. It must return (batch, rows, columns, channels), which comes back with the channels where `x` has them.
+---Calls `fn(windows)` with a view (batch, rows, columns, kernel height, kernel width, channels) of the images `x`
+---padded with `fill`. It must return (batch, rows, columns, channels), which comes back with the channels where `x` has
+---them.
 ---@param op string
 ---@param x taper.Tensor (batch, channels, height, width), or one image
 ---@param geometry taper.nn.Geometry

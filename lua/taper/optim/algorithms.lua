@@ -1,5 +1,6 @@
 -- The built-in optimisers, written as a user would write one.
 local Optimizer = require "taper.optim.optimizer"
+local check = require "taper.nn.check"
 local core = require "taper.core"
 local tp = require "taper"
 
@@ -39,7 +40,9 @@ end
 ---@overload fun(parameters: table, options?: table): taper.optim.Adam
 optim.Adam = Optimizer:extend("Adam", { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = 0 })
 
-function optim.Adam.update(_, p, grad, state, hyper) p:sub_(adam_step(p, grad + hyper.weight_decay * p, state, hyper)) end
+function optim.Adam.update(_, p, grad, state, hyper)
+  p:sub_(adam_step(p, grad + hyper.weight_decay * p, state, hyper))
+end
 
 ---Adam with the decay apart from the gradient (Loshchilov and Hutter, 2019). Options: `lr`, `betas`, `eps`,
 ---`weight_decay`.
@@ -56,7 +59,9 @@ local function orthogonalized(matrix, steps, eps)
   local tall = matrix:size(1) > matrix:size(2)
   local x = tall and matrix:transpose(1, 2) or matrix
   x = (x / x:square():sum():sqrt():clamp_min(eps)):to("bfloat16")
-  local function mixed(a, first, b, second) return (a * first:to("float32") + b * second:to("float32")):to("bfloat16") end
+  local function mixed(a, first, b, second)
+    return (a * first:to("float32") + b * second:to("float32")):to("bfloat16")
+  end
   for _ = 1, steps do
     local gram = x:matmul(x:transpose(1, 2))
     x = mixed(3.4445, x, 1, mixed(-4.775, gram, 2.0315, gram:matmul(gram)):matmul(x))
@@ -82,7 +87,7 @@ optim.Muon = optim.AdamW:extend("Muon", {
 function optim.Muon:update(p, grad, state, hyper)
   if hyper.adamw then return optim.AdamW.update(self, p, grad, state, hyper) end
   if p:dim() < 2 then
-    core.raise("Muon: a parameter of shape (%s) is no matrix; give it a group with adamw = true", table.concat(p:shape()))
+    core.raise("Muon: a parameter of shape %s is no matrix; give it a group with adamw = true", check.shape_text(p))
   end
   local velocity = moment(state, "momentum", p):lerp_(grad, 1 - hyper.momentum)
   local direction = (hyper.nesterov and grad:lerp(velocity, hyper.momentum) or velocity):reshape({ p:size(1), -1 })

@@ -17,7 +17,9 @@ local group = {}
 ---@field scalars_ table<string, taper.Tensor> by setting, such as "lr" or "betas.1"; made on first use
 ---@field [string] any
 
-local function is_numeric(value) return type(value) == "number" or type(value) == "table" and type(value[1]) == "number" end
+local function is_numeric(value)
+  return type(value) == "number" or type(value) == "table" and type(value[1]) == "number"
+end
 
 ---Calls `fn(name, number)` for each number of a setting, and returns the results in the setting's form.
 local function map_numbers(key, value, fn)

@@ -161,8 +161,8 @@ function Optimizer:get_lr(index) return self:current_lr(index):item() end
 ---@param index? integer
 function Optimizer:set_lr(lr, index)
   for _, settings in ipairs(index and { group_at(self, index) } or self.param_groups) do
-    if is_tensor(lr) then
-      group.scalars(settings).lr:copy_(lr:detach())
+    if type(lr) == "cdata" then
+      group.scalars(settings).lr:copy_(lr.data)
     else
       settings.lr = lr
     end
@@ -210,11 +210,11 @@ local function update_all(self)
   self:applied_steps():add_(1)
 end
 
----Updates every parameter that has a gradient. If the device has met a bad index since the last report, it does nothing.
+---Updates every parameter that has a gradient. If the device has met a bad index since the last report, it does
+---nothing.
 function Optimizer:step()
-  tp.no_grad(autocast.without, tp.fuse, function()
-    tp.when(tp.indices_valid(self:applied_steps():device()), update_all, self)
-  end)
+  local function apply() tp.when(tp.indices_valid(self:applied_steps():device()), update_all, self) end
+  tp.no_grad(autocast.without, tp.fuse, apply)
 end
 
 -- ---- State ----
@@ -254,7 +254,8 @@ local function check_dict(dict, own, params)
   end
   if not tp.equal(dict.sizes:to("cpu"), own.sizes) then
     local index = dict.sizes:to("cpu"):ne(own.sizes):long():argmax():item() + 1
-    raise("load_state_dict: parameter %d has %d elements, but had %d", index, params[index]:numel(), dict.sizes[index]:item())
+    local now, was = params[index]:numel(), dict.sizes[index]:item()
+    raise("load_state_dict: parameter %d has %d elements, but had %d", index, now, was)
   end
 end
 

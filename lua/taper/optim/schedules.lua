@@ -10,7 +10,9 @@ local schedules = {}
 ---@alias taper.optim.Schedule fun(applied: taper.Tensor): taper.Tensor
 
 local function warmed_up(op, warmup, after)
-  if arguments.integer(op, "warmup", warmup) < 0 then core.raise("%s: warmup must be at least 0, not %d", op, warmup) end
+  if arguments.integer(op, "warmup", warmup) < 0 then
+    core.raise("%s: warmup must be at least 0, not %d", op, warmup)
+  end
   return function(applied) return tp.where(applied:lt(warmup), (applied + 1) / math.max(warmup, 1), after(applied)) end
 end
 
@@ -18,9 +20,8 @@ local function decaying(op, options, curve)
   options = arguments.options(op, options, { steps = arguments.OPTIONAL, warmup = 0, hold = 0, floor = 0 })
   local start, floor = options.warmup + options.hold, check.fraction(op, "the floor", options.floor)
   local span = math.max(check.positive(op, "steps", options.steps) - start, 1)
-  return warmed_up(op, options.warmup, function(applied)
-    return floor + (1 - floor) * curve(((applied - start) / span):clamp(0, 1))
-  end)
+  local function decay(applied) return floor + (1 - floor) * curve(((applied - start) / span):clamp(0, 1)) end
+  return warmed_up(op, options.warmup, decay)
 end
 
 ---Rises linearly over `warmup` steps, then stays at 1.
