@@ -1,10 +1,10 @@
 /* Puts the groups in order as steps. Steps follow the program's own order, with three exceptions: an urgent call and
- * the kernels that feed it go as soon as they can; the kernels that finish side outputs wait until one is needed; and a
- * kernel takes along the others of its form that are ready, as one list. */
+ * the kernels that feed it go as soon as they can; tiny kernels, and those that finish side outputs, wait until one is
+ * needed; and a kernel takes along the others of its form that are ready, as one list. */
 #include "jit/fusion.h"
 
 /* Output that a kernel may make early although it reads less than that, such as a fill. */
-enum { SMALL_OUTPUT = 1 << 16, HASTE_DEPTH = 4 };
+enum { SMALL_OUTPUT = 1 << 16, HASTE_DEPTH = 4, TINY_LOOP = 4096 };
 
 typedef struct {
     tp_member *member;
@@ -13,7 +13,7 @@ typedef struct {
     int order, epoch, place;
     int waiting, first_edge;
     int haste;
-    bool finishes, listable, done;
+    bool finishes, defers, listable, done;
     int next_ready; /* of the same form, + 1 */
 } Task;
 
@@ -199,7 +199,7 @@ static tp_hash list_key(const Task *task) {
 
 static tp_status become_ready(Ordering *ordering, int t) {
     Task *task = &ordering->tasks.at[t];
-    if (task->haste ? !TP_PUSH(ordering->hasty, t) : task->finishes && !TP_PUSH(ordering->deferred, t))
+    if (task->haste ? !TP_PUSH(ordering->hasty, t) : task->defers && !TP_PUSH(ordering->deferred, t))
         return TP_OUT_OF_MEMORY;
     if (!task->listable) return TP_OK;
     tp_hash key = list_key(task);
@@ -258,10 +258,14 @@ static tp_status emit_hasty(Ordering *ordering) {
     return TP_OK;
 }
 
+/* Until no deferred or hasty task is ready. */
 static tp_status emit_deferred(Ordering *ordering) {
-    for (int i = 0; i < ordering->deferred.count; i++) TP_TRY(emit(ordering, ordering->deferred.at[i]));
-    ordering->deferred.count = 0;
-    return emit_hasty(ordering);
+    while (ordering->deferred.count) {
+        for (int i = 0; i < ordering->deferred.count; i++) TP_TRY(emit(ordering, ordering->deferred.at[i]));
+        ordering->deferred.count = 0;
+        TP_TRY(emit_hasty(ordering));
+    }
+    return TP_OK;
 }
 
 /* Haste passes from an urgent call back through the few kernels that feed it. */
@@ -296,8 +300,12 @@ static tp_status link_tasks(Ordering *ordering) {
     }
     spread_haste(ordering);
     for (int t = 0; t < ordering->tasks.count; t++) {
-        ordering->tasks.at[t].listable = may_list(ordering, &ordering->tasks.at[t]);
-        if (!ordering->tasks.at[t].waiting) TP_TRY(become_ready(ordering, t));
+        Task *task = &ordering->tasks.at[t];
+        const tp_kernel *kernel = &task->member->kernel;
+        bool tiny = task->kind == TP_STEP_KERNEL && kernel->rows * kernel->cols <= TINY_LOOP;
+        task->defers = task->finishes || (tiny && !fusion->options.unfused);
+        task->listable = may_list(ordering, task);
+        if (!task->waiting) TP_TRY(become_ready(ordering, t));
     }
     return TP_OK;
 }
@@ -318,7 +326,7 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
         if (!TP_PUSH(plan->steps, fusion->first_copies.at[i])) return TP_OUT_OF_MEMORY;
     for (int at = 0; at < fusion->graph->nodes.count; at++) {
         int t = by_order[at] - 1;
-        if (t < 0) continue;
+        if (t < 0 || ordering->tasks.at[t].defers) continue;
         TP_TRY(emit_hasty(ordering));
         if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering));
         TP_TRY(emit(ordering, t));
