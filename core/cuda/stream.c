@@ -1,5 +1,6 @@
 /* Streams and events. */
 #include "cuda/driver.h"
+#include "jit/plan.h"
 #include "jit/record.h"
 
 enum { POOLED_STREAMS = 32 };
@@ -83,7 +84,8 @@ void tp_cuda_event_free(tp_cuda_event *event) {
 }
 
 tp_status tp_cuda_event_record(tp_cuda_event *event) {
-    TP_TRY(settle("recording an event", event->device));
+    /* A profiler records events between the launches of a region that is already being run. */
+    if (!tp_observer) TP_TRY(settle("recording an event", event->device));
     TP_ON_DEVICE(event->device);
     TP_TRY(TP_DRIVER(cuEventRecord, event->handle, tp_gpu_of(event->device)->stream));
     event->recorded = true;
