@@ -6,19 +6,22 @@ local fs = require "taper.fs"
 local handle = require "taper.tensor.handle"
 local names = require "taper.repl.names"
 local pointwise = require "taper.tensor.pointwise"
+local text = require "taper.probe.text"
 local tp = require "taper"
 
 local lines, documented, types, queue = {}, {}, { ["taper.Tensor"] = true }, {}
 
+local unexplained = {}
+
 local function add(format, ...) lines[#lines + 1] = format:format(...) end
 
 ---Notes the types that a text names, for the last chapter.
-local function mention(text)
-  for name in text:gmatch("taper%.[%w_.]*%u[%w_]*") do
+local function mention(prose)
+  for name in prose:gmatch("taper%.[%w_.]*%u[%w_]*") do
     if not types[name] then queue[#queue + 1] = name end
     types[name] = true
   end
-  return text
+  return prose
 end
 
 local function type_text(type) return "`" .. mention(type):gsub("taper%.", "") .. "`" end
@@ -28,6 +31,7 @@ local function add_typed(label, typed)
 end
 
 local function add_entry(found)
+  if found.text == "" and found.kind ~= "value" then unexplained[#unexplained + 1] = found.signature:match("[^(]*") end
   add("\n### `%s`", found.signature)
   if found.text ~= "" then add("\n%s", mention(found.text)) end
   local before = #lines
@@ -55,10 +59,13 @@ local function add_methods(path, class)
 end
 
 local function add_members(prefix, owner, members)
+  local twins = {}
   for _, name in ipairs(members) do
     local path, value = prefix .. name, owner[name]
     local found = name:find("^%a") and not is_op(name, value) and entry.of(path, value)
-    if found and documented[value] then
+    if found and found.twin then
+      twins[#twins + 1] = "`" .. name .. "`"
+    elseif found and documented[value] then
       if documented[value] ~= true then add("\n### `%s`\n\nThe same as `%s`.", path, documented[value]) end
     elseif found and not found.private and (found.kind ~= "value" or found.text ~= "") then
       if type(value) == "function" or type(value) == "table" then documented[value] = path end
@@ -71,6 +78,7 @@ local function add_members(prefix, owner, members)
       end
     end
   end
+  return table.concat(twins, ", ")
 end
 
 local function add_ops()
@@ -106,10 +114,12 @@ end
 add("# Reference\n\nGenerated from the annotations by `make reference`. In the REPL, `?name` shows the same text.")
 add("A `?` marks what may be left out.\n\n%s, [Types](#types)", table.concat(contents, ", "))
 add("\n## tp")
-add_members("tp.", tp, names.members(tp))
+local functions = add_members("tp.", tp, names.members(tp))
+add("\n### Tensor methods as functions\n\n%s", text.wrap("`tp.sum(x, 1)` is `x:sum(1)`. So too " .. functions .. ".", 120, ""))
 add("\n## Tensor")
 add_entry(entry.of_class("Tensor", "taper.Tensor"))
-add_members("Tensor:", handle.Tensor, arguments.sorted_keys(handle.Tensor))
+local in_place = add_members("Tensor:", handle.Tensor, arguments.sorted_keys(handle.Tensor))
+add("\n### In place\n\n%s", text.wrap("These write the result of the method without `_` into the tensor: " .. in_place .. ".", 120, ""))
 add_ops()
 for _, name in ipairs(names.MODULES) do
   local path = PRELUDE[name] or "tp." .. name
@@ -121,3 +131,4 @@ for _, name in ipairs(queue) do
   add_type(name)
 end
 fs.write(assert(arg[1], "usage: taper reference.lua OUTPUT"), table.concat(lines, "\n") .. "\n")
+if #unexplained > 0 then io.stderr:write("These have no description: ", table.concat(unexplained, " "), "\n") end

@@ -38,6 +38,25 @@ describe("?name", function()
     assert.matches("^Tensor:add_%(b%).*into a", ask("add_"))
   end)
 
+  it("shows classes, other forms of a method, and types", function()
+    assert.matches("^nn.Linear%(in_features, out_features, options%?%)\n  `x` times", ask("nn.Linear"))
+    assert.matches("^optim.AdamW%(parameters, options%?%)\n  Adam with", ask("AdamW"))
+    assert.matches("^tp.cumsum%(x, dim%)\n  Running sums", ask("tp.cumsum"))
+    assert.matches("^x:clamp_%(low%?, high%?%)\n  Like clamp", ask("x:clamp_"))
+    assert.matches("option cold%?: boolean", ask("tp.bench"))
+    assert.matches("median: number", ask("taper.Timing"))
+  end)
+
+  it("is also written out as the reference manual", function()
+    local path = support.folder() .. "/reference.md"
+    assert.equal(0, select(2, support.taper("core/make/reference.lua", path)))
+    local manual = require("taper.fs").read(path)
+    for _, wanted in ipairs({ "### `tp.compile(fn, options?)`", "| `lerp(a, b, c)` |", "### `amp.GradScaler(",
+      "### `Module:parameters()`", "### `Explanation:ptx(step?)`", "- `cold?` `boolean`: " }) do
+      assert.matches(wanted, manual, 1, true)
+    end
+  end)
+
   it("lists a module", function() assert.matches("^tp\n  Taper: .*explain", ask("tp")) end)
 
   it("reads the user's own annotations", function()
@@ -60,6 +79,7 @@ describe("completion", function()
   it("knows locals, globals, keywords and modules that have not loaded", function()
     assert.same({ "model", "module" }, complete("f(mod"))
     assert.same({ "function" }, complete("func"))
+    assert.same({ "GradScaler" }, complete("amp.Grad"))
     assert.same({ "explain" }, complete("?tp.expl"))
   end)
 

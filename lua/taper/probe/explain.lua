@@ -16,6 +16,7 @@ local OPTIONS = { target = arguments.OPTIONAL, eager = false }
 
 local WIDTH = 110
 
+---What a function becomes. It prints step by step.
 ---@class taper.Explanation
 ---@field steps taper.Launch[] in the order in which they run
 ---@field kernels taper.Launch[] the generated kernels among them

@@ -24,6 +24,7 @@ local OPTIONS = { warmup = 2, repeats = 3, trace = arguments.OPTIONAL, rows = 25
 ---@field bytes number
 ---@field flops number
 
+---Where the time of a call went. It prints as tables.
 ---@class taper.Profile
 ---@field seconds number in all the launches of a call
 ---@field kernels taper.ProfileRow[] slowest first

@@ -17,7 +17,7 @@ local annotations = {}
 ---@field class? string
 ---@field parent? string
 ---@field alias? string what `class` stands for
----@field overload? string
+---@field overload? taper.Typed[] the parameters with which it is called
 ---@field file taper.Annotations
 ---@field private? boolean
 
@@ -41,6 +41,19 @@ local function typed(name, rest)
   return { name = name, type = rest, text = "" }
 end
 
+---The parameters in "fun(a: T, b?: U): R".
+local function parameters_of(signature)
+  local list, params, depth, first = signature:match("%b()"):sub(2, -2) .. ",", {}, 0, 1
+  for at, character in list:gmatch("()(.)") do
+    depth = depth + (NESTING[character] or 0)
+    if character == "," and depth == 0 then
+      local name, type = list:sub(first, at - 1):match("([^%s:]+):?%s*(.*)")
+      params[#params + 1], first = name and { name = name, type = type ~= "" and type or "any", text = "" }, at + 1
+    end
+  end
+  return params
+end
+
 local function add_tag(block, tag, rest)
   local name, after = rest:match("^(%S*)%s*(.*)$")
   if tag == "param" then
@@ -53,9 +66,9 @@ local function add_tag(block, tag, rest)
     block.class, block.parent = rest:match("^[%w_.]+"), rest:match(":%s*([%w_.]+)")
   elseif tag == "alias" then
     block.class, block.alias = name, after
-  elseif tag == "overload" then
-    block.overload = rest
-  elseif tag == "private" or tag == "package" then
+  elseif tag == "overload" and rest:find("^fun%b()") then
+    block.overload = parameters_of(rest)
+  elseif tag == "private" or tag == "package" or tag == "nodoc" then
     block.private = true
   end
 end

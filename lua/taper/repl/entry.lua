@@ -1,6 +1,7 @@
 -- What the annotations say about a value: the source of both `?name` and the reference manual.
 local annotations = require "taper.repl.annotations"
 local arguments = require "taper.arguments"
+local handle = require "taper.tensor.handle"
 local pointwise = require "taper.tensor.pointwise"
 
 local entry = {}
@@ -14,6 +15,7 @@ local entry = {}
 ---@field fields taper.Typed[]
 ---@field private? boolean
 ---@field class? string the name of its `@class`
+---@field twin? string the tensor method that it is another form of
 ---@field source? string "file:line"
 
 local function module_file(name) return package.searchpath(name, package.path) end
@@ -48,22 +50,20 @@ local function make(kind, signature, block)
     returns = block.returns or {}, fields = block.fields or {}, private = block.private, class = block.class }
 end
 
-local function parameter_names(fn, block)
-  local names, optional = {}, {}
-  for _, param in ipairs(block and block.params or {}) do
-    optional[param.name:gsub("%?$", "")] = param.name
+---The call as it is typed. The names are the function's own, or without one the annotations'.
+local function call_text(path, params, fn)
+  local names, annotated, info = {}, {}, fn and debug.getinfo(fn, "u")
+  for i, param in ipairs(params) do
+    names[i], annotated[param.name:gsub("%?$", "")] = param.name, param.name
   end
-  local info = debug.getinfo(fn, "u")
-  for i = 1, info.nparams do
-    local name = debug.getlocal(fn, i)
-    names[i] = optional[name] or name
+  if info then
+    names = {}
+    for i = 1, info.nparams do
+      names[i] = annotated[debug.getlocal(fn, i)] or debug.getlocal(fn, i)
+    end
+    if info.isvararg then names[#names + 1] = "..." end
   end
-  if info.isvararg then names[#names + 1] = "..." end
-  return names
-end
-
-local function call_text(path, names)
-  if names[1] == "self" or path:find(":") then table.remove(names, 1) end
+  if names[1] == "self" or info and path:find(":") then table.remove(names, 1) end
   return ("%s(%s)"):format(path, table.concat(names, ", "))
 end
 
@@ -74,8 +74,8 @@ local function op_entry(path, name, fn)
   local text = "By element, with broadcasting: " .. row.help:gsub(", by element$", "") .. "."
   if path:find(":") then text = text .. " The tensor is a." end
   if op ~= name then text = text .. " Writes the result into a." end
-  local operands = { unpack({ "a", "b", "c", "d" }, 1, row.arity) }
-  return make("function", call_text(path, operands), { text = text, returns = { { type = "taper.Tensor", text = "" } } })
+  local operands = table.concat({ "a", "b", "c", "d" }, ", ", path:find(":") and 2 or 1, row.arity)
+  return make("function", ("%s(%s)"):format(path, operands), { text = text })
 end
 
 local function block_above(fn)
@@ -84,29 +84,44 @@ local function block_above(fn)
   if path then return annotations.read(path).above[info.linedefined], path .. ":" .. info.linedefined end
 end
 
+---tp.sum for Tensor:sum, and Tensor:clamp_ for Tensor:clamp, are made by loops and say nothing of their own.
+local function twin_entry(path, name, fn)
+  local in_place = name:match("^(.*)_$")
+  local method = handle.Tensor[in_place or name]
+  local made_here = debug.getinfo(fn, "S").source:find("taper/tensor/")
+  if not method or method == fn or not made_here then return nil end
+  local found = entry.of("Tensor:" .. (in_place or name), method)
+  local parameters = found.signature:match("%((.*)%)")
+  if not path:find(":") then parameters = parameters == "" and "x" or "x, " .. parameters end
+  found.signature, found.twin = ("%s(%s)"):format(path, parameters), in_place or name
+  if in_place then found.text = ("Like %s, but writes the result into the tensor."):format(in_place) end
+  return found
+end
+
 local function function_entry(path, name, fn)
   local block, source = block_above(fn)
+  local twin = not block and twin_entry(path, name, fn)
+  if twin then return twin end
   if not block or block.text == "" or not block.code:find("%f[%w_]" .. name .. "%f[^%w_]") then
     -- An alias, or a function that another made: the line that names it may say more.
     block = search(function(other) return other.text ~= "" and assigns(other, name) end) or block
   end
-  local found = make("function", call_text(path, parameter_names(fn, block)), block)
+  local found = make("function", call_text(path, block and block.params or {}, fn), block)
   found.source = source
   return found
 end
 
 local function class_entry(path, name, class)
-  local block = search(function(other) return other.class and other.text ~= "" and assigns(other, name) end)
-    or search(function(other) return other.text ~= "" and (assigns(other, name) or other.code:find('"' .. name .. '"')) end)
-  local init = type(class.init) == "function" and class.init
-  local constructor, source = nil, nil
-  if init then
-    constructor, source = block_above(init)
+  local function names_it(block) return block.text ~= "" and (assigns(block, name) or (block.class or ""):match("%w+$") == name) end
+  local block = search(function(other) return other.class and names_it(other) end) or search(names_it)
+  local found, init = make("class", path .. "()", block), class.init
+  if block and block.overload and not rawget(class, "init") then
+    found.params, found.signature = block.overload, call_text(path, block.overload)
+  elseif type(init) == "function" then
+    local constructor = make("function", "", (block_above(init)))
+    found.params, found.signature = constructor.params, call_text(path, constructor.params, init)
+    if rawget(class, "init") then found.text = (found.text .. "\n" .. constructor.text):match("^\n*(.-)\n*$") end
   end
-  local found = make("class", init and call_text(path, parameter_names(init, constructor)) or path .. "()", block)
-  if constructor then found.params = constructor.params end
-  if constructor and rawget(class, "init") then found.text = (found.text .. "\n" .. constructor.text):match("^\n*(.-)\n*$") end
-  found.source = source
   return found
 end
 
@@ -117,7 +132,7 @@ function entry.of(path, value)
   local name = path:match("[%w_]*$")
   if type(value) == "function" then return op_entry(path, name, value) or function_entry(path, name, value) end
   if type(value) == "table" then
-    if name:find("^%u") and getmetatable(value) then return class_entry(path, name, value) end
+    if rawget(value, "class_name") or name:find("^%u") and getmetatable(value) then return class_entry(path, name, value) end
     for _, module in ipairs(arguments.sorted_keys(package.loaded)) do
       if rawequal(package.loaded[module], value) and module_file(module) then
         return make("module", path, { text = annotations.read(module_file(module)).header })
@@ -140,8 +155,10 @@ function entry.of_class(path, class) return make("value", path, entry.class(clas
 function entry.methods(path, class)
   local variable, methods = class.code:match("^local ([%w_]+)"), {}
   for _, block in ipairs(variable and class.file.blocks or {}) do
-    local name, parameters = block.code:match("^function " .. variable .. ":(%a[%w_]*)(%b())")
-    if name and not block.private then methods[#methods + 1] = make("function", path .. ":" .. name .. parameters, block) end
+    local name = block.code:match("^function " .. variable .. ":(%a[%w_]*)%(")
+    if name and not block.private and not name:find("_$") then
+      methods[#methods + 1] = make("function", call_text(path .. ":" .. name, block.params), block)
+    end
   end
   return methods
 end

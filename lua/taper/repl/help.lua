@@ -79,6 +79,7 @@ end
 function help.text(environment, topic)
   if topic == "" then return OVERVIEW end
   topic = topic:gsub("%(.*%)$", "")
+  if entry.class(topic) then return format(entry.of_class(topic, topic)) end
   for _, prefix in ipairs(PREFIXES) do
     local value = topic:find("^[%a_][%w_.:%[%]]*$") and lookup(environment, prefix .. topic)
     if value then
