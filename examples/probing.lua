@@ -11,7 +11,9 @@ local x, gain = tp.randn({ rows, width }), tp.randn({ width })
 
 local function heading(title) print("\n== " .. title) end
 
-local function rms_norm(input, weight) return input * (input:square():mean(-1, { keepdim = true }) + 1e-6):rsqrt() * weight end
+local function rms_norm(input, weight)
+  return input * (input:square():mean(-1, { keepdim = true }) + 1e-6):rsqrt() * weight
+end
 
 heading("1. What it becomes")
 local explanation = tp.explain(rms_norm, x, gain, { target = has_nvrtc and not on_gpu and "sm_90" or nil })

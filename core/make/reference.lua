@@ -54,7 +54,7 @@ end
 local function add_methods(path, class)
   for _, name in ipairs(arguments.sorted_keys(class)) do
     local found = type(class[name]) == "function" and name:find("^%a") and entry.of(path .. ":" .. name, class[name])
-    if found and name ~= "init" and not found.private and found.text ~= "" then add_entry(found) end
+    if found and name ~= "init" and not found.hidden and found.text ~= "" then add_entry(found) end
   end
 end
 
@@ -67,7 +67,7 @@ local function add_members(prefix, owner, members)
       twins[#twins + 1] = "`" .. name .. "`"
     elseif found and documented[value] then
       if documented[value] ~= true then add("\n### `%s`\n\nThe same as `%s`.", path, documented[value]) end
-    elseif found and not found.private and (found.kind ~= "value" or found.text ~= "") then
+    elseif found and not found.hidden and (found.kind ~= "value" or found.text ~= "") then
       if type(value) == "function" or type(value) == "table" then documented[value] = path end
       add_entry(found)
       if found.kind == "class" then
@@ -78,11 +78,12 @@ local function add_members(prefix, owner, members)
       end
     end
   end
-  return table.concat(twins, ", ")
+  return text.wrap(table.concat(twins, ", "), 120, "")
 end
 
 local function add_ops()
-  add("\n## Pointwise ops\n\nEach is a function, `tp.add(a, b)`; a method, `a:add(b)`; and a method that writes into `a`,")
+  add("\n## Pointwise ops\n")
+  add("Each is a function, `tp.add(a, b)`; a method, `a:add(b)`; and a method that writes into `a`,")
   add("`a:add_(b)`. Operands broadcast, and all but one may be numbers.\n\n| Op | Gives |\n|---|---|")
   for _, name in ipairs(arguments.sorted_keys(pointwise.rows)) do
     local row = pointwise.rows[name]
@@ -115,11 +116,11 @@ add("# Reference\n\nGenerated from the annotations by `make reference`. In the R
 add("A `?` marks what may be left out.\n\n%s, [Types](#types)", table.concat(contents, ", "))
 add("\n## tp")
 local functions = add_members("tp.", tp, names.members(tp))
-add("\n### Tensor methods as functions\n\n%s", text.wrap("`tp.sum(x, 1)` is `x:sum(1)`. So too " .. functions .. ".", 120, ""))
+add("\n### Tensor methods as functions\n\n`tp.sum(x, 1)` is `x:sum(1)`. These have both forms:\n\n%s", functions)
 add("\n## Tensor")
 add_entry(entry.of_class("Tensor", "taper.Tensor"))
 local in_place = add_members("Tensor:", handle.Tensor, arguments.sorted_keys(handle.Tensor))
-add("\n### In place\n\n%s", text.wrap("These write the result of the method without `_` into the tensor: " .. in_place .. ".", 120, ""))
+add("\n### In place\n\nThese write the result of the method without `_` into the tensor:\n\n%s", in_place)
 add_ops()
 for _, name in ipairs(names.MODULES) do
   local path = PRELUDE[name] or "tp." .. name

@@ -8,10 +8,11 @@
 #include <signal.h>
 #include <unistd.h>
 
+/* clang-format off */
 #define FUNCTIONS(X)                                                                                                   \
-    X(el_init)                                                                                                         \
-    X(el_end) X(el_set) X(el_get) X(el_gets) X(el_line) X(el_push) X(el_insertstr) X(el_resize) X(el_source)           \
-        X(history_init) X(history_end) X(history)
+    X(el_init) X(el_end) X(el_set) X(el_get) X(el_gets) X(el_line) X(el_push) X(el_insertstr) X(el_resize)             \
+    X(el_source) X(history_init) X(history_end) X(history)
+/* clang-format on */
 
 static struct {
 #define DECLARE(name) __typeof__(name) *name;

@@ -54,8 +54,8 @@ tp_status tp_stall(tp_device device, double seconds) {
     if (device == TP_CPU) return TP_OK;
     TP_TRY(tp_device_ready(device));
     const tp_module *module = tp_cuda_builtin(device, tp_embedded("probe/stall.cu"), "tp_stall", 1);
-    int64_t nanoseconds = (int64_t)(1e9 * seconds);
-    return module ? tp_cuda_launch_module(device, module, 1, &nanoseconds, 1) : tp_failure();
+    int64_t cycles = (int64_t)(2e9 * seconds); /* about the fastest clock there is; a slower one waits longer */
+    return module ? tp_cuda_launch_module(device, module, 1, &cycles, 1) : tp_failure();
 }
 
 int64_t tp_last_cache_bytes(tp_device device) {

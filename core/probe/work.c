@@ -103,7 +103,8 @@ static void describe_kernel(json_t *work, const tp_event *event, const tp_kernel
     int64_t bytes = 0;
     for (int m = 0; m < members; m++) bytes += kernel_bytes(step ? &step->members[m]->kernel : kernel, event->plan);
     const tp_node *product = step ? step->members[0]->product : NULL;
-    if (product) bytes += node_bytes(product) - (step->members[0]->epilogue.keeps ? 0 : operand_bytes(tp_node_output(product)));
+    if (product)
+        bytes += node_bytes(product) - (step->members[0]->epilogue.keeps ? 0 : operand_bytes(tp_node_output(product)));
     const char *shape = members > 1        ? tp_brief("list of %d", members)
                         : kernel->rows > 1 ? tp_brief("%" PRId64 "x%" PRId64, kernel->rows, kernel->cols)
                                            : tp_brief("%" PRId64, kernel->cols);

@@ -61,7 +61,8 @@ describe("tp.explain", function()
 
     it("names layers and ranges", function()
       local model = tp.nn.Sequential(tp.nn.Linear(4, 4), tp.nn.ReLU())
-      local found = tp.explain(function(x) return tp.probe.range("loss\n", tp.matmul, model(x), x) end, tp.ones({ 4, 4 }))
+      local function loss(x) return tp.probe.range("loss\n", tp.matmul, model(x), x) end
+      local found = tp.explain(loss, tp.ones({ 4, 4 }))
       assert.same({ "1", "loss\n" }, { found.steps[1].place, found.steps[#found.steps].place })
       assert.matches("in loss\\10\n", tostring(found), 1, true)
     end)

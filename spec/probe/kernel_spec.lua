@@ -20,7 +20,8 @@ describe("tp.kernel", function()
     local kernel = tp.kernel({ name = "mixed", options = { "-DCOUNT=unsigned" }, source = [[
       #include <cuda_bf16.h>
       typedef const double *Input;
-      __global__ void __launch_bounds__(128) mixed(Input a, /* int no, */ __nv_bfloat16 *b, float4 c[], COUNT n, bool f) {
+      __global__ void __launch_bounds__(128)
+      mixed(Input a, /* int no, */ __nv_bfloat16 *b, float4 c[], COUNT n, bool f) {
         __shared__ float tile[256];
         tile[threadIdx.x] = a[n];
         __syncthreads();
@@ -132,7 +133,8 @@ describe("tp.kernel", function()
           room[20000] = 1;
           atomicAdd(&total->x, room[20000]);
         }]] })
-      local total, launch = tp.zeros({ 8 }, { dtype = "int32" }), { grid = { 2, 3, 4 }, block = { 5, 6 }, shared = 90000 }
+      local total = tp.zeros({ 8 }, { dtype = "int32" })
+      local launch = { grid = { 2, 3, 4 }, block = { 5, 6 }, shared = 90000 }
       assert.equal(720, kernel(launch, total)[1]:item())
       refuses("aligned to 16 bytes", kernel, launch, total:narrow(1, 2, 4))
       refuses("dynamic shared memory", kernel, { grid = 1, block = 1, shared = 2 ^ 20 }, total)

@@ -60,7 +60,8 @@ describe("?name", function()
   it("lists a module", function() assert.matches("^tp\n  Taper: .*explain", ask("tp")) end)
 
   it("reads the user's own annotations", function()
-    session.declared.mine = { value = dofile(support.file("mine.lua", "---Doubles.\nreturn function(n) return 2 * n end")) }
+    local path = support.file("mine.lua", "---Doubles.\nreturn function(n) return 2 * n end")
+    session.declared.mine = { value = dofile(path) }
     assert.equal("mine(n)\n  Doubles.", ask("mine"))
   end)
 

@@ -1,7 +1,8 @@
 local support = require "spec.support"
 
 local function repl(input)
-  return support.run(("cat %s | %s"):format(support.quote(support.file("input", input)), support.quote(support.command)))
+  local path = support.file("input", input)
+  return support.run(("cat %s | %s"):format(support.quote(path), support.quote(support.command)))
 end
 
 describe("the REPL on piped input", function()

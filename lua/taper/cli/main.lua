@@ -30,7 +30,7 @@ local function print_help()
   io.write(USAGE)
   for _, name in ipairs(COMMANDS) do
     local file = command_file(name)
-    if file then print(("  %-10s  %s"):format(name, annotations.read(file).header:gsub("^.-:%s*", ""):match("^[^\n]*"))) end
+    if file then print(("  %-10s  %s"):format(name, annotations.read(file).header:match(":%s*([^\n]*)") or "")) end
   end
   return 0
 end
@@ -52,7 +52,8 @@ local function guarded(prefix, handler, fn, ...)
 end
 
 local function run_command(name, args)
-  local status, result = guarded("taper " .. name, errors.for_command, function() return require("taper.cli." .. name)(args) end)
+  local function command() return require("taper.cli." .. name)(args) end
+  local status, result = guarded("taper " .. name, errors.for_command, command)
   return result or status
 end
 
@@ -64,7 +65,7 @@ end
 
 local function run_file(path, args)
   local chunk, problem = loadfile(path ~= "-" and path or nil)
-  if not chunk and problem:find("^cannot open") and path:find("^%a+$") then
+  if problem and problem:find("^cannot open") and path:find("^%a+$") then
     return misuse("%q is neither a command nor a file", path)
   end
   args[0] = path

@@ -18,6 +18,7 @@ local C, OPTIONAL = core.C, arguments.OPTIONAL
 ---@field flops? number likewise; by default those of its products and attention
 ---@field dtype? taper.Dtype whose ceiling `flops` is held against
 ---@field ceilings? boolean false skips measuring the ceilings, and gives no shares
+
 local OPTIONS = { cold = false, seconds = 0.25, repeats = OPTIONAL, warmup = 3, bytes = OPTIONAL, flops = OPTIONAL,
   dtype = OPTIONAL, ceilings = true }
 
@@ -52,7 +53,7 @@ function Timing:__tostring()
   if self.flops > 0 then rates[#rates + 1] = rate(self.tflop_per_s, "TFLOP/s", self.flops_share, "a large product") end
   if #rates > 0 then lines[2] = table.concat(rates, ", ") end
   if self.device ~= "cpu" and self.host > self.median then
-    lines[#lines + 1] = ("the host needs %s for a call, so it would set the pace of a loop"):format(text.time(self.host))
+    lines[#lines + 1] = ("the host needs %s a call, so it would set the pace of a loop"):format(text.time(self.host))
   end
   return table.concat(lines, "\n")
 end
@@ -87,8 +88,8 @@ local function measure(device, call, options)
   if options.warmup > 1 or not count then
     local rehearsal, hosts = timer.sample(device, math.max(options.warmup - 1, 1), call, before)
     host = hosts[1]
-    local each = rehearsal[1] + (device ~= "cpu" and 1.5 * host or 0) + (not evict and 0 or device == "cpu" and 0.02 or 1e-4)
-    count = count or math.min(math.max(math.ceil(options.seconds / each), 5), 1000)
+    local each = device == "cpu" and rehearsal[1] or rehearsal[1] + 1.5 * host
+    count = count or math.min(math.max(math.ceil(options.seconds / each), 5), evict and 50 or 1000)
   end
   return timer.sample(device, count, call, before)
 end
@@ -102,15 +103,17 @@ local function run(fn, args, options)
     spread = (high - low) / median, host = timer.quantile(hosts, 0.5), launches = #launches, bytes = bytes, flops = 0 }
   for dtype, count in pairs(flops) do
     timing.flops = timing.flops + count
-    if options.ceilings then timing.flops_share = (timing.flops_share or 0) + count / ceilings.flops(dtype, device) / median end
+    if options.ceilings then
+      timing.flops_share = (timing.flops_share or 0) + count / median / ceilings.flops(dtype, device)
+    end
   end
   timing.gb_per_s, timing.tflop_per_s = bytes / median / 1e9, timing.flops / median / 1e12
   if options.ceilings and bytes > 0 then timing.bandwidth_share = bytes / median / ceilings.bandwidth(device) end
   return setmetatable(timing, Timing)
 end
 
----Times `fn(...)`, eager or compiled: the median and spread by the device's own clock, and its traffic and arithmetic as
----shares of what the device was measured to do. `fn` really runs, many times. A taper.BenchOptions may come last.
+---Times `fn(...)`, eager or compiled: the median and spread by the device's own clock, and its traffic and arithmetic
+---as shares of what the device was measured to do. `fn` really runs, many times. A taper.BenchOptions may come last.
 ---@param fn function|table
 ---@param ... any
 ---@return taper.Timing

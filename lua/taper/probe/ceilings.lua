@@ -28,6 +28,12 @@ local function named(op, device)
   return ffi.string(C.tp_device_name(arguments.device(op, device or tp.get_default_device())))
 end
 
+---`a` times the transpose of `b`. A plain matmul would widen 8-bit operands.
+local function product(a, b)
+  if a:element_size() > 1 then return tp.linear(a, b) end
+  return require("taper.amp.factor").multiply({ data = a }, { data = b }, {}, "bfloat16", nil, true)
+end
+
 ---Bytes a second, read and written together, of a plain copy far larger than the device's cache.
 ---@param device? string
 ---@return number
@@ -49,12 +55,13 @@ end
 ---@return number
 function ceilings.flops(dtype, device)
   device, dtype = named("flops", device), arguments.dtype_names[arguments.dtype("flops", dtype)]
+  if dtype == "e5m2" then dtype = "e4m3" end -- as fast, and no card multiplies two e5m2 matrices
   return once(("%s %s %s"):format(device, dtype, tp.allow_tf32()), function()
     local size = device == "cpu" and 1024 or (dtype == "float32" or dtype == "float64") and 4096 or 8192
     local a = tp.arange(0, size * size, { device = device }):float():sin():view({ size, size }):to(dtype)
-    local b = a:clone():t()
-    local multiply = tp.compile(function() return a:matmul(b) end)
-    return best_rate(device, 2 * size ^ 3, function() tp.scope(function() multiply() end) end)
+    local multiply = tp.compile(product)
+    local b = a:clone()
+    return best_rate(device, 2 * size ^ 3, function() tp.scope(function() multiply(a, b) end) end)
   end)
 end
 

@@ -67,7 +67,9 @@ end
 ---@param least integer
 ---@return integer
 function common.count(op, name, value, least)
-  if arguments.integer(op, name, value) < least then core.raise("%s: %s must be at least %d, not %d", op, name, least, value) end
+  if arguments.integer(op, name, value) < least then
+    core.raise("%s: %s must be at least %d, not %d", op, name, least, value)
+  end
   return value
 end
 

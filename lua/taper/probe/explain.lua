@@ -12,6 +12,7 @@ local C = core.C
 ---@class taper.ExplainOptions
 ---@field target? string such as "sm_90": plan and compile for that GPU, which need not be there
 ---@field eager? boolean run the function as it is, and explain each launch that it makes
+
 local OPTIONS = { target = arguments.OPTIONAL, eager = false }
 
 local WIDTH = 110
@@ -41,15 +42,18 @@ end
 
 local function launch_text(step)
   local parts = { ("%s of %d threads"):format(text.count(step.blocks, "block"), step.threads) }
-  if step.registers then parts[#parts + 1] = step.registers .. " registers" end
-  if step.registers then parts[#parts + 1] = step.spill_bytes > 0 and text.bytes(step.spill_bytes) .. " spilled" or "no spills" end
+  if step.registers then
+    parts[2] = step.registers .. " registers"
+    parts[3] = step.spill_bytes > 0 and text.bytes(step.spill_bytes) .. " spilled" or "no spills"
+  end
   parts[#parts + 1] = text.bytes(step.shared_bytes) .. " shared"
   parts[#parts + 1] = ("occupancy %.0f%%"):format(100 * step.occupancy)
   return table.concat(parts, ", ")
 end
 
 local function step_text(index, step)
-  local facts = { step.schedule or step.kind, step.shape .. (step.dtype and " " .. step.dtype or ""), text.bytes(step.bytes) .. " moved" }
+  local shape = step.dtype and step.shape .. " " .. step.dtype or step.shape
+  local facts = { step.schedule or step.kind, shape, text.bytes(step.bytes) .. " moved" }
   if step.flops > 0 then facts[#facts + 1] = text.flops(step.flops) end
   local place = step.place ~= "" and "  in " .. text.plain(step.place) or ""
   local lines, indent = { ("%3d  %s  (%s)%s"):format(index, step.name, table.concat(facts, ", "), place) }, (" "):rep(7)
@@ -83,7 +87,7 @@ end
 
 local function field_of(self, field, index)
   local step = index == nil and (self.kernels[1] or self.steps[1]) or self.steps[index]
-  if not step then core.raise("%s: there is no step %s among %d", field, arguments.describe(index or 1), #self.steps) end
+  if not step then core.raise("%s: there is no step %s", field, arguments.describe(index or 1)) end
   if step[field] then return step[field] end
   local hint = step.source and 'it is for the cpu; pass {target = "sm_90"}' or "it is no generated kernel"
   core.raise("%s: the step %s has none, since %s", field, step.name, hint)
@@ -105,8 +109,8 @@ function Explanation:memory()
   if not self.buffers then core.raise("memory: eager code has no memory plan") end
   local rows = { { "offset", "size", "steps", "made by", "in" } }
   for _, buffer in ipairs(self.buffers) do
-    local maker = self.steps[buffer.first]
-    rows[#rows + 1] = { buffer.offset, text.bytes(buffer.bytes), buffer.first .. "-" .. buffer.last, maker.name, maker.place }
+    local maker, life = self.steps[buffer.first], buffer.first .. "-" .. buffer.last
+    rows[#rows + 1] = { buffer.offset, text.bytes(buffer.bytes), life, maker.name, maker.place }
   end
   return memory_text(self) .. (#rows > 1 and "\n" .. text.grid("rrrll", rows) or "")
 end
@@ -125,7 +129,9 @@ local function finish(found)
     step.code_of = nil
     if step.kind == "kernel" then found.kernels[#found.kernels + 1] = step end
   end
-  table.sort(found.buffers or {}, function(a, b) return a.first < b.first or a.first == b.first and a.offset < b.offset end)
+  table.sort(found.buffers or {}, function(a, b)
+    return a.first < b.first or a.first == b.first and a.offset < b.offset
+  end)
   return setmetatable(found, Explanation)
 end
 

@@ -107,7 +107,8 @@ end
 ---The position of the first argument that needs a gradient, if any does.
 local function check_arguments(kernel, args)
   if args.n ~= #kernel.parameters then
-    raise("%s takes %s after the launch table, not %d", kernel:signature(), text.count(#kernel.parameters, "argument"), args.n)
+    local wanted = text.count(#kernel.parameters, "argument")
+    raise("%s takes %s after the launch table, not %d", kernel:signature(), wanted, args.n)
   end
   local needs_grad = nil
   for i, parameter in ipairs(kernel.parameters) do
@@ -139,7 +140,9 @@ local function call(kernel, shape, args)
 end
 
 function Kernel:__call(launch, ...)
-  if type(launch) ~= "table" then raise("%s: the first argument is the launch, as in {grid = 128, block = 256}", self.name) end
+  if type(launch) ~= "table" then
+    raise("%s: the first argument is the launch, as in {grid = 128, block = 256}", self.name)
+  end
   return scope.scope(call, self, shape_of(self.name, launch), tree.pack(...))
 end
 
@@ -163,11 +166,12 @@ end
 local function compiler_options(definition)
   local options = {}
   for i, option in ipairs(definition.options) do
-    if type(option) ~= "string" then raise("kernel: each of options must be a string, not %s", arguments.describe(option)) end
+    if type(option) ~= "string" then raise("kernel: options are strings, not %s", arguments.describe(option)) end
     options[i] = option
   end
   if definition.source:find("#%s*include") then
-    options[#options + 1] = "-I" .. (os.getenv("CUDA_HOME") or os.getenv("CUDA_PATH") or "/usr/local/cuda") .. "/include"
+    local toolkit = os.getenv("CUDA_HOME") or os.getenv("CUDA_PATH") or "/usr/local/cuda"
+    options[#options + 1] = "-I" .. toolkit .. "/include"
   end
   return options
 end
@@ -201,7 +205,7 @@ local function kernel(definition)
   local raw = core.pointer(C.tp_raw_kernel_new, device, definition.name, definition.source, strings)
   local made = common.describe(C.tp_raw_kernel_describe, raw)
   made.name, made.backward, made.raw = definition.name, definition.backward, raw
-  return setmetatable(made, Kernel)
+  return setmetatable(made, Kernel --[[@as table]])
 end
 
 return kernel

@@ -20,7 +20,8 @@ local function move_to(events, track, place, start)
     path[#path + 1] = place:sub(1, last - 1)
   end
   while track.open[#track.open] ~= path[#track.open] do
-    events[#events + 1] = { ph = "E", name = table.remove(track.open), pid = track.pid, tid = LAYERS, ts = track.now / 1e3 }
+    local name = table.remove(track.open)
+    events[#events + 1] = { ph = "E", name = name, pid = track.pid, tid = LAYERS, ts = track.now / 1e3 }
   end
   for depth = #track.open + 1, #path do
     track.open[depth] = path[depth]
@@ -41,9 +42,10 @@ return function(launches)
     local start = math.max(nanoseconds(launch.start), track.now)
     move_to(events, track, launch.place, start)
     track.now = math.max(nanoseconds(launch.start + launch.seconds), start)
+    local args = { layer = launch.place, ops = table.concat(launch.ops, " "), shape = launch.shape,
+      bytes = launch.bytes, flops = launch.flops }
     events[#events + 1] = { ph = "X", name = launch.name, cat = launch.kind, pid = track.pid, tid = KERNELS,
-      ts = start / 1e3, dur = (track.now - start) / 1e3,
-      args = { layer = launch.place, ops = table.concat(launch.ops, " "), shape = launch.shape, bytes = launch.bytes, flops = launch.flops } }
+      ts = start / 1e3, dur = (track.now - start) / 1e3, args = args }
   end
   for _, track in ipairs(tracks) do
     move_to(events, track, "", track.now)

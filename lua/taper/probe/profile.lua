@@ -12,6 +12,7 @@ local text = require "taper.probe.text"
 ---@field repeats? integer calls to average over; 3 by default
 ---@field trace? string a file to write for Perfetto
 ---@field rows? integer how many rows of each table to print; 25 by default
+
 local OPTIONS = { warmup = 2, repeats = 3, trace = arguments.OPTIONAL, rows = 25 }
 
 ---The launches of one kernel at one shape, or of one layer. All figures are per call.
@@ -73,9 +74,10 @@ local function format_rows(title, rows, most)
   local grid, rest = { { "ms", "share", "launches", "us each", "GB/s", "TFLOP/s", title } }, { seconds = 0, share = 0 }
   for i, row in ipairs(rows) do
     if i <= most then
-      grid[i + 1] = { ("%.3f"):format(1e3 * row.seconds), ("%.1f%%"):format(100 * row.share), ("%g"):format(row.launches),
-        text.figure(1e6 * row.seconds / row.launches), text.figure(row.bytes / row.seconds / 1e9),
-        row.flops > 0 and text.figure(row.flops / row.seconds / 1e12) or "", row.name, row.shape }
+      grid[i + 1] = { ("%.3f"):format(1e3 * row.seconds), ("%.1f%%"):format(100 * row.share),
+        ("%g"):format(row.launches), text.figure(1e6 * row.seconds / row.launches),
+        text.figure(row.bytes / row.seconds / 1e9), row.flops > 0 and text.figure(row.flops / row.seconds / 1e12) or "",
+        row.name, row.shape }
     else
       rest.seconds, rest.share = rest.seconds + row.seconds, rest.share + row.share
     end
@@ -95,7 +97,9 @@ function Profile:__tostring()
       text.count(#self.calls, "call")),
     format_rows("kernel", self.kernels, self.rows),
   }
-  if #self.layers > 1 or self.layers[1].name ~= "" then parts[3] = format_rows("layer", tally(self.calls, layers_alike), self.rows) end
+  if #self.layers > 1 or self.layers[1].name ~= "" then
+    parts[3] = format_rows("layer", tally(self.calls, layers_alike), self.rows)
+  end
   return table.concat(parts, "\n\n")
 end
 
@@ -103,14 +107,15 @@ end
 ---@param path string
 function Profile:save(path) fs.write(path, json.encode(perfetto(self.calls[#self.calls]))) end
 
----Times each launch of `fn(...)`, eager or compiled, and adds the times up by kernel and by layer. `fn` really runs, five
----times by default. A taper.ProfileOptions may come last.
+---Times each launch of `fn(...)`, eager or compiled, and adds the times up by kernel and by layer. `fn` really runs,
+---five times by default. A taper.ProfileOptions may come last.
 ---@param fn function|table
 ---@param ... any
 ---@return taper.Profile
 local function profile(fn, ...)
   local args, options = common.split("profile", OPTIONS, fn, ...)
-  local warmup, repeats = common.count("profile", "warmup", options.warmup, 0), common.count("profile", "repeats", options.repeats, 1)
+  local warmup = common.count("profile", "warmup", options.warmup, 0)
+  local repeats = common.count("profile", "repeats", options.repeats, 1)
   if options.trace ~= nil and type(options.trace) ~= "string" then
     core.raise("profile: trace must be a file name, not %s", arguments.describe(options.trace))
   end

@@ -19,7 +19,7 @@ local annotations = {}
 ---@field alias? string what `class` stands for
 ---@field overload? taper.Typed[] the parameters with which it is called
 ---@field file taper.Annotations
----@field private? boolean
+---@field hidden? boolean
 
 ---@class taper.Annotations
 ---@field header string the comment that opens the file
@@ -69,7 +69,7 @@ local function add_tag(block, tag, rest)
   elseif tag == "overload" and rest:find("^fun%b()") then
     block.overload = parameters_of(rest)
   elseif tag == "private" or tag == "package" or tag == "nodoc" then
-    block.private = true
+    block.hidden = true
   end
 end
 

@@ -13,7 +13,7 @@ local entry = {}
 ---@field params taper.Typed[]
 ---@field returns taper.Typed[]
 ---@field fields taper.Typed[]
----@field private? boolean
+---@field hidden? boolean
 ---@field class? string the name of its `@class`
 ---@field twin? string the tensor method that it is another form of
 ---@field source? string "file:line"
@@ -47,7 +47,7 @@ end
 local function make(kind, signature, block)
   block = block or {}
   return { kind = kind, signature = signature, text = block.text or "", params = block.params or {},
-    returns = block.returns or {}, fields = block.fields or {}, private = block.private, class = block.class }
+    returns = block.returns or {}, fields = block.fields or {}, hidden = block.hidden, class = block.class }
 end
 
 ---The call as it is typed. The names are the function's own, or without one the annotations'.
@@ -112,7 +112,9 @@ local function function_entry(path, name, fn)
 end
 
 local function class_entry(path, name, class)
-  local function names_it(block) return block.text ~= "" and (assigns(block, name) or (block.class or ""):match("%w+$") == name) end
+  local function names_it(block)
+    return block.text ~= "" and (assigns(block, name) or (block.class or ""):match("%w+$") == name)
+  end
   local block = search(function(other) return other.class and names_it(other) end) or search(names_it)
   local found, init = make("class", path .. "()", block), class.init
   if block and block.overload and not rawget(class, "init") then
@@ -132,7 +134,8 @@ function entry.of(path, value)
   local name = path:match("[%w_]*$")
   if type(value) == "function" then return op_entry(path, name, value) or function_entry(path, name, value) end
   if type(value) == "table" then
-    if rawget(value, "class_name") or name:find("^%u") and getmetatable(value) then return class_entry(path, name, value) end
+    local is_class = rawget(value, "class_name") or name:find("^%u") and getmetatable(value)
+    if is_class then return class_entry(path, name, value) end
     for _, module in ipairs(arguments.sorted_keys(package.loaded)) do
       if rawequal(package.loaded[module], value) and module_file(module) then
         return make("module", path, { text = annotations.read(module_file(module)).header })
@@ -156,7 +159,7 @@ function entry.methods(path, class)
   local variable, methods = class.code:match("^local ([%w_]+)"), {}
   for _, block in ipairs(variable and class.file.blocks or {}) do
     local name = block.code:match("^function " .. variable .. ":(%a[%w_]*)%(")
-    if name and not block.private and not name:find("_$") then
+    if name and not block.hidden and not name:find("_$") then
       methods[#methods + 1] = make("function", call_text(path .. ":" .. name, block.params), block)
     end
   end

@@ -31,8 +31,8 @@ local function lookup(environment, path)
 end
 
 local function add_typed(lines, indent, label, typed)
-  local line = text.wrap(("%s %s%s"):format(label, typed.type, typed.text ~= "" and " - " .. typed.text or ""), WIDTH, indent .. "  ")
-  lines[#lines + 1] = line:sub(3)
+  local line = ("%s %s%s"):format(label, typed.type, typed.text ~= "" and " - " .. typed.text or "")
+  lines[#lines + 1] = text.wrap(line, WIDTH, indent .. "  "):sub(3)
 end
 
 local function format(found, value)
@@ -66,7 +66,8 @@ end
 local function similar(environment, topic)
   local word, found = topic:match("([%w_]*)$"):lower(), {}
   for _, prefix in ipairs(PREFIXES) do
-    for _, name in ipairs(prefix ~= "" and word ~= "" and names.members(lookup(environment, prefix:sub(1, -2))) or {}) do
+    local owner = prefix ~= "" and word ~= "" and lookup(environment, prefix:sub(1, -2))
+    for _, name in ipairs(names.members(owner)) do
       if name:lower():find(word, 1, true) then found[#found + 1] = prefix .. name end
     end
   end

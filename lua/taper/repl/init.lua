@@ -51,7 +51,7 @@ end
 function repl.run(session)
   local interactive, status = C.tp_terminal_columns(0) > 0, 0
   core.check(C.tp_catch_interrupts, not interactive)
-  if interactive then print(("Taper %s on %s. Type ? for help; Ctrl-D leaves."):format(require "taper.version", jit.version)) end
+  if interactive then print(("Taper %s. Type ? for help; Ctrl-D leaves."):format(require "taper.version")) end
   local read = interactive and input.terminal(session) or input.piped
   while true do
     local action = read_input(session, read)

@@ -82,13 +82,12 @@ end
 ---@return string[], string
 function names.complete(session, line)
   local before, typed = line:match("^(.-)([%w_]*)$")
-  local owner, candidates = nil, nil
+  local candidates
   if before:find("%):$") then
     candidates = names.members(handle.placeholder) -- finding out would run the call; most give a tensor
   elseif before:find("[^.][.:]$") then
     local path = before:gsub("%[(%d+)%]", ".%1"):gsub("%.%.", " "):match("([%a_][%w_.]*)[.:]$")
-    owner = path and names.resolve(session.environment, path)
-    candidates = names.members(owner)
+    candidates = names.members(path and names.resolve(session.environment, path))
   else
     candidates = top_level(session)
   end
