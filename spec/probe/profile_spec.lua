@@ -66,6 +66,12 @@ describe("tp.profile", function()
       end)
     end
 
+    it("sees the one launch of a fused region", function()
+      local x = tp.ones({ 1e5 })
+      local profile = tp.profile(tp.fuse, function() x:add_(x:tanh()) end)
+      assert.same({ 1, { "tanh", "add" } }, { #profile.calls[1], { unpack(profile.calls[1][1].ops, 1, 2) } })
+    end)
+
     it("calls the function as often as it says, and leaves it working", function()
       local count = tp.zeros({ 1 })
       local step = tp.compile(function() count:add_(1) end)
