@@ -11,7 +11,8 @@ fuzz-lua: all
 
 $(FUZZERS:%=fuzz-%): fuzz-%:
 	@$(MAKE) --no-print-directory BUILD=$(FUZZ_BUILD) DEPS=$(DEPS) CC=clang \
-		CFLAGS="-O1 -g -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all" $(FUZZ_BUILD)/$*.fuzzer
+		CFLAGS="-O1 -g -Wno-error -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all" \
+		$(FUZZ_BUILD)/$*.fuzzer
 	@mkdir -p $(FUZZ_BUILD)/$*.corpus
 	LD_LIBRARY_PATH=$(DEPS)/lib $(FUZZ_BUILD)/$*.fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=5 -malloc_limit_mb=64 \
 		-len_control=0 -print_final_stats=1 -verbosity=0 -artifact_prefix=$(FUZZ_BUILD)/ $(FUZZ_BUILD)/$*.corpus

@@ -31,7 +31,9 @@ describe("taper", function()
     end)
 
     it("repeats with a seed, and takes bytes as tokens", function()
-      local function sample(seed) return (taper("generate", folder, "--tokenizer", "bytes", "--tokens", "7", "--seed", seed)) end
+      local function sample(seed)
+        return (taper("generate", folder, "--tokenizer", "bytes", "--tokens", "7", "--seed", seed))
+      end
       local text = sample("1")
       assert.same({ 8, text }, { #text, sample("1") })
       assert.are_not.equal(text, sample("2"))
@@ -45,7 +47,13 @@ describe("taper", function()
       fails("expected a whole number", "generate", folder, "--tokens", "1.5")
       local large = tokenizers.definition()
       large.model.vocab.ab = 999
-      fails("1000 ids, but the model only 264", "generate", bare, "--tokenizer", support.file("t.json", json.encode(large)))
+      fails(
+        "1000 ids, but the model only 264",
+        "generate",
+        bare,
+        "--tokenizer",
+        support.file("t.json", json.encode(large))
+      )
     end)
   end)
 

@@ -56,8 +56,9 @@ describe("Python's tools", function()
   end)
 
   testing.each_device(function(device)
-    it("share memory with us through DLPack", function()
-      assert.equal("shared\n", python("dlpack", package.searchpath("libtaper", package.cpath), device))
-    end)
+    it(
+      "share memory with us through DLPack",
+      function() assert.equal("shared\n", python("dlpack", package.searchpath("libtaper", package.cpath), device)) end
+    )
   end)
 end)

@@ -17,10 +17,19 @@ end
 local function assert_matches(model, folder, name)
   local wanted = tp.load(("%s/%s.safetensors"):format(folder, name))
   local logits = tp.no_grad(model, wanted.ids)
-  print(("  %s on %s: logits differ by at most %.1e"):format(name, logits:device(), (logits - wanted.logits):abs():max():item()))
+  print(
+    ("  %s on %s: logits differ by at most %.1e"):format(
+      name,
+      logits:device(),
+      (logits - wanted.logits):abs():max():item()
+    )
+  )
   assert.close(logits, wanted.logits, { atol = 2e-3 })
   assert.near(wanted.loss:item(), math.log(tp.models.perplexity(model, wanted.ids[1])), 1e-4)
-  assert.same(wanted.greedy:totable(), tp.models.generate(model, wanted.ids[1]:totable(), { tokens = 8, temperature = 0 }))
+  assert.same(
+    wanted.greedy:totable(),
+    tp.models.generate(model, wanted.ids[1]:totable(), { tokens = 8, temperature = 0 })
+  )
 end
 
 describe("transformers", function()
@@ -39,8 +48,14 @@ describe("transformers", function()
       local rope = { rope_type = "linear", factor = 4 }
       local models = {
         gpt2 = tp.models.GPT("tiny", sizes),
-        ["gpt2-unbiased"] = tp.models.GPT("tiny", { bias = false, activation = "squared_relu", tied = false, layers = 1, std = 0.1 }),
-        llama = tp.models.Llama("tiny", { rope_base = 500, rope_scaling = rope, head_size = 16, layers = 1, std = 0.1 }),
+        ["gpt2-unbiased"] = tp.models.GPT(
+          "tiny",
+          { bias = false, activation = "squared_relu", tied = false, layers = 1, std = 0.1 }
+        ),
+        llama = tp.models.Llama(
+          "tiny",
+          { rope_base = 500, rope_scaling = rope, head_size = 16, layers = 1, std = 0.1 }
+        ),
       }
       for name, model in pairs(models) do
         paths[#paths + 1] = folder .. "/" .. name

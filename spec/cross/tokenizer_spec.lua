@@ -30,7 +30,8 @@ describe("the tokenizers library #published", function()
 
   for _, name in ipairs({ "gpt2", "smollm2", "llama3", "spaced" }) do
     it("gives the ids of " .. name .. " on the Python manual, many scripts and long words", function()
-      local tokenizer, wanted = tp.tokenizer.load(("%s/%s.json"):format(folder, name)), tp.load(("%s/%s.safetensors"):format(folder, name))
+      local tokenizer, wanted =
+        tp.tokenizer.load(("%s/%s.json"):format(folder, name)), tp.load(("%s/%s.safetensors"):format(folder, name))
       for i, text in ipairs(texts) do
         local ids = tokenizer:encode_tensor(text)
         assert(ids:tobytes() == wanted[tostring(i)]:tobytes(), ("text %d differs: %q"):format(i, text:sub(1, 60)))

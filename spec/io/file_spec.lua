@@ -26,10 +26,13 @@ describe("writing a file", function()
   end)
 
   it("leaves the old one when the process is killed", function()
-    local _, status = support.taper("-e", ([[require("taper.io.file").writing(%q, function(target)
+    local _, status = support.taper(
+      "-e",
+      ([[require("taper.io.file").writing(%q, function(target)
       target:write("new")
       os.execute("kill -9 $PPID")
-    end)]]):format(path))
+    end)]]):format(path)
+    )
     assert.equal(128 + 9, status)
     assert.equal("old", fs.read(path))
   end)

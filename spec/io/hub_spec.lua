@@ -12,7 +12,8 @@ suite("downloading from the hub", function()
     served = support.folder({ ["large.safetensors"] = ("x"):rep(2 ^ 20) })
     local model = tp.models.GPT({ vocab = 8, context = 4, layers = 1, width = 8, heads = 1 })
     tp.models.save(served, model, { max_shard_size = 2000 })
-    server = assert(io.popen(("%s spec/io/mock_hub.lua %s"):format(support.quote(support.command), support.quote(served))))
+    server =
+      assert(io.popen(("%s spec/io/mock_hub.lua %s"):format(support.quote(support.command), support.quote(served))))
     endpoint = "http://127.0.0.1:" .. server:read("*l")
   end)
 
@@ -49,7 +50,10 @@ suite("downloading from the hub", function()
     local cache = home .. "/.cache/huggingface/hub/models--plain--m"
     local commit = fs.read(cache .. "/refs/main")
     assert.equal(("c"):rep(40), commit)
-    assert.equal("../../blobs/configjson\n", (support.run({ "readlink", cache .. "/snapshots/" .. commit .. "/config.json" })))
+    assert.equal(
+      "../../blobs/configjson\n",
+      (support.run({ "readlink", cache .. "/snapshots/" .. commit .. "/config.json" }))
+    )
     assert.equal("file", fs.kind(cache .. "/.no_exist/" .. commit .. "/model.safetensors"))
     local asked = fs.read(served .. "/log")
     assert.equal("984\n", (support.run(load)))

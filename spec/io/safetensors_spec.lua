@@ -14,7 +14,9 @@ local function round_trip(tensors, options)
   return tp.load(path, { metadata = true })
 end
 
-local function made(header, data) return support.file("w.safetensors", samples.safetensors("{" .. header .. "}", data)) end
+local function made(header, data)
+  return support.file("w.safetensors", samples.safetensors("{" .. header .. "}", data))
+end
 
 describe("safetensors", function()
   testing.each_device(function()
@@ -99,7 +101,8 @@ describe("safetensors", function()
 
   it("reads a header that is unpadded, unordered, spaced, or has null metadata and unknown fields", function()
     local b = '"b": { "shape": [1], "data_offsets": [0, 1], "dtype": "U8", "note": 1 }'
-    local path = made(entry("a", "F32", "[]", 1, 5) .. ',\n "__metadata__": null, ' .. b, "\7" .. pack("float", { 1.5 }))
+    local path =
+      made(entry("a", "F32", "[]", 1, 5) .. ',\n "__metadata__": null, ' .. b, "\7" .. pack("float", { 1.5 }))
     local loaded, metadata = tp.load(path, { metadata = true })
     assert.same({ 1.5, 7, {} }, { loaded.a:item(), loaded.b:item(), metadata })
   end)
@@ -140,9 +143,12 @@ describe("safetensors", function()
     end
   end)
 
-  it("keeps a name from a file on one line of a message", function()
-    assert.falsy(refuses("a\\010b\\027", tp.load, made(entry("a\\nb\\u001b", "X", "[]", 0, 0))):find("%c"))
-  end)
+  it(
+    "keeps a name from a file on one line of a message",
+    function()
+      assert.falsy(refuses("a\\010b\\027", tp.load, made(entry("a\\nb\\u001b", "X", "[]", 0, 0))):find("%c"))
+    end
+  )
 
   it("refuses what it cannot write, before it writes", function()
     local path, x = new_path(), tp.ones({ 1 })

@@ -9,7 +9,9 @@ samples.DTYPES = { "float64", "float32", "float16", "bfloat16", "int64", "int32"
 ---Values that every dtype holds exactly.
 function samples.matrix(dtype) return tp.tensor({ { 0, 1, 2 }, { 3, 4, 6 } }):to(dtype) end
 
-function samples.pack(ctype, list) return ffi.string(ffi.new(ctype .. "[?]", #list, list), #list * ffi.sizeof(ctype)) end
+function samples.pack(ctype, list)
+  return ffi.string(ffi.new(ctype .. "[?]", #list, list), #list * ffi.sizeof(ctype))
+end
 
 function samples.safetensors(header, data) return samples.pack("uint64_t", { #header }) .. header .. (data or "") end
 

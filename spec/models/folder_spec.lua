@@ -8,7 +8,8 @@ local tp = require "taper"
 local models = tp.models
 
 local SIZES = { vocab = 20, context = 8, layers = 2, width = 16, heads = 4, std = 0.2 }
-local ROPE = { rope_type = "llama3", factor = 4, low_freq_factor = 1, high_freq_factor = 2, original_max_position_embeddings = 8 }
+local ROPE =
+  { rope_type = "llama3", factor = 4, low_freq_factor = 1, high_freq_factor = 2, original_max_position_embeddings = 8 }
 
 local function saved(model, options)
   local folder = support.folder() .. "/model"
@@ -91,7 +92,7 @@ describe("model folders", function()
     for cause, case in pairs({
       ['the model_type "bert" is not supported'] = { gpt, "model_type", "bert" },
       ["scale_attn_weights = false"] = { gpt, "scale_attn_weights", false },
-      ["activation_function = mish"] = { gpt, "activation_function", "mish" },
+      ['activation_function = "mish"'] = { gpt, "activation_function", "mish" },
       ['n_head cannot be "4"'] = { gpt, "n_head", "4" },
       ["5 heads do not divide"] = { gpt, "n_head", 5 },
       ["the limit is 1024"] = { gpt, "n_layer", 1e9 },

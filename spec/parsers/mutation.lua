@@ -15,12 +15,14 @@ local MOST_BYTES = 2 ^ 26
 
 local function pick(list) return list[math.random(#list)] end
 
-local VALUES = {
-  0, 1, -1, 2, 3, 0.5, 255, 2 ^ 24, 2 ^ 31, 2 ^ 53, 1e308, 2LL ^ 62, true, false, json.null, {}, json.array({}), { 1 },
-  { { 0, 1 } }, { type = "Sequence" }, "", "%s%n", "\n\0", "../x", "F32", "U64", "float16", "ByteLevel", "Split", "llama",
-  "gpt2", "linear", "(", "a b", ("a"):rep(5000),
-}
-local FRAGMENTS = { "\0", "\255", ",", "(", ")", "'", '"', "{", "[", "-", ">", "V", "9", "99999999999", "1e9", "True", " " }
+local VALUES = json.decode [=[[
+  0, 1, -1, 2, 3, 0.5, 255, 16777216, 2147483648, 9007199254740992, 4611686018427387904, 1e308, true, false, null,
+  {}, [], [1], [[0, 1]], {"type": "Sequence"}, "", "%s%n", "\n\u0000", "../x", "(", "a b",
+  "F32", "U64", "float16", "ByteLevel", "Split", "llama", "gpt2", "linear"
+]]=]
+VALUES[#VALUES + 1] = ("a"):rep(5000)
+local FRAGMENTS =
+  { "\0", "\255", ",", "(", ")", "'", '"', "{", "[", "-", ">", "V", "9", "99999999999", "1e9", "True", " " }
 
 local function damage_bytes(text)
   local at, length = math.random(#text + 1), pick({ 0, 1, 1, 1, 2, 8, #text })

@@ -11,6 +11,8 @@ local given = parser:parse(arg)
 for _, name in ipairs(given.readers[1] and given.readers or arguments.sorted_keys(mutation.readers)) do
   local deadline = os.clock() + given.seconds
   local loaded, refused = mutation.run(name, function() return os.clock() < deadline end)
-  print(("%s: %d damaged files, of which %d loaded and %d were refused"):format(name, loaded + refused, loaded, refused))
+  print(
+    ("%s: %d damaged files, of which %d loaded and %d were refused"):format(name, loaded + refused, loaded, refused)
+  )
 end
 support.clean_up()

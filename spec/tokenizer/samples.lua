@@ -26,7 +26,9 @@ function samples.definition(merges)
   for i, pair in ipairs(merges or {}) do
     list[i] = { samples.spell(pair[1]), samples.spell(pair[2]) }
     local merged = table.concat(list[i])
-    if not vocab[merged] then vocab[merged], size = size, size + 1 end
+    if not vocab[merged] then
+      vocab[merged], size = size, size + 1
+    end
   end
   return { model = { type = "BPE", vocab = vocab, merges = list }, pre_tokenizer = { type = "ByteLevel" } }
 end

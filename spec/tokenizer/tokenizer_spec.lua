@@ -24,7 +24,9 @@ local function merged_slowly(word, merges)
     local best, at = math.huge, nil
     for i = 1, #list - 1 do
       local rank = ranks[list[i] .. " " .. list[i + 1]] or math.huge
-      if rank < best then best, at = rank, i end
+      if rank < best then
+        best, at = rank, i
+      end
     end
     if not at then return list end
     list[at] = list[at] .. table.remove(list, at + 1)
@@ -73,11 +75,11 @@ describe("the tokenizer", function()
   end)
 
   it("lets the end of a long word decide tokens far before it", function()
-    local given, merges, word = nil, {}, ""
+    local merges, word = {}, ""
     for byte = 200, 1, -1 do
       merges[#merges + 1], word = { string.char(byte), string.char(byte + 1) }, string.char(byte + 1) .. word
     end
-    given = samples.definition(merges)
+    local given = samples.definition(merges)
     given.pre_tokenizer.use_regex = false
     word = word:sub(1, 126)
     for _, start in ipairs({ 420, 421 }) do
@@ -100,7 +102,8 @@ describe("the tokenizer", function()
   end)
 
   it("gives back any bytes, valid UTF-8 or not", function()
-    local tokenizer, text = samples.load(samples.definition({ { "a", "b" } })), "ab\255\0é\237\160\128 😀\240\159ab\195"
+    local tokenizer, text =
+      samples.load(samples.definition({ { "a", "b" } })), "ab\255\0é\237\160\128 😀\240\159ab\195"
     assert.equal(text, tokenizer:decode(tokenizer:encode(text)))
     assert.equal(#text - 2, #tokenizer:encode(text))
   end)
@@ -153,7 +156,9 @@ describe("the tokenizer", function()
       ["the pre-tokenizer Metaspace"] = function(given) given.pre_tokenizer.type = "Metaspace" end,
       ["must be ByteLevel"] = function(given) given.pre_tokenizer = nil end,
       ["the decoder Fuse"] = function(given) given.decoder = { type = "Fuse" } end,
-      ["the post-processor RobertaProcessing"] = function(given) given.post_processor = { type = "RobertaProcessing" } end,
+      ["the post-processor RobertaProcessing"] = function(given)
+        given.post_processor = { type = "RobertaProcessing" }
+      end,
       ["has lstrip"] = function(given) given.added_tokens = { { id = 300, content = "m", lstrip = true } } end,
       ["behavior Removed"] = split("a", "Removed"),
       ["\\h in a pattern"] = split("\\h"),

@@ -21,7 +21,9 @@ local function read_ids(path, most, model, tokenizer)
   local corpus = tp.data.open(path, { tokenizer = tokenizer })
   local ids = corpus:tokens(1, math.min(corpus:count(), most or math.huge), { device = "cpu" })
   local largest = ids:max():item()
-  if largest >= model.config.vocab then core.raise("%s has the token %d, but the model has only %d", path, largest, model.config.vocab) end
+  if largest >= model.config.vocab then
+    core.raise("%s has the token %d, but the model has only %d", path, largest, model.config.vocab)
+  end
   return ids
 end
 
@@ -29,7 +31,9 @@ end
 local function precisions_of(given)
   local list = {}
   for name in (given.precision .. ","):gmatch("([^,]*),") do
-    if name == CALIBRATED and not given.calibration then core.raise("%s needs --calibration with some other text", name) end
+    if name == CALIBRATED and not given.calibration then
+      core.raise("%s needs --calibration with some other text", name)
+    end
     list[#list + 1] = name == CALIBRATED and { name = name } or tp.precision.setup(name)
   end
   return list
@@ -42,7 +46,8 @@ return function(args)
   local ids = read_ids(given.data, given.tokens, model, tokenizer)
   local scales = given.calibration
     and tp.models.calibrate(model, read_ids(given.calibration, given.calibration_tokens, model, tokenizer), window)
-  print(("%d tokens on %s\n%-16s %10s %8s"):format(ids:numel(), model.embed.weight:device(), "precision", "perplexity", "loss"))
+  print(("%d tokens on %s"):format(ids:numel(), model.embed.weight:device()))
+  print(("%-16s %10s %8s"):format("precision", "perplexity", "loss"))
   for _, precision in ipairs(precisions) do
     if precision.name == CALIBRATED then precision = tp.precision.setup(tp.precision.calibrated(scales)) end
     local perplexity = command.within(precision, tp.models.perplexity, model, ids, window)

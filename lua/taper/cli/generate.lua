@@ -11,7 +11,7 @@ local function parse(args)
   parser:option("--top-k", "Keep only this many of the likeliest tokens; 0 keeps all.", "50", command.count(0))
   parser:option("--top-p", "Keep only the likeliest tokens that add up to this probability.", "1", tonumber)
   parser:option("--seed", "The same seed gives the same text. By default each run differs.", nil, command.count(0))
-  parser:option("--precision", "fp32, bf16, fp8, hif8, another name that taper train takes, or a recipe's file.", "fp32")
+  parser:option("--precision", "fp32, bf16, fp8, hif8, or another of those that taper train takes.", "fp32")
   return parser:parse(args)
 end
 

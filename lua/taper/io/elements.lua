@@ -52,7 +52,9 @@ end
 ---Whether a value from a file is a size or an offset.
 ---@param value any
 ---@return boolean
-function elements.is_count(value) return type(value) == "number" and value % 1 == 0 and value >= 0 and value < 2 ^ 53 end
+function elements.is_count(value)
+  return type(value) == "number" and value % 1 == 0 and value >= 0 and value < 2 ^ 53
+end
 
 local MOST_ELEMENTS = 2 ^ 48
 
@@ -61,7 +63,9 @@ local MOST_ELEMENTS = 2 ^ 48
 ---@return integer?, string?
 function elements.count(shape)
   if not json.is_array(shape) then return nil, "the shape is not a list" end
-  if #shape > C.TP_MAX_RANK then return nil, ("it has %d dimensions, and the limit is %d"):format(#shape, C.TP_MAX_RANK) end
+  if #shape > C.TP_MAX_RANK then
+    return nil, ("it has %d dimensions, and the limit is %d"):format(#shape, C.TP_MAX_RANK)
+  end
   local count, extent = 1, 1
   for i = 1, #shape do
     if not elements.is_count(shape[i]) then return nil, "a size is not a whole number from 0 to 2^53" end

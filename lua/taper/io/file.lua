@@ -101,14 +101,18 @@ end
 ---@return taper.Tensor
 function File:read_tensor(offset, encoding, shape, device)
   local rank, sizes = arguments.sizes("load", shape)
-  return file.blame(self.path, handle.make, C.tp_file_read_tensor, self.pointer, offset, ffi.new("tp_encoding", encoding),
-    rank, sizes, arguments.dtype("load", encoding.dtype), arguments.device("load", device))
+  local form = ffi.new("tp_encoding", encoding)
+  local dtype, place = arguments.dtype("load", encoding.dtype), arguments.device("load", device)
+  local read = C.tp_file_read_tensor
+  return file.blame(self.path, handle.make, read, self.pointer, offset, form, rank, sizes, dtype, place)
 end
 
 ---Appends bytes, or a tensor's elements.
 ---@param data string|taper.Tensor
 function File:write(data)
-  if type(data) == "string" then return file.blame(self.path, core.check, C.tp_file_write, self.pointer, data, #data) end
+  if type(data) == "string" then
+    return file.blame(self.path, core.check, C.tp_file_write, self.pointer, data, #data)
+  end
   file.blame(self.path, core.check, C.tp_file_write_tensor, self.pointer, handle.pointer("save", data))
 end
 
@@ -147,12 +151,13 @@ end
 ---The JSON object in `text`, which comes from the file at `path`.
 ---@param path string
 ---@param text string
+---@param unique_keys? boolean otherwise the last of equal keys counts, as in Python
 ---@return table
-function file.decode_object(path, text)
+function file.decode_object(path, text, unique_keys)
   if text:find("^\255\254") or text:find("^\254\255") then file.refuse(path, "it is UTF-16; save it as UTF-8") end
   text = text:gsub("^\239\187\191", "")
   if not text:find("^%s*{") then file.refuse(path, 'expected a JSON object, found "%s"', file.printable(text, 40)) end
-  local object, why, line = json.parse(text, true)
+  local object, why, line = json.parse(text, unique_keys)
   return object or file.refuse(path, "invalid JSON on line %d: %s", line, why)
 end
 
@@ -161,7 +166,9 @@ end
 ---@return table, string
 function file.read_object(path)
   return file.reading(path, function(source)
-    if source.size > file.MOST_JSON then source:refuse("it has %d bytes, and the limit is %d", source.size, file.MOST_JSON) end
+    if source.size > file.MOST_JSON then
+      source:refuse("it has %d bytes, and the limit is %d", source.size, file.MOST_JSON)
+    end
     file.refuse_impostor(source)
     local text = source:read(0, source.size)
     return file.decode_object(path, text), text

@@ -22,9 +22,24 @@ int curl_multi_remove_handle(void *driver, void *request);
 int curl_multi_cleanup(void *driver);
 ]]
 local OPTION = {
-  output = 10001, url = 10002, error_text = 10010, agent = 10018, headers = 10023, certificates = 10065,
-  least_speed = 19, slow_seconds = 20, head = 44, fail_on_error = 45, follow = 52, most_hops = 68, connect_seconds = 78,
-  no_signals = 99, protocols = 181, hop_protocols = 182, resume_from = 30116, most_bytes = 30117,
+  output = 10001,
+  url = 10002,
+  error_text = 10010,
+  agent = 10018,
+  headers = 10023,
+  certificates = 10065,
+  least_speed = 19,
+  slow_seconds = 20,
+  head = 44,
+  fail_on_error = 45,
+  follow = 52,
+  most_hops = 68,
+  connect_seconds = 78,
+  no_signals = 99,
+  protocols = 181,
+  hop_protocols = 182,
+  resume_from = 30116,
+  most_bytes = 30117,
 }
 local FACT = { status = 0x200002, received = 0x600008, location = 0x10001F }
 local HTTP_AND_HTTPS, ERROR_TEXT_BYTES, FROM_SERVER, LAST_HOP = 3, 256, 1, -1
@@ -69,12 +84,24 @@ end
 
 local function configure(handle, request, extra)
   local settings = {
-    url = request.url, agent = "taper", protocols = HTTP_AND_HTTPS, hop_protocols = HTTP_AND_HTTPS, no_signals = 1,
-    connect_seconds = request.seconds, slow_seconds = request.seconds, least_speed = 1, fail_on_error = 1,
+    url = request.url,
+    agent = "taper",
+    protocols = HTTP_AND_HTTPS,
+    hop_protocols = HTTP_AND_HTTPS,
+    no_signals = 1,
+    connect_seconds = request.seconds,
+    slow_seconds = request.seconds,
+    least_speed = 1,
+    fail_on_error = 1,
     certificates = os.getenv("SSL_CERT_FILE") or os.getenv("CURL_CA_BUNDLE"),
-    head = request.output and 0 or 1, follow = request.output and 1 or 0, most_hops = 10,
-    output = request.output and ffi.cast("void *", request.output), resume_from = request.offset, most_bytes = request.size,
-    headers = extra.headers, error_text = extra.error_text,
+    head = request.output and 0 or 1,
+    follow = request.output and 1 or 0,
+    most_hops = 10,
+    output = request.output and ffi.cast("void *", request.output),
+    resume_from = request.offset,
+    most_bytes = request.size,
+    headers = extra.headers,
+    error_text = extra.error_text,
   }
   for name, value in pairs(settings) do
     curl.curl_easy_setopt(handle, OPTION[name], type(value) == "number" and ffi.cast("long", value) or value)
@@ -90,7 +117,9 @@ local function transfer(driver, handle, request, error_text)
   end
   local result, location = curl.curl_multi_info_read(driver, count).result, fact(handle, "location", "const char *")
   local response = { status = tonumber(fact(handle, "status", "long")), headers = {} }
-  if result ~= 0 then response.failure = ffi.string(error_text[0] ~= 0 and error_text or curl.curl_easy_strerror(result)) end
+  if result ~= 0 then
+    response.failure = ffi.string(error_text[0] ~= 0 and error_text or curl.curl_easy_strerror(result))
+  end
   if location ~= nil then response.location = ffi.string(location) end
   for _, name in ipairs(request.wanted or {}) do
     local header = ffi.new("tp_curl_header *[1]")
@@ -108,7 +137,8 @@ function http.send(request)
   if not http.available() then core.raise("downloads need libcurl 7.84 or later; install the package libcurl4") end
   local driver, handle = curl.curl_multi_init(), curl.curl_easy_init()
   local extra = { error_text = ffi.new("char[?]", ERROR_TEXT_BYTES) }
-  extra.headers = request.token and curl.curl_slist_append(nil, "Authorization: Bearer " .. request.token:gsub("%s", ""))
+  extra.headers = request.token
+    and curl.curl_slist_append(nil, "Authorization: Bearer " .. request.token:gsub("%s", ""))
   configure(handle, request, extra)
   curl.curl_multi_add_handle(driver, handle)
   return core.finally(function()

@@ -26,10 +26,13 @@ end
 local function cache_root()
   local home = setting("HF_HOME") or (setting("XDG_CACHE_HOME") or "~/.cache") .. "/huggingface"
   local root = setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or home .. "/hub"
-  return root:find("^~/") and (setting("HOME") or core.raise("set HOME or HF_HOME for the model cache")) .. root:sub(2) or root
+  if not root:find("^~/") then return root end
+  return (setting("HOME") or core.raise("set HOME or HF_HOME for the model cache")) .. root:sub(2)
 end
 
-local function is_offline() return ({ ["1"] = true, on = true, yes = true, ["true"] = true })[(setting("HF_HUB_OFFLINE") or ""):lower()] end
+local YES = { ["1"] = true, on = true, yes = true, ["true"] = true }
+
+local function is_offline() return YES[(setting("HF_HUB_OFFLINE") or ""):lower()] end
 
 local function write_in_new_folder(path, text)
   fs.mkdir((file.split(path)))
@@ -72,7 +75,7 @@ end
 
 local function explain(self, response)
   local hint = response.status == 0 and "check the network, or give a folder"
-    or response.status < 500 and response.status ~= 429 and "check the name and the revision; a gated model needs HF_TOKEN"
+    or response.status < 500 and response.status ~= 429 and "check the name and revision; gated models need HF_TOKEN"
     or "try again later"
   local cause = response.status == 0 and response.failure or "HTTP status " .. response.status
   file.refuse(self.name, "it is not a folder here, and the hub did not give it (%s); %s", cause, hint)
@@ -98,8 +101,15 @@ local function download(self, name, url, blob, size)
   end
   local got = assert(fs.stat(partial)).size
   if response.failure or got ~= size then
-    file.refuse(self.name, "the download of %s to %s stopped at %d of %d bytes (%s); run again to resume", name, self.cache,
-      got, size, response.failure or "the server sent another size")
+    file.refuse(
+      self.name,
+      "the download of %s to %s stopped at %d of %d bytes (%s); run again to resume",
+      name,
+      self.cache,
+      got,
+      size,
+      response.failure or "the server sent another size"
+    )
   end
   fs.sync(partial)
   fs.rename(partial, blob)
@@ -161,10 +171,14 @@ end
 ---@return string
 function Files:need(name)
   local offline = self.cache and is_offline() and " in the cache, and HF_HUB_OFFLINE is set" or ""
-  return self:find(name) or file.refuse(self.name, "it has no %s%s", name, offline)
+  local path = self:find(name)
+  if not path then file.refuse(self.name, "it has no %s%s", name, offline) end
+  return path --[[@as string]]
 end
 
-local function is_plain(part) return part:find("^[%w_][%w._-]*$") and not part:find("..", 1, true) and not part:find("--", 1, true) end
+local function is_plain(part)
+  return part:find("^[%w_][%w._-]*$") and not part:find("..", 1, true) and not part:find("--", 1, true)
+end
 
 ---A folder, or else a model on the hub named OWNER/NAME. What the cache has is used without asking the hub.
 ---@param source string

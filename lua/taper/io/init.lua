@@ -41,18 +41,22 @@ local function check_metadata(metadata)
 end
 
 ---Writes a table of named tensors to a .safetensors path, or one tensor to a .npy path. The old file stays whole until
----the new one is. Tensors that are one view of one storage are written once. With `max_shard_size` in bytes, larger sets
+---the new one is. Tied tensors are written once. With `max_shard_size` in bytes, larger sets
 ---become shards and an index, as Hugging Face lays them out.
 ---@param path string
 ---@param value table<string, taper.Tensor>|taper.Tensor
 ---@param options? {metadata?: table<string, string>, max_shard_size?: integer}
 function files.save(path, value, options)
   if file.path("save", path):lower():find("%.npy$") then
-    if options ~= nil and (type(options) ~= "table" or next(options)) then raise("save: an npy file takes no options") end
+    if options ~= nil and (type(options) ~= "table" or next(options)) then
+      raise("save: an npy file takes no options")
+    end
     if not handle.is_tensor(value) then raise("save: an npy file holds one tensor, not %s", describe(value)) end
     return npy.write(path, value --[[@as taper.Tensor]])
   end
-  if not path:find("%.safetensors$") then raise("save: the path must end in .safetensors or .npy, unlike %s", describe(path)) end
+  if not path:find("%.safetensors$") then
+    raise("save: the path must end in .safetensors or .npy, unlike %s", describe(path))
+  end
   options = arguments.options("save", options, { metadata = {}, max_shard_size = math.huge })
   if options.max_shard_size <= 0 then raise("save: max_shard_size must be positive, not %s", options.max_shard_size) end
   check_tensors(value)

@@ -13,7 +13,11 @@ local MOST_HEADER = 10000 -- as in NumPy
 function npy.write(path, x)
   local row = elements.of(x)
   local header = ("{'descr': '%s%s', 'fortran_order': False, 'shape': (%s%s), }"):format(
-    row.width == 1 and "|" or "<", row.code, table.concat(x:shape(), ", "), x:dim() == 1 and "," or "")
+    row.width == 1 and "|" or "<",
+    row.code,
+    table.concat(x:shape(), ", "),
+    x:dim() == 1 and "," or ""
+  )
   if x:stored_dtype() == "hif8" then
     header = header .. " # taper: hif8 " .. x:dtype()
   elseif row.code:find("^V") then
@@ -59,25 +63,24 @@ local function read_shape(source, header)
   return shape, count
 end
 
+local function named_type(source, descr, width, name)
+  local row = elements.find("dtype", name)
+  if row and row.width == width then return row end
+  local choices = width == 2 and '"bfloat16"' or '"e4m3" or "e5m2"'
+  source:refuse("'%s' names no type; say what its %d-byte elements are: the option dtype = %s", descr, width, choices)
+end
+
 local function read_encoding(source, header, dtype)
   if header:find("'descr'%s*:%s*%[") then source:refuse("arrays of records are not supported") end
   local descr = field(source, header, "descr", "'([^']*)'")
   local order, code = descr:match("^([<>|=]?)(.*)$")
   if code == "O" then source:refuse("it holds pickled Python objects, which Taper never loads") end
+  local name = dtype or header:match("# taper: (%w+)")
   local row = code == "f1" and elements.find("dtype", "e5m2") -- as ml_dtypes writes it
+    or code:find("^V[12]$") and named_type(source, descr, tonumber(code:sub(2)), name)
     or elements.find("code", code)
-    or source:refuse("the dtype '%s' is not supported", descr)
-  if code:find("^V") then
-    local named = elements.find("dtype", dtype or header:match("# taper: (%w+)"))
-    if not named or named.width ~= row.width then
-      local choices = row.width == 2 and '"bfloat16"' or '"e4m3" or "e5m2"'
-      source:refuse("'%s' names no type; say what the %d-byte elements are with the option dtype = %s", descr, row.width,
-        choices)
-    end
-    row = named
-  elseif dtype and dtype ~= row.dtype then
-    source:refuse("it holds %s, not %s; load it and convert with :to()", row.dtype, dtype)
-  end
+  if not row then return source:refuse("the dtype '%s' is not supported", descr) end
+  if dtype and dtype ~= row.dtype then source:refuse("it holds %s, not %s; convert it with :to()", row.dtype, dtype) end
   return { dtype = row.dtype, width = row.width, is_unsigned = row.is_unsigned, big_endian = order == ">" }
 end
 
@@ -92,7 +95,9 @@ function npy.read(source, device, dtype)
   if order ~= "True" and order ~= "False" then source:refuse("'fortran_order' is neither True nor False") end
   local shape, count = read_shape(source, header)
   local spare = source.size - data_start - count * encoding.width
-  if spare > 0 then source:refuse("%d bytes follow the array; is it one of several, or is the header damaged?", spare) end
+  if spare > 0 then
+    source:refuse("%d bytes follow the array; is it one of several, or is the header damaged?", spare)
+  end
   local axes, stored = {}, {}
   for d = 1, #shape do
     axes[d] = order == "True" and #shape + 1 - d or d

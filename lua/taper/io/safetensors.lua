@@ -8,6 +8,7 @@ local json = require "taper.json"
 local safetensors = {}
 
 local VERSION = 1
+local ENTRY = '%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]}'
 
 -- ---- Writing ----
 
@@ -18,8 +19,8 @@ function safetensors.untie(tensors)
   local names, tied, first_with = {}, {}, {}
   for _, name in ipairs(arguments.sorted_keys(tensors)) do
     local x = tensors[name]
-    local place = table.concat({ x:storage_id(), x:storage_offset(), x:dtype(), x:stored_dtype(),
-      table.concat(x:shape(), ","), table.concat(x:stride(), ",") }, " ")
+    local layout = table.concat(x:shape(), ",") .. " " .. table.concat(x:stride(), ",")
+    local place = table.concat({ x:storage_id(), x:storage_offset(), x:dtype(), x:stored_dtype(), layout }, " ")
     if first_with[place] then
       tied[name] = first_with[place]
     else
@@ -51,8 +52,7 @@ function safetensors.write(path, tensors, metadata)
   for i, name in ipairs(names) do
     local x = tensors[name]
     local after = offset + x:numel() * x:element_size()
-    entries[i + 1] = ('%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]}'):format(
-      json.encode(name), elements.of(x).name, table.concat(x:shape(), ","), offset, after)
+    entries[i + 1] = ENTRY:format(json.encode(name), elements.of(x).name, table.concat(x:shape(), ","), offset, after)
     hif8[name], offset = x:stored_dtype() == "hif8" and x:dtype() or nil, after
   end
   local notes = { version = VERSION, tied = tied, hif8 = hif8 }
@@ -78,22 +78,23 @@ local function read_header(source)
     if not start:find("^{", 9) then source:refuse("it is not a safetensors file: no JSON header follows 8 bytes") end
     source:refuse("the header claims %.0f bytes, and the limit is %d", length, file.MOST_JSON)
   end
-  return file.decode_object(source.path, source:read(8, length)), 8 + length
+  return file.decode_object(source.path, source:read(8, length), true), 8 + length
 end
 
 local function read_entry(source, name, entry)
   local function refuse(format, ...) source:refuse('tensor "%s": %s', file.printable(name), format:format(...)) end
   if type(entry) ~= "table" then refuse("its entry is not an object") end
-  local encoding = elements.find("name", entry.dtype) or refuse("the dtype %s is not supported", entry.dtype)
+  local encoding = elements.find("name", entry.dtype)
+  if not encoding then return refuse("the dtype %s is not supported", entry.dtype) end
   local count, why = elements.count(entry.shape)
   if not count then refuse("%s", why) end
   local range = entry.data_offsets
   if type(range) ~= "table" or #range ~= 2 or not elements.is_count(range[1]) or not elements.is_count(range[2]) then
     refuse("data_offsets is not a pair of offsets")
   end
-  if range[2] - range[1] ~= count * encoding.width then
-    refuse("%s of shape (%s) takes %d bytes, but its range holds %d", entry.dtype, table.concat(entry.shape, ", "),
-      count * encoding.width, range[2] - range[1])
+  local needed, held, shape = count * encoding.width, range[2] - range[1], table.concat(entry.shape, ", ")
+  if needed ~= held then
+    refuse("%s of shape (%s) takes %d bytes, but its range holds %d", entry.dtype, shape, needed, held)
   end
   return { name = name, encoding = encoding, shape = entry.shape, first = range[1], after = range[2] }
 end
@@ -123,7 +124,9 @@ local function read_metadata(source, given)
   local metadata = {}
   if given == nil then return metadata end
   for key, value in pairs(type(given) == "table" and given or { given }) do
-    if type(key) ~= "string" or type(value) ~= "string" then source:refuse("__metadata__ must map strings to strings") end
+    if type(key) ~= "string" or type(value) ~= "string" then
+      source:refuse("__metadata__ must map strings to strings")
+    end
     metadata[key] = value
   end
   return metadata

@@ -1,4 +1,4 @@
--- Tensors in one safetensors file or in several. NAME.safetensors stands for either; if both exist, the one file counts.
+-- Tensors in one safetensors file or in several. NAME.safetensors stands for either, and the one file goes first.
 local arguments = require "taper.arguments"
 local file = require "taper.io.file"
 local fs = require "taper.fs"
@@ -60,7 +60,9 @@ local function divide(tensors, limit)
   local parts, part_of, filled, total = { {} }, {}, 0, 0
   for _, name in ipairs(names) do
     local bytes = tensors[name]:numel() * tensors[name]:element_size()
-    if filled > 0 and filled + bytes > limit then parts[#parts + 1], filled = {}, 0 end
+    if filled > 0 and filled + bytes > limit then
+      parts[#parts + 1], filled = {}, 0
+    end
     parts[#parts][name], part_of[name], filled, total = tensors[name], #parts, filled + bytes, total + bytes
   end
   for alias, name in pairs(tied) do
@@ -110,7 +112,10 @@ function shards.write(path, tensors, metadata, limit)
     for tensor, i in pairs(part_of) do
       map[tensor] = files[i]
     end
-    file.write(path .. INDEX, json.encode({ metadata = { total_size = total }, weight_map = map }, { indent = 2 }) .. "\n")
+    file.write(
+      path .. INDEX,
+      json.encode({ metadata = { total_size = total }, weight_map = map }, { indent = 2 }) .. "\n"
+    )
   end)
   remove(folder, ok and earlier or written)
   if not ok then error(why, 0) end

@@ -51,7 +51,7 @@ function Writer:call(method, ...)
   if not ok then file.refuse(self.path, "cannot write it: %s", why) end
 end
 
----@private
+---@package
 function Writer:add_event(fields)
   local event = double(EVENT.time, self.epoch + core.C.tp_clock()) .. fields
   self:call("write", checked(raw("uint64_t", #event)), checked(event))
@@ -64,15 +64,19 @@ function Writer:add_value(op, tag, step, fields)
   self:add_event(integer(EVENT.step, step) .. bytes(EVENT.summary, bytes(1, bytes(VALUE.tag, tag) .. fields)))
 end
 
+---Adds a point to a curve.
 ---@param tag string
 ---@param value number|taper.Tensor
 ---@param step integer
 function Writer:add_scalar(tag, value, step)
-  if handle.is_tensor(value) then value = value:item() end
+  if handle.is_tensor(value) then
+    value = handle.Tensor.item(value --[[@as taper.Tensor]])
+  end
   if type(value) ~= "number" then core.raise("add_scalar: expected a number, got %s", arguments.describe(value)) end
   self:add_value("add_scalar", tag, step, float(VALUE.scalar, value))
 end
 
+---Adds a text, such as a sample.
 ---@param tag string
 ---@param text string Markdown
 ---@param step integer
@@ -110,14 +114,27 @@ function Writer:add_histogram(tag, x, step)
     counts[bin] = counts[bin] + 1
   end
   local H = HISTOGRAM
-  self:add_value("add_histogram", tag, step, bytes(VALUE.histogram, double(H.min, low) .. double(H.max, high)
-    .. double(H.count, count) .. double(H.sum, sum) .. double(H.squares, squares) .. doubles(H.edges, edges)
-    .. doubles(H.counts, counts)))
+  self:add_value(
+    "add_histogram",
+    tag,
+    step,
+    bytes(
+      VALUE.histogram,
+      double(H.min, low)
+        .. double(H.max, high)
+        .. double(H.count, count)
+        .. double(H.sum, sum)
+        .. double(H.squares, squares)
+        .. doubles(H.edges, edges)
+        .. doubles(H.counts, counts)
+    )
+  )
 end
 
 ---Hands what was added so far to the system, where TensorBoard can see it.
 function Writer:flush() self:call("flush") end
 
+---Ends the file. A second call does nothing.
 function Writer:close()
   if self.stream then core.finally(function() self.stream = nil end, self.call, self, "close") end
 end

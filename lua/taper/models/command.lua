@@ -41,7 +41,8 @@ function command.open(given)
     if model.config.vocab <= 256 then return model end
     core.raise("%s has no tokenizer.json; name one with --tokenizer, or say --tokenizer bytes", given.model)
   end
-  local tokenizer = tp.tokenizer.load(given.tokenizer or given.model, { revision = not given.tokenizer and given.revision or nil })
+  local tokenizer = given.tokenizer and tp.tokenizer.load(given.tokenizer)
+    or tp.tokenizer.load(given.model, { revision = given.revision })
   if tokenizer.size > model.config.vocab then
     core.raise("%s: the tokenizer has %d ids, but the model only %d", given.model, tokenizer.size, model.config.vocab)
   end

@@ -25,15 +25,25 @@ local function each_window(op, model, ids, options, spare, fn)
   end
 end
 
----@package
+---@param model taper.models.Decoder
+---@param ids taper.Tensor
+---@param options? {length?: integer}
+---@return number
 function evaluate.perplexity(model, ids, options)
   local total = 0
-  local score = tp.compile(function(x, targets) return tp.nn.cross_entropy(model(x), targets, { reduction = "sum" }) end)
-  each_window("perplexity", model, ids, options, 1, function(window) total = total + score(window(0), window(1)):item() end)
+  local score = tp.compile(function(inputs, targets)
+    return tp.nn.cross_entropy(model(inputs), targets, { reduction = "sum" })
+  end)
+  each_window("perplexity", model, ids, options, 1, function(window)
+    total = total + score(window(0), window(1)):item()
+  end)
   return math.exp(total / (ids:numel() - 1))
 end
 
----@package
+---@param model taper.models.Decoder
+---@param ids taper.Tensor
+---@param options? {length?: integer}
+---@return taper.Calibration
 function evaluate.calibrate(model, ids, options)
   return tp.precision.calibrate(model, function()
     each_window("calibrate", model, ids, options, 0, function(window) model:features(window(0)) end)

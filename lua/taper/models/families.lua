@@ -15,7 +15,7 @@ local Llama = require "taper.models.llama"
 ---@field rows? fun(config: table): integer for one of several parts of a packed weight, in order
 
 ---@class taper.Family
----@field class table
+---@field class any
 ---@field architecture string
 ---@field prefix string of every name but the head's; files may leave it out
 ---@field settings taper.Setting[]
@@ -43,8 +43,14 @@ local gpt2 = {
       "activation_function",
       "activation",
       default = "gelu_new",
-      values = { gelu_new = "gelu_tanh", gelu_pytorch_tanh = "gelu_tanh", gelu = "gelu", relu = "relu", silu = "silu",
-        relu2 = "squared_relu" },
+      values = {
+        gelu_new = "gelu_tanh",
+        gelu_pytorch_tanh = "gelu_tanh",
+        gelu = "gelu",
+        relu = "relu",
+        silu = "silu",
+        relu2 = "squared_relu",
+      },
     },
     { "scale_attn_weights", default = true },
     { "scale_attn_by_inverse_layer_idx", default = false },

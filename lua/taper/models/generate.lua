@@ -76,7 +76,9 @@ return function(model, prompt, options)
   local text = {}
   for i, id in ipairs(prompt) do
     text[i] = arguments.integer("generate", "each id", id)
-    if id < 0 or id >= model.config.vocab then raise("generate: id %d is not among the model's %d", id, model.config.vocab) end
+    if id < 0 or id >= model.config.vocab then
+      raise("generate: id %d is not among the model's %d", id, model.config.vocab)
+    end
   end
   return run(model, text, options)
 end

@@ -18,8 +18,11 @@ local function pin(model, scales)
   local recipe, features = tp.precision.calibrated(scales), model.features
   model[KEY] = scales
   function model.features(self, ...)
-    if modes.get("recipe") then core.raise("this model's weights are HiF8 and bring their own recipe; use fp32 or bf16") end
-    return autocast.autocast({ dtype = autocast.activation_dtype(self.embed.weight), recipe = recipe }, features, self, ...)
+    if modes.get("recipe") then
+      core.raise("this model's weights are HiF8 and bring their own recipe; use fp32 or bf16")
+    end
+    local dtype = autocast.activation_dtype(self.embed.weight)
+    return autocast.autocast({ dtype = dtype, recipe = recipe }, features, self, ...)
   end
 end
 
@@ -39,7 +42,9 @@ end
 function hif8.metadata(model)
   if model[KEY] then return { [KEY] = json.encode(model[KEY]) } end
   for _, named in ipairs(model:named_parameters()) do
-    if named[2]:is_hif8() then core.raise("models.save: %s is HiF8, but its scale is unknown; use models.to_hif8", named[1]) end
+    if named[2]:is_hif8() then
+      core.raise("models.save: %s is HiF8, but its scale is unknown; use models.to_hif8", named[1])
+    end
   end
 end
 

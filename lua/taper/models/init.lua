@@ -111,12 +111,14 @@ end
 
 ---Calls `fn(model, ...)` without gradients or dropout.
 local function evaluating(op, fn, model, ...)
-  if type(model) ~= "table" or not model.features then raise("%s: expected a GPT or a Llama, got %s", op, arguments.describe(model)) end
+  if type(model) ~= "table" or not model.features then
+    raise("%s: expected a GPT or a Llama, got %s", op, arguments.describe(model))
+  end
   local training = model.training
   return core.finally(function() model:train(training) end, tp.no_grad, fn, model:eval(), ...)
 end
 
----Continues a list of ids, with a KV cache, and gives the new ones. When the context is full, its older half is dropped.
+---Continues a list of ids, with a KV cache, and gives the new ones. A full context loses its older half.
 ---@param model taper.models.Decoder
 ---@param prompt integer[]
 ---@param options? taper.GenerateOptions
@@ -138,7 +140,9 @@ end
 ---@param ids taper.Tensor
 ---@param options? {length?: integer}
 ---@return taper.Calibration
-function models.calibrate(model, ids, options) return evaluating("calibrate", evaluate.calibrate, model, ids, options) end
+function models.calibrate(model, ids, options)
+  return evaluating("calibrate", evaluate.calibrate, model, ids, options)
+end
 
 ---Turns the weights of the blocks' linears into one-byte HiF8, in place. From then on, also after saving and loading,
 ---the model runs those layers in HiF8 with the scales that models.calibrate gave, or with none.

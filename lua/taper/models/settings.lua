@@ -15,7 +15,7 @@ local function read_setting(path, setting, value)
     file.refuse(path, "%s cannot be %s", key, arguments.describe(value))
   end
   if not setting[2] and value ~= default or setting.values and not setting.values[value] then
-    file.refuse(path, "%s = %s is not supported", key, value)
+    file.refuse(path, "%s = %s is not supported", key, arguments.describe(value))
   end
   return setting.values and setting.values[value] or value
 end
@@ -35,7 +35,9 @@ function settings.read(path)
     local value = read_setting(path, setting, given[setting[1]])
     if setting[2] then config[setting[2]] = value end
   end
-  if config.layers > MOST_LAYERS then file.refuse(path, "it has %s layers, and the limit is %d", config.layers, MOST_LAYERS) end
+  if config.layers > MOST_LAYERS then
+    file.refuse(path, "it has %s layers, and the limit is %d", config.layers, MOST_LAYERS)
+  end
   local unsupported = family.read and family.read(given, config)
   if unsupported then file.refuse(path, "%s is not supported", unsupported) end
   return family, config

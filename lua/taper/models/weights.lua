@@ -29,8 +29,13 @@ local function pieces_of(family, model)
       for _, field in ipairs({ ".weight", ".bias" }) do
         local path, rows = weight[2]:format(layer) .. field, weight.rows and weight.rows(model.config)
         pieces[weight[1]:format(layer - 1) .. field] = parameters[path]
-          and { path = path, parameter = parameters[path], first = (filled[path] or 0) + 1, rows = rows,
-            transposed = weight.transposed and field == ".weight" }
+          and {
+            path = path,
+            parameter = parameters[path],
+            first = (filled[path] or 0) + 1,
+            rows = rows,
+            transposed = weight.transposed and field == ".weight",
+          }
         filled[path] = (filled[path] or 0) + (rows or 0)
       end
     end
@@ -77,9 +82,12 @@ local function place(path, name, piece, x, hif8)
   local parameter = piece.parameter
   local wanted, given = table.concat(view_of(piece):shape(), ", "), table.concat(x:shape(), ", ")
   if wanted ~= given then file.refuse(path, "%s has shape (%s), but config.json asks for (%s)", name, given, wanted) end
-  if not x:is_floating_point() then file.refuse(path, "%s is %s, and quantized weights are not supported", name, x:dtype()) end
+  if not x:is_floating_point() then
+    file.refuse(path, "%s is %s, and quantized weights are not supported", name, x:dtype())
+  end
   if hif8[parameter] == nil and x:is_hif8() then
-    rebind(parameter, tp.hif8.wrap(tp.empty(parameter:shape(), { dtype = "uint8", device = x:device() }), parameter:dtype()))
+    local codes = tp.empty(parameter:shape(), { dtype = "uint8", device = x:device() })
+    rebind(parameter, tp.hif8.wrap(codes, parameter:dtype()))
   elseif hif8[parameter] == not x:is_hif8() then
     file.refuse(path, "of %s and the weights packed with it, only some are HiF8", name)
   end
@@ -119,7 +127,7 @@ function weights.import(family, model, path)
   if tied_head and pieces[embedding] then -- some writers keep a tied weight under the head's name alone
     place(path, HEAD, pieces[embedding], tied_head, hif8)
     pieces[embedding] = nil
-  elseif tied_head and not tp.scope(function() return tied_head:to(model.embed.weight:dtype()):equal(model.embed.weight) end) then
+  elseif tied_head and not tied_head:to(model.embed.weight:dtype()):equal(model.embed.weight) then
     file.refuse(path, "%s differs from the embedding; set tie_word_embeddings to false in config.json", HEAD)
   end
   local missing = arguments.sorted_keys(pieces)

@@ -33,7 +33,7 @@ end
 
 local function id_of(token, id)
   if type(id) ~= "number" or id % 1 ~= 0 or id < 0 or id >= C.TP_MOST_TOKENS then
-    refuse('the id of "%s" is %s, not a whole number below %s', token, id, C.TP_MOST_TOKENS)
+    refuse('the id of "%s" is %s, not a whole number below %s', token, arguments.describe(id), C.TP_MOST_TOKENS)
   end
   return id
 end
@@ -49,7 +49,9 @@ do
   local spare = 256
   for byte = 0, 255 do
     local code = byte
-    if byte <= 32 or byte >= 127 and byte <= 160 or byte == 173 then code, spare = spare, spare + 1 end
+    if byte <= 32 or byte >= 127 and byte <= 160 or byte == 173 then
+      code, spare = spare, spare + 1
+    end
     local character = code < 128 and string.char(code) or string.char(192 + math.floor(code / 64), 128 + code % 64)
     definition.alphabet[character] = string.char(byte)
   end
@@ -80,8 +82,12 @@ end
 local function add_merges(built, merges, places)
   for rank, merge in ipairs(merges) do
     local left, right
-    if type(merge) == "string" then left, right = merge:match("^([^ ]+) ([^ ]+)$") end
-    if type(merge) == "table" and #merge == 2 then left, right = merge[1], merge[2] end
+    if type(merge) == "string" then
+      left, right = merge:match("^([^ ]+) ([^ ]+)$")
+    end
+    if type(merge) == "table" and #merge == 2 then
+      left, right = merge[1], merge[2]
+    end
     if type(left) ~= "string" or type(right) ~= "string" then refuse("merge %s is not a pair of tokens", rank) end
     local merged = left .. right
     local absent = not built.ids[left] and left or not built.ids[right] and right or not built.ids[merged] and merged
@@ -141,17 +147,20 @@ end
 ---Patterns are written for Oniguruma. PCRE2's own \s also takes U+180E, and these other escapes differ more.
 local function add_pattern(built, pattern, prefix_space)
   if pattern and pattern:find("%z") then refuse("a pattern with a zero byte is not supported") end
-  pattern = pattern and pattern:gsub("\\(.)", function(letter)
-    if letter:find("[hHwWbB]") then refuse("\\%s in a pattern is not supported", letter) end
-    return ({ s = "\\p{White_Space}", S = "\\P{White_Space}" })[letter]
-  end)
+  pattern = pattern
+    and pattern:gsub("\\(.)", function(letter)
+      if letter:find("[hHwWbB]") then refuse("\\%s in a pattern is not supported", letter) end
+      return ({ s = "\\p{White_Space}", S = "\\P{White_Space}" })[letter]
+    end)
   check(C.tp_tokenizer_add_pattern(built.pointer, pattern, prefix_space == true))
 end
 
 local GPT2_WORDS = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+]]
 
 local PRE_TOKENIZERS = {
-  ByteLevel = function(built, step) add_pattern(built, step.use_regex ~= false and GPT2_WORDS or nil, step.add_prefix_space) end,
+  ByteLevel = function(built, step)
+    add_pattern(built, step.use_regex ~= false and GPT2_WORDS or nil, step.add_prefix_space)
+  end,
   Digits = function(built, step) add_pattern(built, step.individual_digits and [[\p{N}]] or [[\p{N}+]]) end,
   Split = function(built, step)
     if step.behavior ~= "Isolated" then refuse("Split with the behavior %s is not supported", step.behavior) end
@@ -193,7 +202,9 @@ end
 ---@return taper.TokenizerTables
 function definition.build(given)
   local model = object("model", given.model)
-  if (model.type or model.merges and "BPE") ~= "BPE" then refuse("the model %s is not supported, only byte-level BPE", model.type) end
+  if (model.type or model.merges and "BPE") ~= "BPE" then
+    refuse("the model %s is not supported, only byte-level BPE", model.type)
+  end
   for _, key in ipairs({ "byte_fallback", "continuing_subword_prefix", "dropout", "end_of_word_suffix" }) do
     if model[key] and model[key] ~= "" and model[key] ~= 0 then refuse("BPE with %s is not supported", key) end
   end
@@ -209,7 +220,13 @@ function definition.build(given)
   end
   add_model(built, model)
   add_literals(built, list("added_tokens", given.added_tokens))
-  add_steps(built, "post-processor", given.post_processor, "processors", { ByteLevel = ignore, TemplateProcessing = add_template })
+  add_steps(
+    built,
+    "post-processor",
+    given.post_processor,
+    "processors",
+    { ByteLevel = ignore, TemplateProcessing = add_template }
+  )
   return built
 end
 

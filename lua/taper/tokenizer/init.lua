@@ -38,7 +38,9 @@ function Tokenizer:encode_tensor(text, options)
   local settings = ffi.new("tp_encode_options", not options.add_special_tokens, options.split_special_tokens)
   core.anchor(self)
   local ids = handle.make(core.C.tp_tokenizer_encode, self.tables.pointer, text, #text, settings)
-  if settings.dropped > 0 then core.warn("the text has bytes that the tokenizer has no token for; they are left out") end
+  if settings.dropped > 0 then
+    core.warn("the text has bytes that the tokenizer has no token for; they are left out")
+  end
   return ids
 end
 
