@@ -88,8 +88,8 @@ TP_INLINE float tp_minf(float a, float b) {
     return a;
 }
 #else
-TP_INLINE float tp_maxf(float a, float b) { return (a > b) | (a != a) ? a : b; }
-TP_INLINE float tp_minf(float a, float b) { return (a < b) | (a != a) ? a : b; }
+TP_INLINE float tp_maxf(float a, float b) { return ((a > b) | (a != a)) ? a : b; }
+TP_INLINE float tp_minf(float a, float b) { return ((a < b) | (a != a)) ? a : b; }
 #endif
 
 #define tp_maximum(a, b)                                                                                               \
