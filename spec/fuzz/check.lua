@@ -31,8 +31,8 @@ local function observe(p, way, device, bind, originals)
     for i, x in ipairs(lasting) do
       outputs[#p.outputs + i] = x
     end
-    for _, y in ipairs(outputs) do
-      seen[#seen + 1] = y:detach():to("cpu"):clone()
+    for i = 1, #p.outputs + #lasting do
+      seen[#seen + 1] = assert(outputs[i], "a result is missing"):detach():to("cpu"):clone()
     end
     for i, x in ipairs(call == 1 and lasting or {}) do
       x.grad = nil
