@@ -4,8 +4,8 @@ local text = require "taper.probe.text"
 local tp = require "taper"
 
 local TOKENS, WIDTH = 32768, 768
-local LAYERS = { qkv = { WIDTH, 3 * WIDTH }, out = { WIDTH, WIDTH }, up = { WIDTH, 4 * WIDTH }, down = { 4 * WIDTH, WIDTH } }
-local ORDER = { "qkv", "out", "up", "down" }
+-- Inputs and outputs, in widths.
+local LAYERS = { { "qkv", 1, 3 }, { "out", 1, 1 }, { "up", 1, 4 }, { "down", 4, 1 } }
 
 local wanted = {}
 for _, word in ipairs(arg) do
@@ -42,8 +42,8 @@ end
 
 if everything or wanted.products then
   local problems = { { "square", { m = 8192, n = 8192, k = 8192 } } }
-  for _, name in ipairs(ORDER) do
-    local inputs, outputs = unpack(LAYERS[name])
+  for _, layer in ipairs(LAYERS) do
+    local name, inputs, outputs = layer[1], layer[2] * WIDTH, layer[3] * WIDTH
     local weights = { m = outputs, n = inputs, k = TOKENS, a_layout = "column", b_layout = "row", out = "float32" }
     table.insert(problems, { name .. " forward", { m = TOKENS, n = outputs, k = inputs, bias = true } })
     table.insert(problems, { name .. " input gradient", { m = TOKENS, n = inputs, k = outputs, b_layout = "row" } })

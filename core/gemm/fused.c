@@ -30,7 +30,8 @@ static int64_t row_stride(const tp_access *access) { return access->by_row.rank 
 static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
     const tp_access *access = &fused->kernel->accesses.at[x->access];
     if (x->access == fused->access) return PRODUCT;
-    if (tp_is_side_output(x)) return x->type != TP_FLOAT32 ? UNFIT : x->axis == TP_TOTAL ? TP_PORT_TOTAL : TP_PORT_COLUMNS;
+    if (tp_is_side_output(x))
+        return x->type != TP_FLOAT32 ? UNFIT : x->axis == TP_TOTAL ? TP_PORT_TOTAL : TP_PORT_COLUMNS;
     if ((x->kind != TP_DO_LOAD && x->kind != TP_DO_STORE) || !access->split) return UNFIT;
     if (x->kind == TP_DO_LOAD && x->level == TP_UNIFORM) return SCALAR;
     if (tp_dtype_size(access->dtype) > 4 || access->by_col.rank != 1 || access->walk != TP_DENSE) return UNFIT;
@@ -49,7 +50,8 @@ static bool add_ports(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
         int route = route_of(fused, x);
         if (route == UNFIT || (route == SCALAR && ++word > TP_GEMM_WORDS)) return false;
         if (route < 0) continue;
-        int64_t alignment = access->alignment | (access->map.offset | row_stride(access)) * tp_dtype_size(access->dtype);
+        int64_t alignment =
+            access->alignment | (access->map.offset | row_stride(access)) * tp_dtype_size(access->dtype);
         tp_dtype dtype = tp_is_side_output(x) ? TP_FLOAT32 : access->dtype;
         if (tp_gemm_add_port(epilogue, (tp_port_kind)route, dtype, alignment) < 0) return false;
     }
@@ -111,7 +113,8 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     epilogue->prelude = source->text;
     source->text = epilogue->apply;
     source->indent = 2;
-    if (kernel->raises) tp_line(source, "tp_long *const flags = (tp_long *)at.arguments.words[%d];", TP_GEMM_FLAGS_WORD);
+    if (kernel->raises)
+        tp_line(source, "tp_long *const flags = (tp_long *)at.arguments.words[%d];", TP_GEMM_FLAGS_WORD);
     for (int i = 0, word = TP_GEMM_FREE_WORD; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         const char *dtype = tp_dtype_name(x->dtype);
@@ -162,7 +165,8 @@ static tp_gemm_config config_for(const tp_cuda_product *product, const tp_gemm_e
 /* A side output must come in parts; and a flag must not be raised for the zeros past the matrix's edge. */
 static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
     const tp_gemm_config *config = &design->config;
-    int64_t height = (int64_t)config->tile[0] * config->cluster[0], width = (int64_t)config->tile[1] * config->cluster[1];
+    int64_t height = (int64_t)config->tile[0] * config->cluster[0],
+            width = (int64_t)config->tile[1] * config->cluster[1];
     bool ragged = kernel->rows % height || kernel->cols % width;
     return !(kernel->raises && ragged) && (kernel->rows > design->group_m || !(kernel->col_results || kernel->totals));
 }

@@ -23,7 +23,11 @@ typedef enum { TP_PORT_INPUT, TP_PORT_VECTOR, TP_PORT_OUTPUT, TP_PORT_COLUMNS, T
 /* Port i is the member port<i> of the generated struct. Its address is word 2 i and its row stride word 2 i + 1. Then
  * come the addresses of the scales and of the device's flags, and words for the epilogue's own text. */
 enum { TP_GEMM_PORTS = 16, TP_GEMM_SCALES = 3 };
-enum { TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS, TP_GEMM_FLAGS_WORD = TP_GEMM_SCALE_WORD + TP_GEMM_SCALES, TP_GEMM_FREE_WORD };
+enum {
+    TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS,
+    TP_GEMM_FLAGS_WORD = TP_GEMM_SCALE_WORD + TP_GEMM_SCALES,
+    TP_GEMM_FREE_WORD
+};
 
 typedef struct {
     int count;

@@ -59,9 +59,8 @@ static const char *port_type(const tp_gemm_design *design, const struct tp_gemm_
     case TP_PORT_COLUMNS: return tp_brief("Columns<Fold%d, %d>", index, 2 * index);
     case TP_PORT_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
     default:
-        return design->ports[index].size == 2
-                   ? tp_brief("Output<%s, %s>", tp_gemm_rounding(port->dtype), place)
-                   : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
+        return design->ports[index].size == 2 ? tp_brief("Output<%s, %s>", tp_gemm_rounding(port->dtype), place)
+                                              : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
     }
 }
 

@@ -25,7 +25,7 @@ static void describe_arrays(const tp_plan *plan, const tp_node *node, const tp_c
     for (int i = 0; i < node->input_count + node->output_count; i++) {
         int value = node->operands[i].value, slot = plan->homes.at[plan->homes.at[value].buffer].slot;
         call->inputs[i] = tp_array_of(&node->operands[i], plan->addresses ? plan->addresses[value] : NULL,
-                                           slot < 0 ? 16 : plan->graph->slots.at[slot].alignment);
+                                      slot < 0 ? 16 : plan->graph->slots.at[slot].alignment);
     }
 }
 

@@ -28,7 +28,8 @@ describe("building a GEMM", function()
       assert.is_false(ok)
       assert.matches("valid, but we do not build it: .*" .. reason, why)
     end
-    assert.is_true(gemm.builds(configs.merge(BASE, { tile = { 128, 128, 64 }, stages = 7, epilogue_schedule = "direct" })))
+    local unstaged = { tile = { 128, 128, 64 }, stages = 7, epilogue_schedule = "direct" }
+    assert.is_true(gemm.builds(configs.merge(BASE, unstaged)))
   end)
 
   it("gives the broken rule for an invalid one", function()

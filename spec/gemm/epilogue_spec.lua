@@ -12,7 +12,10 @@ end
 local CONFIGS = {
   pingpong = config({ 128, 128, 64 }, "tma_pingpong"),
   cooperative = config({ 192, 192, 64 }, "tma_cooperative"),
-  ["direct Stream-K"] = config({ 128, 256, 64 }, "tma_cooperative", { epilogue_schedule = "direct", tile_scheduler = "stream_k" }),
+  ["direct Stream-K"] = config({ 128, 256, 64 }, "tma_cooperative", {
+    epilogue_schedule = "direct",
+    tile_scheduler = "stream_k",
+  }),
 }
 
 -- Multiples of 1/8 up to 1/4: their products sum exactly in any order, so both routes round the same numbers.
@@ -91,7 +94,9 @@ describe("fused epilogues", function()
 
     for case, fn in pairs(CASES) do
       for name, choice in pairs(CONFIGS) do
-        hopper(("compute %s (%s)"):format(case, name), function() compare(fn, choice, operands(2500, 2320, 2056), 0) end)
+        hopper(("compute %s (%s)"):format(case, name), function()
+          compare(fn, choice, operands(2500, 2320, 2056), 0)
+        end)
       end
     end
 

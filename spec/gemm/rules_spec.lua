@@ -63,7 +63,8 @@ describe("GEMM rules", function()
 
     it("warn about the epilogue when explicit for a kernel of 90", function()
       local function output(more)
-        return (support.taper("-e", "print(require('taper').gemm.check({arch = 90, tile = {128, 256, 64}, " .. more .. "}))"))
+        local code = "print(require('taper').gemm.check({arch = 90, tile = {128, 256, 64}, %s}))"
+        return (support.taper("-e", code:format(more)))
       end
       assert.matches("warning: .*epilogue may not fit.*true", output("stages = 4"))
       assert.equal("true\n", output("stages = 0"))

@@ -58,7 +58,6 @@ local CHOICES = {
 }
 
 ---A whole number that a C int holds.
----@package
 ---@param op string
 ---@param what string
 ---@param value any
@@ -97,7 +96,6 @@ end
 
 ---The C struct, and the reason if the table breaks a rule that the struct cannot even express. Raises for an unknown
 ---key or a value of the wrong type.
----@package
 ---@param op string
 ---@param given any
 ---@param arch? integer stands in for a missing one
@@ -121,7 +119,6 @@ function config.parse(op, given, arch)
 end
 
 ---Like parse, but raises the reason.
----@package
 ---@param op string
 ---@param given any
 ---@param arch? integer
@@ -133,7 +130,6 @@ function config.struct(op, given, arch)
 end
 
 ---The tile, cluster, stages and schedules of a struct.
----@package
 ---@param struct any
 ---@return taper.gemm.Config
 function config.choices(struct)
@@ -148,7 +144,6 @@ function config.choices(struct)
 end
 
 ---One table with the keys of all; a later one wins.
----@package
 ---@param ... table
 ---@return table
 function config.merge(...)
@@ -169,7 +164,6 @@ local function layout_of(matrix, fallback)
 end
 
 ---The dtypes and layouts of two operands. FP8 always takes the layouts in which k is contiguous.
----@package
 ---@param a taper.Tensor
 ---@param b taper.Tensor
 ---@return taper.gemm.Config

@@ -56,7 +56,6 @@ local function config_for(op, problem, config)
   return configs.struct(op, whole, 90), whole
 end
 
----@package
 ---@param op string
 ---@param a taper.Tensor
 ---@param b taper.Tensor
@@ -303,7 +302,7 @@ function tuner.tune(problem, options)
   if type(given.configs or {}) ~= "table" then raise("%s: option configs must be a list of configs", op) end
   local arch = tp.cuda.properties(read.device).arch
   if arch ~= 90 then raise("%s: our kernel is for 90, and %s is of %d; cuBLASLt serves it", op, read.device, arch) end
-  local entries, ranked = compile(op, read, given.configs or candidates(op, read)), nil
+  local entries, ranked = compile(op, read, given.configs or candidates(op, read)), {}
   tp.scope(function() ranked = measure(op, read, entries, given.seconds) end)
   if given.save then tuner.save(problem, ranked[1].config) end
 
