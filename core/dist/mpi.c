@@ -77,9 +77,7 @@ static tp_status join(void) {
     int provided = 0;
     TP_TRY(load());
     TP_TRY(check(mpi.Init_thread(NULL, NULL, THREAD_FUNNELED, &provided), "start"));
-    Dl_info self; /* `leave` must outlast a dlclose of this library */
-    if (dladdr(&mpi, &self)) dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
-    on_exit(leave, NULL);
+    on_exit(leave, NULL); /* this library is linked with -z nodelete, so `leave` is still there */
     return check(mpi.Comm_size(mpi.handles[WORLD], &mpi.size), "count the ranks");
 }
 

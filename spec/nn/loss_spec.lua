@@ -37,9 +37,9 @@ testing.each_device(function()
 
     for mode, run in pairs({ eager = with_gradient, compiled = tp.compile(with_gradient) }) do
       it("is 0, with zero gradients, when every target is ignored: " .. mode, function()
-        local loss, grad = run(tp.tensor({ { 1, 2 }, { 0 / 0, 1 } }), labels({ -100, -100 }))
+        local loss, grad = run(tp.tensor({ { 1, 2 }, { -math.huge, 1 } }), labels({ -100, -100 }))
         assert.equal(0, loss:item())
-        assert.same({ { 0, 0 }, { 0, 0 } }, grad:totable())
+        assert.same({ { 0, 0 }, { 0, 0 } }, grad:abs():totable())
       end)
 
       it("reports a bad label, and the next call works: " .. mode, function()

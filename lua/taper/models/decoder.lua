@@ -69,7 +69,8 @@ function Decoder:features(ids, cache)
     if length > self.config.context then
       core.raise("%s: %d tokens do not fit the context of %d", self.class_name, length, self.config.context)
     end
-    x = x + self.positions(cache and cache:positions(length, device) or tp.arange(0, length, { device = device }))
+    local learned = self.positions
+    x = x + (cache and learned(cache:positions(length, device)) or learned.weight:narrow(1, 1, length):to(x:dtype()))
   end
   x = self.blocks(self.dropout(x), { cache = cache })
   if cache then cache:advance(length) end

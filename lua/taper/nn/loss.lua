@@ -42,21 +42,21 @@ local function entropy(logits, targets, options)
   local x = widen(logits)
   local peak = x:amax(-1, KEEP)
   local shifted = x - peak
-  local log_sum = shifted:exp():sum(-1, KEEP):log()
+  local sum = shifted:exp():sum(-1, KEEP)
   local picked = tp.where(is_target(logits, labels), x, 0):sum(-1, KEEP) - peak
   if smoothing > 0 then picked = picked * (1 - smoothing) + shifted:sum(-1, KEEP) * (smoothing / classes) end
   local count = valid:to("int32"):sum():clamp_min(1):to(x:dtype())
-  local loss = REDUCTIONS[options.reduction](tp.where(valid, log_sum - picked, 0):view(targets:shape()), count)
-  return loss, { valid = valid, labels = labels, peak = peak, log_sum = log_sum, count = count }
+  local loss = REDUCTIONS[options.reduction](tp.where(valid, sum:log() - picked, 0):view(targets:shape()), count)
+  return loss, { valid = valid, labels = labels, peak = peak, sum = sum, count = count }
 end
 
 local function entropy_gradient(saved, grad)
   local logits, rows, smoothing = saved.logits, saved.rows, saved.options.label_smoothing
   local weight = saved.options.reduction == "mean" and grad / rows.count or grad:unsqueeze(-1)
-  local probabilities = (widen(logits) - rows.peak - rows.log_sum):exp()
-  if smoothing > 0 then probabilities = probabilities - smoothing / logits:size(-1) end
-  local difference = tp.where(is_target(logits, rows.labels), probabilities - (1 - smoothing), probabilities)
-  return tp.where(rows.valid, difference * weight, 0):to(logits:dtype())
+  weight = tp.where(rows.valid, weight, 0) -- all that can be is worked out once a row: arithmetic limits this kernel
+  local result = (widen(logits) - rows.peak):exp() * (weight / rows.sum)
+  if smoothing > 0 then result = result - weight * (smoothing / logits:size(-1)) end
+  return (result - tp.where(is_target(logits, rows.labels), weight * (1 - smoothing), 0)):to(logits:dtype())
 end
 
 local cross_entropy = tp.custom_op({
