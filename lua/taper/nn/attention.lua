@@ -70,7 +70,7 @@ function nn.scaled_dot_product_attention(q, k, v, options)
   if options.mask then check_mask(options.mask, q, k) end
   check.fraction("attention", "dropout", options.dropout)
   options.scale = options.scale or q:size(4) ^ -0.5
-  if q:device() ~= "cpu" then
+  if check.on_gpu(q) then
     local output, why = fused(q, k, v, options)
     if output then return output end
     core.warn("attention is composed of ordinary ops, which is slower. The fused kernel cannot serve: %s", why)

@@ -61,6 +61,11 @@ function check.pass_on(options, ...)
   return part
 end
 
+---Whether `x` is on a GPU, or is being traced as if it were, for tp.explain.
+---@param x taper.Tensor
+---@return boolean
+function check.on_gpu(x) return core.C.tp_imitated(arguments.device("device", x:device())) ~= core.C.TP_CPU end
+
 ---"(2, 3)".
 ---@param x taper.Tensor
 ---@return string

@@ -51,6 +51,7 @@ local function in_chunks(q, k, v, options)
   local length, keys, mask = q:size(3), k:size(3), options.mask
   local rows = math.max(1, math.floor(composed.most_scores / (q:size(1) * q:size(2) * keys)))
   if rows >= length then return attend(q, k, v, mask, 0, options) end
+  rows = 2 ^ (select(2, math.frexp(rows)) - 1) -- a power of two keeps the rows of a causal chunk aligned
   mask = mask and mask:expand({ q:size(1), q:size(2), length, keys })
   local parts = {}
   for i, queries in ipairs(q:split(rows, 3)) do
@@ -68,10 +69,10 @@ end
 ---@param options {scale: number, dropout: number, causal?: boolean, mask?: taper.Tensor}
 ---@return taper.Tensor
 function composed.attention(q, k, v, options)
-  local widen = composite.widen
-  return tp.scope(
-    function() return autocast.without(in_chunks, widen(q), widen(k), widen(v), options):to(q:dtype()) end
-  )
+  return tp.scope(function()
+    local keys, values = composite.widen(k):contiguous(), composite.widen(v):contiguous()
+    return autocast.without(in_chunks, composite.widen(q), keys, values, options):to(q:dtype())
+  end)
 end
 
 return composed
