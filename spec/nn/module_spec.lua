@@ -59,6 +59,10 @@ describe("nn.Module", function()
     assert.error_matches(function() nn.Module:extend("Idle")()(tp.ones({ 1 })) end, "Idle has no forward")
   end)
 
+  it("refuses a class where a layer belongs", function()
+    assert.error_matches(function() nn.Sequential(nn.ReLU) end, "entry 1 must be a module or a function")
+  end)
+
   it("refuses a plain tensor in a parameter's place", function()
     assert.error_matches(function() Net().scale = tp.ones({ 2 }) end, '"scale" needs an nn.Parameter')
   end)

@@ -29,7 +29,9 @@ local softmax = tp.custom_op({
 ---`first` is the position of the first query.
 local function weigh(scores, mask, first, options)
   scores = scores * options.scale
-  if mask then scores = mask:dtype() == "bool" and tp.where(mask, scores, -math.huge) or scores + mask end
+  if mask then
+    scores = mask:dtype() == "bool" and tp.where(mask, scores, -math.huge) or scores + mask:to(scores:dtype())
+  end
   if options.causal then
     local like = { dtype = "int32", device = scores:device() }
     local queries = tp.arange(first, first + scores:size(3), like):unsqueeze(2)

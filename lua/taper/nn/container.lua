@@ -14,7 +14,7 @@ nn.ModuleList = Module:extend("ModuleList")
 ---@param ... taper.nn.Module|taper.nn.Module[]
 function nn.ModuleList:init(...)
   local list, count = { ... }, select("#", ...)
-  if count == 1 and type(list[1]) == "table" and not members.is_module(list[1]) then
+  if count == 1 and type(list[1]) == "table" and not getmetatable(list[1]) then
     list, count = list[1], #list[1]
   end
   for i = 1, count do

@@ -222,6 +222,7 @@ end
 ---@param on? boolean
 ---@return self
 function Module:train(on)
+  if on ~= nil and type(on) ~= "boolean" then raise("train: expected true or false, got %s", arguments.describe(on)) end
   for _, module in ipairs(self:modules()) do
     guards.set(module.fields_, "training", on ~= false)
   end

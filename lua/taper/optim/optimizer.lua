@@ -39,9 +39,10 @@ local Optimizer = class("Optimizer", {}, function(meta, parameters, options)
   local self = setmetatable({ param_groups = {}, state = {}, seen = {} }, meta)
   self.options = arguments.options(name, options, defaults)
   if not self.update then raise("%s has no update method", name) end
-  if type(parameters) ~= "table" or members.is_module(parameters) or not parameters[1] then
+  if type(parameters) ~= "table" or members.is_module(parameters) then
     raise("%s: expected a list of parameters, such as model:parameters(), or of groups", name)
   end
+  if not parameters[1] then raise("%s: the list is empty; a module lists only fields made by nn.Parameter", name) end
   for _, settings in ipairs(is_tensor(parameters[1]) and { { params = parameters } } or parameters) do
     self:add_param_group(settings)
   end
