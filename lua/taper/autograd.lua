@@ -62,6 +62,8 @@ local function drop_released()
   until token == 0
 end
 
+core.after_sweep = drop_released
+
 ---@param closure taper.Resume
 local function new_token(closure)
   drop_released()

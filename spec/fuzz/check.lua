@@ -23,8 +23,8 @@ local REFUSAL = "overlaps another tensor that the function uses, and one of them
 ---call gets its inputs at other addresses.
 local function observe(p, way, device, bind, originals)
   local lasting, seen = replicas(originals, device), {}
-  local fn, args = bind(unpack(lasting))
-  fn = assert(loadstring("local tp, fn = ... return " .. WAYS[way]))(tp, fn)
+  local wrap = assert(loadstring("local tp = ... return function(fn) return " .. WAYS[way] .. " end"))(tp)
+  local fn, args = bind(wrap, unpack(lasting))
   tp.seed(p.seed)
   for call = 1, 2 do
     local outputs = { fn(unpack(args)) }
@@ -40,7 +40,7 @@ local function observe(p, way, device, bind, originals)
     end
     if call == 1 and #args == #lasting then
       lasting = replicas(originals, device)
-      args = select(2, bind(unpack(lasting)))
+      args = lasting
     end
   end
   return seen
@@ -111,10 +111,10 @@ function check.script(p, device, failure)
 local function run(device, wrap)
   tp.set_default_device("cpu")
   local all = require("taper.testing.compiled").replicas(inputs(), device)
-  local fn, args = bind(unpack(all))
+  local fn, args = bind(wrap, unpack(all))
   tp.set_default_device(device)
   tp.seed(%d)
-  local results = { wrap(fn)(unpack(args)) }
+  local results = { fn(unpack(args)) }
   return %s
 end
 local expected = run(%q, function(fn) return %s end)

@@ -83,8 +83,7 @@ local function pick(order, known, fits)
   return candidates[random() < 0.5 and random(#candidates) or math.max(1, #candidates - random(0, 1))]
 end
 
-local function new_step(order, known, theme)
-  local move = weighted(MOVES)
+local function new_step(order, known, theme, move)
   local step = { name = "v" .. #order + 1, move = move, form = move[random(2, #move)], operands = {} }
   if theme.whole and not (move.whole or move.copies or move.jumps or move.differentiates) and random() < 0.9 then
     return nil
@@ -151,7 +150,13 @@ return function(seed, most_elements)
     try(p.inputs, new_input(p, theme, #p.inputs + 1))
   end
   while #p.steps < step_count do
-    try(p.steps, new_step(order, known, theme))
+    try(p.steps, new_step(order, known, theme, weighted(MOVES)))
+  end
+  -- A compiled function's unused results get zero gradients, which a NaN would not cancel.
+  local last = random() < 0.5 and not p.special and new_step(order, known, theme, MOVES[#MOVES])
+  if last then
+    last.outside = true
+    try(p.steps, last)
   end
   choose_outputs(p)
   return p

@@ -37,7 +37,8 @@ return {
     "$a:sigmoid()", "$a:silu()", "$a:gelu()", "($a + 0.5) ^ 3", "($a:sin() * 0.5):tan()", "($a:sin() * 0.5):asin()",
     "($a:sin() * 0.5):acos()", "($a + 8.5):log()", "($a + 8.5):log2()", "($a + 8.5):log10()", "($a + 8.5):log1p()",
     "($a + 8.5):sqrt()", "($a + 8.5):rsqrt()", "($a + 8.5):reciprocal()", "($a + 8.5) ^ 1.5",
-    "$a:asinh()", "($a + 8.5):acosh()", "($a:sin() * 0.5):atanh()", "$a:erfc()", "$a:logaddexp(0.5)", curve = true },
+    "$a:asinh()", "($a + 8.5):acosh()", "($a:sin() * 0.5):atanh()", "$a:erfc()", "$a:logaddexp(0.5)",
+    "tp.recompute(function(h) return h:sin() * h end, $a)", curve = true },
   { 1, "$a:tanh()", "$a:gelu({ approximate = 'tanh' })", curve = true, rough = true },
 
   { 3, "$a:lt($b)", "$a:ge($b)", "$a:eq($b)", "$a:ne($N)", "$a:gt($R)", "$a:le(0)", "$a:logical_not()", "$a:isnan()",
@@ -49,7 +50,9 @@ return {
   { 1, "$a:bitwise_and($b)", "$a:bitwise_or($b)", "$a:bitwise_xor($b)", "$a:bitwise_left_shift(1)",
     "$a:bitwise_right_shift(1)", "$a:byte()", bound = function(a, b) return 2 * (a + b), 0 end, jumps = true },
   { 5, "$a:to($T)", bound = same, copies = true },
-  { 1, "$a:to('e4m3'):to($T)", "$a:to('e5m2'):to($T)", "tp.hif8.cast($a):dequantize()", "tp.hif8.cast($a)",
+  { 2, "$a:to('e4m3'):to($T)", "$a:to('e5m2'):to($T)", "tp.hif8.cast($a):dequantize()", "tp.hif8.cast($a)",
+    "tp.hif8.cast($a, { rounding = 'hybrid' }):dequantize()", "tp.hif8.cast($a, { rounding = 'stochastic' }):float()",
+    "tp.quantize($a, 'e4m3')", "tp.quantize($a, 'e5m2', { rounding = 'stochastic' })",
     bound = function(a) return 1.5 * a, 1 end, jumps = true, fractions = true, narrows = true },
 
   { 7, "$a:transpose($D, $E)", "$a:chunk(2, $D)[1]", "$a:chunk(2, $D)[2]", "$a:chunk(3, $D)[2]", "$a:select($D, -1)",
@@ -98,6 +101,7 @@ return {
     "$a:index_fill_($D, $i:flatten():long() % $a:size($D), 1)",
     "$a[{ { 2, -1 } }]:copy_($a[{ { 1, -2 } }])", bound = same, copies = true, writes = true, fans = 2 },
 
+  -- generate.lua counts on this move being the last.
   { 8, "tp.grad($a, $x, { grad_outputs = $b:detach():type_as($a):expand_as($a), retain_graph = true })[1]",
     "tp.grad($a, $x, { grad_outputs = tp.ones_like($a), retain_graph = true })[1]",
     "$x.grad == nil and ($a:backward(tp.ones_like($a), { retain_graph = true }) or $x.grad)", differentiates = true },

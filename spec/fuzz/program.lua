@@ -2,6 +2,7 @@
 --
 -- A program has `sizes` A, B and C, a `seed`, `inputs` ({name, text, size, whole, captured}), `steps` ({name, form,
 -- text, move, operands, dim}) and `outputs` (names). Every input counts as an output too, since steps may write it.
+-- A last step marked `outside` runs eagerly, to differentiate through the compiled function.
 local bounds = require "spec.fuzz.bounds"
 local tp = require "taper"
 
@@ -15,11 +16,15 @@ local function names(list, keep)
   return table.concat(found, ", ")
 end
 
+---Whether source text uses a name.
+function program.mentions(text, name) return text:find("%f[%w]" .. name .. "%f[%W]") ~= nil end
+local mentions = program.mentions
+
 local function captured(input) return input.captured end
 local function passed(input) return not input.captured end
 
----Source that defines `inputs()`, which makes them all on the CPU, and `bind(inputs...)`, which gives the function
----under test and a list of its arguments.
+---Source that defines `inputs()`, which makes them all on the CPU, and `bind(wrap, inputs...)`, which gives the
+---wrapped function under test and a list of its arguments.
 function program.source(p)
   local lines = { 'local tp = require "taper"', ("local A, B, C = %d, %d, %d"):format(unpack(p.sizes)) }
   local function add(...) lines[#lines + 1] = string.format(...) end
@@ -27,13 +32,22 @@ function program.source(p)
   for _, input in ipairs(p.inputs) do
     add("  local %s = %s", input.name, input.text)
   end
-  add("  return { %s }\nend\nlocal function bind(%s)", names(p.inputs), names(p.inputs))
+  add("  return { %s }\nend\nlocal function bind(wrap, %s)", names(p.inputs), names(p.inputs))
   if names(p.inputs, captured) ~= "" then add("  -- captured: %s", names(p.inputs, captured)) end
-  add("  return function(%s)", names(p.inputs, passed))
+  local args, last, results = names(p.inputs, passed), p.steps[#p.steps], table.concat(p.outputs, ", ")
+  local outside = last and last.outside and last
+  add("  local step = wrap(function(%s)", args)
   for _, step in ipairs(p.steps) do
-    add("    local %s = %s", step.name, step.text)
+    if step ~= outside then add("    local %s = %s", step.name, step.text) end
   end
-  add("    return %s\n  end, { %s }\nend", table.concat(p.outputs, ", "), names(p.inputs, passed))
+  if outside then
+    local handed = names(p.steps, function(step) return step ~= last and mentions(last.text .. results, step.name) end)
+    add("    return %s\n  end)\n  return function(%s)", handed, args)
+    add("    local %s = step(%s)\n    local %s = %s", handed ~= "" and handed or "_", args, last.name, last.text)
+    add("    return %s\n  end, { %s }\nend", results, args)
+  else
+    add("    return %s\n  end)\n  return step, { %s }\nend", results, args)
+  end
   return table.concat(lines, "\n") .. "\n"
 end
 

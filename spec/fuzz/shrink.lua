@@ -1,4 +1,6 @@
 -- Makes a failing program as small as it can be while it still fails.
+local mentions = require("spec.fuzz.program").mentions
+
 local function copy(value)
   local result = {}
   for key, inner in pairs(value) do
@@ -6,8 +8,6 @@ local function copy(value)
   end
   return result
 end
-
-local function mentions(text, name) return text:find("%f[%w]" .. name .. "%f[%W]") ~= nil end
 
 ---Removes a name, and all that depends on it. What it used becomes an output in its place.
 local function remove(p, name)

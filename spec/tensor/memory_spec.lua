@@ -74,6 +74,27 @@ describe("memory", function()
         assert.equal(before, live())
       end)
 
+      it("raises when each allocation in turn fails for good in a " .. name .. " step, and goes on", function()
+        local collect, count, before = core.collect, 0, nil
+        finally(function() core.collect = collect end)
+        repeat
+          local ok = tp.scope(function()
+            local step = wrap((training_step()))
+            core.collect = function() core.C.tp_memory_fail_after(0) end
+            core.C.tp_memory_fail_after(count)
+            local passed, why = pcall(step)
+            core.collect = collect
+            core.C.tp_memory_fail_after(-1)
+            if not passed then assert.matches("out of memory", why) end
+            assert.is_true(step():isfinite():item())
+            return passed
+          end)
+          before, count = before or live(), count + 1
+          assert.is_true(live() <= before)
+        until ok
+        assert.is_true(count > 2)
+      end)
+
       it("raises at each limit too low for a " .. name .. " step, leaks nothing, and goes on", function()
         local room = 0
         tp.scope(wrap((training_step())))
@@ -88,7 +109,7 @@ describe("memory", function()
             assert.is_true(step():isfinite():item())
             return passed
           end)
-          assert.equal(before, live())
+          assert.is_true(live() <= before)
           room = room + 512
         until ok
         assert.is_true(room > 1024)
