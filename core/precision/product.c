@@ -91,8 +91,8 @@ static tp_tensor *emulated(const tp_factor *a, const tp_factor *b, tp_tensor *bi
     if (!left || !right) return NULL;
     if ((!a->scale && !b->scale) || !tp_numel(left) || !tp_numel(right))
         return tp_select(tp_product(left, right, bias, dtype), 0, 0);
-    if (tp_imitated(left->layout.device) >= TP_CUDA && left->layout.dtype == TP_BFLOAT16 && right->layout.dtype == TP_BFLOAT16 &&
-        (dtype == TP_BFLOAT16 || (dtype == TP_FLOAT32 && !bias))) {
+    if (tp_imitated(left->layout.device) >= TP_CUDA && left->layout.dtype == TP_BFLOAT16 &&
+        right->layout.dtype == TP_BFLOAT16 && (dtype == TP_BFLOAT16 || (dtype == TP_FLOAT32 && !bias))) {
         tp_tensor *pair =
             tp_formula("where(eq(a, 0), b * c, 0)", tp_iota(2, left->layout.device), scale_of(a), scale_of(b), NULL);
         tp_tensor *inputs[] = {tp_as_matrix(left), tp_as_matrix(right), pair, bias ? tp_contiguous(bias) : NULL};

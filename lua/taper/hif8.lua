@@ -29,7 +29,9 @@ local function wrap(op, codes, dtype)
   end
   if codes.requires_grad then raise("%s: the codes must not require gradients", op) end
   local nominal = arguments.dtype(op, dtype)
-  if not NOMINAL[nominal] then raise("%s: the nominal dtype must be float32, float16 or bfloat16, not %s", op, dtype) end
+  if not NOMINAL[nominal] then
+    raise("%s: the nominal dtype must be float32, float16 or bfloat16, not %s", op, dtype)
+  end
   return make(C.tp_reinterpret, pointer(op, codes), C.TP_HIF8, nominal)
 end
 
@@ -61,6 +63,8 @@ end
 ---@param model taper.nn.Module
 ---@param run function|taper.Tensor calls the model, or is an input for it
 ---@param scales? taper.Calibration
-function hif8.store_weights(model, run, scales) require("taper.precision.calibration").store_weights(model, run, scales) end
+function hif8.store_weights(model, run, scales)
+  require("taper.precision.calibration").store_weights(model, run, scales)
+end
 
 return hif8

@@ -7,12 +7,15 @@ local amp, nn, inf, nan = tp.amp, tp.nn, math.huge, 0 / 0
 local function under(recipe, fn, ...) return amp.autocast({ dtype = "float32", recipe = recipe }, fn, ...) end
 
 local function through(recipe, x, weight, bias, grad, dtype)
-  local inputs = { x:detach():requires_grad_(), weight:detach():requires_grad_(), bias and bias:detach():requires_grad_() }
+  local inputs =
+    { x:detach():requires_grad_(), weight:detach():requires_grad_(), bias and bias:detach():requires_grad_() }
   local y = amp.autocast({ dtype = dtype or "float32", recipe = recipe }, tp.linear, unpack(inputs))
   return y:detach(), unpack(tp.grad(y, inputs, { grad_outputs = grad:to(y:dtype()) }))
 end
 
-local function relative_error(actual, expected) return ((actual:double() - expected):norm() / expected:norm()):item() end
+local function relative_error(actual, expected)
+  return ((actual:double() - expected):norm() / expected:norm()):item()
+end
 
 local function cast(format, options)
   return function(x) return tp.quantize(x, format, options):double() end
@@ -20,8 +23,16 @@ end
 
 ---Recipes, each with what it does to a matrix of inputs, weights and gradients whose rows run along the sum.
 local CASES = {
-  fp8 = { cast("e4m3", { scale = "current" }), cast("e4m3", { scale = "current" }), cast("e5m2", { scale = "current" }) },
-  ["fp8-block"] = { cast("e4m3", { block = 128 }), cast("e4m3", { block = { 128, 128 } }), cast("e4m3", { block = 128 }) },
+  fp8 = {
+    cast("e4m3", { scale = "current" }),
+    cast("e4m3", { scale = "current" }),
+    cast("e5m2", { scale = "current" }),
+  },
+  ["fp8-block"] = {
+    cast("e4m3", { block = 128 }),
+    cast("e4m3", { block = { 128, 128 } }),
+    cast("e4m3", { block = 128 }),
+  },
   hif8 = { cast("hif8"), cast("hif8"), cast("hif8") },
   ["hif8-current"] = {
     cast("hif8", { scale = "current", target = 15 }),
@@ -61,7 +72,8 @@ testing.each_device(function(device)
       it(name .. " gives the same when compiled, and when it keeps codes", function()
         local inputs = { tp.randn({ 2, 5, 40 }), tp.randn({ 7, 40 }), tp.randn({ 7 }), tp.randn({ 2, 5, 7 }) }
         assert.compiled_equals_eager(function(...) return through(name, ...) end, inputs)
-        local plain, coded = { through(name, unpack(inputs)) }, { through(amp.recipe({ base = name, save_codes = true }), unpack(inputs)) }
+        local plain, coded =
+          { through(name, unpack(inputs)) }, { through(amp.recipe({ base = name, save_codes = true }), unpack(inputs)) }
         for i = 1, 3 do
           assert.close(coded[i], plain[i], { atol = 0 })
         end
@@ -86,7 +98,10 @@ testing.each_device(function(device)
         local y, _, weight_grad = through(name, tp.zeros({ 0, 4 }), tp.ones({ 3, 4 }), nil, tp.zeros({ 0, 3 }))
         assert.same({ { 0, 3 }, 0 }, { y:shape(), weight_grad:abs():sum():item() })
       end
-      assert.error_matches(function() under("fp8", tp.linear, tp.ones({ 2, 3 }), tp.ones({ 2, 4 })) end, "inner sizes differ")
+      assert.error_matches(
+        function() under("fp8", tp.linear, tp.ones({ 2, 3 }), tp.ones({ 2, 4 })) end,
+        "inner sizes differ"
+      )
     end)
 
     it("raises the overflow flag for a gradient that is not finite, or is clipped with no scale of its own", function()
@@ -95,14 +110,34 @@ testing.each_device(function(device)
         return reference.overflowed()
       end
       for _, name in ipairs({ "fp8", "fp8-delayed", "fp8-block", "hif8", "hif8-pow2" }) do
-        assert.same({ true, true, name == "hif8", false }, { flags(name, inf), flags(name, nan), flags(name, 1e6), flags(name, 9) })
+        assert.same(
+          { true, true, name == "hif8", false },
+          { flags(name, inf), flags(name, nan), flags(name, 1e6), flags(name, 9) }
+        )
       end
     end)
   end)
 
+  it("a compiled step with an infinity in an 8-bit linear's output gradient is skipped", function()
+    local precision, layer = tp.precision.setup("hif8"), nn.Linear(2, 2, { bias = false })
+    local scaler, optimizer = assert(precision.scaler), tp.optim.SGD(layer:parameters())
+    local step = tp.compile(function(grad)
+      amp.autocast(precision.autocast, layer, tp.ones({ 1, 2 })):backward(grad:bfloat16())
+      scaler:step(optimizer)
+      scaler:update()
+      optimizer:zero_grad()
+    end)
+    for _, case in ipairs({ { 1, 1, 0 }, { inf, 1, 1 }, { 1, 2, 1 } }) do
+      step(tp.tensor({ { 1, case[1] } }))
+      assert.same({ case[2], case[3] }, { optimizer:applied_steps():item(), scaler:skipped_steps() })
+    end
+  end)
+
   describe("a recipe", function()
     local Own = nn.Module:extend("Own")
-    function Own:init() self.right, self.left = nn.Parameter(tp.full({ 1, 1 }, 1.06)), nn.Parameter(tp.full({ 1, 1 }, 2.1)) end
+    function Own:init()
+      self.right, self.left = nn.Parameter(tp.full({ 1, 1 }, 1.06)), nn.Parameter(tp.full({ 1, 1 }, 2.1))
+    end
     function Own:forward(x) return self.left:matmul(x:matmul(self.right)) end
 
     local function line(head)
@@ -166,9 +201,12 @@ testing.each_device(function(device)
       assert.same({ 1, 2 ^ 126 }, scales_for({ base = "fp8-delayed", history = 2 }, { 1e-37, 1e-37 }))
     end)
 
-    it("refreshes a power of two at its interval", function()
-      assert.same({ 1, 8, 8, 8, 0.125 }, scales_for({ base = "hif8-pow2", interval = 3 }, { 1, 100, 100, 100, 1 }))
-    end)
+    it(
+      "refreshes a power of two at its interval",
+      function()
+        assert.same({ 1, 8, 8, 8, 0.125 }, scales_for({ base = "hif8-pow2", interval = 3 }, { 1, 100, 100, 100, 1 }))
+      end
+    )
 
     it("does not clip weights that were loaded since the last step", function()
       local recipe, x = amp.recipe("fp8-delayed"), tp.ones({ 1, 16 })
@@ -184,7 +222,10 @@ testing.each_device(function(device)
       local block = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.25), nn.Linear(16, 16))
       local function twice(x) return block(block(x)) end
       local function step(x)
-        local y = amp.autocast(precision.autocast, function() return recompute and tp.recompute(twice, x) or twice(x) end)
+        local y = amp.autocast(
+          precision.autocast,
+          function() return recompute and tp.recompute(twice, x) or twice(x) end
+        )
         y:float():square():sum():backward()
         return y:detach()
       end

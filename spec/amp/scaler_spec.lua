@@ -51,7 +51,10 @@ testing.each_device(function()
         assert.same({ 2, 1, 1, 1 }, scales_after({ nan, nan, nan, nan }, step, scaler))
         scaler:check()
         step(nan)
-        assert.error_matches(function() scaler:check() end, "each of the last 3 steps, with the loss scale at its floor")
+        assert.error_matches(
+          function() scaler:check() end,
+          "each of the last 3 steps, with the loss scale at its floor"
+        )
         assert.same({ 1, 1 }, p:totable())
       end)
 

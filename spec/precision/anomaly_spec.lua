@@ -23,16 +23,24 @@ testing.each_device(function()
 
       it("sees the backward pass, casts and products", function()
         local model, big = nn.Sequential(Root()), tp.full({ 2, 2 }, 1e30)
-        local function fails(message, fn, x) assert.error_matches(function() detect(prepared(fn), x) end, message) end
-        fails("1: div made the first infinity", function(x) model(x):sum():backward() end, tp.zeros({ 1 }, { requires_grad = true }))
+        local function fails(message, fn, x)
+          assert.error_matches(function() detect(prepared(fn), x) end, message)
+        end
+        fails(
+          "1: div made the first infinity",
+          function(x) model(x):sum():backward() end,
+          tp.zeros({ 1 }, { requires_grad = true })
+        )
         fails("cast made the first infinity", function(x) return x:half() end, big)
         fails("matmul made the first infinity", function(x) return x:matmul(x) end, big)
       end)
 
       it("lets masks of -infinity and scales of empty ranges pass", function()
-        local masked = prepared(function(x)
-          return tp.quantize(x * 0, "e4m3", { scale = "current" }):masked_fill(x:lt(0), -math.huge):softmax(-1)
-        end)
+        local masked = prepared(
+          function(x)
+            return tp.quantize(x * 0, "e4m3", { scale = "current" }):masked_fill(x:lt(0), -math.huge):softmax(-1)
+          end
+        )
         assert.same({ 0, 1 }, detect(masked, tp.tensor({ -1, 1 })):totable())
       end)
     end)

@@ -28,13 +28,18 @@ testing.each_device(function()
       local found = precision.calibrate(model, function() model(x) end)
       local before = output(precision.calibrated(found))
       tp.hif8.store_weights(model, x, found)
-      assert.same({ 1, 4 }, { model:state_dict()["1.weight"]:element_size(), model:state_dict()["2.weight"]:element_size() })
+      assert.same(
+        { 1, 4 },
+        { model:state_dict()["1.weight"]:element_size(), model:state_dict()["2.weight"]:element_size() }
+      )
       assert.identical(output(precision.calibrated(json.decode(json.encode(found)))), before)
       assert.error_matches(function() tp.hif8.store_weights(model, x, found) end, "stored already")
     end)
 
     it("says when no product ran", function()
-      assert.error_matches(function() precision.calibrate(model, function() end) end, "no product ran")
+      assert.error_matches(function()
+        precision.calibrate(model, function() end)
+      end, "no product ran")
     end)
   end)
 end)

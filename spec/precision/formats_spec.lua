@@ -102,10 +102,17 @@ testing.each_device(function()
     end)
 
     it("scales a tensor by its amax, however small", function()
-      assert.close(tp.quantize(tp.tensor({ 7e5, -1e5, 1 }), "e4m3", { scale = "current" }), { 7e5, -1e5, 0 }, { rtol = 1e-6 })
+      assert.close(
+        tp.quantize(tp.tensor({ 7e5, -1e5, 1 }), "e4m3", { scale = "current" }),
+        { 7e5, -1e5, 0 },
+        { rtol = 1e-6 }
+      )
       assert.close(tp.quantize(tp.full({ 2 }, 1e-37), "e4m3", { scale = "current" }), { 1e-37, 1e-37 }, { rtol = 0.07 })
       for top, expected in pairs({ [0] = { 0, 0 }, [inf] = { 448, 3 } }) do
-        assert.same(expected, tp.quantize(tp.tensor({ top, top == 0 and 0 or 3.1 }), "e4m3", { scale = "current" }):totable())
+        assert.same(
+          expected,
+          tp.quantize(tp.tensor({ top, top == 0 and 0 or 3.1 }), "e4m3", { scale = "current" }):totable()
+        )
       end
     end)
 
@@ -116,9 +123,11 @@ testing.each_device(function()
         for _, range in ipairs({ { 1, 32 }, { 33, 40 } }) do
           local block = x:view({ 6, 40 })[{ row, range }]
           local unit = 2 ^ (math.floor(math.log(block:abs():amax():item(), 2)) - 2)
-          reference.check(block, y:view({ 6, 40 })[{ row, range }], function(v)
-            return reference.round(grid, v / unit, "even", 6) * unit
-          end)
+          reference.check(
+            block,
+            y:view({ 6, 40 })[{ row, range }],
+            function(v) return reference.round(grid, v / unit, "even", 6) * unit end
+          )
         end
       end
     end)

@@ -25,7 +25,11 @@ testing.each_device(function(device)
           for saturate, beyond in pairs({ [false] = inf, [true] = 32768 }) do
             local options = { rounding = rounding, saturate = saturate, nan_to_zero = false }
             local values = hif8.cast(x, options):dequantize()
-            reference.check(x, values, function(v) return reference.round(reference.hif8, v, rounding, beyond, dtype) end)
+            reference.check(
+              x,
+              values,
+              function(v) return reference.round(reference.hif8, v, rounding, beyond, dtype) end
+            )
             assert.identical(tp.quantize(x, "hif8", options), values)
             assert.identical(tp.compile(function(v) return hif8.cast(v, options):dequantize() end)(x), values)
           end
@@ -64,7 +68,11 @@ testing.each_device(function(device)
     end)
 
     it("fuse with their neighbours", function()
-      assert.fuses_into(1, function(x) return hif8.cast(x * 2, { saturate = true }):float() + 1 end, { tp.randn({ 99 }) })
+      assert.fuses_into(
+        1,
+        function(x) return hif8.cast(x * 2, { saturate = true }):float() + 1 end,
+        { tp.randn({ 99 }) }
+      )
     end)
 
     it("refuse unknown options", function()
@@ -182,7 +190,8 @@ testing.on_device("cuda", function()
       local x = (tp.arange(0, 2 ^ 26) + first):int():view("float32")
       local nearest = tp.quantize(x, searched, { rounding = "away" })
       local expected = tp.where(nearest:abs():gt(32768), nearest * inf, nearest)
-      return differ(hif8.cast(x), expected) + differ(tp.quantize(x, "hif8"), expected)
+      return differ(hif8.cast(x), expected)
+        + differ(tp.quantize(x, "hif8"), expected)
         + differ(tp.quantize(x, "hif8", { saturate = true }), nearest:clamp(-32768, 32768))
     end)
     for first = -2 ^ 31, 2 ^ 31 - 1, 2 ^ 26 do

@@ -24,16 +24,23 @@ testing.each_device(function()
         local rows = monitor:rows()
         local row, histogram = rows[1], rows[1].histogram
         assert.same({ "input", "weight", "grad" }, { row.operand, rows[2].operand, rows[3].operand })
-        assert.same({ "1", "hif8", 2e4, 2, 1 / 3, 1 / 4 }, { row.layer, row.format, row.amax, row.scale, row.flushed, row.clipped })
+        assert.same(
+          { "1", "hif8", 2e4, 2, 1 / 3, 1 / 4 },
+          { row.layer, row.format, row.amax, row.scale, row.flushed, row.clipped }
+        )
         assert.close(row.snr, 20 * math.log10(2e4 / (2e4 - 16384)), { rtol = 1e-5 })
-        assert.same({ -29, 45, 1, 1, 1 }, { histogram.first, #histogram.counts, histogram.counts[1], histogram.counts[31], histogram.counts[45] })
+        assert.same(
+          { -29, 45, 1, 1, 1 },
+          { histogram.first, #histogram.counts, histogram.counts[1], histogram.counts[31], histogram.counts[45] }
+        )
         assert.matches("1 +input +hif8 +2e%+04 +2 +33.33%% +25.00%% +14.9 |", monitor:table())
       end
     end)
 
     it("changes no result, and leaves the unwatched step as it was", function()
       for _, options in ipairs({ { dtype = "float16" }, { recipe = "fp8" }, { enabled = false } }) do
-        local step, x, monitor = tp.compile(stepper(options), { exact = true }), tp.randn({ 3, 4 }), tp.precision.monitor()
+        local step, x, monitor =
+          tp.compile(stepper(options), { exact = true }), tp.randn({ 3, 4 }), tp.precision.monitor()
         local y, grad = step(x)
         local kernels = step:stats().kernels
         local watched, watched_grad = monitor:watch(step, x)

@@ -66,9 +66,15 @@ function reference.round(grid, x, rounding, beyond, source)
   local size, low, high = math.abs(x), 1, #grid + 1
   while high - low > 1 do
     local middle = math.floor((low + high) / 2)
-    if grid[middle] <= size then low = middle else high = middle end
+    if grid[middle] <= size then
+      low = middle
+    else
+      high = middle
+    end
   end
-  if low < #grid and RULES[rounding]((size - grid[low]) / (grid[low + 1] - grid[low]), size, low, source) then low = low + 1 end
+  if low < #grid and RULES[rounding]((size - grid[low]) / (grid[low + 1] - grid[low]), size, low, source) then
+    low = low + 1
+  end
   return (x < 0 and -1 or 1) * (low == #grid and beyond or grid[low])
 end
 
@@ -92,7 +98,9 @@ function reference.check(x, y, expected)
   local outputs = y:totable()
   for i, input in ipairs(x:totable()) do
     local wanted, got = expected(input), outputs[i]
-    if wanted ~= got and (wanted == wanted or got == got) then error(("%a gave %a, not %a"):format(input, got, wanted), 2) end
+    if wanted ~= got and (wanted == wanted or got == got) then
+      error(("%a gave %a, not %a"):format(input, got, wanted), 2)
+    end
   end
 end
 

@@ -8,12 +8,16 @@ local scales = require "taper.precision.scales"
 
 local delayed = {}
 
----The state for a history of `length` amaxes. Each entry has its own copy of the clock, which keeps the work in one loop.
+---The state for a history of `length` amaxes. Each entry has a copy of the clock, which keeps the work in one loop.
 ---@param length integer
 ---@return taper.amp.Fields
 function delayed.fields(length)
   local row = { 1, length }
-  return { latest = { value = 0 }, history = { value = 0, shape = row }, clock = { value = 0, dtype = "int32", shape = row } }
+  return {
+    latest = { value = 0 },
+    history = { value = 0, shape = row },
+    clock = { value = 0, dtype = "int32", shape = row },
+  }
 end
 
 ---The scale for `x`: 1 in the first step. An amax of 0, infinity or NaN says nothing about the next step, so it changes

@@ -26,7 +26,7 @@ end
 ---Rounds a matrix, to codes if `coded`.
 ---@param x taper.Tensor
 ---@param policy taper.amp.Policy
----@param scale? taper.Operand a fixed or delayed one; else the policy may take one from `x`
+---@param scale? taper.Tensor|number a fixed or delayed one; else the policy may take one from `x`
 ---@param coded boolean
 ---@param observe? taper.amp.Observer
 ---@return taper.amp.Factor
@@ -41,8 +41,8 @@ function factor.round(x, policy, scale, coded, observe)
     if observe then observe(source, applied, coded and format:decode(rounded) or rounded) end
     return rounded
   end)
-  local inverse = handle.is_tensor(scale) and scale:reciprocal() or scale and create.full({}, 1 / scale, { device = x:device() })
-  if inverse then inverse = inverse:view(policy.block and { inverse:size(1), inverse:size(3) } or {}) end
+  if type(scale) == "number" then scale = create.full({}, scale, { device = x:device() }) end
+  local inverse = scale and scale:reciprocal():view(policy.block and { scale:size(1), scale:size(3) } or {})
   return { data = data, inverse = inverse, coded = coded }
 end
 
@@ -53,10 +53,12 @@ end
 function factor.widen(rounded, policy)
   local format, inverse = policy.format, rounded.inverse
   local values = rounded.coded and format:decode(rounded.data) or rounded.data
-  if not inverse or not (policy.folds or policy.block) then return { data = values:to(format.carrier), inverse = inverse } end
+  if not inverse or not (policy.folds or policy.block) then
+    return { data = values:to(format.carrier), inverse = inverse }
+  end
   if policy.block then inverse = inverse:unsqueeze(2):unsqueeze(4) end
-  values = with_blocks(values, policy, function(scaled) return (scaled * inverse):to(policy.folds and format.carrier or "float32") end)
-  return { data = values }
+  local dtype = policy.folds and format.carrier or "float32"
+  return { data = with_blocks(values, policy, function(scaled) return (scaled * inverse):to(dtype) end) }
 end
 
 ---Whether the rounded matrix, transposed, is what rounding its transpose would give.
@@ -68,12 +70,14 @@ function factor.transposes(policy) return not (policy and policy.block) or polic
 ---@return taper.amp.Factor
 function factor.transpose(rounded)
   local inverse = rounded.inverse
-  return { data = rounded.data:t(), inverse = inverse and (inverse:dim() == 2 and inverse:t() or inverse), coded = rounded.coded }
+  if inverse and inverse:dim() == 2 then inverse = inverse:t() end
+  return { data = rounded.data:t(), inverse = inverse, coded = rounded.coded }
 end
 
 local function in_core(of, policy)
   local scale = of.inverse and handle.pointer("product", of.inverse) or nil
-  return ffi.new("tp_factor", handle.pointer("product", of.data), scale, of.coded and policy.block and policy.block[1] or 0)
+  local block_rows = of.coded and policy.block and policy.block[1] or 0
+  return ffi.new("tp_factor", handle.pointer("product", of.data), scale, block_rows)
 end
 
 ---`a` times the transpose of `b`.
@@ -85,8 +89,14 @@ end
 ---@param fast? boolean FP8 tensor cores may accumulate with fewer bits
 ---@return taper.Tensor
 function factor.multiply(a, b, policies, dtype, bias, fast)
-  return handle.make(C.tp_scaled_product, in_core(a, policies[1]), in_core(b, policies[2]),
-    bias and handle.pointer("product", bias) or nil, arguments.dtype("product", dtype), fast or false)
+  return handle.make(
+    C.tp_scaled_product,
+    in_core(a, policies[1]),
+    in_core(b, policies[2]),
+    bias and handle.pointer("product", bias) or nil,
+    arguments.dtype("product", dtype),
+    fast or false
+  )
 end
 
 return factor

@@ -49,7 +49,8 @@ function Call:round(role, x, also_transposed)
   local rounded = ready(factor.round(x, policy, scale, coded, observe))
   -- Both runs of a recompute must draw the same random numbers, though only the second needs the transpose.
   if not (also_transposed or self.learning and policy.draws and policy.block) then return rounded end
-  local transposed = factor.transposes(policy) and factor.transpose(rounded) or ready(factor.round(x:t(), policy, nil, coded))
+  local transposed = factor.transposes(policy) and factor.transpose(rounded)
+    or ready(factor.round(x:t(), policy, nil, coded))
   if self.native then transposed.data = transposed.data:contiguous() end -- now, while the producer has it in registers
   return rounded, also_transposed and transposed or nil
 end
@@ -66,7 +67,8 @@ end
 local function forward(call, needs_grad, x, weight, bias)
   local input, input_t = call:round("input", x, needs_grad[2])
   local rounded, weight_t = call:round("weight", weight, needs_grad[1])
-  return call:multiply(input, rounded, { "input", "weight" }, call.dtype, bias, call.site.fast_accumulation), input_t, weight_t
+  local y = call:multiply(input, rounded, { "input", "weight" }, call.dtype, bias, call.site.fast_accumulation)
+  return y, input_t, weight_t
 end
 
 local function backward(saved, grad)
@@ -92,7 +94,9 @@ local apply = autograd.custom_op({
 
 -- ---- FP8 tensor cores ----
 
-local function is_fp8(policy) return policy and (policy.format.stored == C.TP_E4M3 or policy.format.stored == C.TP_E5M2) end
+local function is_fp8(policy)
+  return policy and (policy.format.stored == C.TP_E4M3 or policy.format.stored == C.TP_E5M2)
+end
 
 local function block_rows(policy)
   local block = policy.block or { 0, C.TP_SCALE_BLOCK }
@@ -114,7 +118,8 @@ local function is_native(policies, device)
   if C.tp_imitated(device) == C.TP_CPU or not (is_fp8(input) and is_fp8(weight) and is_fp8(grad)) then return false end
   local why = objection(input, weight) or objection(grad, weight) or objection(grad, input)
   if not why and not C.tp_has_fp8_products(device, input.block ~= nil) then
-    why = input.block and "block scales need compute capability 9.0 and cuBLAS 12.9" or "they need compute capability 8.9"
+    why = input.block and "block scales need compute capability 9.0 and cuBLAS 12.9"
+      or "they need compute capability 8.9"
   end
   if why then core.warn("FP8 products are emulated in bfloat16, which is slower than FP8 tensor cores: %s", why) end
   return not why

@@ -34,8 +34,18 @@ policy.ROLES = { "input", "weight", "grad" }
 ---@field block? integer|integer[] along the summed dimension, or {rows, columns}: 128, and {128, 128} for weights
 
 ---@type table<string, any>
-policy.SHARED = { rounding = OPTIONAL, saturate = OPTIONAL, scaling = OPTIONAL, scale = OPTIONAL, scale_rule = OPTIONAL,
-  target = OPTIONAL, margin = OPTIONAL, history = OPTIONAL, interval = OPTIONAL, block = OPTIONAL }
+policy.SHARED = {
+  rounding = OPTIONAL,
+  saturate = OPTIONAL,
+  scaling = OPTIONAL,
+  scale = OPTIONAL,
+  scale_rule = OPTIONAL,
+  target = OPTIONAL,
+  margin = OPTIONAL,
+  history = OPTIONAL,
+  interval = OPTIONAL,
+  block = OPTIONAL,
+}
 
 local OPERAND = { format = OPTIONAL, stored = OPTIONAL }
 for key in pairs(policy.SHARED) do
@@ -79,8 +89,12 @@ local function settle_scaling(op, role, given, result)
   local block = given.block or format.block
   local scaling = given.scaling or block and not given.scale and "block" or "none"
   if not SCALINGS[scaling] then
-    raise("%s: unknown scaling %s (known: %s)", op, arguments.describe(scaling),
-      table.concat(arguments.sorted_keys(SCALINGS), ", "))
+    raise(
+      "%s: unknown scaling %s (known: %s)",
+      op,
+      arguments.describe(scaling),
+      table.concat(arguments.sorted_keys(SCALINGS), ", ")
+    )
   end
   if given.scale and scaling ~= "none" then raise("%s: a fixed scale cannot go with %s scaling", op, scaling) end
   if result.stored and not given.scale then raise("%s: stored needs a fixed scale", op) end
@@ -88,12 +102,14 @@ local function settle_scaling(op, role, given, result)
   result.scale = given.scale and scales.check_positive(op, "the scale", given.scale)
   result.rule = given.scale_rule or format.scale_rule or (seldom or scaling == "block") and "power_of_two" or "exact"
   result.interval = positive_count(op, "the interval", given.interval or seldom and 10 or 1)
-  if scaling == "block" then result.block = scales.check_block(op, block or role == "weight" and { 128, 128 } or 128) end
+  if scaling == "block" then
+    result.block = scales.check_block(op, block or role == "weight" and { 128, 128 } or 128)
+  end
   -- A weight's amax is cheap and known ahead, and an old one would clip weights that were loaded since.
   if seldom or scaling == "delayed" then scaling = role == "weight" and "current" or "delayed" end
   if scaling == "delayed" then
-    local length = positive_count(op, "the history", given.history or seldom and 1 or format.name == "hif8" and 64 or 1024)
-    result.fields = delayed.fields(length)
+    local length = given.history or seldom and 1 or format.name == "hif8" and 64 or 1024
+    result.fields = delayed.fields(positive_count(op, "the history", length))
   end
   result.scaling = scaling
   result.folds = scales.check_rule(op, result.rule) ~= "exact"
@@ -106,17 +122,19 @@ end
 ---@return taper.amp.Policy|false
 function policy.new(role, own, shared)
   if not own then return false end
-  local op, given = "recipe: " .. role, setmetatable({}, {
-    __index = function(_, key)
-      if own[key] == nil then return shared[key] end
-      return own[key]
-    end,
-  })
+  local op, given =
+    "recipe: " .. role, setmetatable({}, {
+      __index = function(_, key)
+        if own[key] == nil then return shared[key] end
+        return own[key]
+      end,
+    })
   local format = formats.get(op, own.format)
   local result = { format = format, stored = own.stored, draws = given.rounding == "stochastic" }
   settle_scaling(op, role, given, result)
   local target = given.target or format.name == "hif8" and HIF8_TARGETS[role] or format.largest
-  result.target = scales.check_positive(op, "the target", target) / 2 ^ arguments.integer(op, "the margin", given.margin or 0)
+  local margin = arguments.integer(op, "the margin", given.margin or 0)
+  result.target = scales.check_positive(op, "the target", target) / 2 ^ margin
   result.cast = format:cast_options(op, {
     rounding = given.rounding,
     saturate = given.saturate == nil or given.saturate,

@@ -23,8 +23,17 @@ local recipe = {}
 ---@field fast_accumulation? boolean FP8 tensor cores may sum the forward product with fewer bits; true by default
 ---@field name? string
 
-local OPTIONS = { base = OPTIONAL, input = OPTIONAL, weight = OPTIONAL, grad = OPTIONAL, layers = {}, head = false,
-  save_codes = false, fast_accumulation = true, name = "" }
+local OPTIONS = {
+  base = OPTIONAL,
+  input = OPTIONAL,
+  weight = OPTIONAL,
+  grad = OPTIONAL,
+  layers = {},
+  head = false,
+  save_codes = false,
+  fast_accumulation = true,
+  name = "",
+}
 for key in pairs(policy.SHARED) do
   OPTIONS[key] = OPTIONAL
 end
@@ -96,7 +105,8 @@ local function rules_of(options)
     if type(rule[2]) == "table" and (rule[2].layers or rule[2].head ~= nil) then
       raise("recipe: entry %d of layers cannot have layers or head of its own", i)
     end
-    rules[i] = { pattern = rule[1], treatment = rule[2] and treatment(rule[2] == true and options or merged(rule[2], options)) }
+    local own = rule[2] == true and options or rule[2] and merged(rule[2], options)
+    rules[i] = { pattern = rule[1], treatment = own and treatment(own) }
   end
   return rules
 end
@@ -156,7 +166,9 @@ end
 local function find_site(self, weight)
   local name = ffi.string(core.C.tp_place_label(core.modes.place))
   local met, identity = self.met[name] or { count = 0 }, weight:storage_id() .. "+" .. weight:storage_offset()
-  if not met[identity] then met[identity], met.count = met.count + 1, met.count + 1 end
+  if not met[identity] then
+    met[identity], met.count = met.count + 1, met.count + 1
+  end
   self.met[name] = met
   if met[identity] > 1 then name = name .. "#" .. met[identity] end
   self.sites[name] = self.sites[name] or site_named(self, name, modes.get("product_role") == "head")
@@ -164,11 +176,11 @@ local function find_site(self, weight)
 end
 
 ---Starts the count of each layer's products afresh. Entering autocast and running backward both do.
----@package
+---@nodoc
 function Recipe:restart() self.met = {} end
 
 ---The site of the product that is about to use `weight`.
----@package
+---@nodoc
 ---@param weight taper.Tensor
 ---@return taper.amp.Site
 function Recipe:site(weight)
@@ -176,7 +188,7 @@ function Recipe:site(weight)
 end
 
 ---The product of the running layer; nil if the recipe leaves it alone and no monitor is watching.
----@package
+---@nodoc
 ---@param x taper.Tensor
 ---@param weight taper.Tensor
 ---@param bias? taper.Tensor
@@ -209,7 +221,9 @@ function Recipe:load_state_dict(dict)
     local name, role, field = tostring(key):match("^(.*)%.(%a+)%.(%a+)$")
     local site = name and site_named(self, name, false)
     local fields = site and site.policies[role] and site.policies[role].fields
-    if not (fields and fields[field]) then raise("load_state_dict: %s has no state %s", tostring(self), tostring(key)) end
+    if not (fields and fields[field]) then
+      raise("load_state_dict: %s has no state %s", tostring(self), tostring(key))
+    end
     state.check(fields, dict, name .. "." .. role .. ".")
     loaded[key] = { site, role, field }
   end
@@ -225,8 +239,8 @@ end
 
 -- ---- Making ----
 
----A recipe for amp.autocast, from options or from the name of a built-in one: "fp8", "fp8-delayed", "fp8-block", "hif8",
----"hif8-pow2", "hif8-current", "hif8-delayed", "mxfp8" or "mxfp4". It holds the scales of one model.
+---A recipe for amp.autocast, from options or from the name of a built-in one: "fp8", "fp8-delayed", "fp8-block",
+---"hif8", "hif8-pow2", "hif8-current", "hif8-delayed", "mxfp8" or "mxfp4". It holds the scales of one model.
 ---@param options taper.amp.RecipeOptions|string
 ---@return taper.amp.Recipe
 function recipe.new(options)
@@ -234,11 +248,21 @@ function recipe.new(options)
     raise("recipe: expected a name or a table of options, got %s", arguments.describe(options))
   end
   options = merged(options, {})
-  return setmetatable({ name = options.name or options.base or "custom", options = options, default = treatment(options),
-    rules = rules_of(options), sites = {}, met = {}, states = {} }, Recipe)
+  return setmetatable(
+    {
+      name = options.name or options.base or "custom",
+      options = options,
+      default = treatment(options),
+      rules = rules_of(options),
+      sites = {},
+      met = {},
+      states = {},
+    },
+    Recipe
+  )
 end
 
----@package
+---@nodoc
 ---@param value any
 ---@return boolean
 function recipe.is_recipe(value) return getmetatable(value) == Recipe end
@@ -246,7 +270,7 @@ function recipe.is_recipe(value) return getmetatable(value) == Recipe end
 local by_name = {}
 
 ---The recipe that autocast's option means, ready for a new forward pass. A name always means the same object.
----@package
+---@nodoc
 ---@param value any
 ---@return taper.amp.Recipe
 function recipe.resolve(value)

@@ -7,6 +7,7 @@ local handle = require "taper.tensor.handle"
 local scales = require "taper.precision.scales"
 local state = require "taper.amp.state"
 local tp = require "taper"
+local tree = require "taper.tree"
 local unscale = require "taper.amp.unscale"
 
 local C, raise, where, OPTIONAL = core.C, core.raise, tp.where, arguments.OPTIONAL
@@ -21,8 +22,16 @@ local C, raise, where, OPTIONAL = core.C, core.raise, tp.where, arguments.OPTION
 ---@field patience? integer `check` raises once this many steps in a row have overflowed at the floor: 10
 ---@field enabled? boolean
 
-local OPTIONS = { init_scale = OPTIONAL, growth_factor = 2, backoff_factor = 0.5, growth_interval = OPTIONAL,
-  min_scale = OPTIONAL, max_scale = 2 ^ 127, patience = 10, enabled = true }
+local OPTIONS = {
+  init_scale = OPTIONAL,
+  growth_factor = 2,
+  backoff_factor = 0.5,
+  growth_interval = OPTIONAL,
+  min_scale = OPTIONAL,
+  max_scale = 2 ^ 127,
+  patience = 10,
+  enabled = true,
+}
 
 -- Adaptive loss scaling, from "Ascend HiFloat8 Format for Deep Learning" (arXiv 2409.16626).
 local WINDOWS, FIRST_WINDOW, CHANGES_PER_MOVE = { 1, 20, 50, 100, 200, 500, 1000 }, 2, 3
@@ -42,7 +51,8 @@ local function settle(given)
   local op, options = "GradScaler", arguments.options("GradScaler", given, OPTIONS)
   options.adaptive = options.growth_interval == "adaptive"
   options.growth_interval = options.growth_interval or 2000
-  options.init_scale = scales.check_positive(op, "init_scale", options.init_scale or 2 ^ (options.adaptive and 32 or 16))
+  options.init_scale =
+    scales.check_positive(op, "init_scale", options.init_scale or 2 ^ (options.adaptive and 32 or 16))
   options.min_scale = scales.check_positive(op, "min_scale", options.min_scale or math.min(2 ^ -14, options.init_scale))
   if not (options.min_scale <= options.init_scale and options.init_scale <= options.max_scale) then
     raise("%s: init_scale, %g, must lie between min_scale and max_scale", op, options.init_scale)
@@ -50,20 +60,22 @@ local function settle(given)
   if not (options.growth_factor > 1 and options.backoff_factor > 0 and options.backoff_factor < 1) then
     raise("%s: growth_factor must be above 1, and backoff_factor between 0 and 1", op)
   end
-  if not options.adaptive and arguments.integer(op, 'growth_interval, unless "adaptive",', options.growth_interval) < 1 then
+  if
+    not options.adaptive and arguments.integer(op, 'growth_interval, unless "adaptive",', options.growth_interval) < 1
+  then
     raise("%s: growth_interval must be positive, not %d", op, options.growth_interval)
   end
   return options
 end
 
-setmetatable(GradScaler, {
+setmetatable(GradScaler --[[@as table]], {
   __call = function(_, given)
     local options, count = settle(given), { value = 0, dtype = "int64" }
     local fields = { scale = { value = options.init_scale }, growth_tracker = count, skipped = count, stuck = count }
     if options.adaptive then
       fields.window, fields.increases, fields.decreases = { value = FIRST_WINDOW, dtype = "int64" }, count, count
     end
-    return setmetatable({ options = options, fields = fields, checks = {} }, GradScaler)
+    return setmetatable({ options = options, fields = fields, checks = {} }, GradScaler --[[@as table]])
   end,
 })
 
@@ -88,7 +100,9 @@ end
 ---@param loss T
 ---@return T
 function GradScaler:scale(loss)
-  if type(loss) == "table" then return require("taper.tree").map(loss, function(x) return self:scale(x) end) end
+  if type(loss) == "table" then
+    return tree.map(loss, function(x) return self:scale(x) end)
+  end
   handle.peek("GradScaler:scale", loss)
   if not self.options.enabled then return loss end
   return composite.widen(loss) * lasting(self, loss:device()).scale:clone()
@@ -112,7 +126,8 @@ local function unscale_and_check(self, grads, found, device)
   state.follow({ found }, device)
   found:zero_()
   unscale.unscale_(grads, found, now.inverse)
-  now.status:copy_(now.status:maximum(handle.make(C.tp_flag_read, arguments.device("unscale_", device), C.TP_FLAG_OVERFLOW, true)))
+  local saturated = handle.make(C.tp_flag_read, arguments.device("unscale_", device), C.TP_FLAG_OVERFLOW, true)
+  now.status:copy_(now.status:maximum(saturated))
   local any = found:maximum(now.status)
   found:copy_(self.agree and self.agree(any) or any)
 end
@@ -128,8 +143,11 @@ function GradScaler:unscale_(optimizer)
   for _, named in ipairs(parameters) do
     local grad = named[2].grad
     if grad and (grad:dtype() == "float16" or grad:element_size() == 1) then
-      raise("unscale_: %s has a %s gradient, whose small values would become 0; keep it in float32 and use autocast",
-        named[1], grad:dtype())
+      raise(
+        "unscale_: %s has a %s gradient, whose small values would become 0; keep it in float32 and use autocast",
+        named[1],
+        grad:dtype()
+      )
     end
     grads[#grads + 1] = grad
   end
@@ -142,7 +160,9 @@ end
 function GradScaler:step(optimizer)
   if not self.options.enabled then return optimizer:step() end
   local check = check_of(self, "step", optimizer)
-  if guards.get(check, "stage") == "stepped" then raise("step: this optimiser was already stepped since the last update()") end
+  if guards.get(check, "stage") == "stepped" then
+    raise("step: this optimiser was already stepped since the last update()")
+  end
   if not check.stage then self:unscale_(optimizer) end
   tp.when(check.found:eq(0), optimizer.step, optimizer)
   guards.set(check, "stage", "stepped")
@@ -231,8 +251,12 @@ function GradScaler:is_enabled() return self.options.enabled end
 function GradScaler:check(stuck)
   stuck = stuck or lasting(self).stuck:item()
   if stuck >= self.options.patience then
-    raise("the loss or a gradient was NaN or infinite in each of the last %d steps, with the loss scale at its floor, "
-      .. "%g; tp.precision.detect_anomaly names the op that makes it", stuck, self.options.min_scale)
+    raise(
+      "the loss or a gradient was NaN or infinite in each of the last %d steps, with the loss scale at its floor, "
+        .. "%g; tp.precision.detect_anomaly names the op that makes it",
+      stuck,
+      self.options.min_scale
+    )
   end
 end
 

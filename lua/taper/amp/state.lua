@@ -40,7 +40,9 @@ function state.check(fields, dict, prefix)
     local given, wanted = dict[prefix .. name], table.concat(fields[name].shape or {}, ", ")
     if not handle.is_tensor(given) then core.raise("load_state_dict: the tensor %s is missing", prefix .. name) end
     local shape = table.concat(given:shape(), ", ")
-    if shape ~= wanted then core.raise("load_state_dict: %s has shape (%s), not (%s)", prefix .. name, shape, wanted) end
+    if shape ~= wanted then
+      core.raise("load_state_dict: %s has shape (%s), not (%s)", prefix .. name, shape, wanted)
+    end
   end
 end
 

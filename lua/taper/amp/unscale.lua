@@ -22,7 +22,9 @@ local pointers, room = handle.Pointers(0), 0
 function unscale.unscale_(grads, found_inf, inv_scale, options)
   local mode = arguments.options("unscale_", options, { mode = "ieee" }).mode
   if not MODES[mode] then core.raise('unscale_: the mode must be "ieee" or "saturating", not %q', mode) end
-  if type(grads) ~= "table" then core.raise("unscale_: expected a list of tensors, got %s", arguments.describe(grads)) end
+  if type(grads) ~= "table" then
+    core.raise("unscale_: expected a list of tensors, got %s", arguments.describe(grads))
+  end
   local count = #grads
   if count > room then
     pointers, room = handle.Pointers(count), count
@@ -32,8 +34,14 @@ function unscale.unscale_(grads, found_inf, inv_scale, options)
     list[i - 1] = peek("unscale_", grads[i])
   end
   core.anchor(grads)
-  core.check(C.tp_unscale, count, list, handle.pointer("unscale_", found_inf), handle.pointer("unscale_", inv_scale),
-    MODES[mode])
+  core.check(
+    C.tp_unscale,
+    count,
+    list,
+    handle.pointer("unscale_", found_inf),
+    handle.pointer("unscale_", inv_scale),
+    MODES[mode]
+  )
 end
 
 return unscale

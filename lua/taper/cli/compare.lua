@@ -17,13 +17,14 @@ local function count(text)
 end
 
 local function parse(args)
-  local parser, without = argparse("taper compare", "Trains the same model, from the same seed and batches, in several precisions."), {}
+  local parser = argparse("taper compare", "Trains one model in several precisions, from the same seed and batches.")
   parser:help_max_width(100):usage("Usage: taper compare --data PATH [--precision A,B,...] [OPTION...]")
   parser:group("Comparing",
-    parser:option("--precision", "names or recipes' .lua files; the first is the baseline", "bf16,fp16,fp8,hif8"):argname("A,B,..."),
+    parser:option("--precision", "names or .lua recipes, the baseline first", "bf16,fp16,fp8,hif8"):argname("A,B,..."),
     parser:option("--seeds", "runs of each, with seeds counting up from --seed", "1", count):argname("N"),
     parser:option("--html", "where the page goes", "compare.html"):argname("FILE"),
     parser:option("--json", "also write every run's results"):argname("FILE"))
+  local without = {}
   for _, key in ipairs(LEFT_OUT) do
     without[key] = true
   end
@@ -47,11 +48,10 @@ local function plan(options)
 end
 
 local function train(options, precision, seed)
-  local given = setmetatable({ precision = precision, seed = seed, monitor = seed == (options.seed or 0), quiet = true },
-    { __index = options })
+  local own = { precision = precision, seed = seed, monitor = seed == (options.seed or 0), quiet = true }
   tp.empty_cache()
   tp.reset_peak_memory()
-  return command.run(given)
+  return command.run(setmetatable(own, { __index = options }))
 end
 
 local function hardware(options)

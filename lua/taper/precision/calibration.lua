@@ -17,10 +17,12 @@ local calibration = {}
 
 local CANDIDATES = { 1, 2, 4, 8, 16, 32, 2 ^ -1, 2 ^ -2, 2 ^ -3, 2 ^ -4 } -- a tie goes to the earlier one
 
----Runs the model in evaluation mode and full precision, with `visit(name, x, weight, bias)` in place of each product that a
----recipe would cover.
+---Runs the model in evaluation mode and full precision, with `visit(name, x, weight, bias)` in place of each product
+---that a recipe would cover.
 local function intercept(op, model, run, visit)
-  if type(model) ~= "table" or not model.named_modules then raise("%s: expected a module, got %s", op, arguments.describe(model)) end
+  if type(model) ~= "table" or not model.named_modules then
+    raise("%s: expected a module, got %s", op, arguments.describe(model))
+  end
   if type(run) ~= "function" and not tp.is_tensor(run) then
     raise("%s: expected a function that calls the model, or an input for it, got %s", op, arguments.describe(run))
   end
@@ -33,10 +35,9 @@ local function intercept(op, model, run, visit)
       return autocast.without(tp.scope, visit, site.name, x, weight, bias)
     end,
   }
+  local call = tp.is_tensor(run) and function() model(run) end or run
   model:eval()
-  core.finally(function() model:train(was_training) end, tp.no_grad, modes.with, "recipe", interceptor, tp.scope, function()
-    if tp.is_tensor(run) then model(run) else run() end
-  end)
+  core.finally(function() model:train(was_training) end, tp.no_grad, modes.with, "recipe", interceptor, tp.scope, call)
   if not visited then raise("%s: no product ran; the model must be called outside amp.autocast and tp.compile", op) end
 end
 
@@ -64,9 +65,9 @@ local function squared_errors(x, weight, bias, reference)
   return tp.stack(errors)
 end
 
----Finds each layer's pair of HiF8 scales, for input and weight, among the powers of two from 2^-4 to 2^5. It records the
----layer's output in full precision; then, fed by the rounded layers before it, keeps the pair with the least squared
----error. `run` is called twice and must do the same both times; over several batches the errors add up.
+---Finds each layer's pair of HiF8 scales, for input and weight, among the powers of two from 2^-4 to 2^5. It records
+---the layer's output in full precision; then, fed by the rounded layers before it, keeps the pair with the least
+---squared error. `run` is called twice and must do the same both times; over several batches the errors add up.
 ---@param model taper.nn.Module
 ---@param run function|taper.Tensor calls the model on the calibration data, or is one batch of it
 ---@param options? {rows?: integer} the most rows of a batch that errors are taken over, 128 by default
@@ -82,11 +83,14 @@ function calibration.calibrate(model, run, options)
   end)
   intercept("calibrate", model, run, function(name, x, weight, bias)
     calls = calls + 1
-    if not references[calls] or references[calls].name ~= name then raise("calibrate: the second run differs from the first") end
+    if not references[calls] or references[calls].name ~= name then
+      raise("calibrate: the second run differs from the first")
+    end
     local errors = squared_errors(sampled(x, most), weight, bias, references[calls].output)
     totals[name] = (totals[name] and totals[name] + errors or errors):keep()
     local best = totals[name]:flatten():argmin():item()
-    found[name] = { input = CANDIDATES[best % #CANDIDATES + 1], weight = CANDIDATES[math.floor(best / #CANDIDATES) + 1] }
+    found[name] =
+      { input = CANDIDATES[best % #CANDIDATES + 1], weight = CANDIDATES[math.floor(best / #CANDIDATES) + 1] }
     return tp.linear(rounded(x, found[name].input), rounded(weight, found[name].weight), bias)
   end)
   return found
@@ -99,14 +103,17 @@ function calibration.calibrated(found)
   if type(found) ~= "table" then raise("calibrated: expected a table of scales, got %s", arguments.describe(found)) end
   local layers = {}
   for i, name in ipairs(arguments.sorted_keys(found)) do
-    local pair = arguments.options("calibrated: " .. tostring(name), found[name], { input = 1, weight = 1, stored = false })
-    layers[i] = { "^" .. tostring(name):gsub("%p", "%%%0") .. "$",
-      { input = { scale = pair.input }, weight = { scale = pair.weight, stored = pair.stored } } }
+    local pair =
+      arguments.options("calibrated: " .. tostring(name), found[name], { input = 1, weight = 1, stored = false })
+    layers[i] = {
+      "^" .. tostring(name):gsub("%p", "%%%0") .. "$",
+      { input = { scale = pair.input }, weight = { scale = pair.weight, stored = pair.stored } },
+    }
   end
   return recipes.new({ base = "hif8", name = "hif8-calibrated", layers = layers })
 end
 
----@package
+---@nodoc
 ---@param model taper.nn.Module
 ---@param run function|taper.Tensor
 ---@param found? taper.Calibration
@@ -116,7 +123,9 @@ function calibration.store_weights(model, run, found)
     local id, pair = weight:storage_id(), found and found[name]
     if pair and pair.stored then raise("store_weights: the weight of %s is stored already", name) end
     local scale = pair and pair.weight or 1
-    if (scale_of[id] or scale) ~= scale then raise("store_weights: layers that share a weight have different scales") end
+    if (scale_of[id] or scale) ~= scale then
+      raise("store_weights: layers that share a weight have different scales")
+    end
     scale_of[id], users[id] = scale, users[id] or {}
     table.insert(users[id], pair or {})
     return tp.linear(x, weight, bias)

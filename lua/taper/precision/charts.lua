@@ -5,7 +5,9 @@ local WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 540, 300, 52, 18, 10, 42
 
 ---Round values that cover low to high.
 local function ticks(low, high, finest)
-  if high - low < 1e-9 then low, high = low - 1, high + 1 end
+  if high - low < 1e-9 then
+    low, high = low - 1, high + 1
+  end
   local step, list = 10 ^ math.floor(math.log10((high - low) / 6)), {}
   for _, factor in ipairs({ 1, 2, 5, 10 }) do
     if (high - low) / (step * factor) <= 6 or factor == 10 then
@@ -68,13 +70,16 @@ local FIRST, LAST, BIN, BARS, LABELS = -48, 24, 4, 34, 14
 function charts.histogram(row)
   local function x(exponent) return (math.max(FIRST, math.min(LAST, exponent)) - FIRST) * BIN end
   local low, high, counts = math.log(row.range[1], 2), math.log(row.range[2], 2), row.histogram.counts
-  local parts, most = { ('<svg viewBox="0 0 %d %d" role="img">'):format(x(LAST), BARS + LABELS) }, math.max(1, unpack(counts))
+  local parts = { ('<svg viewBox="0 0 %d %d" role="img">'):format(x(LAST), BARS + LABELS) }
+  local most = math.max(1, unpack(counts))
   local function add(format, ...) parts[#parts + 1] = format:format(...) end
   add('<rect class="range" x="%.1f" width="%.1f" height="%d"/>', x(low), x(high) - x(low), BARS)
   for i, count in ipairs(counts) do
     local exponent, height = row.histogram.first + i - 1, count > 0 and 1 + (BARS - 2) * count / most or 0
     local class = (exponent + 1 <= low or exponent > high) and ' class="lost"' or ""
-    if count > 0 then add('<rect%s x="%d" y="%.1f" width="%d" height="%.1f"/>', class, x(exponent), BARS - height, BIN - 1, height) end
+    if count > 0 then
+      add('<rect%s x="%d" y="%.1f" width="%d" height="%.1f"/>', class, x(exponent), BARS - height, BIN - 1, height)
+    end
   end
   add('<path class="rule" d="M0 %dH%d"/>', BARS, x(LAST))
   for exponent = FIRST + 8, LAST - 8, 8 do

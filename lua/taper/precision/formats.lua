@@ -18,7 +18,7 @@ local formats = {}
 ---@field nan_to_zero? boolean
 ---@field report_clipping? boolean a finite input that is clamped sets the status too; for unscaled gradients
 
----@package
+---@nodoc
 formats.CAST_OPTIONS = { rounding = OPTIONAL, saturate = OPTIONAL, nan_to_zero = OPTIONAL, report_clipping = OPTIONAL }
 
 ---A number format, made by tp.format.
@@ -45,7 +45,7 @@ end
 local ROUNDINGS = { [0] = "even", "away", "zero", "stochastic", "hybrid" }
 
 ---Checks the options of a cast to this format, and gives them as the core takes them.
----@package
+---@nodoc
 ---@param op string
 ---@param options taper.CastOptions
 ---@return ffi.cdata*
@@ -56,8 +56,13 @@ function Format:cast_options(op, options)
     if known[#known] == (options.rounding or known[1]) then cast.rounding = code end
   end
   if cast.rounding < 0 then
-    raise("%s: %s has no rounding %s (known: %s)", op, self.name, arguments.describe(options.rounding),
-      table.concat(known, ", "))
+    raise(
+      "%s: %s has no rounding %s (known: %s)",
+      op,
+      self.name,
+      arguments.describe(options.rounding),
+      table.concat(known, ", ")
+    )
   end
   for _, key in ipairs({ "saturate", "nan_to_zero", "report_clipping" }) do
     if options[key] ~= nil and type(options[key]) ~= "boolean" then
@@ -71,7 +76,7 @@ end
 local function operands(x, scale) return pointer("quantize", x), scale and handle.operand("quantize", scale) or nil end
 
 ---`x` times `scale`, rounded to the format, as float32 with no gradient.
----@package
+---@nodoc
 ---@param x taper.Tensor
 ---@param scale? taper.Operand
 ---@param cast ffi.cdata* from cast_options
@@ -87,7 +92,7 @@ function Format:round(x, scale, cast)
 end
 
 ---The same as codes of one byte, for a format of at most 8 bits.
----@package
+---@nodoc
 ---@param x taper.Tensor
 ---@param scale? taper.Operand
 ---@param cast ffi.cdata*
@@ -98,13 +103,13 @@ function Format:encode(x, scale, cast)
   return make(C.tp_encode_as, source, factor, self.stored, cast)
 end
 
----@package
+---@nodoc
 ---@param codes taper.Tensor from encode
 ---@return taper.Tensor float32
 function Format:decode(codes) return self.stored and codes:to("float32") or self.grid:decode(codes) end
 
 ---Whether encode can serve.
----@package
+---@nodoc
 ---@return boolean
 function Format:has_codes() return self.stored ~= nil or self.grid ~= nil and #self.grid.values < 256 end
 
@@ -166,7 +171,9 @@ local function from_values(definition)
   for i, value in ipairs(definition.values) do
     single[0] = type(value) == "number" and value or 0 / 0
     values[i] = single[0]
-    if values[i] - values[i] ~= 0 then raise("format: value %d is %s, not a finite number", i, arguments.describe(value)) end
+    if values[i] - values[i] ~= 0 then
+      raise("format: value %d is %s, not a finite number", i, arguments.describe(value))
+    end
   end
   if definition.symmetric then values = mirrored(values) end
   table.sort(values)
@@ -191,15 +198,24 @@ end
 ---@field exponent? integer its width, 1 to 8
 ---@field mantissa? integer its stored width, 0 to 22
 ---@field bias? integer 2^(exponent - 1) - 1 by default
----@field specials? "ieee"|"nan"|"none" the top exponent is for inf and NaN (the default), the last code is NaN, or neither
+---@field specials? "ieee"|"nan"|"none" the top exponent is inf and NaN (default), the last code is NaN, or neither
 ---@field values? number[] all the format's values, in place of the widths
 ---@field symmetric? boolean the negatives of `values` belong to it too
 ---@field block? integer|integer[] this many neighbours along the last dimension, or {rows, columns}, share a scale
 ---@field scale_rule? taper.ScaleRule
 ---@field name? string
 
-local DEFINITION = { exponent = OPTIONAL, mantissa = OPTIONAL, bias = OPTIONAL, specials = OPTIONAL, values = OPTIONAL,
-  symmetric = false, block = OPTIONAL, scale_rule = OPTIONAL, name = "" }
+local DEFINITION = {
+  exponent = OPTIONAL,
+  mantissa = OPTIONAL,
+  bias = OPTIONAL,
+  specials = OPTIONAL,
+  values = OPTIONAL,
+  symmetric = false,
+  block = OPTIONAL,
+  scale_rule = OPTIONAL,
+  name = "",
+}
 
 local BUILT_IN = {
   e4m3 = { exponent = 4, mantissa = 3, specials = "nan" },
@@ -232,26 +248,31 @@ for name, definition in pairs(BUILT_IN) do
   definition.name = name
   named[name] = formats.format(definition)
 end
-named.hif8 = setmetatable({ name = "hif8", bits = 8, largest = 2 ^ 15, smallest = 2 ^ -22, carrier = "bfloat16" }, Format)
+named.hif8 =
+  setmetatable({ name = "hif8", bits = 8, largest = 2 ^ 15, smallest = 2 ^ -22, carrier = "bfloat16" }, Format)
 for name, stored in pairs({ hif8 = C.TP_HIF8, e4m3 = C.TP_E4M3, e5m2 = C.TP_E5M2 }) do
   named[name].stored, named[name].layout = stored, C.tp_number_format_of(stored)
 end
 named.bf16, named.fp16 = named.bfloat16, named.float16
 
----@package
+---@nodoc
 ---@param value any
 ---@return boolean
 function formats.is_format(value) return getmetatable(value) == Format end
 
----@package
+---@nodoc
 ---@param op string
 ---@param value any a format or the name of one
 ---@return taper.Format
 function formats.get(op, value)
   if formats.is_format(value) then return value end
   if not named[value] then
-    raise("%s: unknown format %s (known: %s; or define one with tp.format)", op, arguments.describe(value),
-      table.concat(arguments.sorted_keys(named), ", "))
+    raise(
+      "%s: unknown format %s (known: %s; or define one with tp.format)",
+      op,
+      arguments.describe(value),
+      table.concat(arguments.sorted_keys(named), ", ")
+    )
   end
   return named[value]
 end

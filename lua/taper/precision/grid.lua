@@ -54,7 +54,9 @@ function Grid:search(x)
 end
 
 local GOES_UP = {
-  even = function(below, above, _, position) return above:lt(below):logical_or(above:eq(below) * position:bitwise_and(1)) end,
+  even = function(below, above, _, position)
+    return above:lt(below):logical_or(above:eq(below) * position:bitwise_and(1))
+  end,
   away = function(below, above, x) return ops.where(x:lt(0), above:lt(below), above:le(below)) end,
   zero = function(below, above, x) return x:lt(0):logical_and(below:gt(0)):logical_and(above:gt(0)) end,
   stochastic = function(below, above, x)

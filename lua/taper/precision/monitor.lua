@@ -31,12 +31,12 @@ function monitor.new()
 end
 
 ---Calls `fn(...)`, a compiled step too, and keeps the statistics of its products in place of earlier ones.
----@param fn function|table
+---@param fn function|taper.Compiled
 ---@param ... any
 ---@return any ...
 function Monitor:watch(fn, ...)
   self.plain:restart()
-  return modes.with("monitor", self, fn, ...)
+  return modes.with("monitor", self, fn --[[@as function]], ...)
 end
 
 -- ---- On the device ----
@@ -73,7 +73,7 @@ local function measure(format, source, scale, rounded)
   return views.cat(parts)
 end
 
----@package
+---@nodoc
 ---@param site taper.amp.Site
 ---@param role taper.amp.Role
 ---@param format taper.Format|taper.Dtype
@@ -87,7 +87,8 @@ function Monitor:observer(site, role, format)
     local records, size = self.records[site.name], HIGHEST - LOWEST + 1 + #FIGURES
     records[role] = records[role] or { tensors = state.new({ all = { value = 0, shape = { size } } }, source:device()) }
     records[role].format = format == "float32" and FLOAT32 or formats.get("monitor", format)
-    state.follow(records[role].tensors, source:device()).all:copy_(measure(records[role].format, source, scale, rounded))
+    local figures = measure(records[role].format, source, scale, rounded)
+    state.follow(records[role].tensors, source:device()).all:copy_(figures)
   end
 end
 

@@ -13,7 +13,7 @@ local quantize = {}
 
 ---@class taper.QuantizeOptions: taper.CastOptions
 ---@field scale? "current"|number|taper.Tensor one scale for the tensor: from its amax, or as given
----@field block? integer|integer[]|false this many neighbours along the last dimension, or {rows, columns}, share a scale
+---@field block? integer|integer[]|false what shares a scale: a length along the last dimension, or {rows, columns}
 ---@field scale_rule? taper.ScaleRule "exact" for one scale and "power_of_two" for blocks, unless the format has its own
 ---@field target? number what amax is scaled to; the format's largest value by default
 
@@ -52,7 +52,8 @@ function quantize.quantize(x, format, options)
   end
   given.block = given.block and scales.check_block(op, given.block)
   given.target = scales.check_positive(op, "the target", given.target or format.largest)
-  given.scale_rule = scales.check_rule(op, given.scale_rule or format.scale_rule or given.block and "power_of_two" or "exact")
+  given.scale_rule =
+    scales.check_rule(op, given.scale_rule or format.scale_rule or given.block and "power_of_two" or "exact")
   if given.saturate == nil then given.saturate = (given.block or given.scale) and true or false end
   local y = scope.fuse(modes.no_grad, round_trip, x, format, given, format:cast_options(op, given))
   return handle.make(core.C.tp_straight_through, handle.pointer(op, x), handle.pointer(op, y))

@@ -22,7 +22,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums } .scroll 
 th, td { padding: .3rem .8rem; border-bottom: 1px solid var(--rule); text-align: right }
 tr > :first-child { text-align: left; padding-left: 0; white-space: nowrap }
 i { display: inline-block; width: .8em; height: .8em; margin-right: .45em; border-radius: 2px; background: var(--c) }
-.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); gap: 1rem 2rem }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1rem 2rem }
 figure { margin: 0 } svg { display: block; width: 100% } text { fill: var(--faint); font-size: 12px }
 .rule { stroke: var(--rule) } polyline { fill: none; stroke: var(--c); stroke-width: 1.6 } circle { fill: var(--c) }
 summary { cursor: pointer; font-weight: 600; padding: .4rem 0 }
@@ -70,7 +70,8 @@ local function curves(trials)
       differences[i] = relative(losses[i], losses[1])
     end
     if losses[1][1] then
-      local form, against = "<figure><figcaption>%s</figcaption>%s</figure>", " against " .. escaped(trials[1].precision)
+      local form = "<figure><figcaption>%s</figcaption>%s</figure>"
+      local against = " against " .. escaped(trials[1].precision)
       figures[#figures + 1] = form:format(kind[2], charts.lines(losses, ""))
       figures[#figures + 1] = form:format(kind[2] .. against, charts.lines(differences, "%"))
     end
@@ -78,19 +79,30 @@ local function curves(trials)
   return '<div class="charts">' .. table.concat(figures, "\n") .. "</div>"
 end
 
-local function share(value, what) return (value >= 0.01 and "<b>%.1f%% %s</b>" or "%.2g%% %s"):format(100 * value, what) end
+local function share(value, what)
+  return (value >= 0.01 and "<b>%.1f%% %s</b>" or "%.2g%% %s"):format(100 * value, what)
+end
 
 local function operand(row)
   if not row then return "<td></td>" end
   local noise = row.snr == math.huge and "exact" or ("%.1f dB"):format(row.snr)
-  return ("<td>%s<small>%s, amax %.3g, scale %.3g</small><small>%s, %s, %s</small></td>"):format(charts.histogram(row),
-    escaped(row.format), row.amax, row.scale, share(row.flushed, "flushed"), share(row.clipped, "clipped"), noise)
+  return ("<td>%s<small>%s, amax %.3g, scale %.3g</small><small>%s, %s, %s</small></td>"):format(
+    charts.histogram(row),
+    escaped(row.format),
+    row.amax,
+    row.scale,
+    share(row.flushed, "flushed"),
+    share(row.clipped, "clipped"),
+    noise
+  )
 end
 
 local function layers(index, trial, open)
   local order, by_layer = {}, {}
   for _, row in ipairs(trial.runs[1].monitor or {}) do
-    if not by_layer[row.layer] then by_layer[row.layer], order[#order + 1] = {}, row.layer end
+    if not by_layer[row.layer] then
+      by_layer[row.layer], order[#order + 1] = {}, row.layer
+    end
     by_layer[row.layer][row.operand] = row
   end
   local lines = { "<tr><th>layer</th><th>input</th><th>weight</th><th>gradient</th></tr>" }
@@ -102,7 +114,10 @@ local function layers(index, trial, open)
     lines[i + 1] = ("<tr><th>%s</th>%s</tr>"):format(escaped(layer), table.concat(cells))
   end
   return ('<details%s><summary>%s</summary><div class="scroll"><table class="layers">%s</table></div></details>'):format(
-    open and " open" or "", labelled(index, trial), table.concat(lines, "\n"))
+    open and " open" or "",
+    labelled(index, trial),
+    table.concat(lines, "\n")
+  )
 end
 
 ---The page as HTML.

@@ -10,7 +10,7 @@ local raise = core.raise
 local scales = {}
 
 ---How a scale follows from amax. "exact": amax becomes the target. "power_of_two": the largest such scale that keeps
----amax within the target. "mx": amax gets the target's exponent, as in the OCP Microscaling formats, and may be clipped.
+---amax within the target. "mx": amax gets the target's exponent, as in OCP Microscaling, and may be clipped.
 ---@alias taper.ScaleRule "exact"|"power_of_two"|"mx"
 
 local function binade(number) return 2 ^ (select(2, math.frexp(number)) - 1) end
@@ -50,8 +50,11 @@ end
 ---@return integer[] block {rows, columns}
 function scales.check_block(op, block)
   if type(block) ~= "table" then block = { 1, block } end
-  if #block ~= 2 or arguments.integer(op, "a block's size", block[1]) < 1
-    or arguments.integer(op, "a block's size", block[2]) < 1 then
+  if
+    #block ~= 2
+    or arguments.integer(op, "a block's size", block[1]) < 1
+    or arguments.integer(op, "a block's size", block[2]) < 1
+  then
     raise("%s: a block is a positive length, or {rows, columns}", op)
   end
   return { block[1], block[2] }
@@ -89,7 +92,9 @@ function scales.to_blocks(x, block)
   for dim = 1, 2 do
     local shape = x:shape()
     shape[dim] = -shape[dim] % block[dim]
-    if shape[dim] > 0 then x = views.cat({ x, create.zeros(shape, { dtype = x:dtype(), device = x:device() }) }, dim) end
+    if shape[dim] > 0 then
+      x = views.cat({ x, create.zeros(shape, { dtype = x:dtype(), device = x:device() }) }, dim)
+    end
   end
   return x:reshape({ x:size(1) / block[1], block[1], x:size(2) / block[2], block[2] })
 end

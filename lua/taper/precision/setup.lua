@@ -37,7 +37,9 @@ function Precision:load_state_dict(dict)
   local dicts = { recipe = {}, scaler = {} }
   for key, x in pairs(dict) do
     local part, name = tostring(key):match("^(%a+)%.(.+)$")
-    if not (dicts[part] and self[part]) then raise("load_state_dict: precision %s has no state %s", self.name, tostring(key)) end
+    if not (dicts[part] and self[part]) then
+      raise("load_state_dict: precision %s has no state %s", self.name, tostring(key))
+    end
     dicts[part][name] = x
   end
   for _, part in ipairs(PARTS) do
@@ -68,7 +70,9 @@ local function from_file(path)
   local chunk, why = loadfile(path)
   if not chunk then raise("precision: %s", why) end
   local recipe = chunk()
-  if type(recipe) ~= "table" then raise("precision: %s must return a recipe, not %s", path, arguments.describe(recipe)) end
+  if type(recipe) ~= "table" then
+    raise("precision: %s must return a recipe, not %s", path, arguments.describe(recipe))
+  end
   recipe = recipes.is_recipe(recipe) and recipe or recipes.new(recipe)
   recipe.name = recipe.options.name or path:match("([^/]*)%.lua$")
   return recipe
@@ -76,12 +80,17 @@ end
 
 local function parts_for(name)
   if PLAIN[name] then return PLAIN[name]() end
-  if name == "hif8-adaptive" then return with_recipe(recipes.new("hif8"), GradScaler({ growth_interval = "adaptive" })) end
+  if name == "hif8-adaptive" then
+    return with_recipe(recipes.new("hif8"), GradScaler({ growth_interval = "adaptive" }))
+  end
   for _, known in ipairs(recipes.names) do
     if name == known then return with_recipe(recipes.new(name)) end
   end
-  raise("unknown precision %s (known: %s, or a .lua file that returns a recipe)", arguments.describe(name),
-    table.concat(setup.names, ", "))
+  raise(
+    "unknown precision %s (known: %s, or a .lua file that returns a recipe)",
+    arguments.describe(name),
+    table.concat(setup.names, ", ")
+  )
 end
 
 ---A fresh set of autocast options, recipe and loss scaler, for one of tp.precision.names, a recipe, or the path of a
@@ -89,7 +98,9 @@ end
 ---@param precision string|taper.amp.Recipe
 ---@return taper.Precision
 function setup.setup(precision)
-  if getmetatable(precision) == Precision then return precision --[[@as taper.Precision]] end
+  if getmetatable(precision) == Precision then
+    return precision --[[@as taper.Precision]]
+  end
   if type(precision) == "string" and precision:find("%.lua$") then precision = from_file(precision) end
   local is_recipe = recipes.is_recipe(precision)
   local parts = is_recipe and with_recipe(precision) or parts_for(precision)

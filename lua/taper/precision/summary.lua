@@ -30,7 +30,8 @@ local function shown(format, value) return value and format:format(value) or "-"
 ---@return string[][]
 function summary.cells(trials)
   local baseline, seeds = mean(trials[1].runs, "val_loss"), #trials[1].runs
-  local rows = { { "precision", "validation loss", "against " .. trials[1].precision, "step, ms", "peak MiB", "skipped steps" } }
+  local rows =
+    { { "precision", "validation loss", "against " .. trials[1].precision, "step, ms", "peak MiB", "skipped steps" } }
   if seeds > 1 then table.insert(rows[1], 3, ("range over %d seeds"):format(seeds)) end
   for i, trial in ipairs(trials) do
     local loss = mean(trial.runs, "val_loss")
@@ -81,10 +82,14 @@ function summary.curve(runs, field, points)
     for _, run in ipairs(runs) do
       for i = first, last do
         local loss = run[field][i].loss
-        if loss - loss == 0 then sum, terms = sum + loss, terms + 1 end
+        if loss - loss == 0 then
+          sum, terms = sum + loss, terms + 1
+        end
       end
     end
-    if terms > 0 then curve[#curve + 1] = { (runs[1][field][first].step + runs[1][field][last].step) / 2, sum / terms } end
+    if terms > 0 then
+      curve[#curve + 1] = { (runs[1][field][first].step + runs[1][field][last].step) / 2, sum / terms }
+    end
   end
   return curve
 end

@@ -46,7 +46,8 @@ end
 ---@return taper.Tensor
 function Tensor:matmul(other)
   local recipe = recipe_in_force()
-  return recipe and as_linear(recipe, self, other) or make(C.tp_matmul, pointer("matmul", self), pointer("matmul", other))
+  local rounded = recipe and as_linear(recipe, self, other)
+  return rounded or make(C.tp_matmul, pointer("matmul", self), pointer("matmul", other))
 end
 
 ---`x` times the transpose of `weight` (out, in), plus `bias` (out).
