@@ -93,7 +93,8 @@ local function treatment(options)
   for _, role in ipairs(policy.ROLES) do
     policies[role] = policy.new(role, options[role], options)
   end
-  return { policies = policies, save_codes = options.save_codes, fast_accumulation = options.fast_accumulation ~= false }
+  local fast = options.fast_accumulation ~= false
+  return { policies = policies, save_codes = options.save_codes, fast_accumulation = fast }
 end
 
 local function rules_of(options)

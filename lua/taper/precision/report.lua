@@ -113,7 +113,8 @@ local function layers(index, trial, open)
     end
     lines[i + 1] = ("<tr><th>%s</th>%s</tr>"):format(escaped(layer), table.concat(cells))
   end
-  return ('<details%s><summary>%s</summary><div class="scroll"><table class="layers">%s</table></div></details>'):format(
+  local form = '<details%s><summary>%s</summary><div class="scroll"><table class="layers">%s</table></div></details>'
+  return form:format(
     open and " open" or "",
     labelled(index, trial),
     table.concat(lines, "\n")
