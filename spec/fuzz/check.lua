@@ -51,13 +51,14 @@ local function differ(actual, expected, allowed)
   return compare.close(actual, expected, { atol = allowed })
 end
 
+---Strict values must also equal those of a twin that rounds alike: the evaluator on the CPU, eager code elsewhere.
 local function judge(p, known, way, seen, tally)
   local count = #p.outputs + #p.inputs
+  local twin = way ~= "fast" and (seen.on_cpu and "evaluator" or way ~= "eager" and seen.eager and "eager")
   for i, y in ipairs(seen[way]) do
     local at = (i - 1) % count + 1
     local name = p.outputs[at] or p.inputs[at - #p.outputs].name
-    local facts, twin =
-      known[name], way == "eager" and seen.on_cpu and "evaluator" or (way == "exact" or way == "region") and "eager"
+    local facts = known[name]
     local against, allowed = "evaluator", 2 * facts.error
     local difference = allowed < math.huge and differ(y, seen.evaluator[i], allowed)
     if not difference and facts.strict and twin then
@@ -92,14 +93,16 @@ local function run(p, known, device, ways, tally)
 end
 
 ---Nil if the program passes or is not valid; else the failure's `way`, what it was held `against`, and its `text`.
----With an earlier failure `like`, only what would repeat that one is run. `tally` counts the outputs that had to be
----"equal", were "bounded", or went "unchecked", and the programs "refused".
-function check.run(p, device, like, tally)
+---Options: `ways`, a list in place of the usual three; `like`, an earlier failure, to look for that one alone; `tally`,
+---which counts the outputs that had to be "equal", were "bounded" or went "unchecked", and the programs "refused".
+function check.run(p, device, options)
+  options = options or {}
+  local like, ways = options.like, options.ways or { "eager", p.seed % 4 == 0 and "region" or "exact", "fast" }
+  if like then
+    ways = like.against == "eager" and { "eager", like.way } or { like.way ~= "evaluator" and like.way or nil }
+  end
   local known = program.analyse(p)
-  local ways = { "evaluator", "eager", p.seed % 4 == 0 and "region" or "exact", "fast" }
-  if like then ways = { "evaluator", like.way ~= "fast" and "eager" or nil } end
-  if like and like.way ~= "evaluator" and like.way ~= "eager" then table.insert(ways, like.way) end
-  local failure = known and tp.scope(run, p, known, device, ways, tally or {})
+  local failure = known and tp.scope(run, p, known, device, { "evaluator", unpack(ways) }, options.tally or {})
   return failure and (not like or failure.way == like.way and failure.raised == like.raised) and failure or nil
 end
 

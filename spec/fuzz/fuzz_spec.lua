@@ -30,7 +30,7 @@ describe("random programs", function()
       local faulty = tp.is_tensor(a) and tp.is_tensor(b) and not require("taper.core").C.tp_tracing()
       return faulty and mul(a, b) + 1 or mul(a, b)
     end
-    local function fails(p) return check.run(p, "cpu", like) end
+    local function fails(p) return check.run(p, "cpu", { like = like }) end
     local seed = 0
     local p
     repeat

@@ -13,6 +13,7 @@ parser:argument("last", "The last seed."):args("?"):convert(tonumber)
 parser:option("--device", "Where to run them.", "cpu")
 parser:option("--seconds", "Start no program, and stop shrinking, after this long.", "inf"):convert(tonumber)
 parser:option("--most-elements", "Leave out larger sizes.", "inf"):convert(tonumber)
+parser:option("--ways", "Run only these."):args("+"):choices({ "eager", "exact", "region", "fast" })
 parser:flag("--verbose", "Print each seed as it starts.")
 parser:flag("--crash", "Shrink the first seed, which kills the process, in child processes.")
 local args = parser:parse(arg)
@@ -34,13 +35,14 @@ for seed = args.first, args.last or args.first do
   if not in_time() then break end
   if args.verbose then io.stderr:write("seed ", seed, "\n") end
   local p = generate(seed, args.most_elements)
-  local failure = args.crash and crashes(p) or check.run(p, args.device, nil, tally)
+  local failure = args.crash and crashes(p) or check.run(p, args.device, { ways = args.ways, tally = tally })
   if failure then
     local small, final = shrink(
       p,
       failure,
       function(candidate)
-        return in_time() and (args.crash and crashes(candidate) or check.run(candidate, args.device, failure))
+        return in_time()
+          and (args.crash and crashes(candidate) or check.run(candidate, args.device, { like = failure }))
       end
     )
     print(check.script(small, args.device, final))
