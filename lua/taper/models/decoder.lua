@@ -19,13 +19,9 @@ local Decoder = nn.Module:extend("Decoder")
 ---@param defaults table<string, any> the class's own settings
 ---@return table<string, any>
 function Decoder:configure(config, overrides, defaults)
-  local op, given = self.class_name, {}
+  local op = self.class_name
   if type(config) ~= "table" then config = check.choice(op, "preset", config, self.presets) end
-  for _, source in ipairs({ config, overrides }) do
-    for key, value in pairs(source) do
-      given[key] = value
-    end
-  end
+  local given = check.merged(config, overrides)
   for _, key in ipairs({ "vocab", "context", "layers", "width", "heads" }) do
     defaults[key] = check.positive(op, key, given[key])
   end
@@ -41,9 +37,7 @@ end
 function Decoder:build(block)
   local config = self.config
   local shared = { "hidden", "activation", "eps", "bias", "std", "dropout", "attention_dropout" }
-  for key, value in pairs(check.pass_on(config, unpack(shared))) do
-    block[key] = value
-  end
+  block = check.merged(check.pass_on(config, unpack(shared)), block)
   self.embed = nn.Embedding(config.vocab, config.width, check.pass_on(config, "std"))
   self.dropout = nn.Dropout(config.dropout)
   self.blocks = nn.Sequential()

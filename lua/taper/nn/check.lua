@@ -49,6 +49,20 @@ function check.layer_options(op, given, defaults)
   return arguments.options(op, given, defaults)
 end
 
+---A copy of `base` with `changes` on top.
+---@param base table
+---@param changes? table
+---@return table
+function check.merged(base, changes)
+  local result = {}
+  for _, source in ipairs({ base, changes }) do
+    for key, value in pairs(source) do
+      result[key] = value
+    end
+  end
+  return result
+end
+
 ---The options that a layer hands to one of its parts: `dtype`, `device` and those named.
 ---@param options table<string, any>
 ---@param ... string

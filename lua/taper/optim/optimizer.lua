@@ -1,6 +1,7 @@
 -- optim.Optimizer, which does all but the arithmetic of an update.
 local arguments = require "taper.arguments"
 local autocast = require "taper.amp.autocast"
+local check = require "taper.nn.check"
 local class = require "taper.nn.class"
 local composite = require "taper.tensor.composite"
 local core = require "taper.core"
@@ -10,17 +11,7 @@ local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local tp = require "taper"
 
-local raise, is_tensor = core.raise, tp.is_tensor
-
-local function merged(base, changes)
-  local result = {}
-  for _, source in ipairs({ base, changes }) do
-    for key, value in pairs(source) do
-      result[key] = value
-    end
-  end
-  return result
-end
+local raise, is_tensor, merged = core.raise, tp.is_tensor, check.merged
 
 ---Make a class with `optim.Optimizer:extend(name, defaults)` and give it `update`. Call the class with a list of
 ---parameters, or of groups such as `{params = list, lr = 0.1}`, and options.
