@@ -92,8 +92,9 @@ static void write_phase(tp_source *source, int phase) {
     if (!kernel->scatters) tp_line(source, kernel->raises ? "#pragma GCC ivdep" : "#pragma omp simd");
     tp_line(source, "for (index_t j = 0; j < count; j++) {");
     tp_line(source, "const index_t col = first + j;");
-    for (int i = 0; i < count; i++)
-        if (source->needed[i]) write_element(source, i);
+    for (int stores = 0; stores < 2; stores++) /* last, since an output may have the memory of any input */
+        for (int i = 0; i < count; i++)
+            if (source->needed[i] && (all[i].kind == TP_DO_STORE) == stores) write_element(source, i);
     tp_line(source, "}");
     for (int i = 0; i < count; i++)
         if (folds_strips(source, i))

@@ -82,7 +82,8 @@ static tp_status open_argument(tp_trace *trace, int count, tp_tensor *const *arg
     for (int i = 0; i < trace->sources.count; i++)
         if (overlap(&source, &trace->sources.at[i])) source = trace->sources.at[i];
     if (source.slot < 0 && source.end > source.start) TP_TRY(open_source(trace, &source));
-    tp_input input = {.requires_grad = tp_requires_grad(x), .argument = index, .gradient = -1};
+    /* Not tp_requires_grad, which would note the argument as captured. */
+    tp_input input = {.requires_grad = x->wants_grad || !tp_is_leaf(x), .argument = index, .gradient = -1};
     tp_tensor *stand_in = stand_in_for(trace, x, &source, input);
     if (!stand_in || !TP_RESERVE(trace->arguments, 1) || !TP_RESERVE(trace->stand_ins, 1)) return tp_failure();
     trace->arguments.at[trace->arguments.count++] = tp_retain(x);

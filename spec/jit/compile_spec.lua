@@ -46,6 +46,21 @@ testing.each_device(function(device)
       assert.same({ 4, 4, 3 }, values(f(line[{ { 1, 3 } }], line[{ { 2, 4 } }])))
     end)
 
+    it("holds which arguments are one leaf, with each other or with a captured one", function()
+      local weight, other = tp.ones({ 1 }, { requires_grad = true }), tp.ones({ 1 }, { requires_grad = true })
+      local f = tp.compile(function(a, b) (a + 10 * b + 100 * weight):sum():backward() end)
+      local function gradients(a, b)
+        weight.grad, other.grad = nil, nil
+        f(a, b)
+        return { weight.grad:item(), other.grad and other.grad:item() }
+      end
+      assert.same({ 100, 11 }, gradients(other, other))
+      assert.same({ 101, 10 }, gradients(weight, other))
+      assert.same({ 110, 1 }, gradients(other, weight))
+      assert.same({ 111 }, gradients(weight, weight))
+      assert.same({ 100, 11 }, gradients(other, other))
+    end)
+
     it("notices a captured tensor's new storage", function()
       local weight = tp.ones({ 2 })
       local f = tp.compile(function() return weight * 2 end)
@@ -71,6 +86,15 @@ testing.each_device(function(device)
       f(tp.zeros({ 2 }))
       assert.same({ { 2, 2 }, "kept", 2 }, { values(first.twice), first.label, total:item() })
       assert.is_nil(gap)
+    end)
+
+    it("does not hold on to its first arguments", function()
+      local f = tp.compile(function(x) return x:sum() end)
+      tp.empty_cache()
+      local before = tp.memory().live
+      tp.scope(function() f(tp.ones({ 2 ^ 20 })) end)
+      tp.empty_cache()
+      assert.is_true(tp.memory().live - before < 2 ^ 20)
     end)
 
     it("reads old contents after writing new ones", function()

@@ -32,6 +32,10 @@ end
 local CASES = {
   { "broadcasts", 1, function(x, b, c) return x * b + c end, { { 64, 96 }, { 96 }, { 64, 1 } }, { { 37, 1001 }, { 1001 }, { 37, 1 } } },
   { "several outputs", 1, function(x, y) return x + y, x:lt(y), x:float() * y end, { { 40000 }, { 40000 } }, { { 9999 }, { 1 } } },
+  { "outputs in the place of inputs", nil, function(x, y)
+    local first, second = x:flip(1):cumsum(2), y:cumsum(2)
+    return (first + 1):cumsum(2), (first * second):cumsum(2)
+  end, { { 9, 1 }, { 9, 1 } } },
   { "chunks", 1, lstm_cell, { { 50, 256 }, { 50, 64 } }, { { 33, 28 }, { 33, 7 } } },
   { "concatenation", 1, function(x, y) return tp.cat({ x * 2, -y }, 2) end, { { 70, 64 }, { 70, 64 } }, { { 9, 5 }, { 9, 5 } } },
   { "misaligned views", 1, function(x) return x:narrow(2, 2, 64) - x:narrow(2, 1, 64, 2):flip(2) end, { { 90, 136 } } },

@@ -18,15 +18,6 @@ local backward = {}
 ---@field program? ffi.cdata*
 ---@field failure? string why there is no program; it matters only if a backward pass comes
 
-local function borrow_all(at, ...)
-  local list = {}
-  repeat
-    local x = handle.borrow(at(#list, ...))
-    list[#list + 1] = x
-  until not x
-  return list
-end
-
 local function pick(list, positions)
   local picked = {}
   for i, position in ipairs(positions) do
@@ -66,15 +57,15 @@ function backward.trace(stand_ins, results, options)
   for i, x in ipairs(stand_ins) do
     if x.requires_grad then plan.inputs[#plan.inputs + 1] = i end
   end
-  for _, x in ipairs(borrow_all(C.tp_trace_captured)) do
+  for _, x in ipairs(programs.borrow_all(C.tp_trace_captured)) do
     if x.requires_grad then plan.inputs[#plan.inputs + 1] = x:keep() end
   end
   if #plan.inputs == 0 then return nil end
   trace_pass(plan, stand_ins, results, options)
-  for _, x in ipairs(borrow_all(C.tp_trace_lent, true)) do
+  for _, x in ipairs(programs.borrow_all(C.tp_trace_lent, true)) do
     results[#results + 1], plan.lent = x, plan.lent + 1
   end
-  for i, x in ipairs(borrow_all(C.tp_trace_lent, false)) do
+  for i, x in ipairs(programs.borrow_all(C.tp_trace_lent, false)) do
     plan.watched[i] = x:keep()
   end
   return plan

@@ -30,6 +30,8 @@ end
 ---@field program ffi.cdata*
 ---@field call table the arguments and modes, with placeholders for tensors
 ---@field guards taper.Guard[]
+---@field captured table<number, taper.Tensor> those that require gradients
+---@field twins table<integer, integer|taper.Tensor>
 ---@field results table with placeholders for tensors
 ---@field result_count integer
 ---@field backward? taper.CompiledBackward
@@ -58,9 +60,31 @@ local function same(was, now)
   return true
 end
 
+---To autograd a tensor is an identity, not just memory. For each argument that requires gradients: the position of an
+---earlier one that is the same tensor, or the tensor itself if the function also captures it.
+---@param tensors taper.Tensor[]
+---@param captured table<number, taper.Tensor> by programs.identity
+---@return table<integer, integer|taper.Tensor>
+local function find_twins(tensors, captured)
+  local twins, first = {}, {}
+  for i, x in ipairs(tensors) do
+    local identity = x.requires_grad and programs.identity(x)
+    if identity then twins[i], first[identity] = captured[identity] or first[identity], first[identity] or i end
+  end
+  return twins
+end
+
+local function same_twins(was, now)
+  for i, twin in pairs(was) do
+    if not rawequal(twin, now[i]) then return false end
+    now[i] = nil
+  end
+  return next(now) == nil
+end
+
 ---@param variant taper.Variant
 ---@return string? difference
-local function mismatch(variant, call, count, pointers)
+local function mismatch(variant, call, tensors, count, pointers)
   for i = 1, math.max(call.args.n, variant.call.args.n) do
     local was, now = variant.call.args[i], call.args[i]
     if not same(was, now) then
@@ -69,6 +93,9 @@ local function mismatch(variant, call, count, pointers)
     end
   end
   if not same(variant.call, call) then return "a mode (gradients, autocast, tp.when) changed" end
+  if not same_twins(variant.twins, find_twins(tensors, variant.captured)) then
+    return "an argument that requires gradients changed which other tensor it is"
+  end
   local why = guards.mismatch(variant.guards) or C.tp_program_mismatch(variant.program, count, pointers)
   return why ~= nil and (type(why) == "string" and why or ffi.string(why)) or nil
 end
@@ -79,24 +106,36 @@ local function under_conditions(call, index, fn)
 end
 
 ---@param self taper.Compiled
-local function record(self, call, tensors)
+local function trace(self, variant, call, stand_ins)
   local options = ffi.new("tp_compile_options", self.options.exact, not self.options.fuse, self.arena)
-  local conditions, variant = control.conditions, { call = tree.hollow(call) }
-  local stand_ins = programs.begin(C.tp_trace_begin, tensors)
+  local seen = {}
+  for i, stand_in in ipairs(stand_ins) do
+    local twin = variant.twins[i]
+    seen[i] = type(twin) == "number" and stand_ins[twin] or twin or stand_in
+  end
+  local returned = tree.pack(core.finally(function() programs.add_captured(variant.captured) end, function()
+    return under_conditions(tree.fill(call, seen), 1, self.fn)
+  end))
+  local results = { returned, control.traced_taps }
+  local outputs = tree.tensors(results)
+  variant.results = tree.hollow(results)
+  variant.backward = backward.trace(stand_ins, outputs, options)
+  variant.program, variant.result_count = programs.finish(outputs, options), #outputs
+end
+
+---Traces once more if the function turns out to capture one of its arguments.
+---@param self taper.Compiled
+local function record(self, call, tensors, captured)
+  local variant = { call = tree.hollow(call), captured = captured, twins = find_twins(tensors, captured) }
+  local conditions, stand_ins = control.conditions, programs.begin(C.tp_trace_begin, tensors)
   control.conditions, control.traced_taps = {}, {}
   guards.begin()
-  local function trace()
-    local results = { tree.pack(under_conditions(tree.fill(call, stand_ins), 1, self.fn)), control.traced_taps }
-    local outputs = tree.tensors(results)
-    variant.results = tree.hollow(results)
-    variant.backward = backward.trace(stand_ins, outputs, options)
-    variant.program, variant.result_count = programs.finish(outputs, options), #outputs
-  end
-  core.finally(function()
-    C.tp_trace_abandon()
-    variant.guards = guards.finish()
-    control.conditions, control.traced_taps = conditions, nil
-  end, scope.scope, trace)
+  local ok, why = pcall(scope.scope, trace, self, variant, call, stand_ins)
+  C.tp_trace_abandon()
+  variant.guards = guards.finish()
+  control.conditions, control.traced_taps = conditions, nil
+  if not same_twins(variant.twins, find_twins(tensors, captured)) then return record(self, call, tensors, captured) end
+  if not ok then error(why, 0) end
   return variant
 end
 
@@ -111,14 +150,14 @@ function Compiled:variant(...)
   local count, pointers = handle.pointers("compile", tensors)
   local variants, first_difference = self.variants, nil
   for i, variant in ipairs(variants) do
-    local difference = mismatch(variant, call, count, pointers)
+    local difference = mismatch(variant, call, tensors, count, pointers)
     if not difference then
       table.insert(variants, 1, table.remove(variants, i))
       return variant, tensors
     end
     first_difference = first_difference or difference
   end
-  local variant = record(self, call, tensors)
+  local variant = record(self, call, tensors, {})
   table.insert(variants, 1, variant)
   variants[MOST_VARIANTS + 1] = nil
   self.traces = self.traces + 1
