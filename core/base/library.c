@@ -4,6 +4,8 @@
 #include <limits.h>
 #include <stdio.h>
 
+enum { DEEPEST_DEPENDENCY = 8 };
+
 /* The build unpacks missing packages, and links their libraries into deps/lib beside its own lib folder. */
 static void *open_unpacked(const char *name) {
     static const char anchor = 0;
@@ -15,12 +17,28 @@ static void *open_unpacked(const char *name) {
     return dlopen(path, RTLD_NOW | RTLD_LOCAL);
 }
 
+/* The loader searches our rpath for what we open, but not for what that needs in turn. So we open the missing library,
+ * which the message names, and the loader then finds it loaded. */
+static void *open_with_dependencies(const char *name, int depth, const char **reason) {
+    char missing[NAME_MAX + 1] = "";
+    for (;;) {
+        void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+        if (library) return library;
+        const char *why = tp_brief("%s", dlerror());
+        if (!*reason) *reason = why;
+        size_t length = strcspn(why, ":");
+        bool stuck =
+            !depth || length >= sizeof missing || !strncmp(why, name, length) || !strncmp(why, missing, length);
+        if (!stuck) snprintf(missing, sizeof missing, "%.*s", (int)length, why);
+        if (stuck || strchr(missing, '/') || !open_with_dependencies(missing, depth - 1, reason))
+            return open_unpacked(name);
+    }
+}
+
 void *tp_library_open(const char *const *names, const char *advice) {
     const char *reason = NULL;
     for (const char *const *name = names; *name; name++) {
-        void *library = dlopen(*name, RTLD_NOW | RTLD_LOCAL);
-        if (!library && !reason) reason = tp_brief("%s", dlerror());
-        if (!library) library = open_unpacked(*name);
+        void *library = open_with_dependencies(*name, DEEPEST_DEPENDENCY, &reason);
         if (library) return library;
     }
     tp_set_error(TP_UNAVAILABLE, "%s (%s)", advice, reason);
