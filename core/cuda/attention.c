@@ -76,7 +76,7 @@ static tp_attention_problem problem_for(const Settings *settings, tp_tensor *con
 }
 
 static tp_status prepare(tp_call *call) {
-    if (call->device == TP_CUDA_OFFLINE) return TP_OK;
+    if ((call->device == TP_CUDA_OFFLINE || call->device == TP_CPU)) return TP_OK;
     for (int i = 0; i < call->input_count; i++)
         if (call->inputs[i].alignment < 16)
             return tp_fail(TP_INVALID, "attention: an operand does not start at a multiple of 16 bytes; pass a clone");
@@ -198,7 +198,7 @@ static tp_status check_shapes(tp_tensor *const *operands, double scale) {
 /* Why no kernel fits, as far as that is known without asking the library; or NULL. */
 static const char *obstacle(tp_tensor *const *operands, double scale) {
     tp_dtype dtype = operands[0]->layout.stored;
-    if (operands[0]->layout.device == TP_CPU) return "fused attention needs a GPU";
+    if (tp_imitated(operands[0]->layout.device) == TP_CPU) return "fused attention needs a GPU";
     if (scale <= 0) return "fused attention needs a positive scale";
     for (int i = 0; i < OPERANDS; i++) {
         const tp_layout *x = &operands[i]->layout;
@@ -214,7 +214,7 @@ static const char *obstacle(tp_tensor *const *operands, double scale) {
 }
 
 static bool has_kernel(const Settings *settings, tp_tensor *const *operands) {
-    tp_device device = operands[0]->layout.device;
+    tp_device device = tp_imitated(operands[0]->layout.device);
     tp_attention_problem problem = problem_for(settings, operands);
     int64_t workspace_bytes = 0;
     return device == TP_CUDA_OFFLINE || tp_attention_find_plan(device, &problem, &workspace_bytes);
