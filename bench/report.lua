@@ -57,12 +57,12 @@ local function rows_of(case, result, results)
 end
 
 ---A row has `name`, `unit`, `taper`, `pytorch` and its `mode`, `speedup`, `target`, and `met` if that can be told; or
----the `problem` that kept the case from being timed.
+---the `problem` that kept one side from being timed.
 function report.rows(cases, results)
   local rows = {}
   for _, case in ipairs(cases) do
     for _, row in ipairs({ rows_of(case, results[case.name], results) }) do
-      rows[#rows + 1] = row
+      rows[#rows + 1], row.problem = row, row.problem or results[case.name].peer_problem
     end
   end
   return rows
@@ -70,6 +70,16 @@ end
 
 local function amount(value, unit)
   return not value and "" or unit == "bytes" and text.bytes(value) or text.time(value / 1e3)
+end
+
+---One line, to show progress.
+function report.summary(rows)
+  local parts = {}
+  for i, row in ipairs(rows) do
+    local peer = row.pytorch and ", PyTorch " .. amount(row.pytorch, row.unit) or ""
+    parts[i] = ("%s: %s%s%s"):format(row.name, amount(row.taper, row.unit), peer, row.problem and " FAILED" or "")
+  end
+  return table.concat(parts, "; ")
 end
 
 ---The table, and after it each problem.

@@ -2,6 +2,7 @@
 local Process = require "bench.process"
 local core = require "taper.core"
 local fs = require "taper.fs"
+local report = require "bench.report"
 local training = require "bench.training"
 local tp = require "taper"
 
@@ -75,8 +76,11 @@ function Run:training(case)
     local key = key_of(case, case.peer.precision, mode)
     local findings, problem = self.peers[key]:ready()
     if findings then result.peers[mode], problem = self:timed(key, self.peers[key]) end
-    if problem then return { problem = ("PyTorch, %s: %s"):format(mode, problem) } end
-    wanted, result.peers[mode].losses = findings.losses, findings.losses
+    if problem then
+      result.peer_problem = ("PyTorch, %s: %s"):format(mode, problem)
+    else
+      wanted, result.peers[mode].losses = findings.losses, findings.losses
+    end
   end
 
   local key = key_of(case, case.precision)
@@ -108,18 +112,17 @@ end
 -- ---- Kernels ----
 
 function Run:kernels(case)
-  local peer, problem = { ms = {} }, nil
+  local peer, problem
   if self.python then peer, problem = self:timed("PyTorch's kernels", self.peers.kernels) end
-  if not peer then return { problem = "PyTorch: " .. problem } end
   self.workers.kernels = self.workers.kernels or self:start_taper(self.kernels_job)
   local findings = self.workers.kernels:ready()
   local results, failure = self:timed("kernels", self.workers.kernels)
   if not results then return { problem = failure } end
   local result = { taper = results[case.name], peers = {}, bandwidth = findings.bandwidth }
-  for mode, ms in pairs(peer.ms[case.name] or {}) do
+  for mode, ms in pairs(peer and peer.ms[case.name] or {}) do
     result.peers[mode] = { ms = ms }
   end
-  result.problem = result.taper.problem
+  result.problem, result.peer_problem = result.taper.problem, problem and "PyTorch: " .. problem
   return result
 end
 
@@ -146,8 +149,8 @@ function Run:all(cases)
   if self.python then self:start_peers(cases) end
   local results = {}
   for _, case in ipairs(cases) do
-    self:say("%s", case.name)
     results[case.name] = self[case.kind](self, case)
+    self:say("%s", report.summary(report.rows({ case }, results)))
   end
   return results, { pytorch = self.pytorch, threads = self.threads }
 end

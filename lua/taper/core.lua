@@ -74,7 +74,7 @@ function core.settle(pointer)
     anchors[i] = nil
   end
   anchored = 0
-  return C.tp_claim(pointer)
+  return C.tp_claim(pointer) == true -- LuaJIT cannot compile a tail call that gives a boolean
 end
 
 ---If set, called before each op. The anomaly mode notes the Lua line with it.
