@@ -151,6 +151,7 @@ static int next_event(tp_editor *editor) {
         edit.el_resize(editor->line);
         editor->tabbed = false;
         edit.el_gets(editor->line, &count);
+        if (tp_take_interrupt()) return TP_EDITOR_CANCEL; /* during a search, which reads its own keys */
         const LineInfo *line = edit.el_line(editor->line);
         int length = (int)(line->lastchar - line->buffer);
         if (length == 1 && *line->buffer == END_OF_INPUT) return TP_EDITOR_END;
@@ -160,6 +161,12 @@ static int next_event(tp_editor *editor) {
     }
 }
 
+static void press(tp_editor *editor, const char *key) {
+    int count = 0;
+    edit.el_push(editor->line, key);
+    edit.el_gets(editor->line, &count);
+}
+
 int tp_editor_read(tp_editor *editor, const char *prompt, const char **text) {
     snprintf(editor->prompt, sizeof editor->prompt, "%s", prompt);
     if (!editor->open) set_open(editor, true);
@@ -167,16 +174,15 @@ int tp_editor_read(tp_editor *editor, const char *prompt, const char **text) {
     editor->text = (tp_text){0};
     int event = next_event(editor);
     *text = editor->text.at ? editor->text.at : "";
+    if (event == TP_EDITOR_CANCEL) press(editor, "\5"); /* to the end, since the line may have wrapped */
     if (event != TP_EDITOR_TAB) set_open(editor, false);
     if (event == TP_EDITOR_LINE) remember(editor, *text);
     return event;
 }
 
 void tp_editor_complete(tp_editor *editor, const char *insertion, const char *choices) {
-    int count = 0;
     editor->insertion = insertion;
     editor->choices = choices;
-    edit.el_push(editor->line, "\t");
-    edit.el_gets(editor->line, &count);
+    press(editor, "\t");
     editor->insertion = NULL;
 }

@@ -29,14 +29,14 @@ static void on_timeout(union sigval unused) {
 }
 
 tp_status tp_catch_interrupts(bool fatal) {
-    struct sigaction action = {.sa_handler = on_interrupt, .sa_flags = SA_RESTART};
+    struct sigaction action = {.sa_handler = on_interrupt};
     if (fatal) {
         struct sigevent event = {.sigev_notify = SIGEV_THREAD, .sigev_notify_function = on_timeout};
         if (!watchdog_made && timer_create(CLOCK_MONOTONIC, &event, &watchdog))
             return tp_fail(TP_FAILED, "cannot make a timer: %s", strerror(errno));
         watchdog_made = true;
         action.sa_handler = on_fatal_interrupt;
-        action.sa_flags |= (int)SA_RESETHAND;
+        action.sa_flags = (int)(SA_RESETHAND | SA_RESTART); /* or a script would take it for the end of its input */
     }
     sigaction(SIGINT, &action, NULL);
     return TP_OK;

@@ -13,7 +13,7 @@ int terminal_close(int master) __asm__("close");
 ]]
 
 local C = ffi.C
-local READ_WRITE, NO_CONTROL, CLOSE_ON_EXEC, READABLE, PATIENCE_MS = 0x2, 0x100, 0x80000, 1, 60000
+local READ_WRITE, NO_CONTROL, CLOSE_ON_EXEC, READABLE, PATIENCE_MS = 0x2, 0x100, 0x80000, 1, 30000
 local Awaited = ffi.typeof("struct { int descriptor; short events, result; }")
 
 local Terminal = {}
@@ -30,19 +30,36 @@ end
 
 function Terminal:type(keys) assert(C.terminal_write(self.master, keys, #keys) == #keys) end
 
--- Waits for `wanted`, and gives what was shown before it.
-function Terminal:expect(wanted)
+-- Whether `wanted` appears before the terminal has been silent for that long.
+function Terminal:shows(wanted, milliseconds)
   local bytes = ffi.new("char[4096]")
   while not self.unread:find(wanted, 1, true) do
-    local ready = C.terminal_poll(Awaited(self.master, READABLE), 1, PATIENCE_MS) > 0
+    local ready = C.terminal_poll(Awaited(self.master, READABLE), 1, milliseconds) > 0
     local count = ready and C.terminal_read(self.master, bytes, 4096) or 0
-    assert(count > 0, ("expected %q, but the terminal shows %q"):format(wanted, self.unread))
+    if count <= 0 then return false end
     self.unread = self.unread .. ffi.string(bytes, count):gsub("\r", "")
+  end
+  return true
+end
+
+-- Waits for `wanted`, and gives what was shown before it.
+function Terminal:expect(wanted)
+  if not self:shows(wanted, PATIENCE_MS) then
+    error(("expected %q, but the terminal shows %q"):format(wanted, self.unread), 2)
   end
   local first, last = self.unread:find(wanted, 1, true)
   local before = self.unread:sub(1, first - 1)
   self.unread = self.unread:sub(last + 1)
   return before
+end
+
+-- Cancels the line. libedit's search misses a Ctrl-C that comes before it starts to read, so this repeats it.
+function Terminal:interrupt()
+  for _ = 1, 20 do
+    self:type("\3")
+    if self:shows("^C\n", 1000) then break end
+  end
+  self:expect("^C\ntaper> ")
 end
 
 -- Types keys and Enter at the prompt, and gives the answer.

@@ -50,6 +50,18 @@ describe("the REPL on a terminal", function()
     assert.equal("8", terminal:ask("twice(4)"))
   end)
 
+  it("searches the history, and gives a search up on Ctrl-C", function()
+    start()
+    terminal:ask("6 * 7")
+    terminal:ask("1 + 1")
+    terminal:type("\18* 7\r")
+    terminal:expect("42\ntaper> ")
+    terminal:type("\18")
+    terminal:expect("bck:")
+    terminal:interrupt()
+    assert.equal("3", terminal:ask("1 + 2"))
+  end)
+
   for name, loop in pairs({
     ["a plain loop"] = "while true do end",
     ["a loop of ops"] = "while true do x:add_(0) end",
