@@ -152,8 +152,7 @@ return function(seed, most_elements)
   while #p.steps < step_count do
     try(p.steps, new_step(order, known, theme, weighted(MOVES)))
   end
-  -- A compiled function's unused results get zero gradients, which a NaN would not cancel.
-  local last = random() < 0.5 and not p.special and new_step(order, known, theme, MOVES[#MOVES])
+  local last = random() < 0.5 and new_step(order, known, theme, MOVES[#MOVES])
   if last then
     last.outside = true
     try(p.steps, last)

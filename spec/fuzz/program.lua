@@ -42,7 +42,8 @@ function program.source(p)
   end
   if outside then
     local handed = names(p.steps, function(step) return step ~= last and mentions(last.text .. results, step.name) end)
-    add("    return %s\n  end)\n  return function(%s)", handed, args)
+    local detached = handed:gsub("%w+", function(name) return name ~= last.operands.a and name .. ":detach()" end)
+    add("    return %s\n  end)\n  return function(%s)", detached, args)
     add("    local %s = step(%s)\n    local %s = %s", handed ~= "" and handed or "_", args, last.name, last.text)
     add("    return %s\n  end, { %s }\nend", results, args)
   else
