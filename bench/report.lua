@@ -44,8 +44,8 @@ local function rows_of(case, result, results)
   if result.problem then return { name = case.name, problem = result.problem, met = false } end
   if case.kind == "startup" then
     local function start(caches, field)
-      local seconds, target = result[field], ("%g s"):format(case[field])
-      return { name = "startup_" .. caches, unit = "ms", taper = 1e3 * seconds, target = target, met = seconds <= case[field] }
+      local target, met = ("%g s"):format(case[field]), result[field] <= case[field]
+      return { name = "startup_" .. caches, unit = "ms", taper = 1e3 * result[field], target = target, met = met }
     end
     return start("cold", "cold_s"), start("warm", "warm_s")
   end

@@ -8,6 +8,7 @@ local tp = require "taper"
 
 local HERE = debug.getinfo(1, "S").source:match("^@(.*)/run%.lua$")
 local TAPER = assert(package.searchpath("libtaper", package.cpath)):gsub("lib/libtaper%.so$", "bin/taper")
+local ADAMW = { lr = 3e-4, betas = { 0.9, 0.95 }, weight_decay = 0.1 }
 
 local Run = {}
 Run.__index = Run
@@ -46,7 +47,7 @@ function Run:training_job(case, precision, mode)
   local stem = ("%s/%s-%s-%s"):format(self.folder, case.model, case.preset, case.device)
   local job = { kind = "training", model = case.model, preset = case.preset, device = case.device, mode = mode,
     precision = precision, threads = self.threads, weights = stem .. ".safetensors",
-    batches = stem .. "-batches.safetensors", adamw = { lr = 3e-4, betas = { 0.9, 0.95 }, weight_decay = 0.1 }, clip = 1 }
+    batches = stem .. "-batches.safetensors", adamw = ADAMW, clip = 1 }
   self.configs[stem] = self.configs[stem] or training.write_inputs(job, self.python)
   job.config = self.configs[stem]
   return job
@@ -157,8 +158,8 @@ end
 
 ---Gives the result of each case by its name, and what was learnt of the setting. With no `python` there are no peers.
 return function(cases, python)
-  local run = setmetatable({ python = python, processes = {}, peers = {}, workers = {}, timings = {}, configs = {} }, Run)
-  run.folder, run.started = output_of("mktemp -d"), core.C.tp_clock()
+  local run = setmetatable({ processes = {}, peers = {}, workers = {}, timings = {}, configs = {} }, Run)
+  run.python, run.folder, run.started = python, output_of("mktemp -d"), core.C.tp_clock()
   run.threads = tonumber(os.getenv("TAPER_THREADS") or "") or tonumber(output_of("env -u OMP_NUM_THREADS nproc"))
   run.kernels_job = { kind = "kernels", names = {} }
   local device = tp.get_default_device()

@@ -12,7 +12,7 @@ local function new_model(job)
   tp.set_default_device(job.device)
   tp.seed(0)
   local Model = require("taper.models." .. job.model)
-  return Model(job.preset, job.overrides), Model.batch_sizes[job.preset]
+  return Model(job.preset), Model.batch_sizes[job.preset]
 end
 
 ---Writes the batches, and for a peer the weights, to the job's paths. Gives the model's settings. The tokens follow

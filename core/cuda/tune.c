@@ -45,7 +45,7 @@ static tp_status time_burst(const Race *race, int index, int calls, float *each_
 
 /* A card slows as it heats, so the candidates take turns, forwards and then backwards. */
 static tp_status run_race(const Race *race, int count, int *winner) {
-    float first[MOST_CANDIDATES], totals[MOST_CANDIDATES] = {0}, least = INFINITY;
+    float first[MOST_CANDIDATES] = {0}, totals[MOST_CANDIDATES] = {0}, least = INFINITY;
     for (int i = 0; i < count; i++) {
         if (time_burst(race, i, 2, &first[i])) first[i] = INFINITY;
         least = fminf(least, first[i]);

@@ -94,7 +94,9 @@ describe("fused attention", function()
 
     it("copies operands that the kernel cannot read in place #plain", function()
       local sources = { random({ 2, 2, 70, 65 }, "bfloat16"), random({ 2, 2, 64, 70 }, "bfloat16") }
-      local function split(a, b) return a:narrow(4, 2, 64), b:transpose(3, 4), b[1]:transpose(2, 3):expand({ 2, 2, 70, 64 }) end
+      local function split(a, b)
+        return a:narrow(4, 2, 64), b:transpose(3, 4), b[1]:transpose(2, 3):expand({ 2, 2, 70, 64 })
+      end
       check(sources, split, { causal = true })
     end)
 

@@ -3,6 +3,7 @@ local testing = require "taper.testing"
 local tp = require "taper"
 
 local TOLERANCES = { float64 = 1e-12, float32 = 1e-5, float16 = 1e-3, bfloat16 = 8e-3 }
+local SIZES = { { 64, 32, 48 }, { 7, 13, 5 }, { 1, 9, 1 }, { 1, 16, 24 }, { 24, 1, 8 }, { 8, 2048, 8 } }
 
 local function random(shape, dtype) return tp.randn(shape, { device = "cpu" }):to(dtype) end
 
@@ -21,7 +22,7 @@ describe("products through cuBLASLt", function()
   testing.on_device("cuda", function()
     for _, dtype in ipairs({ "float64", "float32", "float16", "bfloat16" }) do
       it("multiplies " .. dtype .. " in every order of strides", function()
-        for _, size in ipairs({ { 64, 32, 48 }, { 7, 13, 5 }, { 1, 9, 1 }, { 1, 16, 24 }, { 24, 1, 8 }, { 8, 2048, 8 } }) do
+        for _, size in ipairs(SIZES) do
           local m, k, n = unpack(size)
           check(function(a, b) return a:matmul(b) end, dtype, random({ m, k }, dtype), random({ k, n }, dtype))
           check(function(a, b) return a:t():matmul(b) end, dtype, random({ k, m }, dtype), random({ k, n }, dtype))
@@ -60,7 +61,7 @@ describe("products through cuBLASLt", function()
     end)
 
     it("tunes a product when asked, and finds the winner again in a later run", function()
-      local script = "local x = tp.ones({ 256, 256 }, { dtype = 'bf16', device = 'cuda' }); print(x:matmul(x):min():item())"
+      local script = "local x = tp.ones({ 256, 256 }):cuda():bfloat16(); print(x:matmul(x):min():item())"
       local command = { "env", "TAPER_TUNE=1", "TAPER_CACHE_DIR=" .. support.folder(), support.command, "-e", script }
       assert.matches("^taper: tuned bfloat16 %(1, 256, 256%) times .* us\n256\n$", (support.run(command)))
       assert.equal("256\n", (support.run(command)))

@@ -29,7 +29,7 @@ describe("NVTX", function()
   it("passes on results and errors with no profiler", function()
     assert.same({ 2, 3 }, { tp.cuda.nvtx.range("work", function(a) return a + 1, a + 2 end, 1) })
     assert.error_matches(function() tp.cuda.nvtx.range("work", error, "stop") end, "stop")
-    assert.error_matches(function() tp.cuda.nvtx.push(5) end, "must be a string")
+    assert.error_matches(function() tp.cuda.nvtx.push(5) end, "expected a string")
   end)
 
   if (select(2, tp.cuda.is_available()) or ""):find("no CUDA support") then

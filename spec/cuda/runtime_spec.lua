@@ -81,7 +81,8 @@ describe("the CUDA runtime", function()
 
     it("says so when the GPUs are hidden", function()
       local script = 'print(require("taper").cuda.is_available())'
-      assert.matches("sees no GPU; check CUDA_VISIBLE_DEVICES", (support.run({ "env", "CUDA_VISIBLE_DEVICES=", support.command, "-e", script })))
+      local output = support.run({ "env", "CUDA_VISIBLE_DEVICES=", support.command, "-e", script })
+      assert.matches("sees no GPU; check CUDA_VISIBLE_DEVICES", output)
     end)
   end)
 end)

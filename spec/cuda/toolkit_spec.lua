@@ -24,11 +24,14 @@ local function mock_driver()
   local lines = { DRIVER }
   for name in fs.read("core/cuda/driver.h"):gmatch("X%((cu%w+)%)") do
     for _, versioned in ipairs({ name, name .. "_v2" }) do
-      if not DRIVER:find(versioned .. "(", 1, true) then lines[#lines + 1] = ("int %s(void) { return 0; }"):format(versioned) end
+      if not DRIVER:find(versioned .. "(", 1, true) then
+        lines[#lines + 1] = ("int %s(void) { return 0; }"):format(versioned)
+      end
     end
   end
   local folder = support.folder({ ["driver.c"] = table.concat(lines, "\n") })
-  assert.same({ "", 0 }, { support.run({ "cc", "-shared", "-fPIC", folder .. "/driver.c", "-o", folder .. "/libcuda.so.1" }) })
+  local command = { "cc", "-shared", "-fPIC", folder .. "/driver.c", "-o", folder .. "/libcuda.so.1" }
+  assert.same({ "", 0 }, { support.run(command) })
   return folder
 end
 
@@ -61,7 +64,8 @@ describe("the CUDA toolkit", function()
   it("gives both versions when the driver cannot load the code", function()
     local wanted = "UNSUPPORTED_PTX_VERSION%%)%%. NVRTC [%%d.]+ compiled it to %s, and the driver supports CUDA %s"
     assert.matches(wanted:format("PTX for compute_%d+", "99%.0\n"), add_on(99000, 1, 990))
-    assert.matches(wanted:format("CUBIN for sm_80", "12%.0" .. (nvrtc == "12.0" and "" or ": update the driver")), add_on(12000, 1, 80))
+    local advice = nvrtc == "12.0" and "" or ": update the driver"
+    assert.matches(wanted:format("CUBIN for sm_80", "12%.0" .. advice), add_on(12000, 1, 80))
   end)
 
   it("says which piece is too old or missing", function()

@@ -30,10 +30,9 @@ local function chosen_cases(cases, asked, names)
   end
   for _, case in ipairs(cases) do
     local runs = has_gpu or case.device == "cpu"
-    if wanted[case.name] and not runs or wanted[case.kind] and case.kind == "kernels" and not runs then
-      core.raise("%s needs a GPU: %s", case.name, why)
-    end
-    if runs and (#asked == 0 or wanted[case.name] or wanted[case.kind]) then chosen[#chosen + 1] = case end
+    local named = wanted[case.name] or wanted[case.kind]
+    if named and not runs then core.raise("%s needs a GPU: %s", case.name, why) end
+    if runs and (named or #asked == 0) then chosen[#chosen + 1] = case end
     found[case.name], found[case.kind] = true, true
   end
   for _, name in ipairs(asked) do
@@ -73,7 +72,7 @@ return function(args)
   local rows = report.rows(cases, results)
   print(describe(setting) .. "\n\n" .. report.text(rows))
   if options.json then
-    fs.write(options.json, json.encode({ format = 1, setting = setting, rows = rows, cases = results }, { indent = 2 }) .. "\n")
+    json.save(options.json, { format = 1, setting = setting, rows = rows, cases = results })
   end
   for _, row in ipairs(rows) do
     if row.problem then return 1 end

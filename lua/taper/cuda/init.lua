@@ -51,6 +51,7 @@ local NUMBERS = "arch sm_count threads_per_sm registers_per_sm shared_per_block 
 function cuda.properties(device)
   local described = ffi.new("tp_cuda_properties") --[[@as any]]
   core.check(C.tp_cuda_describe, gpu("cuda.properties", device), described)
+  ---@type table
   local properties = { name = ffi.string(described.name) }
   for field in NUMBERS:gmatch("%S+") do
     properties[field] = tonumber(described[field])
@@ -58,11 +59,11 @@ function cuda.properties(device)
   return properties
 end
 
----The version of one of NVIDIA's libraries (for the driver, the CUDA release that it supports), or nil and how to get it.
+---A library's version (for the driver, the CUDA release that it supports), or nil and how to get it.
 ---@param library "driver"|"nvrtc"|"cublaslt"|"cudnn"
 ---@return string?, string?
 function cuda.version(library)
-  if type(library) ~= "string" then raise("cuda.version: expected a library's name, got %s", arguments.describe(library)) end
+  if type(library) ~= "string" then raise("cuda.version: expected a name, got %s", arguments.describe(library)) end
   local version = ffi.new("int[3]")
   local status = C.tp_cuda_version(library, version)
   if status == C.TP_INVALID then raise("%s", ffi.string(C.tp_last_error())) end
@@ -76,8 +77,11 @@ end
 ---@param on? boolean
 ---@return boolean
 function cuda.tune(on)
-  if on ~= nil and type(on) ~= "boolean" then raise("cuda.tune: expected true or false, got %s", arguments.describe(on)) end
-  if on ~= nil then C.tp_cuda_set_tuning(on) end
+  if type(on) == "boolean" then
+    C.tp_cuda_set_tuning(on)
+  elseif on ~= nil then
+    raise("cuda.tune: expected true or false, got %s", arguments.describe(on))
+  end
   return C.tp_cuda_tuning()
 end
 
@@ -121,7 +125,9 @@ function cuda.current_stream(device) return get_stream(C.tp_cuda_current_stream,
 
 ---Sends its device's later ops to `stream`. They start after the ops given so far, so tensors stay safe to share.
 ---@param stream taper.cuda.Stream
-function cuda.set_stream(stream) core.check(C.tp_cuda_set_stream, device_of("cuda.set_stream", stream), stream.handle) end
+function cuda.set_stream(stream)
+  core.check(C.tp_cuda_set_stream, device_of("cuda.set_stream", stream), stream.handle)
+end
 
 ---Calls `fn(...)` with `stream` as the current one.
 ---@param stream taper.cuda.Stream

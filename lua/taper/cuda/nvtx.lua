@@ -7,7 +7,7 @@ local C = core.C
 local nvtx = {}
 
 local function text(op, name)
-  if type(name) ~= "string" then core.raise("nvtx.%s: the name must be a string, not %s", op, arguments.describe(name)) end
+  if type(name) ~= "string" then core.raise("nvtx.%s: expected a string, got %s", op, arguments.describe(name)) end
   return name
 end
 

@@ -1,0 +1,44 @@
+local report = require "bench.report"
+local support = require "spec.support"
+
+local function row_of(case, result, others)
+  case.name, others = "case", others or {}
+  others.case = result
+  return unpack(report.rows({ case }, others))
+end
+
+describe("the benchmark's report", function()
+  local peers = { eager = { ms = 90, peak_bytes = 30 }, graph = { ms = 60, peak_bytes = 14 } }
+
+  it("holds a time against the peer's fastest mode", function()
+    local row = row_of({ speedup = 1.1 }, { taper = { ms = 50 }, peers = peers })
+    assert.same({ "graph", 1.2, true }, { row.mode, row.speedup, row.met })
+    assert.is_false(row_of({ speedup = 1.1 }, { taper = { ms = 55 }, peers = peers }).met)
+    assert.is_nil(row_of({ speedup = 1.1 }, { taper = { ms = 1 }, peers = {} }).met)
+  end)
+
+  it("also holds it against another case, and memory against the leanest mode", function()
+    local result = { taper = { ms = 40, peak_bytes = 15 }, peers = peers }
+    assert.is_false(row_of({ speedup = 1.3, beats = "plain" }, result, { plain = { taper = { ms = 39 } } }).met)
+    local _, memory = row_of({ speedup = 1, memory = true }, result)
+    assert.same({ 14, false }, { memory.pytorch, memory.met })
+  end)
+
+  it("never rounds a share of copy up to its target", function()
+    local row = row_of({ copy_share = 0.9 }, { taper = { ms = 1, bytes = 899e3 }, peers = {}, bandwidth = 1e9 })
+    assert.same({ "89% of copy", false }, { row.figure, row.met })
+  end)
+
+  it("shows a wrong result as a failure, with no time", function()
+    local text = report.text({ row_of({ speedup = 1 }, { problem = "the loss rose" }) })
+    assert.matches("case +FAILED\n\ncase: the loss rose$", text)
+  end)
+end)
+
+describe("taper bench", function()
+  it("refuses an unknown case", function()
+    local output, status = support.taper("bench", "gpt3")
+    assert.matches('unknown case "gpt3" %(known: gpt2, ', output)
+    assert.equal(1, status)
+  end)
+end)
