@@ -7,6 +7,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <unistd.h>
+#include <wchar.h>
 
 /* clang-format off */
 #define FUNCTIONS(X)                                                                                                   \
@@ -20,7 +21,7 @@ static struct {
 #undef DECLARE
 } edit;
 
-enum { HISTORY_LINES = 2000, END_OF_INPUT = '\4' };
+enum { HISTORY_LINES = 2000, NO_EVENT = -1, END_OF_INPUT = '\4' };
 
 struct tp_editor {
     EditLine *line;
@@ -29,8 +30,8 @@ struct tp_editor {
     char prompt[32];
     tp_text text;
     bool open;             /* a line is being edited */
-    bool tabbed;           /* the last key was a Tab */
-    const char *insertion; /* the answer to it, during tp_editor_complete */
+    int event;             /* what came with, or instead of, the last key */
+    const char *insertion; /* the answer to a Tab, during tp_editor_complete */
     const char *choices;
 };
 
@@ -57,12 +58,53 @@ static char *prompt_of(EditLine *line) { return owner(line)->prompt; }
 static unsigned char on_tab(EditLine *line, int key) {
     (void)key;
     tp_editor *editor = owner(line);
-    editor->tabbed = !editor->insertion;
-    if (editor->tabbed) return CC_NORM;
+    if (!editor->insertion) return editor->event = TP_EDITOR_TAB, CC_NORM;
     if (*editor->insertion) edit.el_insertstr(line, editor->insertion);
     if (!*editor->choices) return CC_REFRESH;
     printf("\n%s\n", editor->choices);
     return CC_REDISPLAY;
+}
+
+static void wake(int number) { (void)number; }
+
+/* Waits for a key, or gives the event that came instead. After Ctrl-Z the shell has had the terminal. */
+static int await_key(tp_editor *editor) {
+    sigset_t awaited, before;
+    sigemptyset(&awaited);
+    sigaddset(&awaited, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &awaited, &before);
+    struct sigaction continued;
+    sigaction(SIGCONT, &(struct sigaction){.sa_handler = wake}, &continued);
+    struct pollfd input = {STDIN_FILENO, POLLIN, 0};
+    bool cancelled = tp_take_interrupt();
+    while (!cancelled && ppoll(&input, 1, NULL, &before) < 0) {
+        cancelled = tp_take_interrupt();
+        if (cancelled) break;
+        edit.el_set(editor->line, EL_PREP_TERM, 0);
+        edit.el_set(editor->line, EL_PREP_TERM, 1);
+        fputs("\r", stdout);
+        edit.el_set(editor->line, EL_REFRESH);
+    }
+    sigaction(SIGCONT, &continued, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return cancelled ? TP_EDITOR_CANCEL : input.revents & (POLLHUP | POLLERR | POLLNVAL) ? TP_EDITOR_END : NO_EVENT;
+}
+
+/* libedit calls this once the keys that it has pushed back for itself are used up. */
+static int read_key(EditLine *line, wchar_t *key) {
+    tp_editor *editor = owner(line);
+    mbstate_t state = {0};
+    while ((editor->event = await_key(editor)) == NO_EVENT) {
+        char byte = 0;
+        if (read(STDIN_FILENO, &byte, 1) != 1) {
+            editor->event = tp_take_interrupt() ? TP_EDITOR_CANCEL : TP_EDITOR_END;
+            break;
+        }
+        size_t used = mbrtowc(key, &byte, 1, &state);
+        if (used <= 1) return 1;
+        if (used == (size_t)-1) state = (mbstate_t){0};
+    }
+    return -1;
 }
 
 tp_editor *tp_editor_new(const char *history_file) {
@@ -84,6 +126,7 @@ tp_editor *tp_editor_new(const char *history_file) {
 
     EditLine *line = editor->line;
     edit.el_set(line, EL_CLIENTDATA, editor);
+    edit.el_set(line, EL_GETCFN, read_key);
     edit.el_set(line, EL_PROMPT, prompt_of);
     edit.el_set(line, EL_EDITOR, "emacs");
     edit.el_set(line, EL_HIST, edit.history, editor->history);
@@ -119,45 +162,22 @@ static void remember(tp_editor *editor, const char *text) {
     if (editor->history_file) edit.history(editor->history, &event, H_SAVE, editor->history_file);
 }
 
-static void wake(int number) { (void)number; }
-
-/* Waits for a key, or gives the event that came instead. After Ctrl-Z the shell has had the terminal. */
-static int await_key(tp_editor *editor) {
-    sigset_t awaited, before;
-    sigemptyset(&awaited);
-    sigaddset(&awaited, SIGINT);
-    pthread_sigmask(SIG_BLOCK, &awaited, &before);
-    struct sigaction continued;
-    sigaction(SIGCONT, &(struct sigaction){.sa_handler = wake}, &continued);
-    struct pollfd input = {STDIN_FILENO, POLLIN, 0};
-    bool cancelled = tp_take_interrupt();
-    while (!cancelled && ppoll(&input, 1, NULL, &before) < 0) {
-        cancelled = tp_take_interrupt();
-        if (cancelled) break;
-        edit.el_set(editor->line, EL_PREP_TERM, 0);
-        edit.el_set(editor->line, EL_PREP_TERM, 1);
-        fputs("\r", stdout);
-        edit.el_set(editor->line, EL_REFRESH);
-    }
-    sigaction(SIGCONT, &continued, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return cancelled ? TP_EDITOR_CANCEL : input.revents & (POLLHUP | POLLERR | POLLNVAL) ? TP_EDITOR_END : -1;
-}
-
 static int next_event(tp_editor *editor) {
+    editor->event = NO_EVENT;
     for (;;) {
-        int event = await_key(editor), count = 0;
-        if (event >= 0) return event;
+        int count = 0;
         edit.el_resize(editor->line);
-        editor->tabbed = false;
         edit.el_gets(editor->line, &count);
-        if (tp_take_interrupt()) return TP_EDITOR_CANCEL; /* during a search, which reads its own keys */
         const LineInfo *line = edit.el_line(editor->line);
         int length = (int)(line->lastchar - line->buffer);
+        if (editor->event == TP_EDITOR_TAB)
+            tp_print(&editor->text, "%.*s", (int)(line->cursor - line->buffer), line->buffer);
+        if (editor->event != NO_EVENT) return editor->event;
         if (length == 1 && *line->buffer == END_OF_INPUT) return TP_EDITOR_END;
-        if (!editor->tabbed && !(length && line->lastchar[-1] == '\n')) continue;
-        tp_print(&editor->text, "%.*s", editor->tabbed ? (int)(line->cursor - line->buffer) : length - 1, line->buffer);
-        return editor->tabbed ? TP_EDITOR_TAB : TP_EDITOR_LINE;
+        if (length && line->lastchar[-1] == '\n') {
+            tp_print(&editor->text, "%.*s", length - 1, line->buffer);
+            return TP_EDITOR_LINE;
+        }
     }
 }
 

@@ -53,15 +53,6 @@ function Terminal:expect(wanted)
   return before
 end
 
--- Cancels the line. libedit's search misses a Ctrl-C that comes before it starts to read, so this repeats it.
-function Terminal:interrupt()
-  for _ = 1, 20 do
-    self:type("\3")
-    if self:shows("^C\n", 1000) then break end
-  end
-  self:expect("^C\ntaper> ")
-end
-
 -- Types keys and Enter at the prompt, and gives the answer.
 function Terminal:ask(keys)
   self:type(keys .. "\r")
