@@ -87,6 +87,19 @@ describe("gemm.matmul", function()
       end
     end)
 
+    hopper("is tuned without disturbing random numbers or memory", function()
+      local function tune()
+        local options = { configs = { BASE }, seconds = 1e-3, save = false, quiet = true }
+        return gemm.tune({ m = 256, n = 256, k = 256 }, options)
+      end
+      tp.seed(1)
+      local expected = tp.rand({ 4 })
+      tp.seed(1)
+      assert.matches("cuBLASLt .* 100%%", tostring(tune()))
+      assert.identical(tp.rand({ 4 }), expected)
+      assert.leaks_nothing(tune)
+    end)
+
     hopper("serves matmul once it is the saved winner, in later processes too", function()
       local function run(code)
         local prologue = [[local tp = require "taper"; tp.set_default_device("cuda")

@@ -4,6 +4,7 @@ local arguments = require "taper.arguments"
 local configs = require "taper.gemm.config"
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
+local modes = require "taper.modes"
 local text = require "taper.probe.text"
 local tp = require "taper"
 
@@ -143,12 +144,16 @@ local function random_matrix(rows, columns, dtype, column_major, device)
   return tp.randn({ rows, padded }, { device = device }):to(arguments.dtype_names[dtype]):narrow(2, 1, columns)
 end
 
+-- Leaves the random stream as it was, so that tuning changes nothing in a run.
 local function make_operands(problem)
   local struct, device = problem.struct, problem.device
+  local stream = handle.make(C.tp_random_state, arguments.device("gemm.tune", device))
+  local before = stream:clone()
   local a = random_matrix(problem.m, problem.k, struct.a, struct.a_column_major, device)
   local b = random_matrix(problem.k, problem.n, struct.b, struct.b_column_major, device)
   local bias = problem.bias and random_matrix(1, problem.n, struct.out, false, device)[1] or nil
-  local reference = a:float():matmul(b:float())
+  stream:copy_(before)
+  local reference = modes.with("autocast", -1, tp.matmul, a:float(), b:float())
   return a, b, bias, bias and reference + bias:float() or reference
 end
 
