@@ -79,6 +79,7 @@ local function race(name, fn, inputs)
   local steps, totals, rounds = {}, { 0, 0 }, 3
   for i, fused in ipairs({ false, true }) do
     tp.gemm.set_epilogues(fused)
+    tp.gemm.set_automatic(fused)
     steps[i] = tp.compile(fn)
     seconds(steps[i], inputs, 1)
   end

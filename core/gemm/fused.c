@@ -1,24 +1,10 @@
-/* A fuser's kernel as the epilogue of a product: which ones we take, with what config, and their text. */
+/* A fuser's kernel as the epilogue of a product: which ones fit, and their text. */
 #include "gemm/gemm.h"
 
 #include "cuda/generate.h"
 #include "jit/source.h"
 
 #include <stdio.h>
-
-static struct {
-    int mode;
-    tp_gemm_config config;
-} chosen;
-
-tp_status tp_gemm_set_epilogues(int mode, const tp_gemm_config *config) {
-    if (mode == TP_GEMM_EPILOGUES_ALWAYS) {
-        TP_TRY(tp_gemm_builds(config));
-        chosen.config = *config;
-    }
-    chosen.mode = mode;
-    return TP_OK;
-}
 
 /* ---- Accesses ---- */
 
@@ -135,32 +121,7 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     return tp_source_end(source, &module);
 }
 
-/* ---- Choosing ---- */
-
-/* Fusing spares the product a trip through memory, which pays while k is short and the tiles fill the card. */
-static bool pays(tp_device device, const tp_gemm_problem *problem, const tp_epilogue *fused) {
-    enum { TILE = 128 * 256, LONGEST_K = 4096 };
-    return problem->m * problem->n >= 2LL * TILE * tp_cuda_target_of(device)->sm_count && problem->m >= 256 &&
-           problem->n >= 256 && problem->k <= (fused->keeps ? LONGEST_K / 2 : LONGEST_K);
-}
-
-/* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for ports. */
-static tp_gemm_config config_for(const tp_cuda_product *product, const tp_gemm_epilogue *epilogue) {
-    tp_gemm_config config = {.tile = {128, 128},
-                             .cluster = {2, 1, 1},
-                             .schedule = TP_GEMM_TMA_PINGPONG,
-                             .epilogue_schedule = TP_GEMM_EPILOGUE_TMA};
-    if (tp_dtype_size(product->a->dtype) == 1 && !product->fast_accumulation) {
-        config.tile[0] = 64; /* for the second set of sums */
-    } else if (product->out->shape[2] % 384 == 0 && epilogue->count <= 3) {
-        config.tile[1] = 192;
-        config.cluster[0] = 1;
-        config.cluster[1] = 2;
-    }
-    config = tp_gemm_config_for(chosen.mode == TP_GEMM_EPILOGUES_ALWAYS ? chosen.config : config, product);
-    config.tile[2] = 128 / tp_dtype_size(config.a);
-    return config;
-}
+/* ---- Taking ---- */
 
 /* A side output must come in parts; and a flag must not be raised for the zeros past the matrix's edge. */
 static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
@@ -175,7 +136,7 @@ static tp_status take(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     tp_kernel *kernel = call->epilogue->kernel;
     int first_port = epilogue->count;
     if (!add_ports(epilogue, call->epilogue)) return TP_OK;
-    tp_gemm_config config = config_for(product, epilogue);
+    tp_gemm_config config = tp_gemm_choose_fused(product, epilogue->count);
     tp_gemm_design design;
     if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, kernel)) return TP_OK;
     kernel->specialized = true;
@@ -189,13 +150,12 @@ static tp_status take(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
 
 tp_status tp_gemm_product_take(tp_call *call, const tp_cuda_product *product) {
     tp_kernel *kernel = call->epilogue->kernel;
-    tp_gemm_problem problem = tp_gemm_problem_of(call->device, product);
-    if (chosen.mode == TP_GEMM_EPILOGUES_NEVER || !tp_gemm_can_read(call->device, product) || kernel->exact ||
-        kernel->folds_rows || kernel->scatters || (kernel->col_results && kernel->cols != problem.n) ||
-        (chosen.mode == TP_GEMM_EPILOGUES_AUTO && !pays(call->device, &problem, call->epilogue)))
+    int64_t n = product->out->shape[2];
+    if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->folds_rows || kernel->scatters ||
+        (kernel->col_results && kernel->cols != n) || !tp_gemm_worth_fusing(call, product))
         return TP_OK;
     int64_t cols = kernel->cols;
-    tp_kernel_shape(kernel, problem.n);
+    tp_kernel_shape(kernel, n);
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, call->epilogue->keeps);
     tp_status status = take(call, product, &epilogue);
     tp_gemm_epilogue_free(&epilogue);

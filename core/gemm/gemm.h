@@ -97,6 +97,13 @@ int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_gemm_work
 tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_problem *problem, int workers,
                                  tp_gemm_arguments *arguments);
 
+/* ---- Choices (choose.c) ---- */
+
+/* Whether our kernel serves a readable product that has no epilogue, and with which config. */
+tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
+bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
+tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports);
+
 /* ---- Kernels (launch.c) ---- */
 
 /* Whether the copy engine can read both operands of this one product where they lie, on a device that has one. */

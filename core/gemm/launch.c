@@ -107,6 +107,7 @@ static tp_status count_workers(Kernel *kernel) {
 
 tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product) {
     if (!function) return tp_failure();
+    if (call->lasting && !function->loaded) return call->awaited = function, TP_OK;
     TP_TRY(tp_functions_load(1, &function));
     Kernel *kernel = call->plan = function;
     if (call->device == TP_CUDA_OFFLINE) return TP_OK;

@@ -1,4 +1,4 @@
-/* Plain products: by the saved winner for `matmul`, or by a given config for tp_gemm_matmul. */
+/* Plain products: by the chosen kernel for `matmul`, or by a given config for tp_gemm_matmul. */
 #include "gemm/product.h"
 
 #include "gemm/gemm.h"
@@ -17,16 +17,11 @@ static tp_status prepare_config(tp_call *call, const tp_cuda_product *product, c
 
 tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product) {
     if (call->epilogue) return tp_gemm_kernel_prepare(call, call->epilogue->function, product);
-    tp_gemm_config config = tp_gemm_config_for((tp_gemm_config){0}, product);
-    const tp_array *out = product->out;
-    int64_t sizes[] = {out->shape[1], out->shape[2], product->a->shape[2]};
-    bool found = false;
+    tp_gemm_config config;
+    bool ours = false;
     if (call->device != TP_CUDA_OFFLINE && tp_gemm_can_read(call->device, product))
-        TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, &config, &found));
-    if (!found) return tp_cuda_product_prepare(call, product);
-    if (config.epilogue_schedule && (out->alignment | out->strides[1] * tp_dtype_size(out->dtype)) % 16)
-        config.epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
-    return prepare_config(call, product, &config);
+        TP_TRY(tp_gemm_choose_plain(call, product, &config, &ours));
+    return ours ? prepare_config(call, product, &config) : tp_cuda_product_prepare(call, product);
 }
 
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product) {

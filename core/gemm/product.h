@@ -1,4 +1,4 @@
-/* Products that go to our GEMM where tuning found it faster, and otherwise to cuBLASLt. Needs no toolkit. */
+/* Products that go to our GEMM where it is faster, and otherwise to cuBLASLt. Needs no toolkit. */
 #ifndef TP_GEMM_PRODUCT_H
 #define TP_GEMM_PRODUCT_H
 

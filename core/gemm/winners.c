@@ -10,9 +10,9 @@ typedef struct {
     int32_t tile[3], stages, cluster[3], schedule, epilogue_schedule, tile_scheduler;
 } Entry;
 
-/* From a key to its Entry, or to `none`: a process looks on disk once. */
+/* From a key to its Entry, or to one of these two: a process looks on disk once. */
 static tp_table known;
-static Entry none;
+static Entry untuned, library_won;
 
 static tp_status key_of(tp_device device, const int64_t sizes[3], bool bias, const tp_gemm_config *config,
                         tp_hash *key) {
@@ -39,17 +39,18 @@ static Entry *load(tp_hash key) {
     size_t bytes = 0;
     Entry *entry = (Entry *)tp_cache_load(key, &bytes);
     if (entry && bytes == sizeof *entry && !tp_table_put(&known, key, (uintptr_t)entry)) return entry;
+    Entry *outcome = entry && !bytes ? &library_won : &untuned;
     free(entry);
-    (void)tp_table_put(&known, key, (uintptr_t)&none);
-    return &none;
+    (void)tp_table_put(&known, key, (uintptr_t)outcome);
+    return outcome;
 }
 
-tp_status tp_gemm_saved(tp_device device, const int64_t sizes[3], bool bias, tp_gemm_config *config, bool *found) {
+tp_status tp_gemm_saved(tp_device device, const int64_t sizes[3], bool bias, tp_gemm_config *config, int *winner) {
     tp_hash key;
     TP_TRY(key_of(device, sizes, bias, config, &key));
     const Entry *entry = recall(key) ? recall(key) : load(key);
-    *found = entry != &none;
-    if (!*found) return TP_OK;
+    *winner = entry == &untuned ? TP_GEMM_UNTUNED : entry == &library_won ? TP_GEMM_LIBRARY_WON : TP_GEMM_OURS_WON;
+    if (*winner != TP_GEMM_OURS_WON) return TP_OK;
     memcpy(config->tile, entry->tile, sizeof entry->tile);
     memcpy(config->cluster, entry->cluster, sizeof entry->cluster);
     config->stages = entry->stages;
@@ -72,7 +73,7 @@ tp_status tp_gemm_save(tp_device device, const int64_t sizes[3], bool bias, cons
     memcpy(entry.cluster, config->cluster, sizeof entry.cluster);
     if (!tp_cache_store(key, &entry, library ? 0 : sizeof entry))
         return tp_fail(TP_FAILED, "gemm: the winner could not be saved in %s", tp_cache_folder());
-    if (recall(key) != &none) free(recall(key));
+    if (recall(key) != &untuned && recall(key) != &library_won) free(recall(key));
     tp_table_remove(&known, key);
     return TP_OK;
 }

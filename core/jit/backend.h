@@ -37,6 +37,8 @@ typedef struct {
     int64_t workspace_bytes; /* set by prepare */
     char *workspace;         /* scratch for this run, aligned to 256 bytes */
     tp_epilogue *epilogue;   /* or NULL */
+    bool lasting;            /* it will run many times, so a kernel is worth compiling for it */
+    tp_function *awaited; /* a lasting call's prepare may set it: that is loaded with the rest, then prepare repeats */
 } tp_call;
 
 struct tp_routine {

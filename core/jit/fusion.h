@@ -95,7 +95,7 @@ tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_member *member, tp_
 /* A call node as its routine sees it before any run. */
 tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call);
 /* Compiles the steps' kernels and prepares their calls. */
-tp_status tp_plan_load(tp_plan *plan);
+tp_status tp_plan_load(tp_plan *plan, bool lasting);
 /* While tp_rehearse is on, these compile the work for TP_CUDA_OFFLINE. */
 tp_status tp_rehearse_graph(const tp_graph *graph, const tp_plan_options *options);
 tp_status tp_rehearse_node(const tp_node *node, char *const *data);

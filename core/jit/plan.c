@@ -38,11 +38,11 @@ tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *cal
     return TP_OK;
 }
 
-static tp_status prepare_call(tp_plan *plan, tp_step *step) {
+static tp_status prepare_call(tp_plan *plan, tp_step *step, bool lasting) {
     const tp_node *node = node_of(plan, step);
     TP_TRY(tp_plan_describe_call(plan, node, &step->call));
     if (step->members[0]->product) step->call.epilogue = &step->members[0]->epilogue;
-    plan->stats.calls += step->kind == TP_STEP_CALL;
+    step->call.lasting = lasting;
     if (plan->device != plan->graph->device) return TP_OK;
     if (node->routine->prepare) TP_TRY(node->routine->prepare(&step->call));
     step->prepared = true;
@@ -68,19 +68,21 @@ static tp_status prepare_launch(tp_plan *plan, tp_step *step) {
     return TP_OK;
 }
 
-tp_status tp_plan_load(tp_plan *plan) {
+tp_status tp_plan_load(tp_plan *plan, bool lasting) {
     tp_function **functions = tp_plan_allocate(plan, (size_t)plan->steps.count, sizeof(tp_function *));
     if (!functions) return TP_OUT_OF_MEMORY;
     for (int s = 0; s < plan->steps.count; s++) {
         tp_step *step = &plan->steps.at[s];
         if (step->kind == TP_STEP_KERNEL) TP_TRY(prepare_launch(plan, step));
-        if (step->kind == TP_STEP_CALL) TP_TRY(prepare_call(plan, step));
+        if (step->kind == TP_STEP_CALL) TP_TRY(prepare_call(plan, step, lasting));
+        plan->stats.calls += step->kind == TP_STEP_CALL;
         plan->stats.kernels += step->kind == TP_STEP_EVALUATE;
-        functions[s] = step->function;
+        functions[s] = step->function ? step->function : step->call.awaited;
     }
     TP_TRY(tp_functions_load(plan->steps.count, functions));
     for (int s = 0; s < plan->steps.count; s++)
-        if (functions[s] && plan->steps.at[s].members[0]->product) TP_TRY(prepare_call(plan, &plan->steps.at[s]));
+        if (plan->steps.at[s].call.awaited || (functions[s] && plan->steps.at[s].members[0]->product))
+            TP_TRY(prepare_call(plan, &plan->steps.at[s], lasting));
     return TP_OK;
 }
 

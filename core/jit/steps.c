@@ -335,7 +335,7 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
     TP_TRY(emit_deferred(ordering));
     for (int i = 0; i < fusion->last_copies.count; i++)
         if (!TP_PUSH(plan->steps, fusion->last_copies.at[i])) return TP_OUT_OF_MEMORY;
-    return tp_plan_load(plan);
+    return tp_plan_load(plan, fusion->options.lasting);
 }
 
 tp_status tp_order_steps(tp_fusion *fusion) {

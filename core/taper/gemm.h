@@ -62,9 +62,12 @@ tp_tensor *tp_gemm_matmul(tp_tensor *a, tp_tensor *b, tp_tensor *bias, const tp_
 /* Makes later products of these sizes, and of the config's dtypes, layouts and accumulation, use the config (or with
  * `library`, cuBLASLt) on this kind of card, in every process that shares the cache folder. */
 tp_status tp_gemm_save(tp_device device, const int64_t sizes[3], bool bias, const tp_gemm_config *config, bool library);
-/* Replaces the config with the one saved for such products, if there is one. */
-tp_status tp_gemm_saved(tp_device device, const int64_t sizes[3], bool bias, tp_gemm_config *config, bool *found);
+enum { TP_GEMM_UNTUNED, TP_GEMM_OURS_WON, TP_GEMM_LIBRARY_WON };
+/* Says which of those holds for such products, and if ours won, replaces the config's choices with the winner's. */
+tp_status tp_gemm_saved(tp_device device, const int64_t sizes[3], bool bias, tp_gemm_config *config, int *winner);
 
+/* Whether what is compiled from now on uses our kernel for untuned products where it is known to be faster. */
+void tp_gemm_set_automatic(bool on);
 /* When a product in a compiled function takes the kernel that reads it as its epilogue. */
 enum { TP_GEMM_EPILOGUES_AUTO, TP_GEMM_EPILOGUES_NEVER, TP_GEMM_EPILOGUES_ALWAYS };
 /* For what is compiled from now on. ALWAYS takes every epilogue that can be built with the config's choices. */

@@ -60,7 +60,11 @@ end
 local function operands(m, n, k) return { coarse(m, k), coarse(n, k), fine(m, n), coarse(n) } end
 
 describe("fused epilogues", function()
-  after_each(function() gemm.set_epilogues(true) end)
+  before_each(function() gemm.set_automatic(false) end)
+  after_each(function()
+    gemm.set_automatic(true)
+    gemm.set_epilogues(true)
+  end)
 
   it("refuse a config that we do not build", function()
     assert.error_matches(function() gemm.set_epilogues({ tile = { 8, 8, 8 } }) end, "we do not build it")

@@ -87,6 +87,13 @@ describe("gemm.matmul", function()
       end
     end)
 
+    hopper("serves large untuned products in compiled functions", function()
+      for _, n in ipairs({ 2304, 2312 }) do
+        local a, w, bias = matrix(4500, 520, "bfloat16"), matrix(n, 520, "bfloat16"), matrix(1, n, "bfloat16")[1]
+        assert.identical(tp.compile(tp.linear)(a, w, bias), tp.linear(a:float(), w:float(), bias:float()):bfloat16())
+      end
+    end)
+
     hopper("is tuned without disturbing random numbers or memory", function()
       local function tune()
         local options = { configs = { BASE }, seconds = 1e-3, save = false, quiet = true }

@@ -131,6 +131,14 @@ function gemm.matmul(a, b, config, bias)
   return tuner.multiply(op, a, b, bias, configs.struct(op, whole, 90), false)
 end
 
+---Says whether functions compiled from now on use our kernel for untuned products where it is known to beat cuBLASLt.
+---They do by default.
+---@param on boolean
+function gemm.set_automatic(on)
+  if type(on) ~= "boolean" then raise("gemm.set_automatic: expected true or false, got %s", arguments.describe(on)) end
+  C.tp_gemm_set_automatic(on)
+end
+
 ---Says when a product in a function compiled from now on runs the pointwise kernel that reads it as its epilogue: where
 ---that pays (true, the default), never (false), or wherever it can with the tile and schedules of a config.
 ---@param choice boolean|taper.gemm.Config

@@ -120,12 +120,12 @@ function tuner.candidates(problem) return candidates("gemm.candidates", read_pro
 ---@param problem taper.gemm.Problem
 ---@return taper.gemm.Config?
 function tuner.saved(problem)
-  local read, found = read_problem("gemm.saved", problem), ffi.new("bool[1]")
-  core.check(C.tp_gemm_saved, arguments.device("gemm.saved", read.device), read.sizes, read.bias, read.struct, found)
-  return found[0] and configs.merge(read.base, configs.choices(read.struct)) or nil
+  local read, winner = read_problem("gemm.saved", problem), ffi.new("int[1]")
+  core.check(C.tp_gemm_saved, arguments.device("gemm.saved", read.device), read.sizes, read.bias, read.struct, winner)
+  return winner[0] == C.TP_GEMM_OURS_WON and configs.merge(read.base, configs.choices(read.struct)) or nil
 end
 
----Saves a config as the winner for a product, untimed. With nil, cuBLASLt serves the product again.
+---Saves a config as the winner for a product, untimed. With nil, the winner is cuBLASLt.
 ---@param problem taper.gemm.Problem
 ---@param config? taper.gemm.Config
 function tuner.save(problem, config)
