@@ -18,7 +18,7 @@ WERROR ?= -Werror
 # The evaluator and the generated kernels must agree to the bit, so nothing contracts to FMA and integers wrap.
 TP_CFLAGS := -std=c11 -D_GNU_SOURCE -Wall -Wextra $(WERROR) -fPIC -fvisibility=hidden -ffp-contract=off -fwrapv \
 	-fno-strict-aliasing -Icore -Ikernels -isystem $(DEPS)/usr/include
-# DT_RPATH, unlike DT_RUNPATH, also serves the dependencies of an unpacked library.
+# DT_RPATH, unlike DT_RUNPATH, also serves the dependencies of an unpacked library that is linked in.
 TP_LDFLAGS = -L$(DEPS)/lib -Wl,--no-undefined,--disable-new-dtags,-soname,libtaper.so,-rpath,'$(RPATH)'
 RPATH := $$ORIGIN/../deps/lib
 LUAJIT = $(shell [ -x $(DEPS)/usr/bin/luajit ] && echo $(DEPS)/usr/bin/luajit || echo luajit)
