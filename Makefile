@@ -72,7 +72,7 @@ train: all
 
 # Keeps what was fetched.
 clean:
-	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* install lint sanitized)
+	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* install lint rocks sanitized)
 
 include core/make/test.mk core/make/lint.mk core/make/install.mk
 -include $(OBJECTS:.o=.d)

@@ -12,7 +12,7 @@ supported_platforms = { "linux" }
 dependencies = { "lua == 5.1" }
 build = {
   type = "make",
-  variables = { WERROR = "" },
+  variables = { CFLAGS = "$(CFLAGS)", WERROR = "" },
   install_target = "install-lua",
   install_variables = { BINDIR = "$(BINDIR)", LUADIR = "$(LUADIR)", LUALIBDIR = "$(LIBDIR)" },
 }

@@ -30,9 +30,11 @@ uninstall:
 	cd "$(DESTDIR)$(PREFIX)" && rm -rf bin/taper share/lua/5.1/taper lib/lua/5.1/taper lib/lua/5.1/libtaper.so \
 		lib/libtaper.so lib/pkgconfig/taper.pc include/taper.h include/taper
 
-rock: all
-	luarocks --lua-version 5.1 make --pack-binary-rock $(ROCKSPEC)
-	mv taper-*.rock $(BUILD)
+# In two steps, since with --pack-binary-rock LuaRocks 3.8 packs another folder than it installs to.
+ROCKS := luarocks --lua-version 5.1 --tree $(abspath $(BUILD))/rocks
+rock:
+	$(ROCKS) make $(ROCKSPEC)
+	cd $(BUILD) && $(ROCKS) pack taper
 
 # A rockspec that fetches the source from a git repository, by default this one.
 URL ?= git+file://$(CURDIR)
