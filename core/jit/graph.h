@@ -69,9 +69,9 @@ typedef struct {
     tp_storage *storage; /* counted */
     int first;           /* its value on entry; -1 if the graph made it */
     int last;
-    bool wanted;   /* `last` must be in the storage's memory when the graph has run */
-    bool aliased;  /* also reached through another storage, which tp_graph_alias joined to it */
-    int alignment; /* of its address in every run, up to 16 */
+    bool wanted;     /* `last` must be in the storage's memory when the graph has run */
+    bool aliased;    /* also reached through another storage, which tp_graph_alias joined to it */
+    int alignment;   /* of its address in every run, up to 16 */
     int64_t version; /* the storage's, on entry */
 } tp_slot;
 

@@ -92,7 +92,7 @@ enum { TP_EVALUATE_UP_TO = 8192 };
 /* A counted function for the kernel's form, with source but perhaps not yet loaded. */
 tp_function *tp_function_for(tp_device device, const tp_kernel *kernel);
 /* Compiles, all at once, those that are not loaded. The list may hold NULLs and repeats. */
-tp_status tp_functions_load(int count, tp_function *const *functions);
+tp_status tp_functions_load(int count, tp_function *const *list);
 void tp_function_release(tp_function *function);
 
 /* ---- Watching ---- */

@@ -116,7 +116,9 @@ const char *tp_program_mismatch(tp_program *program, int count, tp_tensor *const
         const tp_gradient *gradient = &program->gradients.at[i];
         tp_tensor *owner = owner_of(gradient, arguments);
         if (!gradient->owner && gradient->on_exit == TP_GRAD_REPLACED && !tp_is_leaf(owner))
-            return tp_brief("a backward pass inside the function cannot go on through tensor argument %d, which is a result of ops; detach it", gradient->argument + 1);
+            return tp_brief("a backward pass inside the function cannot go on through tensor argument %d, which is a "
+                            "result of ops; detach it",
+                            gradient->argument + 1);
         if (gradient->on_entry != (owner->grad != NULL))
             return tp_brief("a tensor, %s, %s .grad now", layout_text(&owner->layout),
                             owner->grad ? "has a" : "has no");

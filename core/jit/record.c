@@ -111,7 +111,7 @@ tp_status tp_record_into(tp_graph *graph, tp_trace *trace) {
     if (graph) TP_TRY(tp_record_flush());
     now.traced = graph;
     now.trace = trace;
-    
+
     return TP_OK;
 }
 

@@ -20,7 +20,7 @@ struct tp_trace {
     tp_program *program;
     tp_trace *parent; /* of a fork */
     bool failed;
-    TP_ARRAY(tp_tensor *) lent[2]; /* counted; see tp_trace_lent */
+    TP_ARRAY(tp_tensor *) lent[2];              /* counted; see tp_trace_lent */
     TP_ARRAY(tp_tensor *) arguments, stand_ins; /* counted */
     TP_ARRAY(OpenGradient) gradients;           /* beside program->gradients */
     TP_ARRAY(Source) sources;                   /* what the input slots stand for */
@@ -174,7 +174,8 @@ bool tp_trace_differentiable(tp_tensor *x) {
         tp_hash_word(&key, (uintptr_t)node);
         if (node->leaf || tp_table_get(&seen, key)) continue;
         whole = !node->spent && !tp_table_put(&seen, key, 1);
-        for (int i = 0; whole && i < node->input_count; i++) whole = !tp_wanted(node, i) || TP_PUSH(stack, node->inputs[i].edge.node);
+        for (int i = 0; whole && i < node->input_count; i++)
+            whole = !tp_wanted(node, i) || TP_PUSH(stack, node->inputs[i].edge.node);
     }
     free(stack.at);
     free(seen.slots);
@@ -190,11 +191,13 @@ tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads)
     graph->id = parent->program->graph.id; /* the tape is one */
     graph->lender = &parent->program->graph;
     for (int i = 0; i < count; i++) {
-        tp_input input = {-1, tp_layout_dense(&results[i]->layout, results[i]->layout.dtype), .argument = i, .gradient = -1};
+        tp_input input = {-1, tp_layout_dense(&results[i]->layout, results[i]->layout.dtype), .argument = i,
+                          .gradient = -1};
         grads[i] = tp_result(&input.layout);
         bool empty = !tp_layout_count(&input.layout);
         if (grads[i] && !empty) input.slot = tp_graph_add_slot(graph, grads[i]->storage, true);
-        if ((!empty && input.slot < 0) || !grads[i] || !TP_PUSH(trace->program->inputs, input)) return tp_trace_abandon(), tp_failure();
+        if ((!empty && input.slot < 0) || !grads[i] || !TP_PUSH(trace->program->inputs, input))
+            return tp_trace_abandon(), tp_failure();
     }
     return TP_OK;
 }
@@ -214,7 +217,8 @@ static tp_status borrow(tp_trace *trace) {
         tp_retain(bytes);
         if (!made) continue;
         program->graph.slots.at[i].alignment = lender->slots.at[tp_graph_find(lender, slot->storage)].alignment;
-        if (!TP_PUSH(program->inputs, (tp_input){i, layout, .argument = program->argument_count++, .gradient = -1})) return TP_OUT_OF_MEMORY;
+        if (!TP_PUSH(program->inputs, (tp_input){i, layout, .argument = program->argument_count++, .gradient = -1}))
+            return TP_OUT_OF_MEMORY;
     }
     return TP_OK;
 }
@@ -241,7 +245,9 @@ static tp_status close_outputs(tp_trace *trace, int count, tp_tensor *const *res
     tp_program *program = trace->program;
     for (int i = 0; i < trace->stand_ins.count; i++)
         if (!tp_is_leaf(trace->stand_ins.at[i]))
-            return tp_fail(TP_INVALID, "compile: the function writes a value with history into tensor argument %d; return it instead", i + 1);
+            return tp_fail(
+                TP_INVALID,
+                "compile: the function writes a value with history into tensor argument %d; return it instead", i + 1);
     if (!TP_RESERVE(program->results, count)) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < count; i++)
         TP_TRY(output_of(&program->graph, results[i], &program->results.at[program->results.count++]));
@@ -276,7 +282,7 @@ static tp_status bind_slots(const tp_trace *trace) {
     if (graph->device < 0) graph->device = TP_CPU;
     for (int i = 0; i < trace->sources.count; i++) {
         const Source *source = &trace->sources.at[i];
-        
+
         if (graph->slots.at[source->slot].aliased) program->bindings[source->slot].pinned = source->storage->id;
     }
     for (int i = 0; i < program->inputs.count; i++) {

@@ -93,7 +93,9 @@ local Sizes = ffi.typeof("int64_t[?]")
 ---@param shape any
 ---@return integer, ffi.cdata*
 function arguments.sizes(op, shape)
-  if type(shape) ~= "table" then raise("%s: a shape is a list such as {2, 3}, not %s", op, arguments.describe(shape)) end
+  if type(shape) ~= "table" then
+    raise("%s: a shape is a list such as {2, 3}, not %s", op, arguments.describe(shape))
+  end
   local sizes = Sizes(#shape)
   for i = 1, #shape do
     sizes[i - 1] = arguments.integer(op, "each size", shape[i])
@@ -135,7 +137,9 @@ local device_codes = {}
 ---@param name any
 ---@return integer code
 function arguments.device(op, name)
-  if type(name) ~= "string" then raise('%s: a device is "cpu", "cuda" or "cuda:N", not %s', op, arguments.describe(name)) end
+  if type(name) ~= "string" then
+    raise('%s: a device is "cpu", "cuda" or "cuda:N", not %s', op, arguments.describe(name))
+  end
   if not device_codes[name] then
     local code = ffi.new("tp_device[1]")
     core.attempt(C.tp_device_open, name, code)

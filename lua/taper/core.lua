@@ -48,10 +48,15 @@ function core.warn(format, ...)
   warned[text] = true
 end
 
+---If set, called when dead tensors have been released. Autograd drops the closures of dead tapes with it.
+---@type function?
+core.after_sweep = nil
+
 ---Frees the tensors that Lua can no longer reach.
 function core.collect()
   collectgarbage()
   C.tp_sweep()
+  if core.after_sweep then core.after_sweep() end
   collectgarbage() -- a tape that died in the sweep may have held closures, and they more tensors
   C.tp_sweep()
   C.tp_memory_collected()

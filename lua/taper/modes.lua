@@ -60,7 +60,9 @@ function modes.enable_grad(fn, ...) return modes.with("grad", true, fn, ...) end
 function modes.is_grad_enabled() return current.grad end
 
 local function switch(op, mode, on)
-  if on ~= nil and type(on) ~= "boolean" then core.raise("%s: expected true or false, got %s", op, arguments.describe(on)) end
+  if on ~= nil and type(on) ~= "boolean" then
+    core.raise("%s: expected true or false, got %s", op, arguments.describe(on))
+  end
   if on ~= nil then current[mode] = on end
   return current[mode]
 end

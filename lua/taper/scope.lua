@@ -21,7 +21,7 @@ local function mark(value, found)
 end
 
 local function leave(outer, traced, ok, ...)
-  local made, returned = handle.made, {}
+  local made, returned = assert(handle.made), {}
   handle.made = outer
   mark({ ... }, returned)
   for i = 1, made.n do

@@ -107,9 +107,12 @@ describe("the kernel cache", function()
 end)
 
 describe("the C compiler", function()
-  it("is named when it is missing", function()
-    assert.matches("need a C compiler, and 'no%-such%-cc' was not found", run(private_folder(), "no-such-cc"))
-  end)
+  it(
+    "is named when it is missing",
+    function()
+      assert.matches("need a C compiler, and 'no%-such%-cc' was not found", run(private_folder(), "no-such-cc"))
+    end
+  )
 
   it("fails with its log and the source", function()
     local output = run(private_folder(), "cc -Dvoid=123")

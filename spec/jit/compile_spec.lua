@@ -71,11 +71,14 @@ testing.each_device(function(device)
 
     it("warns of repeated traces, with their cause", function()
       local f = tp.compile(function(x, rate) return x * rate end)
-      assert.matches("compiled 8 times.*argument 2 was 7 and is now 8", warnings_of(function()
-        for rate = 1, 8 do
-          f(tp.ones({ 2 }), rate)
-        end
-      end))
+      assert.matches(
+        "compiled 8 times.*argument 2 was 7 and is now 8",
+        warnings_of(function()
+          for rate = 1, 8 do
+            f(tp.ones({ 2 }), rate)
+          end
+        end)
+      )
     end)
   end)
 
@@ -221,8 +224,8 @@ testing.each_device(function(device)
         local hidden = tp.recompute(function(inner) return tp.linear(inner, weight):tanh() * mask end, input)
         return hidden:softmax(-1) * input:sum(), input:exp(), input:gt(0)
       end)
-      local first, second = f(x * 2), f(x + 1)
-      ;(first:square():sum() + second[1][2]):backward()
+      local first, second = f(x * 2), f(x + 1);
+      (first:square():sum() + second[1][2]):backward()
       return x.grad, weight.grad, hooked
     end
 

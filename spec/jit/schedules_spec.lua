@@ -30,32 +30,94 @@ end
 
 -- name, launches on a GPU, function, then the shapes of its arguments for each size
 local CASES = {
-  { "broadcasts", 1, function(x, b, c) return x * b + c end, { { 64, 96 }, { 96 }, { 64, 1 } }, { { 37, 1001 }, { 1001 }, { 37, 1 } } },
-  { "several outputs", 1, function(x, y) return x + y, x:lt(y), x:float() * y end, { { 40000 }, { 40000 } }, { { 9999 }, { 1 } } },
-  { "outputs in the place of inputs", nil, function(x, y)
-    local first, second = x:flip(1):cumsum(2), y:cumsum(2)
-    return (first + 1):cumsum(2), (first * second):cumsum(2)
-  end, { { 9, 1 }, { 9, 1 } } },
+  {
+    "broadcasts",
+    1,
+    function(x, b, c) return x * b + c end,
+    { { 64, 96 }, { 96 }, { 64, 1 } },
+    { { 37, 1001 }, { 1001 }, { 37, 1 } },
+  },
+  {
+    "several outputs",
+    1,
+    function(x, y) return x + y, x:lt(y), x:float() * y end,
+    { { 40000 }, { 40000 } },
+    { { 9999 }, { 1 } },
+  },
+  {
+    "outputs in the place of inputs",
+    nil,
+    function(x, y)
+      local first, second = x:flip(1):cumsum(2), y:cumsum(2)
+      return (first + 1):cumsum(2), (first * second):cumsum(2)
+    end,
+    { { 9, 1 }, { 9, 1 } },
+  },
   { "chunks", 1, lstm_cell, { { 50, 256 }, { 50, 64 } }, { { 33, 28 }, { 33, 7 } } },
-  { "concatenation", 1, function(x, y) return tp.cat({ x * 2, -y }, 2) end, { { 70, 64 }, { 70, 64 } }, { { 9, 5 }, { 9, 5 } } },
+  {
+    "concatenation",
+    1,
+    function(x, y) return tp.cat({ x * 2, -y }, 2) end,
+    { { 70, 64 }, { 70, 64 } },
+    { { 9, 5 }, { 9, 5 } },
+  },
   { "misaligned views", 1, function(x) return x:narrow(2, 2, 64) - x:narrow(2, 1, 64, 2):flip(2) end, { { 90, 136 } } },
-  { "transposed inputs", 1, function(x, y) return x:transpose(-1, -2) + y end,
-    { { 192, 320 }, { 320, 192 } }, { { 131, 77 }, { 77, 131 } }, { { 3, 40, 72 }, { 3, 72, 40 } } },
-  { "transposed bytes", 1, function(x) return x:transpose(1, 2):contiguous() end, { { 256, 384 } }, { { 100, 36 } }, dtype = "e4m3" },
-  { "rows", 1, function(x, w) return (normalized(x:float()) * w):to(x:dtype()) end,
-    { { 100, 768 }, { 768 } }, { { 67, 24 }, { 24 } }, { { 21, 1001 }, { 1001 } }, { { 9, 5000 }, { 5000 } } },
+  {
+    "transposed inputs",
+    1,
+    function(x, y) return x:transpose(-1, -2) + y end,
+    { { 192, 320 }, { 320, 192 } },
+    { { 131, 77 }, { 77, 131 } },
+    { { 3, 40, 72 }, { 3, 72, 40 } },
+  },
+  {
+    "transposed bytes",
+    1,
+    function(x) return x:transpose(1, 2):contiguous() end,
+    { { 256, 384 } },
+    { { 100, 36 } },
+    dtype = "e4m3",
+  },
+  {
+    "rows",
+    1,
+    function(x, w) return (normalized(x:float()) * w):to(x:dtype()) end,
+    { { 100, 768 }, { 768 } },
+    { { 67, 24 }, { 24 } },
+    { { 21, 1001 }, { 1001 } },
+    { { 9, 5000 }, { 5000 } },
+  },
   { "long rows", 1, softmax, { { 3, 50304 } }, { { 3, 50257 } }, { { 2, 140000 } }, { { 1, 3000 } } },
-  { "columns", nil, function(x) return x:float():sum(1), x:amax(1) end, { { 3000, 264 } }, { { 7, 1000 } }, { { 5000, 3 } } },
+  {
+    "columns",
+    nil,
+    function(x) return x:float():sum(1), x:amax(1) end,
+    { { 3000, 264 } },
+    { { 7, 1000 } },
+    { { 5000, 3 } },
+  },
   { "a middle dimension", nil, function(x) return x:float():sum(2) end, { { 6, 500, 40 } } },
   { "totals", nil, function(x) return x:float():square():sum(), x:amin(), x * 2 end, { { 300000 } }, { { 77 } } },
-  { "side outputs of rows", nil, function(x, g)
-    local y = normalized(x:float())
-    return y:to(x:dtype()), (y * g):sum(1), g:float():sum(1), y:abs():amax()
-  end, { { 1500, 768 }, { 1500, 768 } }, { { 5, 100 }, { 5, 100 } }, { { 70, 4096 }, { 70, 4096 } } },
-  { "side outputs of tiles", nil, function(x, y)
-    local sum = x:t():float() + y
-    return sum, sum:sum(1), sum:amax()
-  end, { { 200, 900 }, { 900, 200 } } },
+  {
+    "side outputs of rows",
+    nil,
+    function(x, g)
+      local y = normalized(x:float())
+      return y:to(x:dtype()), (y * g):sum(1), g:float():sum(1), y:abs():amax()
+    end,
+    { { 1500, 768 }, { 1500, 768 } },
+    { { 5, 100 }, { 5, 100 } },
+    { { 70, 4096 }, { 70, 4096 } },
+  },
+  {
+    "side outputs of tiles",
+    nil,
+    function(x, y)
+      local sum = x:t():float() + y
+      return sum, sum:sum(1), sum:amax()
+    end,
+    { { 200, 900 }, { 900, 200 } },
+  },
   { "lists", 1, each_halved, { { 40000 }, { 8 }, { 64, 64 }, { 12000 }, { 16 } } },
 }
 

@@ -30,7 +30,8 @@ end
 local function trace_pass(plan, stand_ins, results, options)
   local outputs = pick(results, plan.outputs)
   local seeds = programs.begin(C.tp_trace_fork, outputs)
-  local ok, found = pcall(autograd.grad, outputs, pick(stand_ins, plan.inputs), { grad_outputs = seeds, allow_unused = true })
+  local ok, found =
+    pcall(autograd.grad, outputs, pick(stand_ins, plan.inputs), { grad_outputs = seeds, allow_unused = true })
   if not ok then
     C.tp_trace_abandon()
     plan.failure = found --[[@as string]]
@@ -38,7 +39,9 @@ local function trace_pass(plan, stand_ins, results, options)
   end
   local reached, grads = {}, {}
   for i, input in ipairs(plan.inputs) do
-    if found[i] then reached[#reached + 1], grads[#grads + 1] = input, found[i] end
+    if found[i] then
+      reached[#reached + 1], grads[#grads + 1] = input, found[i]
+    end
   end
   plan.inputs, plan.program = reached, programs.finish(grads, options)
 end

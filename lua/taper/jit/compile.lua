@@ -69,7 +69,9 @@ local function find_twins(tensors, captured)
   local twins, first = {}, {}
   for i, x in ipairs(tensors) do
     local identity = x.requires_grad and programs.identity(x)
-    if identity then twins[i], first[identity] = captured[identity] or first[identity], first[identity] or i end
+    if identity then
+      twins[i], first[identity] = captured[identity] or first[identity], first[identity] or i
+    end
   end
   return twins
 end
@@ -113,9 +115,12 @@ local function trace(self, variant, call, stand_ins)
     local twin = variant.twins[i]
     seen[i] = type(twin) == "number" and stand_ins[twin] or twin or stand_in
   end
-  local returned = tree.pack(core.finally(function() programs.add_captured(variant.captured) end, function()
-    return under_conditions(tree.fill(call, seen), 1, self.fn)
-  end))
+  local returned = tree.pack(
+    core.finally(
+      function() programs.add_captured(variant.captured) end,
+      function() return under_conditions(tree.fill(call, seen), 1, self.fn) end
+    )
+  )
   local results = { returned, control.traced_taps }
   local outputs = tree.tensors(results)
   variant.results = tree.hollow(results)
@@ -163,8 +168,14 @@ function Compiled:variant(...)
   self.traces = self.traces + 1
   if self.traces == WARN_AT then
     local defined = debug.getinfo(self.fn, "S")
-    core.warn("the function at %s:%d has been compiled %d times, the last because %s. Keep shapes fixed, and pass "
-      .. "values that change as tensors", defined.short_src, defined.linedefined, WARN_AT, first_difference)
+    core.warn(
+      "the function at %s:%d has been compiled %d times, the last because %s. Keep shapes fixed, and pass "
+        .. "values that change as tensors",
+      defined.short_src,
+      defined.linedefined,
+      WARN_AT,
+      first_difference
+    )
   end
   return variant, tensors
 end
@@ -189,13 +200,19 @@ function Compiled:stats()
   if not self.variants[1] then core.raise("stats: the function has not been called yet") end
   local stats = ffi.new("tp_program_stats")
   C.tp_program_describe(self.variants[1].program, stats)
-  return { ops = stats.ops, kernels = stats.kernels, calls = stats.calls, traces = self.traces,
-    arena_bytes = tonumber(stats.arena_bytes), captures = tonumber(stats.captures) }
+  return {
+    ops = stats.ops,
+    kernels = stats.kernels,
+    calls = stats.calls,
+    traces = self.traces,
+    arena_bytes = tonumber(stats.arena_bytes),
+    captures = tonumber(stats.captures),
+  }
 end
 
 ---Records everything that `fn` does as one graph, and replays it as fused kernels. Plain Lua values that `fn` reads
----through upvalues are frozen when it is traced. With `exact`, it rounds where eager code does; with `fuse = false`, every
----op stays apart, and on the CPU runs in the plain evaluator.
+---through upvalues are frozen when it is traced. With `exact`, it rounds where eager code does; with `fuse = false`,
+---every op stays apart, and on the CPU runs in the plain evaluator.
 ---@param fn function|table
 ---@param options? {exact?: boolean, fuse?: boolean}
 ---@return taper.Compiled
@@ -203,12 +220,17 @@ function compile.compile(fn, options)
   local callable = fn
   if type(fn) ~= "function" then
     local meta = type(fn) == "table" and getmetatable(fn)
-    if not (meta and meta.__call) then core.raise("compile: expected a function or a module, got %s", arguments.describe(fn)) end
+    if not (meta and meta.__call) then
+      core.raise("compile: expected a function or a module, got %s", arguments.describe(fn))
+    end
     fn = function(...) return callable(...) end
   end
   options = arguments.options("compile", options, { exact = false, fuse = true })
   local arena = ffi.gc(core.pointer(C.tp_arena_new), C.tp_arena_release)
-  return setmetatable({ fn = fn, options = options, variants = {}, traces = 0, arena = arena }, Compiled)
+  return setmetatable(
+    { fn = fn, options = options, variants = {}, traces = 0, arena = arena },
+    Compiled --[[@as table]]
+  )
 end
 
 return compile

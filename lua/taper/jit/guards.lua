@@ -56,7 +56,9 @@ end
 function guards.mismatch(list)
   for i = 1, #list do
     local guard = list[i]
-    if not rawequal(rawget(guard.object, guard.key), guard.entry) then return ("%q changed"):format(tostring(guard.key)) end
+    if not rawequal(rawget(guard.object, guard.key), guard.entry) then
+      return ("%q changed"):format(tostring(guard.key))
+    end
   end
 end
 

@@ -21,7 +21,9 @@ end
 ---A number that is equal for handles to one tensor, while that lives.
 ---@param x taper.Tensor
 ---@return number
-function programs.identity(x) return tonumber(ffi.cast("uintptr_t", x.ptr_)) --[[@as number]] end
+function programs.identity(x)
+  return tonumber(ffi.cast("uintptr_t", x.ptr_)) --[[@as number]]
+end
 
 ---The tensors that `at(0, ...)`, `at(1, ...)` and so on lend, up to a NULL.
 ---@param at any
@@ -53,7 +55,7 @@ function programs.finish(results, options)
   local program = C.tp_trace_end(count, pointers, options)
   if program == nil then core.fail() end
   core.settle(nil)
-  return ffi.gc(program, C.tp_program_free)
+  return ffi.gc(program --[[@as ffi.cdata*]], C.tp_program_free)
 end
 
 ---@param program ffi.cdata*
