@@ -7,8 +7,8 @@
 /* A batch of matrices as libraries want it: one unit stride, and another that spans it. In ops/product.c. */
 tp_tensor *tp_as_matrix(tp_tensor *x);
 
-/* tp_unscale in one launch, or two when saturating, at a few nanoseconds a tensor on the host. It sets `done` if it can
- * serve: eager code on a GPU, and valid gradients that each fill a stretch of memory. */
+/* tp_unscale for eager code on a GPU: one launch, or two when saturating. It sets `done` if it can serve, which takes
+ * valid gradients of 16 bits or more that each fill a stretch of memory. */
 tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode,
                              bool *done);
 

@@ -64,15 +64,20 @@ static tp_status compose(int count, tp_tensor *const *grads, tp_tensor *found_in
     return tp_copy(found_inf, tp_apply(TP_OP_where, fault, tp_integer(1), found_inf, NULL));
 }
 
-tp_status tp_unscale(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode) {
+tp_status tp_unscale(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode,
+                     bool *slow) {
+    if (slow) *slow = false;
     if (mode != TP_UNSCALE_IEEE && mode != TP_UNSCALE_SATURATING)
         return tp_fail(TP_INVALID, "unscale_: %d is not a mode", mode);
     if (count <= 0) return TP_OK;
     if (!tp_given("unscale_", grads[0])) return tp_failure();
     TP_TRY(check_scalar("found_inf", found_inf, grads[0]->layout.device));
     TP_TRY(check_scalar("inv_scale", inv_scale, grads[0]->layout.device));
-    bool done = false;
-    TP_TRY(tp_unscale_at_once(count, grads, found_inf, inv_scale, mode, &done));
+    bool eager = !tp_tracing() && !tp_conditional() && !tp_emit_observer, done = false;
+    if (eager && found_inf->layout.device != TP_CPU) {
+        TP_TRY(tp_unscale_at_once(count, grads, found_inf, inv_scale, mode, &done));
+        if (slow) *slow = !done;
+    }
     if (done) return TP_OK;
     TP_TRY(check_gradients(count, grads, mode));
 

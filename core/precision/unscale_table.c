@@ -96,7 +96,6 @@ tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *foun
     tp_device device = found_inf->layout.device;
     const tp_backend *backend = tp_backend_of(device);
     Unscaler *unscaler = &unscalers[device];
-    if (device == TP_CPU || tp_tracing() || tp_conditional() || tp_emit_observer) return TP_OK;
     TP_TRY(tp_record_settle("unscale_", found_inf));
     TP_TRY(tp_record_settle("unscale_", inv_scale));
     *done = list_pieces(unscaler, count, grads, device, mode == TP_UNSCALE_SATURATING);

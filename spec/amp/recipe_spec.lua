@@ -93,6 +93,21 @@ testing.each_device(function(device)
       assert.same({ 2, 1 }, { held(false), held(true) })
     end)
 
+    it("needs a smaller arena when it keeps codes", function()
+      local layers = {}
+      for i = 1, 8 do
+        layers[i] = nn.Linear(16, 16, { bias = false })
+      end
+      local model = nn.Sequential(unpack(layers))
+      local function arena(save_codes)
+        local options = { recipe = amp.recipe({ base = "hif8", save_codes = save_codes }) }
+        local step = tp.compile(function(x) return tp.grad(amp.autocast(options, model, x):sum(), model:parameters()) end)
+        step(tp.randn({ 4096, 16 }))
+        return step:stats().arena_bytes
+      end
+      assert.is_true(arena(false) - arena(true) >= 4 * 4096 * 16)
+    end)
+
     it("takes empty inputs, and leaves errors to the plain product", function()
       for name in pairs(CASES) do
         local y, _, weight_grad = through(name, tp.zeros({ 0, 4 }), tp.ones({ 3, 4 }), nil, tp.zeros({ 0, 3 }))
@@ -173,6 +188,7 @@ testing.each_device(function(device)
         ["grad: e5m2 has no rounding"] = { grad = { format = "e5m2", rounding = "hybrid" } },
         ["unknown scaling"] = { input = "e4m3", scaling = "late" },
         ["cannot go with current"] = { base = "fp8", scale = 2 },
+        ["a block needs"] = { base = "fp8", block = 128 },
         ["entry 1 of layers"] = { layers = { "head" } },
       }) do
         assert.error_matches(function() amp.recipe(options) end, message)

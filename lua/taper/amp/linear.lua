@@ -74,6 +74,8 @@ end
 local function backward(saved, grad)
   local call, dtypes = saved.call, saved.dtypes
   local rounded, transposed = call:round("grad", grad, saved.input_t ~= nil)
+  -- Else a compiled step would decode in the forward pass, and hold the wide values after all.
+  if call.site.save_codes and not call.native then C.tp_trace_fence() end
   return saved.weight_t and call:multiply(rounded, saved.weight_t, { "grad", "weight" }, dtypes[1]),
     saved.input_t and call:multiply(transposed, saved.input_t, { "grad", "input" }, dtypes[2]),
     saved.needs_grad[3] and grad:sum(1, { dtype = "float32" }) or nil

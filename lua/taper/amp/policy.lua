@@ -132,6 +132,9 @@ function policy.new(role, own, shared)
   local format = formats.get(op, own.format)
   local result = { format = format, stored = own.stored, draws = given.rounding == "stochastic" }
   settle_scaling(op, role, given, result)
+  if not result.block and (own.block or given.block and not own.scaling) then
+    raise('%s: a block needs scaling = "block"', op)
+  end
   local target = given.target or format.name == "hif8" and HIF8_TARGETS[role] or format.largest
   local margin = arguments.integer(op, "the margin", given.margin or 0)
   result.target = scales.check_positive(op, "the target", target) / 2 ^ margin

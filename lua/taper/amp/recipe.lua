@@ -5,6 +5,7 @@ local autograd = require "taper.autograd"
 local core = require "taper.core"
 local linear = require "taper.amp.linear"
 local modes = require "taper.modes"
+local overlaid = require("taper.nn.check").merged
 local policy = require "taper.amp.policy"
 local state = require "taper.amp.state"
 
@@ -63,16 +64,6 @@ recipe.names = arguments.sorted_keys(BUILT_IN)
 local function built_in(name)
   return BUILT_IN[name]
     or raise("recipe: unknown recipe %s (known: %s)", arguments.describe(name), table.concat(recipe.names, ", "))
-end
-
-local function overlaid(under, over)
-  local result = {}
-  for _, source in ipairs({ under, over }) do
-    for key, value in pairs(source) do
-      result[key] = value
-    end
-  end
-  return result
 end
 
 ---`given` on top of its base, or else of `inherited`; each operand's keys are merged one by one.

@@ -1,4 +1,5 @@
 -- amp.unscale_: checking and unscaling gradients without waiting for the device.
+local ffi = require "ffi"
 local arguments = require "taper.arguments"
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
@@ -11,6 +12,7 @@ local MODES = { ieee = C.TP_UNSCALE_IEEE, saturating = C.TP_UNSCALE_SATURATING }
 
 -- Reused, and the list alone is anchored: with thousands of gradients, gathering them is most of the cost.
 local pointers, room = handle.Pointers(0), 0
+local slow = ffi.new("bool[1]")
 
 ---Multiplies each gradient by `inv_scale` in place, and sets `found_inf` to 1 if a value is infinite or NaN before or
 ---after; it never clears it. Both are one-element float32 tensors on the gradients' device. In the mode "saturating" it
@@ -34,14 +36,9 @@ function unscale.unscale_(grads, found_inf, inv_scale, options)
     list[i - 1] = peek("unscale_", grads[i])
   end
   core.anchor(grads)
-  core.check(
-    C.tp_unscale,
-    count,
-    list,
-    handle.pointer("unscale_", found_inf),
-    handle.pointer("unscale_", inv_scale),
-    MODES[mode]
-  )
+  local found, inverse = handle.pointer("unscale_", found_inf), handle.pointer("unscale_", inv_scale)
+  core.check(C.tp_unscale, count, list, found, inverse, MODES[mode], slow)
+  if slow[0] then core.warn("unscale_: a gradient is strided or has 8 bits, so the list takes a slower path") end
 end
 
 return unscale

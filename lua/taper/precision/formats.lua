@@ -5,6 +5,7 @@ local arguments = require "taper.arguments"
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
+local scales = require "taper.precision.scales"
 
 local C, raise, make, pointer, OPTIONAL = core.C, core.raise, handle.make, handle.pointer, arguments.OPTIONAL
 
@@ -27,7 +28,7 @@ formats.CAST_OPTIONS = { rounding = OPTIONAL, saturate = OPTIONAL, nan_to_zero =
 ---@field bits integer
 ---@field largest number its largest magnitude
 ---@field smallest number its smallest magnitude above zero
----@field block? integer|integer[] the block that shares a scale, unless a cast says otherwise
+---@field block? integer[] the rows and columns that share a scale, unless a cast says otherwise
 ---@field scale_rule? taper.ScaleRule
 ---@field stored? integer the C dtype that holds its codes
 ---@field carrier taper.Dtype the narrowest of bfloat16 and float32 that holds all its values
@@ -240,7 +241,8 @@ function formats.format(definition)
   end
   local format = (definition.values and from_values or from_widths)(definition)
   format.name = definition.name ~= "" and definition.name or format.name
-  format.block, format.scale_rule = definition.block, definition.scale_rule
+  format.block = definition.block and scales.check_block("format", definition.block)
+  format.scale_rule = definition.scale_rule and scales.check_rule("format", definition.scale_rule)
   return setmetatable(format, Format)
 end
 
