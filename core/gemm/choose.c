@@ -5,7 +5,9 @@ enum {
     ELEMENTS_PER_SM = 1 << 16, /* of a result that keeps both consumers of every block busy */
     SHORTEST_SIDE = 256,
     SHORT_K = 1024,
-    LONGEST_FUSED_K = 4096
+    LONGEST_FUSED_K = 4096,
+    COSTLY_OP = 8,
+    MOST_FUSED_COST = 64 /* an epilogue is unrolled over a hundred times, and has few warps to run on */
 };
 
 static struct {
@@ -67,10 +69,20 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
     return TP_OK;
 }
 
+static int cost_of(const tp_kernel *kernel) {
+    int cost = 0;
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (x->kind == TP_DO_APPLY) cost += tp_op_table[x->op].traits & TP_TRAIT_COSTLY ? COSTLY_OP : 1;
+    }
+    return cost;
+}
+
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (settings.epilogues != TP_GEMM_EPILOGUES_AUTO) return settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
-    return fills(call->device, product) && product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1);
+    return fills(call->device, product) && product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
+           cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
 tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports) {

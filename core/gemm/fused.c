@@ -135,7 +135,7 @@ static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
 static tp_status take(tp_call *call, const tp_cuda_product *product, tp_gemm_epilogue *epilogue) {
     tp_kernel *kernel = call->epilogue->kernel;
     int first_port = epilogue->count;
-    if (!add_ports(epilogue, call->epilogue)) return TP_OK;
+    if (kernel->word_count > TP_MOST_WORDS || !add_ports(epilogue, call->epilogue)) return TP_OK;
     tp_gemm_config config = tp_gemm_choose_fused(product, epilogue->count);
     tp_gemm_design design;
     if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, kernel)) return TP_OK;
