@@ -73,26 +73,26 @@ describe("fused attention", function()
   testing.on_device("cuda", function()
     if not tp.cuda.version("cudnn") then return pending(select(2, tp.cuda.version("cudnn"))) end
 
-    it("matches the formula when causal #plain", function()
+    it("matches the formula when causal", function()
       check(separate("bfloat16", 2, 2, 70, 70, 64), as_given, { causal = true })
     end)
 
-    it("matches it in float16, not causal, with another scale #plain", function()
+    it("matches it in float16, not causal, with another scale", function()
       check(separate("float16", 2, 2, 33, 33, 24), as_given, { scale = 0.3 })
     end)
 
-    it("lets query heads share keys and values #grouped", function()
+    it("lets query heads share keys and values", function()
       check(separate("bfloat16", 4, 2, 40, 40, 32), as_given, { causal = true })
       check(separate("bfloat16", 3, 1, 40, 40, 32), as_given, {})
     end)
 
-    it("takes more keys than queries, or fewer #lengths", function()
+    it("takes more keys than queries, or fewer", function()
       check(separate("bfloat16", 1, 1, 20, 150, 16), as_given, { causal = true })
       check(separate("bfloat16", 1, 1, 150, 20, 16), as_given, { causal = true })
       check(separate("bfloat16", 2, 2, 1, 30, 16), as_given, {})
     end)
 
-    it("copies operands that the kernel cannot read in place #plain", function()
+    it("copies operands that the kernel cannot read in place", function()
       local sources = { random({ 2, 2, 70, 65 }, "bfloat16"), random({ 2, 2, 64, 70 }, "bfloat16") }
       local function split(a, b)
         return a:narrow(4, 2, 64), b:transpose(3, 4), b[1]:transpose(2, 3):expand({ 2, 2, 70, 64 })
@@ -100,12 +100,12 @@ describe("fused attention", function()
       check(sources, split, { causal = true })
     end)
 
-    it("reads and differentiates packed operands #packed", function()
+    it("reads and differentiates packed operands", function()
       check({ random({ 2, 48, 6 * 32 }, "bfloat16") }, unpacker(2, 2), { causal = true })
       check({ random({ 1, 48, 8 * 32 }, "bfloat16") }, unpacker(4, 2), { causal = true })
     end)
 
-    it("needs no kernel to repack the gradient or to join the heads #packed", function()
+    it("needs no kernel to repack the gradient or to join the heads", function()
       local function step(qkv, grad)
         local q, k, v = unpacker(2, 2)(qkv)
         local joined = fused(q, k, v, { causal = true }):transpose(2, 3):reshape({ 2, 48, 64 })
@@ -117,7 +117,7 @@ describe("fused attention", function()
       assert.compiled_equals_eager(step, { qkv, grad })
     end)
 
-    it("does not take views that overlap for packed ones #packed", function()
+    it("does not take views that overlap for packed ones", function()
       local function split(qkv)
         local q, k = unpacker(2, 2)(qkv)
         return q, k, k
@@ -125,7 +125,7 @@ describe("fused attention", function()
       check({ random({ 2, 48, 192 }, "bfloat16") }, split, { causal = true })
     end)
 
-    it("gives the same gradient every time in deterministic mode #repeatable", function()
+    it("gives the same gradient every time in deterministic mode #nosanitize", function()
       tp.deterministic(true)
       finally(function() tp.deterministic(false) end)
       check(separate("bfloat16", 4, 2, 40, 40, 32), as_given, { causal = true })
@@ -142,7 +142,7 @@ describe("fused attention", function()
       end
     end)
 
-    it("declines float32 and odd head sizes, and says why #plain", function()
+    it("declines float32 and odd head sizes, and says why", function()
       local wide, odd = random({ 1, 1, 4, 8 }, "float32"):cuda(), random({ 1, 1, 4, 20 }, "bfloat16"):cuda()
       assert.matches("not float32", select(2, fused(wide, wide, wide)))
       assert.matches("multiple of 8", select(2, fused(odd, odd, odd)))

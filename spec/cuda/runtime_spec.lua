@@ -40,7 +40,7 @@ describe("the CUDA runtime", function()
       end
     end)
 
-    it("survives running out of memory", function()
+    it("survives running out of memory #nosanitize", function()
       local too_much = { 2 * cuda.properties().total_bytes }
       assert.error_matches(function() tp.empty(too_much, { dtype = "uint8" }) end, "out of memory on cuda:0")
       assert.equal(3, tp.tensor({ 3 }):item())
