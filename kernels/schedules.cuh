@@ -96,6 +96,12 @@ template <int BYTES> TP_INLINE void tp_fetch(void *shared, const void *global) {
     }
 }
 
+TP_INLINE void tp_prefetch(const void *global) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+#endif
+}
+
 TP_INLINE void tp_await_fetches() {
 #ifdef __CUDA_ARCH__
     asm volatile("cp.async.wait_all;" ::: "memory");

@@ -227,6 +227,24 @@ static void fetch_row(tp_source *source) {
     tp_line(source, "}");
 }
 
+/* A persistent block waits for each row's loads and then computes, so it asks for its next row ahead of time. */
+static void prefetch_next_row(tp_source *source) {
+    const tp_kernel *kernel = source->kernel;
+    tp_line(source, "if (row + row_blocks * HEIGHT < rows) {");
+    tp_line(source, "const index_t row = row0 + y + row_blocks * HEIGHT;");
+    open_items(source);
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        const tp_access *access = &kernel->accesses.at[i];
+        if (access->value < 0 || access->written || access->indirect || !access->by_row.rank ||
+            access->walk == TP_STRIDED)
+            continue;
+        tp_source_offset(source, tp_brief("r%d", i), i, false);
+        tp_line(source, "tp_prefetch(%s);", address(source, i));
+    }
+    close_items(source);
+    tp_line(source, "}");
+}
+
 /* ---- Schedules ---- */
 
 /* One pass over the thread's share of a row. A share held in registers is loaded before the first. */
@@ -250,6 +268,7 @@ static void write_row(tp_source *source) {
     for (int i = 0; i < kernel->accesses.count; i++) tp_source_offset(source, tp_brief("r%d", i), i, false);
     for (int i = 0; i < count; i++) source->needed[i] = instruction_at(source, i)->level & TP_BY_COL;
     if (kernel->schedule.items) write_loads(source);
+    if (kernel->schedule.items && kernel->schedule.persistent) prefetch_next_row(source);
     if (kernel->schedule.cached_cols) fetch_row(source);
     for (int phase = 0; phase <= kernel->phases; phase++) {
         tp_source_scalars(source, TP_BY_ROW, phase);

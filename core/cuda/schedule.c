@@ -92,12 +92,21 @@ static void cache_long_row(tp_kernel *kernel, const tp_cuda_target *target) {
     schedule->height = 1;
 }
 
+/* The fewest warps that hold the row, or a few more if that leaves fewer threads idle. */
+static int64_t row_width(int64_t vectors, int64_t most_items) {
+    if (vectors <= WARP) return power_of_two_from(vectors, WARP);
+    int64_t fewest = tp_round_up(tp_ceil_div(vectors, most_items), WARP), best = fewest;
+    for (int64_t width = fewest; width <= tp_min(2 * fewest, WIDEST_HELD_ROW); width += WARP)
+        if (tp_round_up(vectors, width) < tp_round_up(vectors, best)) best = width;
+    return best;
+}
+
 static void schedule_rows(tp_kernel *kernel, Traffic traffic, const tp_cuda_target *target) {
     tp_schedule *schedule = &kernel->schedule;
     int64_t vectors = kernel->cols / schedule->vector;
     int registers = schedule->vector * (2 * traffic.loaded + 4 * kernel->col_results) / 4;
     int64_t items = tp_max(1, tp_min(ROW_REGISTERS / tp_max(registers, 1), schedule->vector > 2 ? 4 : 16));
-    int64_t width = vectors <= WARP ? power_of_two_from(vectors, WARP) : tp_round_up(tp_ceil_div(vectors, items), WARP);
+    int64_t width = row_width(vectors, items);
     if (width > WIDEST_HELD_ROW && !kernel->col_results) {
         cache_long_row(kernel, target);
     } else {
