@@ -138,13 +138,18 @@ static tp_status describe_function(json_t *work, size_t position, const tp_funct
     return TP_OK;
 }
 
+/* The one node behind work that is neither a generated kernel nor a copy, else NULL. */
+static const tp_node *lone_node(const tp_event *event) {
+    const tp_step *step = event->step;
+    if (!step) return event->function ? NULL : event->node;
+    return step->function || step->kind == TP_STEP_COPY ? NULL
+                                                        : &event->plan->graph->nodes.at[step->members[0]->nodes[0]];
+}
+
 tp_status tp_describe_work(json_t *list, const tp_event *event, tp_table *seen) {
     const tp_step *step = event->step;
     const tp_function *function = step ? step->function : event->function;
-    const tp_node *node = !step ? event->node
-                          : function || step->kind == TP_STEP_COPY
-                              ? NULL
-                              : &event->plan->graph->nodes.at[step->members[0]->nodes[0]];
+    const tp_node *node = lone_node(event);
     const char *kind = function ? "kernel" : !node ? "copy" : node->kind == TP_CALL ? "call" : "evaluated";
     json_t *work =
         json_pack("{sssssssosisf}", "kind", kind, "name", event->name, "device", tp_device_name(event->device), "place",

@@ -22,7 +22,7 @@ describe("tp.bench", function()
       assert.near(8e5 / 1e9, compiled.gb_per_s * compiled.median, 1e-12)
     end)
 
-    it("gives shares of the measured ceilings", function()
+    it("gives shares of the measured ceilings #nosanitize", function()
       local a = tp.ones({ 64, 64 })
       local timing = tp.bench(tp.matmul, a, a, { seconds = 0.01 })
       assert.equal(2 * 64 ^ 3, timing.flops)

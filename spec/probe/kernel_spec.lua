@@ -140,7 +140,7 @@ describe("tp.kernel", function()
       refuses("dynamic shared memory", kernel, { grid = 1, block = 1, shared = 2 ^ 20 }, total)
     end)
 
-    it("runs a kernel that only prints, also compiled", function()
+    it("runs a kernel that only prints, also compiled #nosanitize", function()
       local output = support.taper("-e", [[
         local k = tp.kernel({name = "say", source = '__global__ void say(int n) { printf("%d\\n", n); }'})
         k({grid = 1, block = 1}, 1)
@@ -149,7 +149,7 @@ describe("tp.kernel", function()
       assert.equal("1\n2\n", output)
     end)
 
-    it("explains an illegal address", function()
+    it("explains an illegal address #nosanitize", function()
       local output, status = support.taper("-e", [[
         local k = tp.kernel({name = "stray", source = "__global__ void stray(float *x) { x[1LL << 40] = 1; }"})
         k({grid = 1, block = 1}, tp.ones({1}, {device = "cuda"}))]])
