@@ -5,6 +5,7 @@ import time
 import torch
 import torch.nn.functional as F
 from common import median_ms, round_hif8
+from turns import turn
 
 ROWS = 65536
 WIDE, NARROW = (ROWS, 3072), (4 * ROWS, 768)
@@ -72,8 +73,8 @@ def run(job):
     """Yields once all is compiled, and then the milliseconds of each case by mode."""
     compiled = {name: torch.compile(KERNELS[name][0], dynamic=False) for name in job["names"] if name in KERNELS}
     for name, fn in compiled.items():
-        fn(*KERNELS[name][1]())
-        torch.cuda.empty_cache()
+        with turn(job["lock"], after_compiling=True):
+            fn(*KERNELS[name][1]())
     yield {}
     times = {name: time_kernel(KERNELS[name][0], fn, KERNELS[name][1]()) for name, fn in compiled.items()}
     times |= {name: time_unscale(GRADIENTS[name]) for name in job["names"] if name in GRADIENTS}

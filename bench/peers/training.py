@@ -4,8 +4,6 @@ The modes are eager, reduce-overhead, and graph: compiled, and then the whole st
 """
 
 import contextlib
-import gc
-import time
 from types import SimpleNamespace
 
 import torch
@@ -13,8 +11,7 @@ from common import median_ms
 from models import Decoder
 from safetensors.torch import load_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-ATTEMPTS = 30
+from turns import turn
 
 
 def make_step(job, model, forward, batch):
@@ -46,7 +43,6 @@ def captured(step):
 
 def first_losses(job, model, forward):
     """Trains from Taper's weights on its batches. Timed steps then reuse the last batch, which favours the peer."""
-    model.zero_grad()
     model.load_state_dict(load_file(job["weights"]))
     batches = load_file(job["batches"])["tokens"].long().to(job["device"])
     batch = batches[0].clone()
@@ -55,11 +51,6 @@ def first_losses(job, model, forward):
         batch.copy_(tokens)
         losses.append(step().item())
     return step, losses
-
-
-def release_memory():
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def run(job):
@@ -72,22 +63,8 @@ def run(job):
     model = Decoder(SimpleNamespace(**job["config"], llama=job["model"] == "llama", precision=job["precision"]))
     model.to(device)
     forward = model if mode == "eager" else torch.compile(model, mode="default" if mode == "graph" else mode)
-
-    # The peers compile side by side, and each needs much of the card for a moment.
-    for attempt in range(1, ATTEMPTS + 1):
-        try:
-            step, losses = first_losses(job, model, forward)
-            break
-        except Exception as error:
-            if "out of memory" not in str(error) or attempt == ATTEMPTS:
-                raise
-        release_memory()
-        time.sleep(2)
-    if device == "cpu":
-        yield {"losses": losses}
-        yield {"ms": median_ms(step, device)}
-        return
-    peak = torch.cuda.max_memory_allocated()
-    release_memory()
+    with turn(job["lock"], after_compiling=mode != "eager"):
+        step, losses = first_losses(job, model, forward)
+    peak = {} if device == "cpu" else {"peak_bytes": torch.cuda.max_memory_allocated()}
     yield {"losses": losses}
-    yield {"ms": median_ms(captured(step) if mode == "graph" else step), "peak_bytes": peak}
+    yield {"ms": median_ms(captured(step) if mode == "graph" else step, device)} | peak

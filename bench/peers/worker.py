@@ -15,7 +15,7 @@ def publish(path: Path, value: dict) -> None:
 
 
 folder = Path(sys.argv[1])
-job = json.loads((folder / "job.json").read_text())
+job = json.loads((folder / "job.json").read_text()) | {"lock": folder.parent / "lock"}
 stages = importlib.import_module(job["kind"]).run(job)
 publish(folder / "ready.json", next(stages) | {"version": torch.__version__, "cudnn": torch.backends.cudnn.version()})
 if sys.stdin.readline():
