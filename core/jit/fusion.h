@@ -46,7 +46,7 @@ typedef struct {
 /* Kept at the root that stands for it. */
 typedef struct {
     int64_t count, cols; /* cols is 0 until a reduction fixes it */
-    bool solitary, folds_rows, folds_cols, folds_all;
+    bool solitary, folds_rows, folds_cols, folds_all, transposes;
     int size, cost, side_outputs;
     int last_member;
     int first_in, last_in, first_out, last_out;

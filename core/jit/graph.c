@@ -107,6 +107,23 @@ static int known_value(const tp_graph *graph, const tp_node *node, tp_hash *hash
     return (int)tp_table_get(&graph->known, *hash) - 1;
 }
 
+/* Turns a transposing copy of a computed value into one that reads in order and writes transposed, which can then ride
+ * on the kernel that computes the value. */
+static void transpose_at_the_store(const tp_graph *graph, const tp_node *node) {
+    tp_operand *input = node->operands, *output = tp_node_output(node);
+    if (node->kind != TP_MAP || node->op != TP_OP_copy || input->kind != TP_BUFFER || input->dtype != output->dtype)
+        return;
+    const tp_value *from = &graph->values.at[input->value], *to = &graph->values.at[output->value];
+    bool computed = from->producer >= 0 && graph->nodes.at[from->producer].kind == TP_MAP,
+         blank = to->producer < 0 && to->slot < 0;
+    tp_map inverse;
+    if (!computed || !blank || !covers(output, from->bytes) || !covers(output, to->bytes) ||
+        !tp_map_transposes(&input->map) || !tp_map_invert(&input->map, &inverse))
+        return;
+    input->map = output->map;
+    output->map = inverse;
+}
+
 /* Outputs that share a storage share one new value. Room for the values is reserved. */
 static void define_outputs(tp_graph *graph, const tp_node *node) {
     for (int i = 0; i < node->output_count; i++) {
@@ -142,6 +159,7 @@ static tp_status record(tp_graph *graph, const tp_node *node, bool *taken) {
     }
     if (!TP_RESERVE(graph->nodes, 1) || !TP_RESERVE(graph->values, node->output_count)) return TP_OUT_OF_MEMORY;
     if (hash.low || hash.high) TP_TRY(tp_table_put(&graph->known, hash, (uintptr_t)graph->values.count + 1));
+    transpose_at_the_store(graph, node);
     define_outputs(graph, node);
     for (int i = 0; i < operand_count; i++) node->operands[i].storage = NULL;
     graph->nodes.at[graph->nodes.count++] = *node;

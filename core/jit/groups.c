@@ -39,6 +39,7 @@ static void open_group(tp_fusion *fusion, int n) {
                                    .folds_rows = reduces && node->axis == TP_PER_ROW,
                                    .folds_cols = reduces && node->axis == TP_PER_COLUMN,
                                    .folds_all = reduces && node->axis == TP_TOTAL,
+                                   .transposes = node->kind == TP_MAP && tp_map_transposes(&tp_node_output(node)->map),
                                    .size = 1,
                                    .cost = fusion->nodes[n].cost,
                                    .side_outputs = reduces && node->axis != TP_PER_ROW,
@@ -70,6 +71,8 @@ static const char *check_loops(const tp_fusion *fusion, int large, int small) {
     if (a->cols && b->cols && a->cols != b->cols) return "the reductions cut the loop differently";
     if ((a->folds_rows || b->folds_rows) && (a->folds_cols || b->folds_cols) && a->cols > LONGEST_HELD_ROW)
         return "the rows are too long to keep column sums as well";
+    if (a->count == b->count && (a->folds_rows || b->folds_rows) && (a->transposes || b->transposes))
+        return "a row kernel cannot write transposed";
     if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_ROOTS : MOST_ROOTS) || a->cost + b->cost > MOST_COST ||
         a->side_outputs + b->side_outputs > MOST_SIDE_OUTPUTS)
         return "the kernel would be too large";
@@ -145,6 +148,7 @@ static void absorb(tp_fusion *fusion, int large, int small) {
     a->folds_rows |= b->folds_rows;
     a->folds_cols |= b->folds_cols;
     a->folds_all |= b->folds_all;
+    a->transposes |= b->transposes;
     a->size += b->size;
     a->cost += b->cost;
     a->side_outputs += b->side_outputs;

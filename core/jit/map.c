@@ -117,6 +117,21 @@ bool tp_map_compose(const tp_map *outer, const tp_map *inner, tp_map *result) {
     return true;
 }
 
+bool tp_map_invert(const tp_map *map, tp_map *inverse) {
+    *inverse = (tp_map){.rank = map->rank};
+    int64_t stride = 1;
+    for (int at = map->rank - 1; at >= 0; at--) {
+        int d = map->rank - 1;
+        int64_t place = 1;
+        for (; d >= 0 && map->stride[d] != stride; d--) place *= map->size[d];
+        if (d < 0) return false;
+        inverse->size[at] = map->size[d];
+        inverse->stride[at] = place;
+        stride *= map->size[d];
+    }
+    return !map->offset;
+}
+
 bool tp_map_split(const tp_map *map, int64_t cols, tp_map *by_row, tp_map *by_col) {
     *by_row = (tp_map){.offset = map->offset};
     *by_col = (tp_map){0};

@@ -27,11 +27,15 @@ int64_t tp_map_count(const tp_map *map);
 int64_t tp_map_distinct(const tp_map *map);
 int64_t tp_map_largest(const tp_map *map);
 bool tp_map_is_identity(const tp_map *map);
+/* Whether neighbouring positions lie apart. */
+static inline bool tp_map_transposes(const tp_map *map) { return map->rank > 1 && map->stride[map->rank - 1] > 1; }
 bool tp_map_equal(const tp_map *a, const tp_map *b);
 void tp_map_hash(const tp_map *map, tp_hash *hash);
 
 /* result(i) = outer(inner(i)); false if that is no map. */
 bool tp_map_compose(const tp_map *outer, const tp_map *inner, tp_map *result);
+/* For a map that visits each of its first `count` elements once: the map from an element back to its position. */
+bool tp_map_invert(const tp_map *map, tp_map *inverse);
 /* map(row * cols + col) = by_row(row) + by_col(col); false if `cols` cuts a dimension unevenly. */
 bool tp_map_split(const tp_map *map, int64_t cols, tp_map *by_row, tp_map *by_col);
 

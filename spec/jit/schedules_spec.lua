@@ -118,6 +118,25 @@ local CASES = {
     end,
     { { 200, 900 }, { 900, 200 } },
   },
+  {
+    "transposed outputs",
+    1,
+    function(x)
+      local y = x:tanh() * x:flip(2)
+      return y, y:t():contiguous()
+    end,
+    { { 192, 320 } },
+    { { 131, 77 } },
+  },
+  {
+    "transposed 8-bit copies beside column sums",
+    nil,
+    function(x, y)
+      local codes = (x + y):to("e4m3")
+      return codes, codes:t():contiguous(), (x + y):float():sum(1), x:amax()
+    end,
+    { { 1200, 192 }, { 1200, 192 } },
+  },
   { "lists", 1, each_halved, { { 40000 }, { 8 }, { 64, 64 }, { 12000 }, { 16 } } },
 }
 
@@ -175,7 +194,8 @@ testing.each_device(function(device)
 
   it("draws the CPU's uniform stream, fused or not", function()
     local function draw(on)
-      return tp.rand({ 3, 10001 }, { device = on }), tp.rand({ 128, 96 }, { device = on }):t() * 2
+      local options = { device = on }
+      return tp.rand({ 3, 10001 }, options), tp.rand({ 128, 96 }, options):t() * 2
     end
     tp.seed(5)
     local expected = { tp.compile(draw, { fuse = false })("cpu") }
