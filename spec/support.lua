@@ -6,15 +6,18 @@ local support = {}
 ---A word as the shell must see it.
 function support.quote(word) return "'" .. tostring(word):gsub("'", [['\'']]) .. "'" end
 
+---A list of words as a line for the shell.
+function support.join(words)
+  local quoted = {}
+  for i, word in ipairs(words) do
+    quoted[i] = support.quote(word)
+  end
+  return table.concat(quoted, " ")
+end
+
 ---Runs a list of words, or a line for the shell. Gives stdout and stderr together, and the exit status.
 function support.run(command)
-  if type(command) == "table" then
-    local words = {}
-    for i, word in ipairs(command) do
-      words[i] = support.quote(word)
-    end
-    command = table.concat(words, " ")
-  end
+  if type(command) == "table" then command = support.join(command) end
   local pipe = assert(io.popen(("{ %s\n} 2>&1 </dev/null; printf '\\n%%d' $?"):format(command)))
   local output, status = pipe:read("*a"):match("^(.*)\n(%d+)$")
   pipe:close()

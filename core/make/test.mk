@@ -1,6 +1,9 @@
 # The specs (those that need nothing, MPI or Python) and the benchmarks.
 .PHONY: test test-mpi cross-check sanitize bench timings
 
+# How many spec files run at once, each in its own process. Empty, they run one after another in a single one.
+export JOBS ?= $(if $(SPEC),,2)
+
 # REHEARSE=1 also compiles the kernels of the GPU specs through NVRTC on a machine without a GPU.
 test: all
 	@REHEARSE=$(or $(REHEARSE),$(if $(SPEC),0,1)) $(TAPER) spec/run.lua $(or $(SPEC),spec)
