@@ -61,8 +61,8 @@ enum {
 };
 
 /* Multiplies `grads` by `inv_scale` in place, and sets `found_inf` to 1 if a value is infinite or NaN before or after.
- * Both are one-element float32 tensors. Never waits for the device. Unless NULL, `slow` receives whether eager code on a
- * GPU had to plan kernels for the list, because a gradient has gaps between its elements or only 8 bits. */
+ * Both are one-element float32 tensors. Never waits for the device. Unless NULL, `slow` receives whether eager code on
+ * a GPU had to plan kernels for the list, because a gradient has gaps between its elements or only 8 bits. */
 tp_status tp_unscale(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode,
                      bool *slow);
 

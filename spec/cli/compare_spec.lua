@@ -3,37 +3,25 @@ local json = require "taper.json"
 local report = require "taper.precision.report"
 local summary = require "taper.precision.summary"
 local support = require "spec.support"
+local tp = require "taper"
 
 describe("taper compare", function()
   local function compare(folder, ...)
-    return support.taper(
-      "compare",
-      "--data",
-      folder .. "/text",
-      "--html",
-      folder .. "/page.html",
-      "--device",
-      "cpu",
-      ...
-    )
+    local args = { "--data", folder .. "/text", "--html", folder .. "/page.html", "--device=cpu", "--quiet", ... }
+    local printed = stub(_G, "print")
+    tp.set_compile(false)
+    finally(function()
+      printed:revert()
+      tp.set_compile(true)
+    end)
+    assert.equal(0, require "taper.cli.compare"(args))
+    return printed.calls[1].vals[1]
   end
 
   it("trains each precision from the same seed and batches", function()
     local folder = support.folder({ text = ("the quick brown fox. "):rep(100), ["plain.lua"] = "return {}" })
-    local output, status = compare(
-      folder,
-      "--precision",
-      "bf16," .. folder .. "/plain.lua",
-      "--json",
-      folder .. "/runs",
-      "--layers=1",
-      "--width=16",
-      "--batch=2",
-      "--length=8",
-      "--steps=1",
-      "--seeds=2"
-    )
-    assert.equal(0, status, output)
+    local output = compare(folder, "--precision=bf16," .. folder .. "/plain.lua", "--json", folder .. "/runs",
+      "--layers=1", "--width=8", "--heads=1", "--batch=1", "--length=4", "--steps=2", "--eval-batches=1", "--seeds=2")
     assert.matches("precision +validation loss +range over 2 seeds +against bf16 +step, ms +peak MiB +skipped", output)
     local trials = json.load(folder .. "/runs")
     assert.same({ "bf16", "plain" }, { trials[1].precision, trials[2].precision })
@@ -47,8 +35,8 @@ describe("taper compare", function()
 
   it("refuses a bad name or path before it trains", function()
     local folder = support.folder()
-    assert.matches('unknown precision "fp9"', (compare(folder, "--precision", "bf16,fp9")))
-    assert.matches("there is no folder", (compare(folder, "--json", folder .. "/missing/runs")))
+    assert.matches('unknown precision "fp9"', (support.taper("compare", "--precision", "bf16,fp9")))
+    assert.matches("there is no folder", (support.taper("compare", "--json", folder .. "/missing/runs")))
   end)
 end)
 

@@ -183,7 +183,7 @@ end)
 testing.on_device("cuda", function()
   after_each(reference.overflowed)
 
-  it("HiF8 rounds all 2^32 float32 inputs as a search among its values does", function()
+  it("HiF8 rounds all 2^32 float32 inputs as a search among its values does #nosanitize", function()
     local searched = tp.format({ values = reference.hif8, symmetric = true })
     local function differ(a, b) return a:ne(b):logical_and(a:eq(a):logical_or(b:eq(b))):sum() end
     local count_faults = tp.compile(function(first)

@@ -40,7 +40,7 @@ testing.each_device(function()
     it("changes no result, and leaves the unwatched step as it was", function()
       for _, options in ipairs({ { dtype = "float16" }, { recipe = "fp8" }, { enabled = false } }) do
         local step, x, monitor =
-          tp.compile(stepper(options), { exact = true }), tp.randn({ 3, 4 }), tp.precision.monitor()
+          tp.compile(stepper(options), { fuse = false }), tp.randn({ 3, 4 }), tp.precision.monitor()
         local y, grad = step(x)
         local kernels = step:stats().kernels
         local watched, watched_grad = monitor:watch(step, x)

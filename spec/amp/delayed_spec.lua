@@ -1,0 +1,100 @@
+local reference = require "spec.precision.reference"
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local amp, nn, inf, nan = tp.amp, tp.nn, math.huge, 0 / 0
+
+local function under(recipe, fn, ...) return amp.autocast({ dtype = "float32", recipe = recipe }, fn, ...) end
+
+testing.each_device(function()
+  before_each(function()
+    tp.seed(1)
+    reference.overflowed()
+  end)
+
+  describe("delayed scaling", function()
+    ---The scale of each step's input.
+    local function scales_for(options, values)
+      local recipe, weight, scales = amp.recipe(options), tp.ones({ 1, 1 }, { requires_grad = true }), {}
+      local step = tp.compile(function(x) return under(recipe, tp.linear, x, weight):detach() end, { fuse = false })
+      local monitor = tp.precision.monitor()
+      for i, value in ipairs(values) do
+        monitor:watch(step, tp.full({ 1, 1 }, value))
+        scales[i] = monitor:rows()[1].scale
+      end
+      assert.equal(1, step:stats().traces)
+      return scales
+    end
+
+    it("follows the largest amax of its history, and ignores 0, infinity and NaN", function()
+      local scales = scales_for({ base = "fp8-delayed", history = 2 }, { 0, 2, 8, 1, 0, inf, nan, 1, 1 })
+      assert.same({ 1, 1, 224, 56, 56, 56, 56, 56, 448 }, scales)
+      assert.same({ 1, 112 }, scales_for({ base = "fp8-delayed", history = 2, margin = 1 }, { 2, 2 }))
+      assert.same({ 1, 2 ^ 126 }, scales_for({ base = "fp8-delayed", history = 2 }, { 1e-37, 1e-37 }))
+    end)
+
+    it(
+      "refreshes a power of two at its interval",
+      function()
+        assert.same({ 1, 8, 8, 8, 0.125 }, scales_for({ base = "hif8-pow2", interval = 3 }, { 1, 100, 100, 100, 1 }))
+      end
+    )
+
+    it("does not clip weights that were loaded since the last step", function()
+      local recipe, x = amp.recipe("fp8-delayed"), tp.ones({ 1, 16 })
+      local layer = nn.Linear(16, 16, { std = 0.02, bias = false })
+      under(recipe, layer, x):sum():backward()
+      layer:load_state_dict({ weight = tp.full({ 16, 16 }, 5) })
+      assert.close(under(recipe, layer, x), tp.full({ 1, 16 }, 80), { rtol = 1e-3 })
+    end)
+
+    local function train(recompute, compiled, steps, saved)
+      tp.seed(3)
+      local precision = tp.precision.setup("fp8-delayed")
+      local block = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.25), nn.Linear(16, 16))
+      local function twice(x) return block(block(x)) end
+      local function step(x)
+        local y = amp.autocast(
+          precision.autocast,
+          function() return recompute and tp.recompute(twice, x) or twice(x) end
+        )
+        y:float():square():sum():backward()
+        return y:detach()
+      end
+      step = compiled and tp.compile(step, { exact = true }) or step
+      if saved then precision:load_state_dict(saved) end
+      local results = {}
+      for i = 1, steps do
+        results["y" .. i] = step(tp.randn({ 4, 16 }) * i)
+      end
+      for _, named in ipairs(block:named_parameters()) do
+        results[named[1]] = named[2].grad
+      end
+      return results, precision
+    end
+
+    it("gives the same bits with and without recompute", function()
+      for _, compiled in ipairs({ false, true }) do
+        local results, precision = train(false, compiled, 2)
+        local again, recomputed = train(true, compiled, 2)
+        for name, x in pairs(results) do
+          assert.identical(again[name], x)
+        end
+        for name, x in pairs(precision:state_dict()) do
+          assert.identical(recomputed:state_dict()[name], x)
+        end
+      end
+    end)
+
+    it("loads its state before the first step, and is left alone by evaluation", function()
+      local fresh, precision = train(false, false, 1)
+      local saved = precision:state_dict()
+      local resumed, other = train(false, true, 1, saved)
+      assert.is_not.identical(resumed.y1, fresh.y1)
+      assert.equal(3, other:state_dict()["recipe.1.input.history"]:ne(0):sum():item())
+      tp.no_grad(amp.autocast, precision.autocast, nn.Sequential(nn.Linear(16, 16)), tp.ones({ 1, 16 }))
+      assert.equal(1, saved["recipe.1.input.history"]:ne(0):sum():item())
+      assert.error_matches(function() tp.precision.setup("fp8"):load_state_dict(saved) end, "has no state")
+    end)
+  end)
+end)
