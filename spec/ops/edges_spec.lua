@@ -33,7 +33,7 @@ local function specs(device, wrap)
     assert.identical(product, tp.zeros({ 2, 3 }))
   end)
 
-  it("reaches offsets past 2^31", function()
+  it("reaches offsets past 2^31 #nosanitize", function()
     finally(tp.empty_cache)
     local bytes = tp.empty({ 2 ^ 31 + 5 }, { dtype = "uint8" }) -- only a few of its pages are touched
     local sparse, tail = bytes[{ { 5, -1, 2 ^ 17 } }], bytes[{ { -9001, -1 } }]

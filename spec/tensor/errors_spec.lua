@@ -24,7 +24,7 @@ local MISTAKES = {
   { "tp.zeros({ 2.5 })", "zeros: each size must be a whole number, not 2.5" },
   { "tp.zeros({ 2 ^ 40, 2 ^ 40 })", "has too many elements" },
   { "tp.zeros({ 1, 1, 1, 1, 1, 1, 1, 1, 1 })", "at most 8 dimensions" },
-  { "tp.empty({ 2 ^ 50 })", "out of memory" },
+  { "tp.empty({ 2 ^ 50 }) -- #nosanitize", "out of memory" },
   { "tp.tensor({ { 1, 2 }, { 3 } })", "tensor: the table is ragged" },
   { "tp.frombytes('abc', 'float32', { 1 })", "takes 4 bytes, not 3" },
   { "x:item()", "item: the tensor must have one element, not shape (2, 3)" },

@@ -40,7 +40,7 @@ describe("memory", function()
       end,
       compiled = tp.compile,
     }) do
-      it("is flat over 1,000 " .. name .. " steps", function()
+      it("is flat over 1,000 " .. name .. " steps #nosanitize", function()
         local step = wrap((training_step()))
         local function measure(count)
           for _ = 1, count do
@@ -147,7 +147,7 @@ describe("memory", function()
       assert.error_matches(function() tp.empty({ 2 ^ 30 }) end, "4.00 GiB asked for")
     end)
 
-    it("stays bounded when 1 GiB is dropped a thousand times, with no collection asked for", function()
+    it("stays bounded when 1 GiB is dropped a thousand times, with no collection asked for #nosanitize", function()
       local before = live()
       tp.reset_peak_memory()
       for _ = 1, 1000 do
