@@ -13,7 +13,9 @@ local function through(recipe, x, weight, bias, grad, dtype)
   return y:detach(), unpack(tp.grad(y, inputs, { grad_outputs = grad:to(y:dtype()) }))
 end
 
-local function relative_error(actual, expected) return ((actual:double() - expected):norm() / expected:norm()):item() end
+local function relative_error(actual, expected)
+  return ((actual:double() - expected):norm() / expected:norm()):item()
+end
 
 local function cast(format, options)
   return function(x) return tp.quantize(x, format, options):double() end
