@@ -62,6 +62,17 @@ describe("taper train", function()
     assert.not_matches("ran\n", output)
   end)
 
+  it("does not let a checkpoint write to a file that is no log, or pass a bad option", function()
+    local out = support.folder()
+    succeed(line(("--steps 2 --stop-at 1 --log %s/log --out %s"):format(out, out)))
+    fs.write(out .. "/log", "my notes\n")
+    assert.matches("is not the log of a run", (support.taper("train", "--resume", out, "--device", "cpu")))
+    assert.equal("my notes\n", fs.read(out .. "/log"))
+    local path = out .. "/checkpoint.safetensors"
+    fs.write(path, (fs.read(path):gsub('(\\"steps\\":)2', "%10")))
+    assert.matches("the option %-%-steps is damaged", (support.taper("train", "--resume", out)))
+  end)
+
   it("trains on token shards, with a vocabulary that holds them", function()
     local out, shard = support.folder(), support.file("train.bin", ("\1\0\80\196"):rep(200))
     succeed(line("--steps 1 --batch 1 --val-fraction 0 --out " .. out) .. " --data " .. shard)

@@ -55,9 +55,9 @@ local GROUPS = {
     { "deterministic", "give the same bits on every run on a GPU, as a CPU always does" },
   },
   { "Watching",
-    { "log FILE", "write a line of JSON for each step", path = true },
+    { "log FILE", "write a line of JSON for each step", path = true, output = true },
     { "log-every N", "steps between those lines", COUNT, default = 1 },
-    { "tensorboard DIR", "write event files", path = true },
+    { "tensorboard DIR", "write event files", path = true, output = true },
     { "eval-every N", "steps between validations; there is always one at the end", COUNT, default = 500 },
     { "eval-batches N", "batches in a validation", COUNT, default = 20 },
     { "sample N", "print a sample of N tokens at the end", WHOLE, default = 0 },
@@ -110,17 +110,32 @@ local function anchored(key, value)
   return (is_name or value:find("^/") or not os.getenv("PWD")) and value or os.getenv("PWD") .. "/" .. value
 end
 
+-- A checkpoint may be damaged or come from elsewhere, so it gets the checks of a command line, and creates no files.
+local function recalled(row, value, folder)
+  if value == nil or row.once then return nil end
+  local fits = type(value) == (row[3] and "number" or row.value == "" and "boolean" or "string")
+  if not fits or row[3] and not row[3](value) then
+    core.raise("%s: the option --%s is damaged", checkpoint.path(folder), row.flag)
+  end
+  return (not row.output or fs.kind(value)) and value or nil
+end
+
 ---The options in force: those given, else those of the checkpoint to resume, else the defaults.
 ---@param given table<string, any>
 ---@return table<string, any>
 function flags.resolve(given)
-  local saved = given.resume and (checkpoint.header(given.resume).notes or {}).options or {}
+  local notes = given.resume and checkpoint.header(given.resume).notes
+  local saved = type(notes) == "table" and notes.options
+  if given.resume and type(saved) ~= "table" then
+    core.raise("the checkpoint in %s was made by a script; resume it with that script", given.resume)
+  end
+  saved = saved or {}
   local options = {}
   if not given.precision and tostring(saved.precision):find("%.lua$") then
     core.raise("a checkpoint never runs code by itself, so give --precision %s again", saved.precision)
   end
   for key, row in pairs(ROWS) do
-    local value, before = given[key], saved[key]
+    local value, before = given[key], recalled(row, saved[key], given.resume)
     if row.fixed and given.resume and value ~= nil and (row.path and anchored(key, value) or value) ~= before then
       core.raise("--%s is %s in the checkpoint, and cannot become %s", row.flag, before or "not set", value)
     end

@@ -20,8 +20,9 @@ local function open_log(path, resumed_at)
   local kept = {}
   for line in fs.read(path):gmatch("[^\n]*\n") do
     local record = json.parse(line)
-    local repeated = type(record) == "table" and type(record.step) == "number" and record.step > resumed_at
-    if not repeated then kept[#kept + 1] = line end
+    local step = type(record) == "table" and tonumber(record.step)
+    if not step and not kept[1] then core.raise("%s is not the log of a run; name another file", path) end
+    if not step or step <= resumed_at then kept[#kept + 1] = line end
   end
   fs.write(path, table.concat(kept))
   return fs.open(path, "ab")
