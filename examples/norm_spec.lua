@@ -1,5 +1,6 @@
 -- A user's specs for an op of their own, a root-mean-square norm with a hand-written gradient.
 -- Run them with: make test SPEC=examples/norm_spec.lua
+-- luacheck: std +busted
 local testing = require "taper.testing"
 local tp = require "taper"
 

@@ -55,6 +55,8 @@ local MISTAKES = {
   { "x:to('gpu')", '"gpu"' },
   { "x:to('cuda:63')", "cuda" },
   { "x:sum(1, { keepdims = true })", 'sum: unknown option "keepdims" (known: dtype, keepdim)' },
+  { "x:add(x, { alpha = 2 })", "add: takes no options, and 2 operands" },
+  { "x:round(2)", "round: takes no options, and 1 operand" },
   { "x:mean(1, true)", "mean: options must be a table, not true" },
   { "x:gelu({ approximate = 'fast' })", 'approximate must be "none" or "tanh"' },
   { "x + '1'", 'add: expected a tensor, got "1"' },

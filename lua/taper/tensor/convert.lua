@@ -93,7 +93,9 @@ end
 ---@param value taper.Operand
 ---@return taper.Tensor self
 function Tensor:fill_(value)
-  if handle.is_tensor(value) and Tensor.dim(value --[[@as taper.Tensor]]) > 0 then raise("fill_: the value must be a number or a scalar tensor") end
+  if handle.is_tensor(value) and Tensor.dim(value --[[@as taper.Tensor]]) > 0 then
+    raise("fill_: the value must be a number or a scalar tensor")
+  end
   core.check(C.tp_copy, pointer("fill_", self), handle.operand("fill_", value))
   return self
 end

@@ -141,13 +141,15 @@ function create.zeros(shape, options) return filled("zeros", shape, 0, options) 
 ---@return taper.Tensor
 function create.ones(shape, options) return filled("ones", shape, 1, options) end
 
----first, first + step, ... up to but without `limit`: int64 if all three are whole, else float32.
+---first, first + step, ... up to but without `limit`: int64 if all three are whole, else float32. With one number,
+---from 0 up to that.
 ---@param first number
----@param limit number
+---@param limit? number|taper.TensorOptions
 ---@param step? number|taper.TensorOptions
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function create.arange(first, limit, step, options)
+  if step == nil and (limit == nil or type(limit) == "table") then return create.arange(0, first, 1, limit) end
   if type(step) == "table" then return create.arange(first, limit, 1, step) end
   step = step or 1
   if type(first) ~= "number" or type(limit) ~= "number" or type(step) ~= "number" or step == 0 then

@@ -47,6 +47,7 @@ return {
   { "tp.ones({ I, J })", "torch.ones(I, J)", "I, J", "1" },
   { "tp.full({ I, J, K }, -0.1)", "torch.full((I, J, K), -0.1)", "I, J, K", "-0.1" },
   { "tp.arange(3, 3 + 2 * I * J * K, 2)", "torch.arange(3, 3 + 2 * I * J * K, 2)", "I * J * K", "2 * i + 1" },
+  { "tp.arange(K)", "torch.arange(K)", "K", "i - 1" },
   { "tp.arange(1, 0, -0.25)", "torch.arange(1, 0, -0.25)", "4", "1.25 - i / 4" },
   { "tp.linspace(-1, 2, K)", "torch.linspace(-1, 2, K)", "K", "3 * (i - 1) / (K - 1) - 1" },
   { "tp.eye(I, K)", "torch.eye(I, K)", "I, K", "i == j" },
