@@ -80,6 +80,11 @@ typedef struct {
 
 void tp_hash_word(tp_hash *hash, uint64_t word);
 void tp_hash_bytes(tp_hash *hash, const void *bytes, size_t count);
+static inline tp_hash tp_hash_of(uint64_t word) {
+    tp_hash hash = {0};
+    tp_hash_word(&hash, word);
+    return hash;
+}
 static inline bool tp_hash_equal(tp_hash a, tp_hash b) { return a.low == b.low && a.high == b.high; }
 
 /* A map from hashes to non-zero words. Starts zeroed; the owner frees `slots`. */

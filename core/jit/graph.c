@@ -37,18 +37,12 @@ tp_status tp_graph_escaped(void) {
 
 /* ---- Slots ---- */
 
-static tp_hash key_of(const tp_storage *storage) {
-    tp_hash key = {0};
-    tp_hash_word(&key, (uint64_t)storage->id);
-    return key;
-}
-
 int tp_graph_find(const tp_graph *graph, const tp_storage *storage) {
-    return (int)tp_table_get(&graph->slot_of, key_of(storage)) - 1;
+    return (int)tp_table_get(&graph->slot_of, tp_storage_key(storage)) - 1;
 }
 
 tp_status tp_graph_alias(tp_graph *graph, const tp_storage *storage, int slot) {
-    return tp_table_put(&graph->slot_of, key_of(storage), (uintptr_t)slot + 1);
+    return tp_table_put(&graph->slot_of, tp_storage_key(storage), (uintptr_t)slot + 1);
 }
 
 int tp_graph_add_slot(tp_graph *graph, tp_storage *storage, bool input) {

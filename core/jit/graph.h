@@ -87,6 +87,8 @@ typedef struct tp_graph {
     tp_table known;   /* from the hash of a node to its value + 1 */
 } tp_graph;
 
+static inline tp_hash tp_storage_key(const tp_storage *storage) { return tp_hash_of((uint64_t)storage->id); }
+
 void tp_graph_init(tp_graph *graph);
 void tp_graph_clear(tp_graph *graph);
 /* The storage's slot, made if need be; -1 on failure. */

@@ -103,6 +103,30 @@ static bool clashes(const tp_program *program, int slot) {
     return false;
 }
 
+/* The first input that clashes, or NULL. Only one whose storage is bound more than once can. */
+static const tp_input *find_clash(const tp_program *program) {
+    tp_table bound = {0}; /* from an input's storage to 1 + how many slots have it */
+    bool counted = true;
+    for (int i = 0; i < program->graph.slots.count; i++)
+        if (program->bindings[i].kind == TP_BIND_INPUT)
+            counted &= !tp_table_put(&bound, tp_storage_key(program->bindings[i].storage), 1);
+    for (int i = 0; i < program->graph.slots.count; i++) {
+        const tp_binding *binding = &program->bindings[i];
+        if (binding->kind != TP_BIND_INPUT && binding->kind != TP_BIND_CAPTURED) continue;
+        uintptr_t slots = tp_table_get(&bound, tp_storage_key(binding->storage));
+        if (slots) counted &= !tp_table_put(&bound, tp_storage_key(binding->storage), slots + 1);
+    }
+    const tp_input *found = NULL;
+    for (int i = 0; i < program->inputs.count && !found; i++) {
+        int slot = program->inputs.at[i].slot;
+        if (slot < 0 || (counted && tp_table_get(&bound, tp_storage_key(program->bindings[slot].storage)) == 2))
+            continue;
+        if (clashes(program, slot)) found = &program->inputs.at[i];
+    }
+    free(bound.slots);
+    return found;
+}
+
 const char *tp_program_mismatch(tp_program *program, int count, tp_tensor *const *arguments) {
     if (count != program->argument_count) return "the number of tensor arguments changed";
     for (int i = 0; i < program->captures.count; i++) {
@@ -132,11 +156,10 @@ const char *tp_program_mismatch(tp_program *program, int count, tp_tensor *const
         const char *why = bind_input(program, input, x);
         if (why) return why;
     }
-    for (int i = 0; i < program->inputs.count; i++)
-        if (program->inputs.at[i].slot >= 0 && clashes(program, program->inputs.at[i].slot))
-            return tp_brief(
-                "%s overlaps another tensor that the function uses, and one of them is written; pass a clone",
-                input_name(&program->inputs.at[i]));
+    const tp_input *clash = find_clash(program);
+    if (clash)
+        return tp_brief("%s overlaps another tensor that the function uses, and one of them is written; pass a clone",
+                        input_name(clash));
     return NULL;
 }
 

@@ -69,17 +69,17 @@ static tp_tensor *stand_in_for(tp_trace *trace, tp_tensor *x, const Source *sour
 }
 
 /* Arguments that overlap, directly or through others, share a slot. */
-static tp_status open_argument(tp_trace *trace, int count, tp_tensor *const *arguments, int index) {
+static tp_status open_argument(tp_trace *trace, int count, tp_tensor *const *arguments, int index, bool shared) {
     tp_tensor *x = arguments[index];
     Source source = source_of(x);
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; shared && i < count; i++) {
         Source other = source_of(arguments[i]);
         if (!overlap(&source, &other) || (other.start >= source.start && other.end <= source.end)) continue;
         source.start = tp_min(source.start, other.start);
         source.end = tp_max(source.end, other.end);
         i = -1;
     }
-    for (int i = 0; i < trace->sources.count; i++)
+    for (int i = 0; shared && i < trace->sources.count; i++)
         if (overlap(&source, &trace->sources.at[i])) source = trace->sources.at[i];
     if (source.slot < 0 && source.end > source.start) TP_TRY(open_source(trace, &source));
     /* Not tp_requires_grad, which would note the argument as captured. */
@@ -107,11 +107,20 @@ tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **sta
         if (!tp_given("compile", arguments[i])) return tp_failure();
     tp_trace *trace = open_trace(NULL, count);
     if (!trace) return tp_failure();
-    for (int i = 0; i < count; i++) {
-        if (open_argument(trace, count, arguments, i)) return tp_trace_abandon(), tp_failure();
-        stand_ins[i] = trace->stand_ins.at[i];
+    tp_table users = {0}; /* of each storage */
+    tp_status status = TP_OK;
+    for (int i = 0; i < count && !status; i++) {
+        tp_hash key = tp_storage_key(arguments[i]->storage);
+        status = tp_table_put(&users, key, tp_table_get(&users, key) + 1);
     }
-    return TP_OK;
+    for (int i = 0; i < count && !status; i++) {
+        status =
+            open_argument(trace, count, arguments, i, tp_table_get(&users, tp_storage_key(arguments[i]->storage)) > 1);
+        if (!status) stand_ins[i] = trace->stand_ins.at[i];
+    }
+    free(users.slots);
+    if (status) tp_trace_abandon();
+    return status;
 }
 
 /* ---- Captured tensors and gradients ---- */
@@ -170,8 +179,7 @@ bool tp_trace_differentiable(tp_tensor *x) {
     bool whole = !x->history.node || TP_PUSH(stack, x->history.node);
     while (whole && stack.count) {
         const tp_tape_node *node = stack.at[--stack.count];
-        tp_hash key = {0};
-        tp_hash_word(&key, (uintptr_t)node);
+        tp_hash key = tp_hash_of((uintptr_t)node);
         if (node->leaf || tp_table_get(&seen, key)) continue;
         whole = !node->spent && !tp_table_put(&seen, key, 1);
         for (int i = 0; whole && i < node->input_count; i++)
