@@ -33,7 +33,9 @@ static tp_status check(cudnnStatus_t status) {
     if (!status) return TP_OK;
     char detail[512] = "";
     cudnn.cudnnGetLastErrorString(detail, sizeof detail);
-    bool unsupported = CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED;
+    /* Some sizes that it has no kernel for are reported as bad parameters. */
+    int category = CUDNN_STATUS_CATEGORY(status);
+    bool unsupported = category == CUDNN_STATUS_NOT_SUPPORTED || category == CUDNN_STATUS_BAD_PARAM;
     return tp_fail(unsupported ? TP_UNAVAILABLE : TP_FAILED, "cuDNN: %s %s", cudnn.cudnnGetErrorString(status), detail);
 }
 
@@ -252,5 +254,6 @@ tp_status tp_cudnn_execute(const tp_cudnn_plan *plan, int count, void *const *da
     set(&graph, pack, CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &workspace);
     finish(&graph, pack);
     if (!graph.status) graph.status = check(cudnn.cudnnBackendExecute(handle, plan->descriptor, pack));
-    return clear(&graph, NULL);
+    tp_status status = clear(&graph, NULL);
+    return status == TP_UNAVAILABLE ? tp_fail(TP_FAILED, "%s", tp_last_error()) : status;
 }

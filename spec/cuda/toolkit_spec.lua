@@ -13,7 +13,12 @@ int cuDeviceGetCount(int *count) { return *count = number("MOCK_GPUS"), 0; }
 int cuDeviceGetAttribute(int *value, int which) {
     return *value = which == 75 ? number("MOCK_ARCH") / 10 : which == 76 ? number("MOCK_ARCH") % 10 : 200000, 0;
 }
-int cuMemAlloc_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
+static long current;
+int cuDeviceGet(int *device, int index) { return *device = index, 0; }
+int cuDevicePrimaryCtxRetain(long *context, int device) { return *context = 100 + device, 0; }
+int cuCtxGetCurrent(long *context) { return *context = current, 0; }
+int cuCtxSetCurrent(long context) { return current = context, 0; }
+int cuMemAlloc_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), current != 99 + number("MOCK_GPUS"); }
 int cuMemAllocHost_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
 int cuModuleLoadData(void) { return 222; }
 int cuGetErrorName(int error, const char **name) { return *name = "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", 0; }
@@ -48,10 +53,11 @@ describe("the CUDA toolkit", function()
   local folder
   lazy_setup(function() folder = mock_driver() end)
 
-  local function add_on(driver, gpus, arch)
+  ---Only the last of the GPUs has memory.
+  local function run_on(driver, gpus, arch, script)
     local path = folder .. ":" .. (os.getenv("LD_LIBRARY_PATH") or "")
     return (support.run({ "env", "LD_LIBRARY_PATH=" .. path, "MOCK_DRIVER=" .. driver, "MOCK_GPUS=" .. gpus,
-      "MOCK_ARCH=" .. arch, support.command, "-e", "print(tp.tensor({ 1 }, { device = 'cuda' }) + 1)" }))
+      "MOCK_ARCH=" .. arch, support.command, "-e", script or "print(tp.tensor({ 1 }, { device = 'cuda' }) + 1)" }))
   end
 
   it("compiles to CUBIN for a GPU that NVRTC knows, else to PTX for the newest before it", function()
@@ -63,15 +69,28 @@ describe("the CUDA toolkit", function()
 
   it("gives both versions when the driver cannot load the code", function()
     local wanted = "UNSUPPORTED_PTX_VERSION%%)%%. NVRTC [%%d.]+ compiled it to %s, and the driver supports CUDA %s"
-    assert.matches(wanted:format("PTX for compute_%d+", "99%.0\n"), add_on(99000, 1, 990))
+    assert.matches(wanted:format("PTX for compute_%d+", "99%.0\n"), run_on(99000, 1, 990))
     local advice = nvrtc == "12.0" and "" or ": update the driver"
-    assert.matches(wanted:format("CUBIN for sm_80", "12%.0" .. advice), add_on(12000, 1, 80))
+    assert.matches(wanted:format("CUBIN for sm_80", "12%.0" .. advice), run_on(12000, 1, 80))
+  end)
+
+  it("works on the tensor's device and puts the caller's back, also after an error", function()
+    assert.equal("100\t100\n", run_on(13000, 2, 90, [[
+      local ffi = require "ffi"
+      ffi.cdef "int cuCtxSetCurrent(long); int cuCtxGetCurrent(long *);"
+      local driver, contexts = ffi.load("libcuda.so.1"), ffi.new("long[2]")
+      driver.cuCtxSetCurrent(100)
+      local x = tp.tensor({ 1 }, { device = "cuda:1" })
+      driver.cuCtxGetCurrent(contexts)
+      assert(not pcall(x.neg, x))
+      driver.cuCtxGetCurrent(contexts + 1)
+      print(tonumber(contexts[0]), tonumber(contexts[1]))]]))
   end)
 
   it("says which piece is too old or missing", function()
-    assert.matches("driver supports CUDA 11.8; update it", add_on(11080, 1, 90))
-    assert.matches("driver sees no GPU", add_on(13000, 0, 90))
-    assert.matches("cuda:0 has compute capability 7.5, and Taper needs 8.0", add_on(13000, 1, 75))
-    assert.matches("the toolkit's stub", add_on(0, 1, 90))
+    assert.matches("driver supports CUDA 11.8; update it", run_on(11080, 1, 90))
+    assert.matches("driver sees no GPU", run_on(13000, 0, 90))
+    assert.matches("cuda:0 has compute capability 7.5, and Taper needs 8.0", run_on(13000, 1, 75))
+    assert.matches("the toolkit's stub", run_on(0, 1, 90))
   end)
 end)
