@@ -51,10 +51,9 @@ local NUMBERS = "arch sm_count threads_per_sm registers_per_sm shared_per_block 
 function cuda.properties(device)
   local described = ffi.new("tp_cuda_properties") --[[@as any]]
   core.check(C.tp_cuda_describe, gpu("cuda.properties", device), described)
-  ---@type table
   local properties = { name = ffi.string(described.name) }
   for field in NUMBERS:gmatch("%S+") do
-    properties[field] = tonumber(described[field])
+    rawset(properties, field, tonumber(described[field]))
   end
   return properties
 end
