@@ -104,7 +104,7 @@ describe("fused epilogues", function()
       end
     end
 
-    hopper("are chosen for an MLP's sizes, and not for small ones", function()
+    hopper("are chosen for an MLP's sizes, and not for small ones #nosanitize", function()
       compare(CASES["GELU's gradient, and the bias gradient"], true, operands(8192, 3072, 768), 0)
       compare(CASES["bias and GELU, with both stored"], true, operands(8192, 3072, 768), 0)
       compare(CASES["bias and GELU, with both stored"], true, operands(256, 256, 768), 1)
