@@ -9,7 +9,7 @@ local nn = tp.nn
 local STEPS, BATCH, LENGTH = 20, GPT.batch_sizes.tiny, GPT.presets.tiny.context
 
 local function batches(size)
-  local text = tp.frombytes(fs.read("docs/layers.md"), "uint8"):long()
+  local text = tp.frombytes(fs.read("spec/cross/training.py"), "uint8"):long()
   return text[tp.randint(0, text:numel() - LENGTH, { STEPS, size, 1 }) + tp.arange(0, LENGTH + 1)]
 end
 
