@@ -36,14 +36,14 @@ local function specs(device, wrap)
   it("reaches offsets past 2^31 #nosanitize", function()
     finally(tp.empty_cache)
     local bytes = tp.empty({ 2 ^ 31 + 5 }, { dtype = "uint8" }) -- only a few of its pages are touched
-    local sparse, tail = bytes[{ { 5, -1, 2 ^ 17 } }], bytes[{ { -9001, -1 } }]
+    local sparse, tail = bytes:as_strided({ 2, 4500 }, { 2 ^ 31 - 4495, 1 }), bytes[{ { -9001, -1 } }]
     local fn = wrap(function()
       sparse:zero_()
       tail:fill_(1)
       bytes[-1] = 7
       return sparse:sum(), (tail + 1):sum(), bytes[tp.full({ 1 }, 2 ^ 31 + 4, { dtype = "int64" })]
     end)
-    assert.same({ 7, 2 * 9000 + 8, 7 }, require("taper.tree").map({ fn() }, function(y) return y:item() end))
+    assert.same({ 4499 + 7, 2 * 9000 + 8, 7 }, require("taper.tree").map({ fn() }, function(y) return y:item() end))
   end)
 
   it("sums 300 strided tensors", function()
