@@ -110,6 +110,14 @@ local function anchored(key, value)
   return (is_name or value:find("^/") or not os.getenv("PWD")) and value or os.getenv("PWD") .. "/" .. value
 end
 
+local function saved_options(folder)
+  local notes = checkpoint.header(folder).notes
+  if type(notes) ~= "table" or type(notes.options) ~= "table" then
+    core.raise("the checkpoint in %s was made by a script; resume it with that script", folder)
+  end
+  return notes.options
+end
+
 -- A checkpoint may be damaged or come from elsewhere, so it gets the checks of a command line, and creates no files.
 local function recalled(row, value, folder)
   if value == nil or row.once then return nil end
@@ -124,13 +132,7 @@ end
 ---@param given table<string, any>
 ---@return table<string, any>
 function flags.resolve(given)
-  local notes = given.resume and checkpoint.header(given.resume).notes
-  local saved = type(notes) == "table" and notes.options
-  if given.resume and type(saved) ~= "table" then
-    core.raise("the checkpoint in %s was made by a script; resume it with that script", given.resume)
-  end
-  saved = saved or {}
-  local options = {}
+  local saved, options = given.resume and saved_options(given.resume) or {}, {}
   if not given.precision and tostring(saved.precision):find("%.lua$") then
     core.raise("a checkpoint never runs code by itself, so give --precision %s again", saved.precision)
   end
