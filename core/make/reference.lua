@@ -37,7 +37,8 @@ local function add_entry(found)
   local before = #lines
   for _, list in ipairs({ found.params, found.fields }) do
     for _, typed in ipairs(list) do
-      if typed.name ~= "self" then add_typed("`" .. typed.name .. "`", typed) end
+      local label = list == found.fields and found.kind == "class" and "field `%s`" or "`%s`"
+      if typed.name ~= "self" then add_typed(label:format(typed.name), typed) end
     end
   end
   for _, result in ipairs(found.returns) do

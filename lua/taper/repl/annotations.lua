@@ -59,7 +59,7 @@ local function add_tag(block, tag, rest)
   if tag == "param" then
     table.insert(block.params, typed(name, after))
   elseif tag == "return" then
-    table.insert(block.returns, typed("", rest))
+    table.insert(block.returns, typed("", (rest:gsub(" %.%.%.$", "..."))))
   elseif tag == "field" and name ~= "private" and name ~= "package" and name:find("^%a.*[^_]$") then
     table.insert(block.fields, typed(name, after))
   elseif tag == "class" then
