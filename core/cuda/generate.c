@@ -5,6 +5,8 @@
 
 #include "jit/source.h"
 
+enum { LOOP_ITEMS = 4 }; /* in each turn of a loop over a long row */
+
 static const tp_instruction *instruction_at(const tp_source *source, int i) {
     return &source->kernel->instructions.at[i];
 }
@@ -327,7 +329,7 @@ static void write_entry(tp_source *source, const tp_module *module) {
     const tp_schedule *schedule = &kernel->schedule;
     tp_line(source,
             "constexpr int WIDTH = %d, HEIGHT = %d, THREADS = WIDTH * HEIGHT, VECTOR = %d, ITEMS = %d, ACROSS = %d;\n",
-            schedule->width, schedule->height, schedule->vector, schedule->items ? schedule->items : 2,
+            schedule->width, schedule->height, schedule->vector, schedule->items ? schedule->items : LOOP_ITEMS,
             schedule->across_vector);
     tp_line(source, "extern \"C\" __global__ void __launch_bounds__(THREADS%s) %s(const tp_words<%d> words) {",
             schedule->cached_cols && schedule->width < 1024 ? ", 2" : "", module->name,
