@@ -45,7 +45,7 @@ local kernel = has_nvrtc and tp.kernel({ name = "rms_norm", source = SOURCE })
 print(kernel or "Compiling it needs NVRTC; see taper doctor.")
 if kernel and on_gpu then
   local function by_hand() return kernel({ grid = rows, block = 256 }, tp.empty_like(x), x, gain, 1e-6) end
-  testing.close(by_hand(), fused(x, gain), { rtol = 1e-5, atol = 1e-6 })
+  assert(by_hand():allclose(fused(x, gain), { rtol = 1e-5, atol = 1e-6 }), "the two versions differ")
   print(tp.bench(by_hand))
 end
 
@@ -63,6 +63,7 @@ end)
 print(tp.profile(step, x, { rows = 6, trace = arg[1] }))
 
 heading("5. Pinned")
-testing.fuses_into(1, rms_norm, { x, gain })
-testing.compiled_equals_eager(rms_norm, { x, gain })
+local inputs = { tp.randn({ 64, width }), gain }
+testing.fuses_into(1, rms_norm, inputs)
+testing.compiled_equals_eager(rms_norm, inputs)
 print("rms_norm is one kernel, and gives what eager code gives")
