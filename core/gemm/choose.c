@@ -1,5 +1,4 @@
-/* When our kernel is used without being asked for, and with which config. docs/gemm.md has the figures behind the
- * rules. */
+/* When our kernel is used without being asked for, and with which config. docs/gemm.md has the figures. */
 #include "gemm/gemm.h"
 
 enum {
@@ -43,13 +42,12 @@ static tp_gemm_config fitted(tp_gemm_config config, const tp_cuda_product *produ
     return config;
 }
 
-/* Ping-pong hides the epilogue under the next product, but a product that promotes its sums needs both warpgroups to
- * keep the tensor cores busy. The wide tile is faster, but leaves few registers for ports. */
-static tp_gemm_config rule_of_thumb(const tp_cuda_product *product, int ports) {
+/* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for ports. */
+static tp_gemm_config pingpong(const tp_cuda_product *product, int ports) {
     bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && ports <= 3;
-    return fitted((tp_gemm_config){.tile = {128, wide ? 192 : 128},
+    return fitted((tp_gemm_config){.tile = {promotes(product) ? 64 : 128, wide ? 192 : 128},
                                    .cluster = {wide ? 1 : 2, wide ? 2 : 1, 1},
-                                   .schedule = promotes(product) ? TP_GEMM_TMA_COOPERATIVE : TP_GEMM_TMA_PINGPONG,
+                                   .schedule = TP_GEMM_TMA_PINGPONG,
                                    .epilogue_schedule = TP_GEMM_EPILOGUE_TMA},
                   product);
 }
@@ -61,7 +59,7 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
     int64_t k = product->a->shape[2], sizes[] = {out->shape[1], out->shape[2], k};
     bool aligned = (out->alignment | out->strides[1] * tp_dtype_size(out->dtype)) % 16 == 0;
     int winner = TP_GEMM_UNTUNED;
-    *config = rule_of_thumb(product, 1);
+    *config = pingpong(product, 1);
     TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
     bool known_faster =
         aligned && k <= SHORT_K && fills(call->device, product) && !promotes(product) && tp_dtype_size(out->dtype) == 2;
@@ -89,5 +87,5 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
 
 tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports) {
     bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
-    return given ? fitted(settings.epilogue_config, product) : rule_of_thumb(product, ports);
+    return given ? fitted(settings.epilogue_config, product) : pingpong(product, ports);
 }
