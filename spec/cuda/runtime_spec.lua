@@ -79,7 +79,7 @@ describe("the CUDA runtime", function()
       end
     end)
 
-    it("says so when the GPUs are hidden", function()
+    it("says so when the GPUs are hidden #nosanitize", function()
       local script = 'print(require("taper").cuda.is_available())'
       local output = support.run({ "env", "CUDA_VISIBLE_DEVICES=", support.command, "-e", script })
       assert.matches("sees no GPU; check CUDA_VISIBLE_DEVICES", output)
