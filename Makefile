@@ -65,7 +65,7 @@ $(BUILD)/lua/taper/declarations.lua: core/taper.h $(wildcard core/taper/*.h) | $
 $(TAPER): core/make/taper.sh
 	install -D $< $@
 
-STEPS ?= 400
+STEPS ?= 300
 train: all
 	@cat $(wildcard README.md docs/*.md) $$(find lua -name '*.lua' | sort) > $(BUILD)/own-text.txt
 	$(TAPER) train --data $(BUILD)/own-text.txt --model tiny --steps $(STEPS) --sample 120 --prompt 'local function'

@@ -1,6 +1,6 @@
 #!/bin/sh
 # usage: fetch.sh DIR PACKAGE...
-# Makes Debian packages available without root. If the system has them all, nothing is fetched. Otherwise they are all
+# Makes Debian packages available without root. Fetching starts only when one is missing. From then on they are all
 # unpacked under DIR, with the dependencies that the system lacks, so that DIR can move to a machine with no network.
 # Their shared libraries are linked into DIR/lib.
 set -eu
@@ -44,11 +44,15 @@ apt() {
 }
 download() { apt install --yes --download-only --reinstall --no-install-recommends "$@"; }
 
+has_lists() { ls "$state"/lists/*Release >/dev/null 2>&1; }
+
 unpack() {
     echo "fetching $*"
     mkdir -p "$state/lists/partial" "$state/archives/partial"
-    download "$@" >/dev/null 2>&1 || { apt update && download "$@"; } || return
+    # The lists may be absent or stale.
+    { has_lists && download "$@" >/dev/null 2>&1; } || { apt update && download "$@"; } || return
     for archive in "$state"/archives/*.deb; do
+        [ -e "$archive" ] || return
         # The C library must stay the system's.
         case ${archive##*/} in libc6* | libc-*) ;; *) dpkg -x "$archive" "$root" || return ;; esac
         rm "$archive"
@@ -76,7 +80,7 @@ done
 
 if ! has_apt; then
     [ -z "$missing" ] || fail "this system has no apt-get. Install its equivalents of these Debian packages:$missing"
-elif [ -n "$missing" ] || { [ -n "$wanted" ] && [ -n "$(ls "$root/.unpacked")" ]; }; then
+elif [ -n "$missing" ] || { [ -n "$wanted" ] && has_lists; }; then
     # shellcheck disable=SC2086
     unpack $wanted || [ -z "$missing" ] ||
         fail "could not fetch these packages:$missing. Install them, or run make where there is a network and copy $root"
