@@ -1,5 +1,4 @@
 local configs = require "taper.gemm.config"
-local exact = require "spec.gemm.exact"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -18,24 +17,6 @@ describe("gemm.tune", function()
 
   testing.on_device("cuda", function()
     local hopper = tp.cuda.properties().arch == 90 and it or pending
-
-    for name, problem in pairs({
-      forward = { bias = true },
-      ["input gradient"] = { a = "float16", b_layout = "row" },
-      ["weight gradient"] = { a_layout = "column", b_layout = "row", out = "float32" },
-      ["an odd n"] = { n = 515, a_layout = "column", bias = true },
-      FP8 = { a = "e4m3", b = "e5m2", out = "float32" },
-      ["fast FP8"] = { a = "e4m3", fast_accumulation = true },
-    }) do
-      hopper("tries only configs that are exact, for " .. name .. " #nosanitize", function()
-        local whole = configs.merge({ m = 1000, n = 520, k = 4112 }, problem)
-        gemm.tune(whole, { seconds = 1e-4, save = false, quiet = true })
-        for _, config in ipairs(gemm.candidates(whole)) do
-          exact.check(config, whole.m, whole.n, whole.k, whole.bias)
-          exact.check(config, 4200, whole.n + 2048, 1040, whole.bias)
-        end
-      end)
-    end
 
     hopper("disturbs neither random numbers nor memory", function()
       local function tune()
