@@ -13,24 +13,24 @@ end
 
 local model = nn.Sequential({
   function(images) return images:view({ -1, 1, 28, 28 }) end,
-  stage(1, 16),
-  stage(16, 32),
+  stage(1, 32),
+  stage(32, 64),
   nn.Flatten(),
-  nn.Dropout(0.1),
-  nn.Linear(32 * 7 * 7, 128),
+  nn.Dropout(0.25),
+  nn.Linear(64 * 7 * 7, 128),
   nn.ReLU(),
   nn.Linear(128, 10, { head = true }),
 })
 
 local precision, train, test = arg[1] or "bf16", tp.data.fashion_mnist(arg[2])
 local loader = tp.data.batches(train, { batch = 128 })
-local steps = 5 * loader:count()
+local steps = 6 * loader:count()
 local schedule = optim.schedules.cosine({ warmup = 100, steps = steps })
 
 tp.train.fit({
   model = model,
   data = loader,
-  optimizer = optim.AdamW(model:parameters(), { lr = 3e-3, schedule = schedule }),
+  optimizer = optim.AdamW(model:parameters(), { lr = 2e-3, schedule = schedule }),
   loss = nn.cross_entropy,
   steps = steps,
   precision = precision,

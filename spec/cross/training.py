@@ -34,7 +34,7 @@ def main(path, device, dtype):
     weights = load_file(path, device=device)
     batches = weights.pop("batches")
     parameters = [weight.requires_grad_() for weight in weights.values()]
-    optimizer = torch.optim.AdamW(parameters, lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(parameters, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1)
     for batch in batches:
         with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
             loss = F.cross_entropy(logits_of(weights, batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())

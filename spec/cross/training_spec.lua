@@ -24,7 +24,8 @@ testing.each_device(function(device)
       tp.save(path, start)
       local printed = support.python(fs.read("spec/cross/training.py"), path, device, dtype)
 
-      local opt = tp.optim.AdamW(model:parameters(), { lr = 1e-3, betas = { 0.9, 0.95 }, weight_decay = 0.1 })
+      -- The benchmark's rate. At 1e-3 with no warm-up the loss can spike, and there any two roundings part ways.
+      local opt = tp.optim.AdamW(model:parameters(), { lr = 3e-4, betas = { 0.9, 0.95 }, weight_decay = 0.1 })
       local step = tp.compile(function(batch)
         local loss = tp.amp.autocast(
           { dtype = dtype },
