@@ -77,7 +77,8 @@ function report.summary(rows)
   local parts = {}
   for i, row in ipairs(rows) do
     local peer = row.pytorch and ", PyTorch " .. amount(row.pytorch, row.unit) or ""
-    parts[i] = ("%s: %s%s%s"):format(row.name, amount(row.taper, row.unit), peer, row.problem and " FAILED" or "")
+    local note = row.problem and row.problem:match("[^\n]*") or row.figure
+    parts[i] = ("%s: %s%s%s"):format(row.name, amount(row.taper, row.unit), peer, note and " (" .. note .. ")" or "")
   end
   return table.concat(parts, "; ")
 end

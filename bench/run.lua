@@ -38,7 +38,7 @@ function Run:start_taper(job, caches)
 end
 
 function Run:start_peer(key, job)
-  self.peers[key] = self.peers[key] or self:start({ self.python, "-B", HERE .. "/peers/worker.py" }, job)
+  self.peers[key] = self.peers[key] or self:start({ self.python, HERE .. "/peers/worker.py" }, job)
 end
 
 -- ---- Training ----

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -20,3 +21,4 @@ stages = importlib.import_module(job["kind"]).run(job)
 publish(folder / "ready.json", next(stages) | {"version": torch.__version__, "cudnn": torch.backends.cudnn.version()})
 if sys.stdin.readline():
     publish(folder / "timed.json", next(stages))
+os._exit(0)  # the next case is waiting, and tidying up takes seconds
