@@ -79,17 +79,17 @@ static const char *check_loops(const tp_fusion *fusion, int large, int small) {
     return NULL;
 }
 
-static const char *check_link(const tp_fusion *fusion, const tp_link *link, int large) {
+/* `count` and `cols` are those of the merged loop. */
+static const char *check_link(const tp_fusion *fusion, const tp_link *link, int64_t count, int64_t cols) {
     const tp_node *from = node_at(fusion, link->from);
-    const tp_group *group = &fusion->groups[large];
-    bool reader_per_row = node_at(fusion, link->to)->count != group->count;
+    bool reader_per_row = node_at(fusion, link->to)->count != count;
     if (link->kind == TP_DISJOINT) return NULL;
     if (link->kind != TP_DATA) return link->repeat == 1 ? NULL : "a write must wait for an earlier read";
     if (from->kind == TP_REDUCE && from->axis != TP_PER_ROW)
         return "a column or total reduction is complete only when its kernel ends";
     if (!tp_writes_whole(fusion->graph, from)) return "a tensor written in parts is read whole";
-    bool made_per_row = from->kind == TP_REDUCE || from->count != group->count;
-    int64_t repeat = made_per_row && !reader_per_row ? group->cols : 1;
+    bool made_per_row = from->kind == TP_REDUCE || from->count != count;
+    int64_t repeat = made_per_row && !reader_per_row ? cols : 1;
     return link->repeat == repeat && (made_per_row || !reader_per_row)
                ? NULL
                : "a reader needs elements that other threads compute";
@@ -164,7 +164,7 @@ static const char *merge(Grouping *grouping, int a, int b) {
     const char *why = check_loops(fusion, large, small);
     for (int l = groups[second].first_in; l >= 0 && !why; l = fusion->links.at[l].next_in)
         if (tp_group_of(fusion, fusion->links.at[l].from) == first)
-            why = check_link(fusion, &fusion->links.at[l], large);
+            why = check_link(fusion, &fusion->links.at[l], groups[large].count, tp_max(groups[a].cols, groups[b].cols));
     grouping->stamp++;
     grouping->found_count = 0;
     if (!why) why = search(grouping, second, first, true);

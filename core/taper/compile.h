@@ -38,8 +38,9 @@ void tp_trace_fence(void);
 bool tp_trace_differentiable(tp_tensor *x);
 /* Borrowed: a tensor from outside that the trace has used, or NULL past the last. */
 tp_tensor *tp_trace_captured(int index);
-/* Opens a second trace inside the first, which tp_trace_end or tp_trace_abandon returns to. `grads` receives a row-major
- * stand-in for the gradient of each result. The second program's arguments are those, then what it borrowed. */
+/* Opens a second trace inside the first, which tp_trace_end or tp_trace_abandon returns to. `grads` receives a
+ * row-major stand-in for the gradient of each result. The second program's arguments are those, then what it borrowed.
+ */
 tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads);
 /* Borrowed: the bytes of a storage that the second trace read from the first, or NULL past the last. With `made`, those
  * that the first must give as results; without, captured ones, which must not change in between. */

@@ -96,6 +96,9 @@ end
 local function worth_retrying()
   if C.tp_last_status() ~= C.TP_OUT_OF_MEMORY then return false end
   core.collect()
+  for device = 0, C.TP_DEVICE_LIMIT - 1 do
+    C.tp_memory_trim(device) -- workspaces, modules and graphs take their memory from the driver
+  end
   return true
 end
 

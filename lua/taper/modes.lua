@@ -56,6 +56,7 @@ function modes.no_grad(fn, ...) return modes.with("grad", false, fn, ...) end
 ---@return any ...
 function modes.enable_grad(fn, ...) return modes.with("grad", true, fn, ...) end
 
+---Whether ops are being recorded for gradients.
 ---@return boolean
 function modes.is_grad_enabled() return current.grad end
 
@@ -77,12 +78,13 @@ function modes.allow_tf32(on) return switch("allow_tf32", "tf32", on) end
 ---@return boolean
 function modes.deterministic(on) return switch("deterministic", "repeatable", on) end
 
----Where new tensors go unless told otherwise.
+---Sets where new tensors go unless told otherwise.
 ---@param device string
 function modes.set_default_device(device)
   modes.set("device", ffi.string(C.tp_device_name(arguments.device("set_default_device", device))))
 end
 
+---Where new tensors go unless told otherwise.
 ---@return string
 function modes.get_default_device() return modes.get("device") end
 

@@ -87,6 +87,15 @@ local CASES = {
     { { 21, 1001 }, { 1001 } },
     { { 9, 5000 }, { 5000 } },
   },
+  {
+    "a reader of other rows' sums",
+    nil,
+    function(x)
+      local y = x:float() / (x:float():square() + 1)
+      return y / (y:sum(-1, KEEP):flip(1):square() + 1), y:softmax(-1)
+    end,
+    { { 2, 2 } },
+  },
   { "long rows", 1, softmax, { { 3, 50304 } }, { { 3, 50257 } }, { { 2, 140000 } }, { { 1, 3000 } } },
   {
     "columns",

@@ -145,6 +145,7 @@ local function record(self, call, tensors, captured)
 end
 
 ---The trace for these arguments, made if need be, without running it; and their tensors.
+---@nodoc
 ---@param ... any
 ---@return taper.Variant, taper.Tensor[]
 function Compiled:variant(...)
