@@ -49,9 +49,14 @@ static int power_of_two_from(int64_t n, int most) {
     return power;
 }
 
+/* In deterministic mode, how threads share a row, and so the order of its sums, must not depend on what else the kernel
+ * loads or stores: a forward pass that saves nothing for backward gives the bits of one that does. */
+static bool fixed_row_order(const tp_kernel *kernel) { return tp_mode.repeatable && kernel->folds_rows; }
+
 /* Lanes of an atomic add should be neighbours, so a scatter has no vectors. */
 static void choose_vector(tp_kernel *kernel, Traffic traffic) {
     int most = kernel->scatters ? 1 : traffic.widest == 1 ? 16 : 16 / (int)tp_max(traffic.narrowest, 2);
+    if (fixed_row_order(kernel) && !kernel->scatters) most = 8;
     int vector = kernel->schedule.vector = tp_kernel_widest(kernel, most);
     for (int i = 0; i < kernel->accesses.count; i++) {
         tp_access *access = &kernel->accesses.at[i];
@@ -106,7 +111,7 @@ static void schedule_rows(tp_kernel *kernel, Traffic traffic, const tp_cuda_targ
     int64_t vectors = kernel->cols / schedule->vector;
     int registers = schedule->vector * (2 * traffic.loaded + 4 * kernel->col_results) / 4;
     int64_t items = tp_max(1, tp_min(ROW_REGISTERS / tp_max(registers, 1), schedule->vector > 2 ? 4 : 16));
-    int64_t width = row_width(vectors, items);
+    int64_t width = row_width(vectors, fixed_row_order(kernel) ? 16 / schedule->vector : items);
     if (width > WIDEST_HELD_ROW && !kernel->col_results) {
         cache_long_row(kernel, target);
     } else {
