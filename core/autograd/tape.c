@@ -68,6 +68,7 @@ static tp_tape_node *new_node(int input_count, int saved_count) {
 tp_status tp_tape_edge(tp_tensor *x, tp_edge *edge) {
     *edge = (tp_edge){0};
     if (!x) return TP_OK;
+    tp_trace_note(x, false);
     TP_TRY(tp_tape_refresh(x));
     if (x->history.node || (x->wants_grad && x->leaf)) {
         *edge = x->history.node ? x->history : (tp_edge){x->leaf, 0};

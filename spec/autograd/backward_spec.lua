@@ -41,6 +41,11 @@ describe("backward", function()
       assert.close(x.grad, math.exp(1))
     end)
 
+    it("knows a leaf that a compiled function both is given and captures", function()
+      local x = leaf(3)
+      assert.equal(6, tp.compile(function(given) return tp.grad(given * given, x)[1] end)(x):item())
+    end)
+
     it("records nothing in tp.no_grad, after detach or for integers", function()
       local x = leaf({ 1 })
       for _, y in ipairs({ tp.no_grad(tp.exp, x), x:detach(), x.data, x:long(), x:gt(0) }) do

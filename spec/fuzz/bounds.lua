@@ -69,6 +69,7 @@ function bounds.after(step, operands, y)
       inherited, whole, round = inherited + operand.error, whole and operand.whole, max(round, roundoff(operand.tensor))
     end
   end
+  if step.form:find(":float()", 1, true) then round = max(round, 2 ^ -24) end
   if move.differentiates then return gradient_facts(a, b, max(round, 2 ^ -24)) end
 
   local n = meeting(step, a, y)
@@ -95,7 +96,7 @@ function bounds.after(step, operands, y)
 
   local facts = bounds.given(size, fits or not y:is_floating_point() or move.jumps and not move.fractions)
   facts.error = (inherited > 0 and max(slope, 1) * inherited or 0) + (unrounded and 0 or cost * noise)
-  if not decided or move.jumps and inherited > 0 then facts.error = huge end
+  if not decided or (move.jumps or not y:is_floating_point()) and inherited > 0 then facts.error = huge end
   facts.strict = strict and (not move.sums or unrounded)
 
   local reach, carried = 0, 0
