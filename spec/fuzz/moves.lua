@@ -99,7 +99,7 @@ return {
   { 2, "$a:mul_($b)", bound = product, whole = true, writes = true },
   { 4, "$a:copy_($b:type_as($a))", "$a:copy_($a:flip($D))", "$a:copy_($a:transpose($D, $E))", "$a:fill_(1)",
     "$a:masked_fill_($f, 0)", "tp.when($f:all(), $a.zero_, $a)",
-    "$a:index_fill_($D, $i:flatten():long() % $a:size($D), 1)",
+    "$a:index_fill_($D, $i:flatten():narrow(1, 1, math.min(9, $i:numel())):long() % $a:size($D), 1)",
     "$a[{ { 2, -1 } }]:copy_($a[{ { 1, -2 } }])", bound = same, copies = true, writes = true, fans = 2 },
 
   -- generate.lua counts on this move being the last.

@@ -91,7 +91,7 @@ end
 function program.analyse(p)
   local known
   local function trace()
-    local variables, facts = { tp = tp, A = p.sizes[1], B = p.sizes[2], C = p.sizes[3] }, {}
+    local variables, facts = { tp = tp, math = math, A = p.sizes[1], B = p.sizes[2], C = p.sizes[3] }, {}
     for _, input in ipairs(p.inputs) do
       local x = evaluate(input.text, variables)
       variables[input.name] = x
