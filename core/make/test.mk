@@ -14,13 +14,16 @@ test-mpi: all
 # A second build, in a folder that mirrors the checkout. Only the interpreter gets the runtime, not what it starts, and
 # leaks are not looked for, since the registries of devices and kernels last until the exit.
 SANITIZED := $(BUILD)/sanitized/build
+LOADER = $(shell ldd /bin/sh | grep -o '/[^ ]*/ld-linux[^ ]*' | tail -1)
 sanitize: $(DEPS)/.ready
 	@mkdir -p $(SANITIZED) && ln -sfnr lua $(SANITIZED)/../lua && ln -sfnr $(DEPS) $(SANITIZED)/deps
 	@$(MAKE) --no-print-directory BUILD=$(SANITIZED) DEPS=$(DEPS) WERROR= all \
 		CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
-	@ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0 UBSAN_OPTIONS=print_stacktrace=1 \
-		TAPER_UNDER="$$(ldd /bin/sh | grep -o '/[^ ]*/ld-linux[^ ]*' | tail -1) --preload $$($(CC) -print-file-name=libasan.so)" \
-		$(SANITIZED)/bin/taper spec/run.lua $(or $(SPEC),spec) --exclude-tags=install
+	@sed -e '2i export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0' \
+		-e '2i export UBSAN_OPTIONS=print_stacktrace=1' \
+		-e "2i TAPER_UNDER='$(LOADER) --preload $$($(CC) -print-file-name=libasan.so)'" \
+		core/make/taper.sh > $(SANITIZED)/bin/taper
+	@$(SANITIZED)/bin/taper spec/run.lua $(or $(SPEC),spec) --exclude-tags=install
 
 # Set PYTHON to use an interpreter that already has spec/cross/requirements.txt.
 VENV := $(BUILD)/venv
