@@ -28,7 +28,8 @@ static bool is_readable(const tp_array *x) {
 
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product) {
     bool block_scales = product->a_block_rows || product->b_block_rows;
-    return tp_cuda_target_of(device)->arch == 90 && !block_scales && is_readable(product->a) && is_readable(product->b);
+    bool hopper = device >= TP_CUDA && tp_cuda_target_of(device)->arch == 90;
+    return hopper && !block_scales && is_readable(product->a) && is_readable(product->b);
 }
 
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product) {
