@@ -14,6 +14,10 @@ typedef struct {
 typedef struct {
     tp_module module;
     TP_ARRAY(Piece) pieces;
+    TP_ARRAY(tp_tensor *) grads; /* uncounted, like their storages: those that the pieces were made from */
+    TP_ARRAY(tp_storage *) storages;
+    int64_t changes; /* tp_remembered_changes at that time */
+    bool one_dtype;
     bool uploaded; /* `table` holds `pieces` */
     void *table;
     int table_room;
@@ -41,18 +45,26 @@ static tp_status load(tp_device device, tp_module *module) {
     return status;
 }
 
-/* With thousands of tensors the time goes to fetching their descriptions from memory, so this is the only pass over
- * them, and it asks for each a little ahead. False if a gradient is not for this path, or memory ran out. */
+/* With thousands of tensors the time goes to fetching their descriptions from memory, so the same list is not read
+ * twice. */
+static bool listed_already(const Unscaler *unscaler, int count, tp_tensor *const *grads, bool one_dtype) {
+    return unscaler->uploaded && unscaler->changes == tp_remembered_changes && unscaler->grads.count == count &&
+           (unscaler->one_dtype || !one_dtype) &&
+           !memcmp((void *)unscaler->grads.at, (const void *)grads, (size_t)count * sizeof *grads);
+}
+
+/* Asks for each description a little ahead. False if a gradient is not for this path, or memory ran out. */
 static bool list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, tp_device device, bool one_dtype) {
     int before = unscaler->pieces.count;
     bool same = unscaler->uploaded;
     unscaler->uploaded = false;
-    unscaler->pieces.count = 0;
+    unscaler->pieces.count = unscaler->grads.count = unscaler->storages.count = 0;
+    if (!TP_RESERVE(unscaler->grads, count) || !TP_RESERVE(unscaler->storages, count)) return false;
     for (int i = 0; i < count; i++) {
-        const tp_tensor *grad = grads[i], *soon = grads[tp_min(i + AHEAD, count - 1)];
+        tp_tensor *grad = grads[i], *soon = grads[tp_min(i + AHEAD, count - 1)];
         const char *later = (const char *)grads[tp_min(i + 2 * AHEAD, count - 1)];
         if (!grad || !soon || !later || !grad->storage) return false;
-        for (size_t line = 0; line < offsetof(tp_tensor, number) + 63; line += 64) __builtin_prefetch(later + line);
+        for (size_t line = 0; line < sizeof *grad + 63; line += 64) __builtin_prefetch(later + line);
         __builtin_prefetch(soon->storage, 1);
 
         tp_dtype dtype = grad->layout.stored;
@@ -70,8 +82,12 @@ static bool list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, 
                    old->dtype == dtype;
             if (!same) *old = piece;
         }
-        grad->storage->version++;
+        grad->remembered = true;
+        unscaler->grads.at[unscaler->grads.count++] = grad;
+        unscaler->storages.at[unscaler->storages.count++] = grad->storage;
     }
+    unscaler->changes = tp_remembered_changes;
+    unscaler->one_dtype = one_dtype;
     unscaler->uploaded = same;
     return true;
 }
@@ -98,11 +114,13 @@ tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *foun
     Unscaler *unscaler = &unscalers[device];
     TP_TRY(tp_record_settle("unscale_", found_inf));
     TP_TRY(tp_record_settle("unscale_", inv_scale));
-    *done = list_pieces(unscaler, count, grads, device, mode == TP_UNSCALE_SATURATING);
+    bool one_dtype = mode == TP_UNSCALE_SATURATING;
+    *done = listed_already(unscaler, count, grads, one_dtype) || list_pieces(unscaler, count, grads, device, one_dtype);
     if (!*done) return TP_OK;
     if (!unscaler->module.function) TP_TRY(load(device, &unscaler->module));
     if (!unscaler->uploaded) TP_TRY(upload(device, unscaler));
     found_inf->storage->version++;
+    for (int i = 0; i < count; i++) unscaler->storages.at[i]->version++;
 
     int64_t blocks = tp_max(unscaler->pieces.count, 1), *status = tp_device_flags(device) + TP_FLAG_OVERFLOW;
     int64_t words[] = {CHECK | WRITE,

@@ -2,6 +2,7 @@
  * merge with their neighbours and wait in bins by size. Small and large requests use separate segments, so that a
  * long-lived scalar cannot pin a gigabyte. */
 #include "jit/backend.h"
+#include "tensor/spares.h"
 
 enum { ALIGNMENT = 512, MIB = 1 << 20, SMALL = MIB, BINS = 64 };
 static const int64_t FIRST_SOFT_LIMIT = 256LL * MIB;
@@ -22,6 +23,7 @@ typedef struct {
 } Pool;
 
 static Pool pools[TP_DEVICE_LIMIT];
+static tp_spares spare_blocks;
 static int64_t until_failure = -1;
 static bool pressed;
 
@@ -96,7 +98,7 @@ static tp_block *new_segment(const tp_block *wanted) {
 /* Leaves `block` with `bytes` if the rest is worth keeping apart. */
 static void cut(tp_block *block, int64_t bytes) {
     if (block->bytes - bytes < (block->small ? ALIGNMENT : SMALL)) return;
-    tp_block *rest = malloc(sizeof *rest);
+    tp_block *rest = tp_spare_take(&spare_blocks, sizeof *rest);
     if (!rest) return;
     *rest = *block;
     rest->data += bytes;
@@ -144,7 +146,7 @@ static void absorb_right(tp_block *block) {
     block->bytes += right->bytes;
     block->right = right->right;
     if (block->right) block->right->left = block;
-    free(right);
+    tp_spare_give(&spare_blocks, right);
 }
 
 void tp_deallocate(tp_block *block) {

@@ -1,15 +1,18 @@
 /* The lifetime of storages and tensors. */
 #include "autograd/tape.h"
 #include "jit/record.h"
+#include "tensor/spares.h"
 
 static TP_ARRAY(tp_tensor *) scoped; /* one reference each; a scope is a position in this array */
 static TP_ARRAY(tp_tensor *) orphans;
+static tp_spares spare_storages, spare_tensors;
 static int64_t next_storage_id = 1;
+int64_t tp_remembered_changes;
 
 /* ---- Storage ---- */
 
 tp_storage *tp_storage_new(tp_device device, int64_t bytes) {
-    tp_storage *storage = tp_calloc(1, sizeof *storage);
+    tp_storage *storage = tp_spare_take(&spare_storages, sizeof *storage);
     if (!storage) return NULL;
     *storage =
         (tp_storage){.references = 1, .device = device, .bytes = bytes, .id = next_storage_id++, .deferred = bytes};
@@ -31,7 +34,7 @@ void tp_storage_release(tp_storage *storage) {
     if (!storage || --storage->references) return;
     tp_deallocate(storage->block);
     if (storage->release) storage->release(storage->owner);
-    free(storage);
+    tp_spare_give(&spare_storages, storage);
 }
 
 /* ---- Scopes ---- */
@@ -44,9 +47,10 @@ tp_tensor *tp_retain(tp_tensor *x) {
 void tp_release(tp_tensor *x) {
     while (x && !--x->references) {
         tp_tensor *base = x->base;
+        tp_remembered_changes += x->remembered;
         tp_storage_release(x->storage);
         tp_tape_forget(x);
-        free(x);
+        tp_spare_give(&spare_tensors, x);
         x = base;
     }
 }
@@ -87,8 +91,8 @@ bool tp_claim(tp_tensor *x) {
 /* ---- Making tensors ---- */
 
 tp_tensor *tp_tensor_new(tp_storage *storage, const tp_layout *layout) {
-    tp_tensor *x = malloc(sizeof *x);
-    if (!x) return tp_set_error(TP_OUT_OF_MEMORY, "out of host memory"), NULL;
+    tp_tensor *x = tp_spare_take(&spare_tensors, sizeof *x);
+    if (!x) return NULL;
     *x = (tp_tensor){.layout = *layout, .references = 1, .storage = storage, .traced = tp_tracing()};
     if (storage) storage->references++;
     return tp_scoped(x);
@@ -156,6 +160,7 @@ tp_status tp_rebind(tp_tensor *x, tp_tensor *source) {
         TP_TRY(tp_set_grad(x, NULL));
         x->leaf = NULL;
     }
+    tp_remembered_changes += x->remembered;
     source->storage->references++;
     tp_storage_release(x->storage);
     x->storage = source->storage;

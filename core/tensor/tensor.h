@@ -47,7 +47,11 @@ struct tp_tensor {
     TP_ARRAY(int) hooks;       /* a leaf's */
     int64_t noted, grad_noted; /* the last trace that took note of it, and of its gradient */
     bool traced;               /* made during a trace */
+    bool remembered;           /* see tp_remembered_changes */
 };
+
+/* Grows when a tensor marked `remembered` is freed or rebound. Until then, what a cache learnt from one still holds. */
+extern int64_t tp_remembered_changes;
 
 /* ---- Memory (allocator.c) ---- */
 

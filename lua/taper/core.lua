@@ -1,15 +1,10 @@
--- The C library, and how its failures become Lua errors.
+-- Calling the C library, and how its failures become Lua errors.
 local ffi = require "ffi"
+local C = require "taper.library"
+local ledger = require "taper.ledger"
 
 local core = {}
 
-ffi.cdef(require "taper.declarations")
-
-local library = package.searchpath("libtaper", package.cpath)
-if not library then error("taper: libtaper.so is not on package.cpath; run make, then use build/bin/taper", 0) end
-
----@type table<string, any>
-local C = ffi.load(library)
 core.C = C
 
 ---The modes in force: `grad`, `autocast`, `tf32`, `repeatable` and `place`. Change them through taper.modes.
@@ -55,15 +50,15 @@ core.after_sweep = nil
 ---Frees the tensors that Lua can no longer reach.
 function core.collect()
   collectgarbage()
-  C.tp_sweep()
+  ledger.sweep()
   if core.after_sweep then core.after_sweep() end
   collectgarbage() -- a tape that died in the sweep may have held closures, and they more tensors
-  C.tp_sweep()
+  ledger.sweep()
   C.tp_memory_collected()
 end
 
 -- A C pointer does not keep its Lua handle alive, so handles wait here from `anchor` until the call has returned.
-local anchors, anchored = {}, 0 -- luacheck: ignore 241
+local anchors, anchored = { false, false, false, false }, 0 -- luacheck: ignore 241
 
 ---@param object any
 function core.anchor(object)
@@ -75,11 +70,14 @@ end
 ---@param pointer? ffi.cdata*
 ---@return boolean pressed whether it is time to collect
 function core.settle(pointer)
-  for i = 1, anchored do
+  anchors[1], anchors[2], anchors[3], anchors[4] = nil, nil, nil, nil -- a short loop would end the caller's trace
+  for i = 5, anchored do
     anchors[i] = nil
   end
   anchored = 0
-  return C.tp_claim(pointer) == true -- LuaJIT cannot compile a tail call that gives a boolean
+  local pressed = C.tp_claim(pointer)
+  ledger.sweep()
+  return pressed
 end
 
 ---If set, called before each op. The anomaly mode notes the Lua line with it.

@@ -3,13 +3,12 @@ local ffi = require "ffi"
 local arguments = require "taper.arguments"
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
+local ledger = require "taper.ledger"
 local tree = require "taper.tree"
 
 local C = core.C
 
 local scope = {}
-
-local WEAK = { __mode = "v" }
 
 local function mark(value, found)
   if found[value] then return end
@@ -21,19 +20,9 @@ local function mark(value, found)
 end
 
 local function leave(outer, traced, ok, ...)
-  local made, returned = assert(handle.made), {}
-  handle.made = outer
+  local returned = {}
   mark({ ... }, returned)
-  for i = 1, made.n do
-    local x = made[i]
-    if x and not x.kept_ and not returned[x] then
-      C.tp_release(x.ptr_)
-      x.ptr_, x.traced_ = nil, traced
-    elseif x and outer then
-      outer.n = outer.n + 1
-      outer[outer.n] = x
-    end
-  end
+  ledger.close(outer, returned, traced)
   if not ok then error((...), 0) end
   return ...
 end
@@ -43,11 +32,7 @@ end
 ---@param fn function
 ---@param ... any
 ---@return any ...
-function scope.scope(fn, ...)
-  local outer = handle.made
-  handle.made = setmetatable({ n = 0 }, WEAK)
-  return leave(outer, C.tp_tracing(), pcall(fn, ...))
-end
+function scope.scope(fn, ...) return leave(ledger.open(), C.tp_tracing(), pcall(fn, ...)) end
 
 ---Makes the tensor outlive every scope.
 ---@param self taper.Tensor
@@ -87,7 +72,7 @@ end
 ---@param device? string
 ---@return {live: integer, peak: integer, reserved: integer}
 function scope.memory(device)
-  C.tp_sweep()
+  ledger.sweep()
   local first = device and arguments.device("memory", device)
   local total, stats = { live = 0, peak = 0, reserved = 0 }, ffi.new("tp_memory_stats")
   for code = first or 0, first or C.TP_DEVICE_LIMIT - 1 do
@@ -101,7 +86,7 @@ end
 
 ---Restarts the peak that tp.memory reports from what is live now.
 function scope.reset_peak_memory()
-  C.tp_sweep()
+  ledger.sweep()
   for code = 0, C.TP_DEVICE_LIMIT - 1 do
     C.tp_memory_reset_peak(code)
   end

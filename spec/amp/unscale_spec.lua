@@ -70,6 +70,28 @@ testing.each_device(function(device)
     end)
   end
 
+  it("amp.unscale_ follows a list whose tensors are rebound, replaced or freed between calls", function()
+    local grads, found, half = { tp.full({ 3 }, 64), tp.full({ 5 }, 64) }, tp.zeros({ 1 }), tp.full({ 1 }, 0.5)
+    local function firsts()
+      unscale_(grads, found, half)
+      return { grads[1][1]:item(), grads[2][-1]:item() }
+    end
+    assert.same({ 32, 32 }, firsts())
+    local squared = (grads[1] * tp.ones({ 3 }, { requires_grad = true })):sum()
+    assert.same({ 16, 16 }, firsts())
+    assert.error_matches(function() squared:backward() end, "in place")
+    local old = grads[2]:detach()
+    grads[2].data = tp.full({ 9 }, 6)
+    assert.same({ 8, 3 }, firsts())
+    assert.equal(16, old[1]:item())
+    for size = 1, 3 do -- each new tensor is likely to take the last one's address
+      tp.scope(function()
+        grads[2] = tp.full({ 100 * size }, 2)
+        assert.same({ 8 / 2 ^ size, 1 }, firsts())
+      end)
+    end
+  end)
+
   it("amp.unscale_ names each broken rule before it changes anything", function()
     local grad, one = tp.ones({ 2 }), tp.ones({ 1 })
     local cases = {

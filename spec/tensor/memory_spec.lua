@@ -128,6 +128,31 @@ describe("memory", function()
       assert.error_matches(function() return dropped + 1 end, "freed when its tp.scope ended")
     end)
 
+    it("frees at a scope's end what the collector took inside it, and keeps nested scopes apart", function()
+      local before = live()
+      local outside = tp.full({ 4 }, 1)
+      local returned = tp.scope(function()
+        for _ = 1, 3000 do
+          tp.ones({ 4 })
+        end
+        local outer = tp.full({ 4 }, 2)
+        local inner = tp.scope(function()
+          tp.ones({ MIB })
+          collectgarbage()
+          assert.is_true(tp.memory().live < before + MIB)
+          return tp.full({ 4 }, 4)
+        end)
+        local total = outer + inner
+        tp.ones({ MIB })
+        collectgarbage()
+        return total
+      end)
+      local stats = require("ffi").new("tp_memory_stats") -- tp.memory would sweep first
+      core.C.tp_memory(require("taper.arguments").device("memory", device), stats)
+      assert.is_true(stats.live < before + MIB)
+      assert.same({ 7, 7, 7, 7 }, (outside + returned):totable())
+    end)
+
     it("frees a scope's tensors when it raises", function()
       local before, held = live(), nil
       assert.has_error(function()

@@ -102,8 +102,7 @@ describe("train.fit", function()
     it("keeps memory flat", function()
       local live = {}
       tp.train.fit((problem({ steps = 300, on_record = function(record) live[record.step] = tp.memory().live end })))
-      -- A tensor that waits for the collector shows for some steps and goes; a leak raises the floor.
-      assert.is_true(math.min(unpack(live, 241, 290)) <= live[20])
+      assert.is_true(live[290] <= live[20])
     end)
   end)
 

@@ -1,7 +1,8 @@
--- The Lua object behind a tensor: a counted pointer that the collector or a scope releases.
+-- The Lua object behind a tensor: a counted pointer, which taper.ledger releases.
 local ffi = require "ffi"
 local arguments = require "taper.arguments"
 local core = require "taper.core"
+local ledger = require "taper.ledger"
 
 local C, raise = core.C, core.raise
 
@@ -61,7 +62,6 @@ ffi.metatype(Handle, {
     if not setters[key] then raise("a tensor has no field %q to set", key) end
     setters[key](x, value)
   end,
-  __gc = function(x) C.tp_release_later(x.ptr_) end,
   __eq = function(a, b)
     return rawequal(a, b) or is_tensor(a) and is_tensor(b) and a.ptr_ ~= nil and a.ptr_ == b.ptr_
   end,
@@ -149,19 +149,12 @@ end
 
 -- ---- From C to Lua ----
 
----What the innermost tp.scope has made: a weak list with its length in `n`. Nil outside scopes.
----@type table?
-handle.made = nil
-
 ---Takes over a reference.
 ---@param ptr ffi.cdata*
 ---@return taper.Tensor
 local function wrap(ptr)
-  local x, made = Handle(ptr), handle.made
-  if made then
-    made.n = made.n + 1
-    made[made.n] = x
-  end
+  local x = Handle(ptr)
+  ledger.add(x, ptr)
   return x --[[@as taper.Tensor]]
 end
 

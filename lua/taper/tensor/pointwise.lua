@@ -19,7 +19,7 @@ pointwise.rows = {}
 
 local function operands(name, arity, a, b, c, d)
   if type(a) ~= "cdata" and type(b) ~= "cdata" and type(c) ~= "cdata" then handle.peek(name, a) end
-  local extra = select(arity + 1, a, b, c, d, nil)
+  local extra = arity == 1 and b or arity == 2 and c or arity == 3 and d
   if type(extra) == "table" or type(extra) == "number" then -- a tensor may be the second result of max or sort
     core.raise("%s: takes no options, and %d operand%s", name, arity, arity > 1 and "s" or "")
   end
