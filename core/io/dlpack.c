@@ -85,6 +85,8 @@ static tp_status layout_of(const array *from, tp_layout *layout) {
     while (dtype < TP_HIF8 && (codes[dtype] != from->code || 8 * tp_dtype_size(dtype) != from->bits)) dtype++;
     if (dtype == TP_HIF8 || from->lanes != 1)
         return tp_fail(TP_INVALID, "no dtype has code %d, %d bits and %d lanes", from->code, from->bits, from->lanes);
+    if (from->rank > 0 && !from->shape) return tp_fail(TP_INVALID, "the shape is null");
+    if (from->byte_offset >> 56) return tp_fail(TP_INVALID, "the offset reaches past any address");
     TP_TRY(tp_layout_make(layout, from->rank, from->shape, dtype, device_of(from)));
     for (int d = 0; from->strides && d < from->rank; d++)
         if (from->shape[d] > 1) layout->strides[d] = from->strides[d];

@@ -46,6 +46,12 @@ int64_t tp_layout_span(const tp_layout *layout) {
     return span;
 }
 
+bool tp_layout_addressable(const tp_layout *layout) {
+    double last = (double)layout->offset;
+    for (int d = 0; d < layout->rank; d++) last += (double)tp_max(layout->shape[d] - 1, 0) * (double)layout->strides[d];
+    return layout->offset >= 0 && last < (double)MOST_ELEMENTS;
+}
+
 bool tp_layout_contiguous(const tp_layout *layout) {
     int64_t stride = 1;
     for (int d = layout->rank - 1; d >= 0; d--) {

@@ -136,6 +136,8 @@ tp_tensor *tp_adopt(void *data, const tp_layout *layout, void (*release)(void *o
     if (tp_device_ready(layout->device)) return NULL;
     for (int d = 0; d < layout->rank; d++)
         if (layout->strides[d] < 0) return tp_refuse("adopt: strides must not be negative");
+    if (!tp_layout_addressable(layout)) return tp_refuse("adopt: the strides reach past any address");
+    if (!data && tp_layout_count(layout)) return tp_refuse("adopt: the address is null");
     int size = tp_dtype_size(layout->stored);
     if ((uintptr_t)data % (unsigned)size) return tp_refuse("adopt: the address is not a multiple of %d", size);
     tp_tensor *x = tp_result(layout);

@@ -100,6 +100,8 @@ tp_layout tp_layout_dense(const tp_layout *like, tp_dtype dtype);
 int64_t tp_layout_count(const tp_layout *layout);
 /* Elements from the first to just past the last; 0 if empty. */
 int64_t tp_layout_span(const tp_layout *layout);
+/* Whether the last element of a layout from outside is near enough for that not to overflow. */
+bool tp_layout_addressable(const tp_layout *layout);
 bool tp_layout_contiguous(const tp_layout *layout);
 /* Whether no two elements can share an address. May say no for interleaved strides that never meet. */
 bool tp_layout_distinct(const tp_layout *layout);
