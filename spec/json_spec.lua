@@ -38,6 +38,12 @@ describe("json", function()
     assert.same({ 1 }, json.load(support.file("b.json", "\239\187\191[1]\r\n")))
   end)
 
+  it("nests to 2,048 levels and no further", function()
+    local function nested(levels) return ("["):rep(levels) .. ("]"):rep(levels) end
+    assert.equal(nested(2048), json.encode(json.decode(nested(2048))))
+    assert.error_matches(function() json.decode(nested(2049)) end, "maximum parsing depth")
+  end)
+
   it("names the cause of a fault", function()
     local cycle = {}
     cycle[1] = cycle

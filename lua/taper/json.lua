@@ -84,7 +84,7 @@ function json.parse(text, unique_keys)
   if root == nil and ffi.string(problem.text):find("^too big.* integer") then
     root = C.json_loadb(text, #text, flags + INTEGERS_AS_REALS, problem)
   end
-  if root == nil then return nil, (utf8.repair(ffi.string(problem.text))), problem.line end
+  if root == nil then return nil, utf8.printable(ffi.string(problem.text)), problem.line end
   return core.finally(function() C.json_delete(root) end, convert, root, json.null)
 end
 

@@ -45,4 +45,11 @@ function utf8.repair(text)
   return table.concat(parts, utf8.REPLACEMENT), #parts[1] + 1, wide
 end
 
+---Text from outside as a message shows it: well-formed, on one line and without control codes.
+---@param text string
+---@return string
+function utf8.printable(text)
+  return (utf8.repair(text):gsub("%c", function(code) return ("\\%03d"):format(code:byte()) end))
+end
+
 return utf8

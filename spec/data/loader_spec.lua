@@ -38,6 +38,8 @@ describe("a loader", function()
     assert.same(draw(loader, 9), draw(resumed, 9))
     local other = numbers(51, { batch = 7 })
     assert.error_matches(function() other:load_state_dict(loader:state_dict()) end, "had 50 examples .* has 51 now")
+    assert.error_matches(function() loader:load_state_dict({ examples = 50, position = -1 }) end, "not be negative")
+    assert.error_matches(function() loader:load_state_dict({ examples = 50, position = 0, seed = true }) end, "seed")
   end)
 
   it("shares a doubled batch between two ranks", function()

@@ -80,6 +80,18 @@ describe("reading text", function()
     assert.matches("left out 1 records .* such as number 2", warnings[1])
   end)
 
+  it("reads records in which Python wrote NaN and infinities, and keeps those words in the text", function()
+    local record = [[{"p":NaN,"text":"\"NaN\" -Infinity \\","range":[-Infinity, Infinity]}]]
+    assert.equal('"NaN" -Infinity \\\n', text_of("a.jsonl", record))
+    assert.equal('"NaN" -Infinity \\\n', text_of("a.json", "[" .. record .. "]"))
+    assert.error_matches(function() text_of("a.jsonl", '{"text":"a","p":None}') end, "invalid token near 'None'")
+  end)
+
+  it("shows a file's control codes as numbers in a message", function()
+    assert.error_matches(function() text_of("a.jsonl", '{"text":"a"}\27') end, "near '\\027'")
+    assert.error_matches(function() text_of("a.jsonl", [[{"a\nb":1}]]) end, "one of a\\010b")
+  end)
+
   it("reads a folder in sorted order, without hidden and binary files or loops", function()
     local folder = support.folder({
       ["b.txt"] = "2", ["a/z.jsonl.gz"] = piped("gzip", '{"text":"1"}'), ["c.json"] = "[3]", ["empty"] = "",

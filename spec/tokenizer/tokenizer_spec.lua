@@ -143,6 +143,14 @@ describe("the tokenizer", function()
     end)
   end)
 
+  it("refuses a file of its folder that is past the limit", function()
+    for _, name in ipairs({ "tokenizer.json", "tokenizer_config.json" }) do
+      local folder = support.folder({ ["tokenizer.json"] = tp.json.encode(samples.definition()) })
+      support.run({ "truncate", "--size=100000001", folder .. "/" .. name })
+      refuses(name .. ": it has 100000001 bytes, and the limit is 100000000", tp.tokenizer.load, folder)
+    end
+  end)
+
   it("refuses by name what it does not do, and what is damaged", function()
     local function split(regex, behavior)
       local step = { type = "Split", behavior = behavior or "Isolated", pattern = { Regex = regex } }
@@ -168,6 +176,11 @@ describe("the tokenizer", function()
       ["two tokens have the id 7"] = function(given) given.model.vocab.ab = 7 end,
       ["not a whole number below 16777216"] = function(given) given.model.vocab.ab = 2 ^ 31 end,
       ["not 1 to 4096"] = function(given) given.model.vocab[("a"):rep(5000)] = 300 end,
+      ["at most 16 pre-tokenizers"] = function(given)
+        for _ = 1, 16 do
+          split("a")(given)
+        end
+      end,
       ["model.vocab is not an object"] = function(given) given.model.vocab = nil end,
     }) do
       local given = samples.definition()

@@ -92,6 +92,7 @@ describe("a checkpoint", function()
       for cause, damaged in pairs({
         ["checkpoint.safetensors: "] = bytes:sub(1, -2),
         ["format version 9"] = bytes:gsub('(\\"version\\":)1', "%19"),
+        ["header is damaged"] = bytes:gsub('(\\"step\\":)20', "%1-2"),
         ["not a checkpoint"] = bytes:gsub('"checkpoint"', '"checkpoinx"'),
       }) do
         assert.error_matches(function() saved_step(support.folder({ ["checkpoint.safetensors"] = damaged })) end, cause)

@@ -69,7 +69,10 @@ describe("taper train", function()
     assert.matches("is not the log of a run", (support.taper("train", "--resume", out, "--device", "cpu")))
     assert.equal("my notes\n", fs.read(out .. "/log"))
     local path = out .. "/checkpoint.safetensors"
-    fs.write(path, (fs.read(path):gsub('(\\"steps\\":)2', "%10")))
+    local sound = fs.read(path)
+    fs.write(path, (sound:gsub("cosine", "cosign")))
+    assert.matches("the option %-%-schedule is damaged", (support.taper("train", "--resume", out)))
+    fs.write(path, (sound:gsub('(\\"steps\\":)2', "%10")))
     assert.matches("the option %-%-steps is damaged", (support.taper("train", "--resume", out)))
   end)
 

@@ -2,8 +2,10 @@
 local arguments = require "taper.arguments"
 local core = require "taper.core"
 local create = require "taper.tensor.create"
+local elements = require "taper.io.elements"
 local fs = require "taper.fs"
 local gzip = require "taper.data.gzip"
+local json = require "taper.json"
 
 local raise = core.raise
 
@@ -16,13 +18,14 @@ local idx = {}
 function idx.read(path, options)
   local bytes = gzip.read(path)
   if #bytes < 4 or bytes:sub(1, 3) ~= "\0\0\8" then raise("%s: it is not an IDX file of unsigned bytes", path) end
-  local shape, count, header = {}, 1, 4 + 4 * bytes:byte(4)
+  local shape, header = json.array({}), 4 + 4 * bytes:byte(4)
   if #bytes < header then raise("%s: the file ends within its header", path) end
   for at = 5, header, 4 do
     local a, b, c, d = bytes:byte(at, at + 3)
     shape[#shape + 1] = ((a * 256 + b) * 256 + c) * 256 + d
-    count = count * shape[#shape]
   end
+  local count, why = elements.count(shape)
+  if not count then raise("%s: %s", path, why) end
   if #bytes - header ~= count then
     local sizes = table.concat(shape, ", ")
     raise("%s: shape (%s) needs %.0f bytes, but the file has %d", path, sizes, count, #bytes - header)

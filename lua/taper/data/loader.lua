@@ -97,7 +97,11 @@ function Loader:load_state_dict(state)
     raise("the data has changed: it had %s examples when its position was saved, and has %d now",
       arguments.describe(state.examples), self.examples.count)
   end
-  self.position, self.seed = arguments.integer("load_state_dict", "the position", state.position), state.seed
+  if arguments.integer("load_state_dict", "the position", state.position) < 0 then
+    raise("load_state_dict: the position must not be negative, but is %d", state.position)
+  end
+  if state.seed ~= nil then arguments.integer("load_state_dict", "the seed", state.seed) end
+  self.position, self.seed = state.position, state.seed
 end
 
 return Loader

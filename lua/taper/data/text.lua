@@ -2,6 +2,7 @@
 local arguments = require "taper.arguments"
 local core = require "taper.core"
 local encoding = require "taper.data.encoding"
+local file = require "taper.io.file"
 local fs = require "taper.fs"
 local gzip = require "taper.data.gzip"
 local json = require "taper.json"
@@ -12,13 +13,28 @@ local text = {}
 
 local function has_text(record, field) return type(record) == "table" and type(record[field]) == "string" end
 
--- Text that was cut by UTF-16 units, as JavaScript and Java cut it, ends in half a character, which jansson refuses.
-local function parse(source)
-  local value, why, line = json.parse(source)
-  if not (why and why:find("^invalid Unicode")) then return value, why, line end
+-- Text that was cut by UTF-16 units, as JavaScript and Java cut it, ends in half a character.
+local function without_halves(source)
   -- A byte that JSON forbids stands for "\u" in the escapes that must stay: backslashes and whole pairs.
   source = source:gsub("\\\\", "\001005c"):gsub("\\u([dD][89abAB]%x%x)\\u([dD][c-fC-F]%x%x)", "\1%1\1%2")
-  return json.parse((source:gsub("\\u[dD][89a-fA-F]%x%x", "\\ufffd"):gsub("\1", "\\u")))
+  return (source:gsub("\\u[dD][89a-fA-F]%x%x", "\\ufffd"):gsub("\1", "\\u"))
+end
+
+local NOT_FINITE = { NaN = "null", Infinity = "null", ["-Infinity"] = "null" }
+
+-- Python writes these words for numbers. With quotes and backslashes spelled as codes, every quote bounds a string.
+local function without_infinities(source)
+  source = source:gsub("\\(.)", { ['"'] = "\\u0022", ["\\"] = "\\u005c" })
+  local function mend(bare, quoted) return bare:gsub("%-?%a+", NOT_FINITE) .. quoted end
+  return (source:gsub('([^"]*)("?[^"]*"?)', mend))
+end
+
+-- What scraped records often hold, and jansson refuses.
+local function parse(source)
+  local value, why, line = json.parse(source)
+  local mendable = why and (why:find("^invalid Unicode") or why:find("^invalid token near '[NI-]"))
+  if not mendable then return value, why, line end
+  return json.parse(without_infinities(without_halves(source)))
 end
 
 local function each_line(content, path)
@@ -50,7 +66,7 @@ local function add_records(documents, path, field, ...)
       first_place)
   end
   local keys = type(first) == "table" and not json.is_array(first) and arguments.sorted_keys(first) or {}
-  local hint = #keys > 0 and ("; set the field to one of %s"):format(table.concat(keys, ", ")) or ""
+  local hint = #keys > 0 and ("; set the field to one of %s"):format(file.printable(table.concat(keys, ", "))) or ""
   raise("%s: no record has a string in the field %q%s", path, field, hint)
 end
 
@@ -85,12 +101,12 @@ end
 function text.documents(path, options)
   local settings = arguments.options("documents", options, { field = "text", encoding = arguments.OPTIONAL })
   local documents, skipped, named = {}, {}, fs.kind(path) ~= "folder"
-  for _, file in ipairs(named and { path } or fs.files(path)) do
-    local content, why = encoding.decode(gzip.read(file), file, settings.encoding)
+  for _, each in ipairs(named and { path } or fs.files(path)) do
+    local content, why = encoding.decode(gzip.read(each), each, settings.encoding)
     if content then
-      add_file(documents, content, file, settings.field, named)
+      add_file(documents, content, each, settings.field, named)
     else
-      skipped[#skipped + 1] = ("%s: %s"):format(file, why)
+      skipped[#skipped + 1] = ("%s: %s"):format(each, why)
     end
   end
   if #skipped > 0 and #documents == 0 then raise("%s", skipped[1]) end

@@ -16,7 +16,7 @@ local file = {}
 ---@return string
 function file.printable(text, limit)
   text, limit = type(text) == "table" and "a list or an object" or tostring(text), limit or 200
-  local shown = utf8.repair(text:sub(1, limit)):gsub("%c", function(code) return ("\\%03d"):format(code:byte()) end)
+  local shown = utf8.printable(text:sub(1, limit))
   return #text > limit and shown .. "..." or shown
 end
 
@@ -161,16 +161,25 @@ function file.decode_object(path, text, unique_keys)
   return object or file.refuse(path, "invalid JSON on line %d: %s", line, why)
 end
 
+local function read_whole(source)
+  if source.size > file.MOST_JSON then
+    source:refuse("it has %d bytes, and the limit is %d", source.size, file.MOST_JSON)
+  end
+  return source:read(0, source.size)
+end
+
+---The bytes of a file of settings, which has the limit of a JSON file.
+---@param path string
+---@return string
+function file.read(path) return file.reading(path, read_whole) end
+
 ---The JSON object in a file, and its text.
 ---@param path string
 ---@return table, string
 function file.read_object(path)
   return file.reading(path, function(source)
-    if source.size > file.MOST_JSON then
-      source:refuse("it has %d bytes, and the limit is %d", source.size, file.MOST_JSON)
-    end
     file.refuse_impostor(source)
-    local text = source:read(0, source.size)
+    local text = read_whole(source)
     return file.decode_object(path, text), text
   end)
 end

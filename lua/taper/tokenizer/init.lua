@@ -105,7 +105,7 @@ function tokenizer.load(source, options)
   local settings = {}
   for _, name in ipairs(COMPANIONS) do
     local found = folder and folder:find(name)
-    if found then self.files[name] = fs.read(found) end
+    if found then self.files[name] = file.read(found) end
     for key, value in pairs(found and name:find("%.json$") and file.decode_object(found, self.files[name]) or {}) do
       settings[key] = settings[key] or value
     end

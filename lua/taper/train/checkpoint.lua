@@ -3,6 +3,7 @@
 -- Tensors are named "model.", "optimizer.", "precision." or "random." and then as in that part's state dict. The
 -- metadata key "checkpoint" holds JSON: the version, the step, the data's position, and the caller's own notes.
 local core = require "taper.core"
+local elements = require "taper.io.elements"
 local file = require "taper.io.file"
 local fs = require "taper.fs"
 local json = require "taper.json"
@@ -59,7 +60,7 @@ local function scan(folder, take)
   if header.version > VERSION then
     raise("%s: it has format version %d, and this Taper reads up to %d; use a newer one", path, header.version, VERSION)
   end
-  if type(header.step) ~= "number" or type(header.skipped) ~= "number" or type(header.data) ~= "table" then
+  if not (elements.is_count(header.step) and elements.is_count(header.skipped)) or type(header.data) ~= "table" then
     raise("%s: its header is damaged", path)
   end
   return header

@@ -1,6 +1,7 @@
 -- The options of `taper train`, and how what is typed, what a checkpoint remembers and the defaults combine.
 local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.core"
+local file = require "taper.io.file"
 local fs = require "taper.fs"
 
 local flags = {}
@@ -118,11 +119,18 @@ local function saved_options(folder)
   return notes.options
 end
 
+local function is_among(value, choices)
+  for _, choice in ipairs(choices) do
+    if choice == value then return true end
+  end
+  return false
+end
+
 -- A checkpoint may be damaged or come from elsewhere, so it gets the checks of a command line, and creates no files.
 local function recalled(row, value, folder)
   if value == nil or row.once then return nil end
   local fits = type(value) == (row[3] and "number" or row.value == "" and "boolean" or "string")
-  if not fits or row[3] and not row[3](value) then
+  if not fits or row[3] and not row[3](value) or row.choices and not is_among(value, row.choices) then
     core.raise("%s: the option --%s is damaged", checkpoint.path(folder), row.flag)
   end
   return (not row.output or fs.kind(value)) and value or nil
@@ -134,7 +142,7 @@ end
 function flags.resolve(given)
   local saved, options = given.resume and saved_options(given.resume) or {}, {}
   if not given.precision and tostring(saved.precision):find("%.lua$") then
-    core.raise("a checkpoint never runs code by itself, so give --precision %s again", saved.precision)
+    core.raise("a checkpoint never runs code by itself, so give --precision %s again", file.printable(saved.precision))
   end
   for key, row in pairs(ROWS) do
     local value, before = given[key], recalled(row, saved[key], given.resume)

@@ -18,7 +18,8 @@ local function open_log(path, resumed_at)
   if folder then fs.mkdir(folder) end
   if resumed_at == 0 or fs.kind(path) ~= "file" then return fs.open(path, "wb") end
   local kept = {}
-  for line in fs.read(path):gmatch("[^\n]*\n") do
+  for line in fs.read(path):gmatch("[^\n]*\n?") do
+    if line:byte(-1) ~= 10 then break end
     local record = json.parse(line)
     local step = type(record) == "table" and tonumber(record.step)
     if not step and not kept[1] then core.raise("%s is not the log of a run; name another file", path) end
