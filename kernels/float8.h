@@ -75,33 +75,42 @@ template <int> struct tp_hif8_values {
     }
 };
 
-/* Zero below 2^-23, and infinity from 2^16. */
-template <int> struct tp_hif8_codes {
-    tp_hif8 at[2 << 12];
-    __device__ constexpr tp_hif8_codes() : at() {
+/* By the top 13 bits of a float32: its code or, as 16 bits, that code's value. Zero below 2^-23, and infinity from 2^16.
+ * A NaN whose top bits are those of infinity must first be made quiet. */
+template <typename Entry> struct tp_hif8_roundings {
+    Entry at[2 << 12];
+    __device__ constexpr tp_hif8_roundings() : at() {
         for (unsigned top = 104 << 4; top < 1 << 12; top++) {
-            int code = top < 143 << 4 ? tp_hif8_from_bits(top << 19) : 0x6F;
-            at[top] = (tp_hif8)code;
-            at[top | 1 << 12] = (tp_hif8)(code | 0x80);
+            int code = top < 143 << 4 ? tp_hif8_from_bits(top << 19) : top <= 255 << 4 ? 0x6F : 0x80;
+            bool value = sizeof(Entry) == 2;
+            at[top] = (Entry)(value ? tp_hif8_to_bits(code) >> 16 : code);
+            at[top | 1 << 12] = (Entry)(code == 0x80 ? at[top] : at[top] | (value ? 0x8000 : 0x80));
         }
     }
 };
 
 template <typename Table> __device__ constexpr Table tp_tabulated{};
 
+/* Adding zero quiets a NaN, and HiF8 has one zero. */
+TP_INLINE unsigned tp_hif8_place(float x) { return tp_bits(__fadd_rn(x, 0)) >> 19; }
+
 template <int N = 0> TP_INLINE float tp_decode_hif8(tp_hif8 x) {
     return tp_decode_bfloat16(tp_tabulated<tp_hif8_values<N>>.at[x]);
 }
 
-template <int N = 0> TP_INLINE tp_hif8 tp_encode_hif8(float x) {
-    tp_hif8 code = tp_tabulated<tp_hif8_codes<N>>.at[tp_bits(x) >> 19];
-    return x != x ? 0x80 : code;
+template <typename Entry = tp_hif8> TP_INLINE tp_hif8 tp_encode_hif8(float x) {
+    return tp_tabulated<tp_hif8_roundings<Entry>>.at[tp_hif8_place(x)];
+}
+
+template <typename Entry = tp_bfloat16> TP_INLINE float tp_round_hif8(float x) {
+    return tp_decode_bfloat16(tp_tabulated<tp_hif8_roundings<Entry>>.at[tp_hif8_place(x)]);
 }
 
 #else
 
 TP_INLINE float tp_decode_hif8(tp_hif8 x) { return tp_float(tp_hif8_to_bits(x)); }
 TP_INLINE tp_hif8 tp_encode_hif8(float x) { return (tp_hif8)(x != x ? 0x80 : tp_hif8_from_bits(tp_bits(x))); }
+TP_INLINE float tp_round_hif8(float x) { return tp_decode_hif8(tp_encode_hif8(x)); }
 
 #endif
 

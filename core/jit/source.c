@@ -195,8 +195,8 @@ void tp_source_define(tp_source *source, int i, const char *value) {
         value = converted(tp_brief("v%d", x->args[0]), source->kernel->instructions.at[x->args[0]].type, x->dtype);
         break;
     case TP_DO_ROUND:
-        if (x->dtype == TP_BFLOAT16)
-            value = tp_brief("tp_round_bfloat16(v%d)", x->args[0]);
+        if (x->dtype == TP_BFLOAT16 || x->dtype == TP_HIF8)
+            value = tp_brief("tp_round_%s(v%d)", dtype, x->args[0]);
         else
             value = tp_brief("tp_decode_%s(tp_encode_%s(v%d))", dtype, dtype, x->args[0]);
         break;

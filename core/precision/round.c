@@ -98,7 +98,7 @@ static tp_tensor *encoded(tp_tensor *x, tp_tensor *scale, const tp_number_format
         if (stored != TP_HIF8)
             return tp_reinterpret(stored == TP_E4M3 ? tp_unary(saturate_e4m3, y) : tp_unary(saturate_e5m2, y), stored,
                                   stored);
-        y = bounded(y, format->largest, format->largest);
+        y = tp_binary(saturate, y, tp_scalar(format->largest));
     }
     if (!y) return NULL;
     tp_layout layout = tp_layout_dense(&y->layout, stored == TP_HIF8 ? TP_FLOAT32 : stored);

@@ -5,6 +5,7 @@
 OP(as_float32,      1, REAL, FLOAT32, STEPS, a,                                                              "", NULL)
 OP(watch_overflow,  2, REAL, SAME,  STEPS | RAISES_OVERFLOW, tp_watch_overflow((float)a, (float)b, flags),   "", NULL)
 OP(bound,           3, REAL, SAME,  STEPS, tp_bound((float)a, (float)b, (float)c),                           "", NULL)
+OP(saturate,        2, REAL, SAME,  STEPS, tp_saturate((float)a, (float)b),                                  "", NULL)
 OP(binade,          1, REAL, SAME,  STEPS, tp_binade((float)a),                                              "", NULL)
 OP(abnormality,     1, REAL, INT32, STEPS, (a != a) + !(tp_abs(a) < TP_INFINITY),                            "", NULL)
 
