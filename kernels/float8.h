@@ -75,8 +75,8 @@ template <int> struct tp_hif8_values {
     }
 };
 
-/* By the top 13 bits of a float32: its code or, as 16 bits, that code's value. Zero below 2^-23, and infinity from 2^16.
- * A NaN whose top bits are those of infinity must first be made quiet. */
+/* By the top 13 bits of a float32: its code or, as 16 bits, that code's value. Zero below 2^-23, and infinity from
+ * 2^16. A NaN whose top bits are those of infinity must first be made quiet. */
 template <typename Entry> struct tp_hif8_roundings {
     Entry at[2 << 12];
     __device__ constexpr tp_hif8_roundings() : at() {

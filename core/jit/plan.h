@@ -70,6 +70,8 @@ typedef struct {
     TP_ARRAY(void *) owned;
 } tp_plan;
 
+/* Rewrites a finished graph to hold less at its peak, by moving up to `share` of what its calls move (recompute.c). */
+tp_status tp_graph_recompute(tp_graph *graph, double share);
 /* Plans the work behind the graph's wanted slots, and compiles it. The graph must outlive the plan. */
 tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options);
 /* Sets the addresses for later runs: one per slot, and an arena of the size in the plan's stats. Not capturable. */

@@ -20,6 +20,7 @@ struct tp_trace {
     tp_program *program;
     tp_trace *parent; /* of a fork */
     bool failed;
+    double recompute;                           /* see tp_trace_recompute */
     TP_ARRAY(tp_tensor *) lent[2];              /* counted; see tp_trace_lent */
     TP_ARRAY(tp_tensor *) arguments, stand_ins; /* counted */
     TP_ARRAY(OpenGradient) gradients;           /* beside program->gradients */
@@ -357,6 +358,10 @@ void tp_trace_abandon(void) {
     tp_program_free(program);
 }
 
+void tp_trace_recompute(double share) {
+    if (tp_tracing()) tp_current_trace()->recompute = share;
+}
+
 tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_options *options) {
     tp_trace *trace = tp_current_trace();
     if (!trace) return tp_refuse("compile: no trace is open");
@@ -365,6 +370,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (!status && trace->failed) status = tp_failure();
     if (!status) status = borrow(trace);
     if (!status) status = bind_slots(trace);
+    if (!status && trace->recompute > 0) status = tp_graph_recompute(&program->graph, trace->recompute);
     close_trace(trace);
     if (!status) status = tp_device_ready(program->graph.device);
     if (!status) program->arena = options->arena ? options->arena : tp_arena_new();

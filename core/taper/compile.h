@@ -22,6 +22,9 @@ void tp_arena_release(tp_arena *arena);
 
 /* Starts recording ops instead of running them. `stand_ins` receives the tensors to use for `arguments`. */
 tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **stand_ins);
+/* Lets the program make cheap values again instead of holding them across its peak of memory, for up to `share` more
+ * memory traffic than its library calls have. */
+void tp_trace_recompute(double share);
 /* Ends the trace, also on failure. Nothing has run yet. */
 tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_options *options);
 void tp_trace_abandon(void);

@@ -11,7 +11,7 @@ local check = {}
 local WAYS = {
   evaluator = "tp.compile(fn, { fuse = false })",
   eager = "fn",
-  exact = "tp.compile(fn, { exact = true })",
+  exact = "tp.compile(fn, { exact = true, recompute = math.huge })",
   region = "function(...) return tp.fuse(fn, ...) end",
   fast = "tp.compile(fn)",
 }

@@ -15,7 +15,7 @@ local C, is_tensor = core.C, handle.is_tensor
 
 local compile = {}
 
-local WARN_AT, MOST_VARIANTS = 8, 32
+local WARN_AT, MOST_VARIANTS, RECOMPUTE = 8, 32, 0.01
 local enabled = true
 
 ---With false, compiled functions run their ops eagerly, for debugging.
@@ -38,7 +38,7 @@ end
 
 ---@class taper.Compiled
 ---@field fn function
----@field options {exact: boolean, fuse: boolean}
+---@field options {exact: boolean, fuse: boolean, recompute?: number}
 ---@field variants taper.Variant[] the latest used comes first
 ---@field traces integer how many were made
 ---@field arena ffi.cdata*
@@ -125,6 +125,8 @@ local function trace(self, variant, call, stand_ins)
   local outputs = tree.tensors(results)
   variant.results = tree.hollow(results)
   variant.backward = backward.trace(stand_ins, outputs, options)
+  local keeps_all = core.modes.repeatable or not self.options.fuse -- a second copy may round otherwise
+  C.tp_trace_recompute(self.options.recompute or keeps_all and 0 or RECOMPUTE)
   variant.program, variant.result_count = programs.finish(outputs, options), #outputs
 end
 
@@ -213,9 +215,10 @@ end
 
 ---Records everything that `fn` does as one graph, and replays it as fused kernels. Plain Lua values that `fn` reads
 ---through upvalues are frozen when it is traced. With `exact`, it rounds where eager code does; with `fuse = false`,
----every op stays apart, and on the CPU runs in the plain evaluator.
+---every op stays apart, and on the CPU runs in the plain evaluator. `recompute` is the share of extra memory traffic that
+---it may spend on making activations again instead of holding them for backward: 0.01 by default, and 0 for none.
 ---@param fn function|table
----@param options? {exact?: boolean, fuse?: boolean}
+---@param options? {exact?: boolean, fuse?: boolean, recompute?: number}
 ---@return taper.Compiled
 function compile.compile(fn, options)
   local callable = fn
@@ -226,7 +229,11 @@ function compile.compile(fn, options)
     end
     fn = function(...) return callable(...) end
   end
-  options = arguments.options("compile", options, { exact = false, fuse = true })
+  options = arguments.options("compile", options, { exact = false, fuse = true, recompute = arguments.OPTIONAL })
+  local share = options.recompute
+  if share ~= nil and not (type(share) == "number" and share >= 0) then
+    core.raise("compile: recompute must be a number of at least 0, not %s", arguments.describe(share))
+  end
   local arena = ffi.gc(core.pointer(C.tp_arena_new), C.tp_arena_release)
   return setmetatable(
     { fn = fn, options = options, variants = {}, traces = 0, arena = arena },
