@@ -10,7 +10,11 @@
 
 /* `x` itself. Sets the sticky overflow status unless its magnitude is below `limit`. */
 TP_INLINE float tp_watch_overflow(float x, float limit, tp_long *flags) {
-    if (!(fabsf(x) < limit)) *(int *)&flags[TP_AT_OVERFLOW] = 1; /* half the word takes a GPU one register */
+#ifdef __CUDA_ARCH__
+    if (!(fabsf(x) < limit)) *(int *)&flags[TP_AT_OVERFLOW] = 1; /* half the word takes one instruction less */
+#else
+    if (!(fabsf(x) < limit)) flags[TP_AT_OVERFLOW] = 1;
+#endif
     return x;
 }
 

@@ -37,15 +37,17 @@ TP_INLINE float tp_divide(float a, float b) { return a / b; }
 
 #else
 
-/* x = n ln 2 + r with |r| <= ln 2 / 2, then Taylor's series. 2^n is applied in two halves to reach the subnormals. */
+/* x = n ln 2 + r with |r| <= ln 2 / 2, then Taylor's series. 2^n is applied in two halves to reach the subnormals.
+ * What rounds to zero, such as a masked score, is not computed: a product that underflows is very slow on Intel. */
 TP_INLINE float tp_expf(float x) {
-    float bounded = x < -104.0F ? -104.0F : x > 89.0F ? 89.0F : x;
+    float bounded = x < -104.0F ? 0 : x > 89.0F ? 89.0F : x;
     float shifted = bounded * 1.44269504F + 0x1.8p23F, n = shifted - 0x1.8p23F;
     float r = (bounded - n * 0x1.62e4p-1F) - n * 0x1.7f7d1cp-20F;
     float tail = 1.0F / 2 + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720 + r * (1.0F / 5040)))));
     int power = (int)(tp_bits(shifted) - 0x4B400000U), half = power >> 1;
-    return (1 + (r + r * r * tail)) * tp_float((unsigned)(half + 127) << 23) *
-           tp_float((unsigned)(power - half + 127) << 23);
+    float value = (1 + (r + r * r * tail)) * tp_float((unsigned)(half + 127) << 23) *
+                  tp_float((unsigned)(power - half + 127) << 23);
+    return x < -104.0F ? 0 : value;
 }
 
 /* x = 2^n (1 + f) with 1 + f in [sqrt(1/2), sqrt 2), then the series of 2 atanh(f / (2 + f)). */
