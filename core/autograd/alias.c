@@ -55,7 +55,7 @@ tp_status tp_tape_refresh(tp_tensor *x) {
     return tp_made(renewed);
 }
 
-tp_status tp_tape_check_write(tp_tensor *target, tp_tensor *source) {
+static tp_status check_write(tp_tensor *target, tp_tensor *source) {
     const tp_tensor *base = target->base ? target->base : target;
     if (!tp_tape_listens(2, (tp_tensor *[]){target, source})) return TP_OK;
     if (base->wants_grad && !base->history.node)
@@ -88,12 +88,20 @@ static tp_status overwrite_gradient(const tp_tape_node *node, tp_tensor *const *
                               : TP_OK;
 }
 
-tp_status tp_tape_record_write(tp_tensor *target, tp_tensor *source) {
+tp_status tp_tape_prepare_write(tp_tensor *target, tp_tensor *source, tp_tape_node **node) {
+    *node = NULL;
+    TP_TRY(check_write(target, source));
     tp_tensor *base = target->base ? target->base : target, *inputs[] = {base, source};
     if (!tp_dtype_is_float(base->layout.dtype) || !tp_numel(target) || !tp_tape_listens(2, inputs)) return TP_OK;
     tp_gradient_rule *rule = tp_layout_equal(&base->layout, &target->layout) ? overwrite_gradient : write_gradient;
-    TP_TRY(tp_tape_record(
-        &(tp_tape_entry){"copy_", rule, 2, 1, 0, inputs, &base, NULL, &(tp_tape_notes){.layout = target->layout}}));
+    *node = tp_tape_prepare(
+        &(tp_tape_entry){"copy_", rule, 2, 1, 0, inputs, &base, NULL, &(tp_tape_notes){.layout = target->layout}});
+    return *node ? TP_OK : tp_failure();
+}
+
+void tp_tape_attach_write(tp_tensor *target, tp_tape_node *node) {
+    if (!node) return;
+    tp_tensor *base = target->base ? target->base : target;
+    tp_tape_attach(node, &base);
     base->rewrites++;
-    return TP_OK;
 }

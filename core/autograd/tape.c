@@ -4,11 +4,20 @@
 #include "ops/ops.h"
 
 static int64_t next_sequence = 1;
-static TP_ARRAY(int) released;
+static TP_ARRAY(int) released; /* has room for each token that is held, so that releasing cannot fail */
+static int held_tokens;
 
-/* If there is no room, the token's closure lives on: a leak, not a fault. */
+static bool room_for_token(void) { return TP_RESERVE(released, held_tokens + 1); }
+
+static int take_token(int token) {
+    held_tokens += token != 0;
+    return token;
+}
+
 static void release_token(int token) {
-    if (token) (void)TP_PUSH(released, token);
+    if (!token) return;
+    held_tokens--;
+    released.at[released.count++] = token;
 }
 
 int tp_released_token(void) { return released.count ? released.at[--released.count] : 0; }
@@ -103,27 +112,39 @@ static tp_status fill_node(tp_tape_node *node, const tp_tape_entry *entry, bool 
     return TP_OK;
 }
 
-static tp_status record(const tp_tape_entry *entry, const tp_custom_node *custom) {
+static tp_tape_node *prepare(const tp_tape_entry *entry, bool with_history) {
     tp_tape_node *node = new_node(entry->input_count, entry->saved_count);
-    if (!node) return TP_OUT_OF_MEMORY;
-    tp_status status = fill_node(node, entry, custom && custom->recompute);
+    if (!node) return NULL;
+    if (fill_node(node, entry, with_history)) return tp_tape_release(node), NULL;
     node->sequence = next_sequence++;
     node->trace = tp_trace_id();
     node->name = entry->name;
     node->place = tp_mode.place;
     node->rule = entry->rule;
-    node->token = custom && !status ? custom->token : 0;
     node->output_count = entry->output_count;
     if (entry->notes) node->notes = *entry->notes;
-    for (int i = 0; !status && i < entry->output_count; i++) {
-        tp_tensor *y = entry->outputs[i];
+    return node;
+}
+
+tp_tape_node *tp_tape_prepare(const tp_tape_entry *entry) { return prepare(entry, false); }
+
+void tp_tape_attach(tp_tape_node *node, tp_tensor *const *outputs) {
+    for (int i = 0; i < node->output_count; i++) {
+        tp_tensor *y = outputs[i];
         if (!tp_dtype_is_float(y->layout.dtype)) continue;
         node->references++;
         tp_tape_release(y->history.node);
         y->history = (tp_edge){node, i};
     }
     tp_tape_release(node);
-    return status;
+}
+
+static tp_status record(const tp_tape_entry *entry, const tp_custom_node *custom) {
+    tp_tape_node *node = prepare(entry, custom && custom->recompute);
+    if (!node) return tp_failure();
+    if (custom) node->token = take_token(custom->token);
+    tp_tape_attach(node, entry->outputs);
+    return TP_OK;
 }
 
 tp_status tp_tape_record(const tp_tape_entry *entry) {
@@ -136,9 +157,14 @@ tp_tensor *tp_tape_simple(const char *name, tp_gradient_rule *rule, tp_tensor *x
 }
 
 tp_status tp_record_custom(tp_custom_node *node) {
-    for (int i = 0; i < node->output_count; i++) TP_TRY(tp_made(node->outputs[i] = tp_detach(node->outputs[i])));
+    if (!room_for_token()) return TP_OUT_OF_MEMORY;
+    for (int i = 0; i < node->output_count; i++) {
+        tp_tensor *alias = tp_detach(node->outputs[i]);
+        if (!alias) return tp_failure();
+        node->outputs[i] = alias;
+    }
     if (!(node->recompute && tp_mode.grad) && !tp_tape_listens(node->input_count, node->inputs))
-        return release_token(node->token), TP_OK;
+        return release_token(take_token(node->token)), TP_OK;
     tp_tape_entry entry = {
         "a custom op", NULL, node->input_count, node->output_count, node->saved_count, node->inputs, node->outputs,
         node->saved,   NULL};
@@ -149,8 +175,10 @@ tp_status tp_add_hook(tp_tensor *x, int token) {
     if (!tp_given("register_hook", x)) return tp_failure();
     if (!tp_requires_grad(x)) return tp_fail(TP_INVALID, "register_hook: the tensor does not require gradients");
     TP_TRY(tp_tape_refresh(x));
+    if (!room_for_token()) return TP_OUT_OF_MEMORY;
     bool added = x->history.node ? TP_PUSH(x->history.node->hooks, (tp_tape_hook){token, x->history.output})
                                  : TP_PUSH(x->hooks, token);
+    if (added) take_token(token);
     return added ? TP_OK : TP_OUT_OF_MEMORY;
 }
 

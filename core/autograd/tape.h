@@ -64,6 +64,9 @@ typedef struct {
 bool tp_tape_listens(int count, tp_tensor *const *inputs);
 /* If tp_tape_listens, makes the entry the history of its floating outputs. */
 tp_status tp_tape_record(const tp_tape_entry *entry);
+/* The same in two parts, for an op that may not fail once it has changed something. Release the node, or attach it. */
+tp_tape_node *tp_tape_prepare(const tp_tape_entry *entry);
+void tp_tape_attach(tp_tape_node *node, tp_tensor *const *outputs);
 /* The usual case: one input and one output. Returns `y`, or NULL if that is NULL or recording fails. */
 tp_tensor *tp_tape_simple(const char *name, tp_gradient_rule *rule, tp_tensor *x, tp_tensor *y,
                           const tp_tape_notes *notes);
@@ -84,9 +87,9 @@ void tp_tape_forget(tp_tensor *x);
 void tp_tape_link_view(tp_tensor *view, tp_tensor *x);
 /* Renews the history of a view whose base was written since. */
 tp_status tp_tape_refresh(tp_tensor *x);
-/* Checks that autograd allows the write; then, after it, makes the history say so. */
-tp_status tp_tape_check_write(tp_tensor *target, tp_tensor *source);
-tp_status tp_tape_record_write(tp_tensor *target, tp_tensor *source);
+/* Checks that autograd allows the write, and prepares its node if it needs one; then, after it, attaches that. */
+tp_status tp_tape_prepare_write(tp_tensor *target, tp_tensor *source, tp_tape_node **node);
+void tp_tape_attach_write(tp_tensor *target, tp_tape_node *node);
 /* The rule of a view of the input's storage with the layout in the notes. */
 tp_gradient_rule tp_strided_gradient;
 /* The rule that hands the gradient on as it is. */

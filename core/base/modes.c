@@ -19,6 +19,7 @@ int tp_place(const char *label) {
     char *copy = strdup(label);
     if (!copy || !TP_RESERVE(labels, 1) || tp_table_put(&places, key, (uintptr_t)labels.count + 1)) {
         free(copy);
+        tp_set_error(TP_OUT_OF_MEMORY, "out of host memory");
         return 0;
     }
     labels.at[labels.count++] = copy;

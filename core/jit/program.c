@@ -236,20 +236,28 @@ static tp_tensor *make_output(const tp_program *program, const tp_output *output
     return tp_tensor_new(binding->storage, &layout);
 }
 
-static tp_status publish(tp_program *program, tp_tensor *const *arguments, tp_tensor **results) {
-    for (int i = 0; i < program->graph.slots.count; i++)
-        if (program->bindings[i].written) program->bindings[i].storage->version++;
+/* Comes before the launch: a caller that ran out of memory after it would repeat the step. */
+static tp_status make_outputs(tp_program *program, tp_tensor **results) {
     for (int i = 0; i < program->results.count; i++)
         TP_TRY(tp_made(results[i] = make_output(program, &program->results.at[i])));
     for (int i = 0; i < program->gradients.count; i++) {
-        const tp_gradient *gradient = &program->gradients.at[i];
-        if (gradient->on_exit == TP_GRAD_KEPT) continue;
-        tp_tensor *owner = owner_of(gradient, arguments), *grad = NULL;
-        if (gradient->on_exit == TP_GRAD_REPLACED) TP_TRY(tp_made(grad = make_output(program, &gradient->output)));
-        tp_scoped(owner->grad); /* another output may be a view of it */
-        owner->grad = tp_retain(grad);
+        tp_gradient *gradient = &program->gradients.at[i];
+        if (gradient->on_exit == TP_GRAD_REPLACED)
+            TP_TRY(tp_made(gradient->next = make_output(program, &gradient->output)));
     }
     return TP_OK;
+}
+
+static void publish(tp_program *program, tp_tensor *const *arguments) {
+    for (int i = 0; i < program->graph.slots.count; i++)
+        if (program->bindings[i].written) program->bindings[i].storage->version++;
+    for (int i = 0; i < program->gradients.count; i++) {
+        const tp_gradient *gradient = &program->gradients.at[i];
+        if (gradient->on_exit == TP_GRAD_KEPT) continue;
+        tp_tensor *owner = owner_of(gradient, arguments);
+        tp_release(owner->grad);
+        owner->grad = tp_retain(gradient->next);
+    }
 }
 
 tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_tensor **results) {
@@ -269,9 +277,10 @@ tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_te
         TP_TRY(tp_plan_bind(program->plan, program->addresses, arena));
         program->bound = addresses;
     }
+    TP_TRY(make_outputs(program, results));
     TP_TRY(stage(program, true));
     TP_TRY(launch(program, addresses));
     TP_TRY(stage(program, false));
-    TP_TRY(publish(program, arguments, results));
+    publish(program, arguments);
     return tp_record_report(device);
 }

@@ -34,6 +34,7 @@ typedef struct {
     bool on_entry;
     enum { TP_GRAD_KEPT, TP_GRAD_CLEARED, TP_GRAD_REPLACED } on_exit;
     tp_output output;
+    tp_tensor *next; /* during a run, what .grad becomes; the scope holds it */
 } tp_gradient;
 
 typedef struct {

@@ -91,8 +91,13 @@ void tp_fuse_abandon(void) {
     if (!tp_tracing() && now.depth && !--now.depth) tp_graph_clear(&now.region);
 }
 
+tp_status tp_fuse_flush(void) { return tp_tracing() ? TP_OK : tp_record_flush(); }
+
 tp_status tp_fuse_finish(size_t scope, tp_status status) {
     tp_scope_end(scope);
+    /* An enclosing graph keeps the writes that were recorded, so the caller must not be told to try again. */
+    if (status == TP_OUT_OF_MEMORY && (tp_tracing() || now.depth > 1))
+        status = tp_fail(TP_FAILED, "%s", tp_last_error());
     if (status) return tp_fuse_abandon(), status;
     status = tp_fuse_end();
     if (status == TP_OUT_OF_MEMORY) tp_fuse_abandon();

@@ -88,10 +88,13 @@ tp_status tp_copy(tp_tensor *target, tp_tensor *source) {
     if (source->storage) source = tp_to_device(source, target->layout.device);
     if (source && condition()) source = conditional(target, source);
     if (!source) return tp_failure();
-    TP_TRY(tp_tape_check_write(target, source));
-    TP_TRY(write_values(target, source));
+    tp_tape_node *node;
+    TP_TRY(tp_tape_prepare_write(target, source, &node));
+    tp_status status = write_values(target, source);
+    if (status) return tp_tape_release(node), status;
     target->storage->version++;
-    return tp_tape_record_write(target, source);
+    tp_tape_attach_write(target, node);
+    return TP_OK;
 }
 
 /* ---- Copies ---- */

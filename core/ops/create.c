@@ -77,8 +77,10 @@ tp_tensor *tp_flag_read(tp_device device, int flag, bool reset) {
     static const tp_routine reading = {"read_flag", .run = read_flag},
                             resetting = {"reset_flag", .run = read_flag, .urgent = true};
     if (flag < 0 || flag >= TP_FLAG_COUNT) return tp_refuse("%d is not a flag", flag);
+    size_t scope = tp_scope_begin();
+    tp_fuse_begin(); /* a reset must not happen without its result */
     tp_tensor *word = fresh("flag", 0, NULL, TP_INT64, device);
     tp_call_request request = {reset ? &resetting : &reading, 0,        1, NULL, &word, &(FlagSettings){flag, reset},
                                sizeof(FlagSettings),          1 << flag};
-    return !word || tp_emit_call(&request) ? NULL : tp_binary(ne, word, tp_integer(0));
+    return tp_fuse_leave(scope, !word || tp_emit_call(&request) ? NULL : tp_binary(ne, word, tp_integer(0)));
 }

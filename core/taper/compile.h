@@ -5,6 +5,8 @@
 void tp_fuse_begin(void);
 tp_status tp_fuse_end(void);
 void tp_fuse_abandon(void);
+/* Runs what the open region has gathered so far, which abandoning it then cannot lose. */
+tp_status tp_fuse_flush(void);
 
 /* A traced function, ready to replay. */
 typedef struct tp_program tp_program;

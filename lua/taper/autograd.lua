@@ -64,13 +64,12 @@ end
 
 core.after_sweep = drop_released
 
----@param closure taper.Resume
-local function new_token(closure)
+-- Its closure is stored once the core has taken the token, since only then will the core release it.
+local function new_token()
   drop_released()
   repeat
     last_token = last_token % 2 ^ 30 + 1
   until not closures[last_token]
-  closures[last_token] = closure
   return last_token
 end
 
@@ -86,11 +85,12 @@ function autograd.record(closure, inputs, outputs, saved, recompute)
   local _, output_pointers = handle.pointers("custom_op", outputs)
   local _, saved_pointers = handle.pointers("custom_op", saved)
   core.anchor({ input_pointers, saved_pointers })
-  local token = new_token(closure)
+  local token = new_token()
   local node =
     ffi.new("tp_custom_node", token, #inputs, #outputs, #saved, input_pointers, output_pointers, saved_pointers)
   node.recompute = recompute or false
   core.attempt(C.tp_record_custom, node)
+  closures[token] = closure
   return handle.take(#outputs, output_pointers)
 end
 
@@ -179,12 +179,13 @@ end
 ---@return {remove: fun()}
 function Tensor:register_hook(hook)
   if type(hook) ~= "function" then raise("register_hook: expected a function, got %s", arguments.describe(hook)) end
-  local active = { hook }
-  local token = new_token(function(pass, grads)
+  local active, token = { hook }, new_token()
+  core.attempt(C.tp_add_hook, pointer("register_hook", self), token)
+  closures[token] = function(pass, grads)
     local replacement = active[1] and active[1](grads[1])
     if replacement then autograd.answer(pass, 1, replacement) end
-  end)
-  core.check(C.tp_add_hook, pointer("register_hook", self), token)
+  end
+  core.settle(nil)
   return { remove = function() active[1] = nil end }
 end
 

@@ -111,4 +111,13 @@ end
 ---@param seed integer
 function modes.seed(seed) core.check(C.tp_seed, ffi.cast("int64_t", arguments.integer("seed", "the seed", seed))) end
 
+---The number of a label, for the mode "place".
+---@param label string
+---@return integer
+function modes.place_of(label)
+  local place = core.C.tp_place(label)
+  if place == 0 and label:find("^%Z") then core.fail() end
+  return place
+end
+
 return modes

@@ -42,6 +42,7 @@ local WINDOWS, FIRST_WINDOW, CHANGES_PER_MOVE = { 1, 20, 50, 100, 200, 500, 1000
 ---@field package options table<string, any>
 ---@field package fields taper.amp.Fields what a state dict holds
 ---@field package lasting? table<string, taper.Tensor>
+---@field package broken_off? boolean an error ended the last step before its update
 ---@field package checks {optimizer: table, found: taper.Tensor, stage?: "unscaled"|"stepped"}[]
 ---@overload fun(options?: taper.amp.ScalerOptions): taper.amp.GradScaler
 local GradScaler = {}
@@ -83,9 +84,9 @@ setmetatable(GradScaler --[[@as table]], {
 ---has overflowed since the last update.
 local function lasting(self, device)
   if not self.lasting then
-    self.lasting = state.new(self.fields, device)
+    local made = state.new(self.fields, device)
     local rest = state.new({ inverse = { value = 1 / self.options.init_scale }, status = { value = 0 } }, device)
-    self.lasting.inverse, self.lasting.status = rest.inverse, rest.status
+    made.inverse, made.status, self.lasting = rest.inverse, rest.status, made
   end
   return device and state.follow(self.lasting, device) or self.lasting
 end
@@ -93,6 +94,20 @@ end
 local function set_scale(now, scale)
   now.scale:copy_(scale)
   now.inverse:copy_(now.scale:double():reciprocal())
+end
+
+local function end_step(self)
+  for _, check in ipairs(self.checks) do
+    guards.set(check, "stage", nil)
+  end
+  guards.set(self, "broken_off", nil)
+end
+
+---If `fn` raises, the next scaled loss starts a new step. Otherwise its gradients would pass for unscaled ones.
+local function part_of_step(self, fn, ...)
+  core.finally(function(ok)
+    if not ok then guards.set(self, "broken_off", true) end
+  end, fn, ...)
 end
 
 ---The loss, or each of a list of them, times the scale.
@@ -105,6 +120,7 @@ function GradScaler:scale(loss)
   end
   handle.peek("GradScaler:scale", loss)
   if not self.options.enabled then return loss end
+  if guards.get(self, "broken_off") then end_step(self) end
   return composite.widen(loss) * lasting(self, loss:device()).scale:clone()
 end
 
@@ -164,7 +180,7 @@ function GradScaler:step(optimizer)
     raise("step: this optimiser was already stepped since the last update()")
   end
   if not check.stage then self:unscale_(optimizer) end
-  tp.when(check.found:eq(0), optimizer.step, optimizer)
+  part_of_step(self, function() tp.when(check.found:eq(0), optimizer.step, optimizer) end)
   guards.set(check, "stage", "stepped")
 end
 
@@ -212,10 +228,8 @@ function GradScaler:update(new_scale)
   end
   if #flags == 0 and new_scale then return tp.fuse(set_scale, lasting(self), new_scale) end
   if #flags == 0 then raise("update: no gradients were checked since the last update(); call step first") end
-  tp.fuse(advance, self, flags, new_scale)
-  for _, check in ipairs(self.checks) do
-    guards.set(check, "stage", nil)
-  end
+  part_of_step(self, tp.fuse, advance, self, flags, new_scale)
+  end_step(self)
 end
 
 -- ---- Reading ----

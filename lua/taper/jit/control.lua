@@ -30,6 +30,13 @@ function control.when(flag, fn, ...)
   end, fn, ...)
 end
 
+-- State must have its values even if the fused region around it fails.
+local function made_now(init, ...)
+  local results = tree.pack(scope.scope(init, ...))
+  core.check(C.tp_fuse_flush)
+  return results
+end
+
 ---Calls `init(...)` at once, outside any trace or tp.when, and keeps the tensors that it returns. For state made on
 ---first use: `self.m = self.m or tp.state(function() return tp.zeros(shape) end)`.
 ---@param init function
@@ -39,10 +46,10 @@ function control.state(init, ...)
   local conditions = control.conditions
   control.conditions = {}
   C.tp_trace_suspend()
-  local results = tree.pack(core.finally(function()
+  local results = core.finally(function()
     C.tp_trace_resume()
     control.conditions = conditions
-  end, scope.scope, init, ...))
+  end, made_now, init, ...)
   tree.map(results, handle.Tensor.keep)
   return tree.unpack(results)
 end

@@ -7,6 +7,7 @@ local guards = {}
 ---@field key any
 ---@field entry any
 ---@field exit any
+---@field written? boolean through guards.set
 
 ---@type taper.Guard[]?
 local open
@@ -20,8 +21,10 @@ function guards.get(object, key)
   local value = rawget(object, key)
   if open then
     seen[object] = seen[object] or {}
-    if not seen[object][key] then open[#open + 1] = { object = object, key = key, entry = value } end
-    seen[object][key] = true
+    if not seen[object][key] then
+      open[#open + 1] = { object = object, key = key, entry = value }
+      seen[object][key] = open[#open]
+    end
   end
   return value
 end
@@ -32,6 +35,7 @@ end
 ---@param value any
 function guards.set(object, key, value)
   guards.get(object, key)
+  if open then seen[object][key].written = true end
   rawset(object, key, value)
 end
 
@@ -40,13 +44,14 @@ function guards.begin()
   open, seen = {}, {}
 end
 
----Stops noting.
+---Stops noting, and takes back what guards.set wrote, since nothing has run yet and perhaps nothing will.
 ---@return taper.Guard[]
 function guards.finish()
   local list = open or {}
   open, seen = nil, {}
   for _, guard in ipairs(list) do
     guard.exit = rawget(guard.object, guard.key)
+    if guard.written then rawset(guard.object, guard.key, guard.entry) end
   end
   return list
 end

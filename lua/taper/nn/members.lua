@@ -4,6 +4,7 @@ local arguments = require "taper.arguments"
 local core = require "taper.core"
 local guards = require "taper.jit.guards"
 local handle = require "taper.tensor.handle"
+local modes = require "taper.modes"
 
 local is_tensor = handle.is_tensor
 
@@ -174,7 +175,7 @@ local function path_of(link) return link.parent.parent and path_of(link.parent) 
 function members.place(module)
   local link = module.inner_.link
   if link.revision ~= revision then
-    link.place, link.revision = link.parent and core.C.tp_place(path_of(link)), revision
+    link.place, link.revision = link.parent and modes.place_of(path_of(link)), revision
   end
   return link.place
 end

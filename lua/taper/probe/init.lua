@@ -21,7 +21,7 @@ local probe = {
 ---@return any ...
 function probe.range(name, fn, ...)
   if type(name) ~= "string" then core.raise("range: the name must be a string, not %s", arguments.describe(name)) end
-  return nvtx.range(name, modes.with, "place", core.C.tp_place(name), fn, ...)
+  return nvtx.range(name, modes.with, "place", modes.place_of(name), fn, ...)
 end
 
 return probe
