@@ -4,6 +4,7 @@
 
 #include "taper.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -33,6 +34,12 @@ static inline tp_status tp_failure(void) {
 tp_status tp_check_interrupt(void);
 /* Zeroed host memory for bookkeeping; sets the error on failure. */
 void *tp_calloc(size_t count, size_t size);
+
+/* Between tp_heap_watch(true) and (false). Free lists stand aside then, so that each record is counted and can fail. */
+static inline bool tp_heap_watched(void) {
+    extern atomic_bool tp_heap_watching;
+    return __builtin_expect(atomic_load_explicit(&tp_heap_watching, memory_order_relaxed), 0);
+}
 
 extern tp_mode_set tp_mode;
 

@@ -19,7 +19,7 @@ sanitize: $(DEPS)/.ready
 	@mkdir -p $(SANITIZED) && ln -sfnr lua $(SANITIZED)/../lua && ln -sfnr $(DEPS) $(SANITIZED)/deps
 	@$(MAKE) --no-print-directory BUILD=$(SANITIZED) DEPS=$(DEPS) WERROR= all \
 		CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
-	@sed -e '2i export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0' \
+	@sed -e '2i export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0:verify_asan_link_order=0' \
 		-e '2i export UBSAN_OPTIONS=print_stacktrace=1' \
 		-e "2i TAPER_UNDER='$(LOADER) --preload $$($(CC) -print-file-name=libasan.so)'" \
 		core/make/taper.sh > $(SANITIZED)/bin/taper

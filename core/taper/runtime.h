@@ -44,6 +44,17 @@ void tp_memory_fail_after(int64_t count);
 /* Moves every device's soft limit to 40% above its live bytes. Call it after a collection. */
 void tp_memory_collected(void);
 
+/* The core's own host memory, for tests: requests made, those that tp_heap_fail refused, and blocks taken less blocks
+ * freed. All count from tp_heap_watch(true). */
+typedef struct {
+    int64_t requests, refused, blocks;
+} tp_heap_stats;
+
+void tp_heap_watch(bool on);
+void tp_heap_counts(tp_heap_stats *stats);
+/* While watched, lets `after` requests succeed and fails the next `count`. */
+void tp_heap_fail(int64_t after, int64_t count);
+
 typedef struct {
     bool grad;       /* ops are recorded on the tape */
     bool tf32;       /* float32 products may use TF32 */
@@ -54,7 +65,7 @@ typedef struct {
 
 /* The modes in force. Callers change them in place. */
 tp_mode_set *tp_modes(void);
-/* Interns a label such as a layer path. 0 is the empty label. */
+/* Interns a label such as a layer path. 0 is the empty label, and what any gets if memory runs out. */
 int tp_place(const char *label);
 const char *tp_place_label(int place);
 

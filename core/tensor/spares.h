@@ -21,7 +21,7 @@ typedef struct {
 /* A record with any contents; NULL, with the error set, when memory runs out. */
 static inline void *tp_spare_take(tp_spares *spares, size_t size) {
     void *record = spares->first;
-    if (!record) return tp_calloc(1, size);
+    if (!record || tp_heap_watched()) return tp_calloc(1, size);
     spares->first = *(void **)record;
     spares->count--;
     for (size_t at = 0; spares->first && at < size; at += 64) __builtin_prefetch((char *)spares->first + at, 1);
@@ -29,7 +29,7 @@ static inline void *tp_spare_take(tp_spares *spares, size_t size) {
 }
 
 static inline void tp_spare_give(tp_spares *spares, void *record) {
-    if (spares->count >= TP_MOST_SPARES) {
+    if (spares->count >= TP_MOST_SPARES || tp_heap_watched()) {
         free(record);
         return;
     }
