@@ -1,5 +1,6 @@
 #include "cpu/compile.h"
 
+#include "base/disk.h"
 #include "base/library.h"
 #include "cpu/cpu.h"
 #include "jit/cache.h"
@@ -12,6 +13,7 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -97,31 +99,45 @@ typedef struct {
     char folder[PATH_MAX - 16], source[PATH_MAX], library[PATH_MAX], log[PATH_MAX];
 } Scratch;
 
-static tp_status no_scratch(const char *folder) {
-    return tp_fail(TP_UNAVAILABLE, "cannot write a kernel's source in %s (%s): free some space, or set TMPDIR", folder,
-                   strerror(errno));
+static tp_status no_scratch(const char *folder, int error) {
+    return tp_fail(TP_UNAVAILABLE, "cannot compile a kernel in %s (%s): free some space, or set TMPDIR", folder,
+                   strerror(error));
 }
 
 static tp_status make_scratch(Scratch *scratch) {
     const char *parent = getenv("TMPDIR");
     if (!parent || !*parent) parent = "/tmp";
     snprintf(scratch->folder, sizeof scratch->folder, "%s%s/taper-XXXXXX", *parent == '/' ? "" : "./", parent);
-    if (!mkdtemp(scratch->folder)) return no_scratch(parent);
+    if (!mkdtemp(scratch->folder)) return no_scratch(parent, errno);
     snprintf(scratch->source, PATH_MAX, "%s/kernel.c", scratch->folder);
     snprintf(scratch->library, PATH_MAX, "%s/kernel.so", scratch->folder);
     snprintf(scratch->log, PATH_MAX, "%s/log", scratch->folder);
     return TP_OK;
 }
 
-static void remove_scratch(const Scratch *scratch) {
-    unlink(scratch->source);
-    unlink(scratch->library);
-    unlink(scratch->log);
-    rmdir(scratch->folder);
+/* The errno if a compiler failed for want of room, else 0. On a full disk its log may have been lost too. */
+static int shortage(const Scratch *scratch, const char *log) {
+    enum { LEAST_ROOM = 1 << 18 };
+    struct statvfs disk;
+    if (strstr(log, strerror(EDQUOT))) return EDQUOT;
+    bool tight = !statvfs(scratch->folder, &disk) && disk.f_blocks && disk.f_bavail * disk.f_frsize < LEAST_ROOM;
+    return tight || strstr(log, strerror(ENOSPC)) ? ENOSPC : 0;
+}
+
+/* Ours, with `tmpdir` for TMPDIR. A compiler passes the paths of its temporary files on to its assembler and linker,
+ * to which a relative one could be an option. The caller frees the list. */
+static char **environment_with(char *tmpdir) {
+    size_t count = 0, kept = 0;
+    while (environ && environ[count]) count++;
+    char **list = tp_calloc(count + 2, sizeof *list);
+    for (size_t i = 0; list && i < count; i++)
+        if (strncmp(environ[i], "TMPDIR=", strlen("TMPDIR=")) != 0) list[kept++] = environ[i];
+    if (list) list[kept] = tmpdir;
+    return list;
 }
 
 /* Returns an errno. */
-static int spawn(const char *const *arguments, const char *log, pid_t *child) {
+static int spawn(const char *const *arguments, char *const *environment, const char *log, pid_t *child) {
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
     posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
@@ -134,7 +150,7 @@ static int spawn(const char *const *arguments, const char *log, pid_t *child) {
     sigemptyset(&none);
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP);
-    int error = posix_spawn(child, compiler.path, &files, &attributes, (char *const *)arguments, environ);
+    int error = posix_spawn(child, compiler.path, &files, &attributes, (char *const *)arguments, environment);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
     return error;
@@ -143,7 +159,7 @@ static int spawn(const char *const *arguments, const char *log, pid_t *child) {
 static tp_status run_compiler(const tp_module *module, const char *source, const Scratch *scratch) {
     FILE *file = fopen(scratch->source, "we");
     bool written = file && fputs(source, file) >= 0;
-    if (!file || fclose(file) || !written) return no_scratch(scratch->folder);
+    if (!file || fclose(file) || !written) return no_scratch(scratch->folder, errno);
 
     const char *contraction = module->exact ? "-ffp-contract=off" : "-ffp-contract=fast";
     const char *last[] = {contraction, scratch->source, "-o", scratch->library, "-lm", NULL};
@@ -152,14 +168,24 @@ static tp_status run_compiler(const tp_module *module, const char *source, const
     memcpy(arguments + compiler.word_count, FLAGS, sizeof FLAGS);
     memcpy(arguments + compiler.word_count + TP_LENGTH(FLAGS), last, sizeof last);
     pid_t child = 0;
-    int error = spawn(arguments, scratch->log, &child), outcome = 0;
-    if (error) return tp_fail(TP_UNAVAILABLE, "cannot start the C compiler %s: %s", compiler.path, strerror(error));
+    char tmpdir[PATH_MAX];
+    snprintf(tmpdir, sizeof tmpdir, "TMPDIR=%s", scratch->folder);
+    char **environment = environment_with(tmpdir);
+    if (!environment) return TP_OUT_OF_MEMORY;
+    int error = spawn(arguments, environment, scratch->log, &child), outcome = 0;
+    free(environment);
+    if (tp_disk_full(error)) return no_scratch(scratch->folder, error);
+    if (error)
+        return tp_fail(TP_UNAVAILABLE, "cannot start the C compiler %s (%s): install gcc or clang, or set CC",
+                       compiler.path, strerror(error));
     while (waitpid(child, &outcome, 0) < 0 && errno == EINTR) continue;
     if (!outcome && !chmod(scratch->library, S_IRWXU)) return TP_OK;
 
     size_t bytes = 0;
     char *log = tp_private_file_read(scratch->log, &bytes);
-    tp_status status = tp_source_rejected(compiler.path, module->name, log ? log : "", module->source);
+    error = shortage(scratch, log ? log : "");
+    tp_status status = error ? no_scratch(scratch->folder, error)
+                             : tp_source_rejected(compiler.path, module->name, log ? log : "", module->source);
     free(log);
     return status;
 }
@@ -182,9 +208,13 @@ static tp_status build(const tp_module *module, const char *source, tp_hash key,
         if (code && tp_cache_store(key, code, bytes)) *library = open_entry(key);
         free(code);
         if (!*library) *library = dlopen(scratch.library, RTLD_NOW | RTLD_LOCAL);
-        if (!*library) status = tp_fail(TP_FAILED, "cannot load the kernel %s: %s", module->name, dlerror());
+        if (!*library)
+            status = tp_fail(TP_FAILED,
+                             "cannot load the kernel %s (%s): set TAPER_CACHE_DIR to a folder that you can write to "
+                             "and run programs from",
+                             module->name, dlerror());
     }
-    remove_scratch(&scratch);
+    tp_path_remove(scratch.folder);
     return status;
 }
 

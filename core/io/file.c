@@ -1,5 +1,5 @@
 /* Files that are read by position, and files that appear whole or not at all. */
-#include "base/base.h"
+#include "base/disk.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -7,6 +7,7 @@
 #include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -19,8 +20,7 @@ struct tp_file {
 };
 
 static tp_status system_failure(const char *action) {
-    if (errno == ENOSPC || errno == EDQUOT)
-        return tp_fail(TP_FAILED, "the disk is full (%s); free some space or write elsewhere", strerror(errno));
+    if (tp_disk_full(errno)) return tp_fail(TP_FAILED, "%s", tp_system_cause(errno));
     return tp_fail(TP_FAILED, "cannot %s: %s", action, strerror(errno));
 }
 
@@ -73,12 +73,15 @@ static void name_draft(tp_file *file) {
 }
 
 static int open_draft(tp_file *file, mode_t mode) {
+    tp_remove_drafts(file->folder, ".taper-[0-9]*-[0-9]*.tmp");
     name_draft(file);
     /* Naming a nameless file takes /proc, and not every file system can make one. */
     int descriptor = access("/proc/self/fd", X_OK) ? -1 : open(file->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, mode);
-    if (descriptor >= 0) return descriptor;
-    descriptor = open(file->draft, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
-    file->drafted = descriptor >= 0;
+    if (descriptor < 0) {
+        descriptor = open(file->draft, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
+        file->drafted = descriptor >= 0;
+    }
+    if (descriptor >= 0) flock(descriptor, LOCK_EX | LOCK_NB); /* tells tp_remove_drafts that its writer lives */
     return descriptor;
 }
 

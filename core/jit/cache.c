@@ -2,6 +2,8 @@
  * loaded, so the folder and each entry must be the user's own (or root's), and writable by nobody else. */
 #include "jit/cache.h"
 
+#include "base/disk.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -142,6 +144,7 @@ static bool write_all(int file, const char *contents, size_t bytes) {
 static int write_entry(tp_hash key, const void *contents, size_t bytes) {
     char path[PATH_MAX], draft[PATH_MAX];
     tp_cache_path(key, path);
+    tp_remove_drafts(cache.folder, "draft-??????");
     snprintf(draft, sizeof draft, "%s/draft-XXXXXX", cache.folder);
     int file = mkostemp(draft, O_CLOEXEC);
     if (file < 0) return errno;
@@ -153,12 +156,21 @@ static int write_entry(tp_hash key, const void *contents, size_t bytes) {
     return error;
 }
 
+static void warn_unwritable(int error) {
+    char folder[sizeof cache.folder];
+    memcpy(folder, cache.folder, sizeof folder);
+    for (unsigned char *at = (unsigned char *)folder; *at; at++) { /* control characters, of one byte or two */
+        if (at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0) at[0] = at[1] = '?';
+        if (*at < ' ') *at = '?';
+    }
+    fprintf(stderr,
+            "taper: warning: cannot write to the kernel cache %s (%s), so the next run will compile again. Free some "
+            "space, or set TAPER_CACHE_DIR to a folder that you can write to\n",
+            folder, strerror(error));
+}
+
 bool tp_cache_store(tp_hash key, const void *contents, size_t bytes) {
     int error = cache.obstacle ? cache.obstacle : write_entry(key, contents, bytes);
-    if (error && !atomic_exchange(&cache.warned, true))
-        fprintf(stderr,
-                "taper: warning: cannot write to the kernel cache %s (%s), so the next run will compile again. Free "
-                "some space, or set TAPER_CACHE_DIR to a folder that you can write to\n",
-                cache.folder, strerror(error));
+    if (error && !atomic_exchange(&cache.warned, true)) warn_unwritable(error);
     return !error;
 }

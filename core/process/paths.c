@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 static tp_status refused(const char *verb, const char *path) {
-    return tp_fail(TP_FAILED, "cannot %s %s: %s", verb, path, strerror(errno));
+    return tp_fail(TP_FAILED, "cannot %s %s: %s", verb, path, tp_system_cause(errno));
 }
 
 void tp_path_describe(const char *path, tp_path_info *info) {

@@ -10,6 +10,9 @@ int tp_stop_signal(void);
 /* The columns of the terminal behind a file descriptor, or 0 if it is no terminal. */
 int tp_terminal_columns(int descriptor);
 
+/* An errno in words, which for a full disk say what to do. */
+const char *tp_system_cause(int error);
+
 enum { TP_PATH_ABSENT, TP_PATH_FILE, TP_PATH_FOLDER, TP_PATH_OTHER };
 
 typedef struct {

@@ -14,6 +14,11 @@ local function checked(path)
   return path
 end
 
+---The error number that Lua's io functions give, in words, which for a full disk say what to do.
+---@param code integer?
+---@return string
+function fs.cause(code) return ffi.string(C.tp_system_cause(code)) end
+
 ---What is at a path, following links; or nil and the reason. Two paths to one file have the same `id`.
 ---@param path string
 ---@return {kind: "file"|"folder"|"other", size: integer, id: string}?, string?
@@ -76,16 +81,16 @@ function fs.sync(path) core.attempt(C.tp_path_sync, checked(path)) end
 ---@param from string
 ---@param to string
 function fs.rename(from, to)
-  local ok, why = os.rename(checked(from), checked(to))
-  if not ok then raise("cannot write %s: %s", to, (tostring(why):gsub("^.*: ", ""))) end
+  local ok, _, code = os.rename(checked(from), checked(to))
+  if not ok then raise("cannot write %s: %s", to, fs.cause(code)) end
 end
 
 ---@param path string
 ---@param mode? openmode "rb" by default
 ---@return file*
 function fs.open(path, mode)
-  local file, why = io.open(checked(path), mode or "rb")
-  if not file then raise("cannot open %s", why) end
+  local file, _, code = io.open(checked(path), mode or "rb")
+  if not file then raise("cannot open %s: %s", path, fs.cause(code)) end
   return file
 end
 

@@ -49,7 +49,8 @@ end
 ---@param text string
 ---@return string
 function utf8.printable(text)
-  return (utf8.repair(text):gsub("%c", function(code) return ("\\%03d"):format(code:byte()) end))
+  local function escaped(control) return ("\\%03d"):format(control:byte(-1)) end
+  return (utf8.repair(text):gsub("%c", escaped):gsub("\194[\128-\159]", escaped))
 end
 
 return utf8

@@ -87,6 +87,12 @@ describe("the CUDA toolkit", function()
       print(tonumber(contexts[0]), tonumber(contexts[1]))]]))
   end)
 
+  it("says what it needs when there is no driver", function()
+    local path = "LD_LIBRARY_PATH=" .. support.folder({ ["libcuda.so.1"] = "" })
+    local output = support.run({ "env", path, support.command, "-e", "tp.ones({ 1 }, { device = 'cuda' })" })
+    assert.matches("driver was not found. It needs an NVIDIA GPU with driver 525 or later", output)
+  end)
+
   it("says which piece is too old or missing", function()
     assert.matches("driver supports CUDA 11.8; update it", run_on(11080, 1, 90))
     assert.matches("driver sees no GPU", run_on(13000, 0, 90))

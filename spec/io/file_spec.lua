@@ -37,6 +37,28 @@ describe("writing a file", function()
     assert.equal("old", fs.read(path))
   end)
 
+  it("removes the drafts of killed processes, but not one that is fresh or still being written", function()
+    local source = support.file("stop.c", "#include <signal.h>\nint rename(void) { return raise(SIGNAL); }")
+    local function stopping(signal)
+      local library = source .. signal .. ".so"
+      local build = { "cc", "-shared", "-fPIC", "-DSIGNAL=" .. signal, source, "-o", library }
+      assert.same({ "", 0 }, { support.run(build) })
+      return "LD_PRELOAD=" .. library
+    end
+    local script = [[
+      cd "$1" && taper=$2 && save='require("taper.fs").write("w.npy", "new")'
+      for i in 1 2; do env "$3" "$taper" -e "$save"; done 2>/dev/null
+      env "$4" "$taper" -e "$save" &
+      while [ -e /proc/$! ] && ! grep -q '^State:.[TZ]' /proc/$!/status; do sleep 0.01; done
+      "$taper" -e "$save"; ls -A | wc -l
+      touch -d '2 minutes ago' .taper-* .taper-notes.tmp
+      "$taper" -e "$save"; ls -A | sed "s/-$!-/-stopped-/"
+      kill -9 $!]]
+    local output = support.run({ "env", "LC_ALL=C", "sh", "-c", script, "sh", folder, support.command,
+      stopping("SIGKILL"), stopping("SIGSTOP") })
+    assert.equal("4\n.taper-stopped-0.tmp\n.taper-notes.tmp\nw.npy\n", output)
+  end)
+
   it("leaves the old one when there is no room for the new", function()
     local code = support.quote(("tp.save(%q, tp.empty({2 ^ 20}))"):format(path))
     local output = support.run(("trap '' XFSZ; ulimit -f 1024; %s -e %s"):format(support.quote(support.command), code))

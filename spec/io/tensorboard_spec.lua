@@ -43,6 +43,14 @@ describe("TensorBoard event files", function()
     writer:close()
   end)
 
+  it("keep a tag of any bytes inside its field, as UTF-8", function()
+    local writer, tag = tensorboard.open(support.folder()), 'a"\n\0<b>\21'
+    writer:add_scalar(tag .. "\255", 1, 0)
+    writer:close()
+    local field = "\10\11" .. tag .. "\239\191\189"
+    assert.equal("\16\0\42\20\10\18" .. field .. "\21" .. pack("float", { 1 }), events(writer.path)[2])
+  end)
+
   it("get a new name for each writer, and refuse bad calls", function()
     local folder = support.folder()
     local writer, other = tensorboard.open(folder), tensorboard.open(folder)

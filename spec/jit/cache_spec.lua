@@ -99,6 +99,19 @@ describe("the kernel cache", function()
     assert.matches("other users can write to " .. folder .. ".", run(folder .. "/inner"), 1, true)
   end)
 
+  it("is refused if it is another user's", function()
+    local folder = private_folder()
+    if select(2, support.run({ "chown", "12345", folder })) ~= 0 then return pending("only root can give it away") end
+    assert.matches("other users can write to .*chmod go%-w.*set TAPER_CACHE_DIR", run(folder))
+  end)
+
+  it("loses the drafts that killed processes left", function()
+    local folder = private_folder()
+    support.run({ "touch", "-d", "2 minutes ago", folder .. "/draft-aB3dE9" })
+    assert.equal("4\n", run(folder))
+    assert.equal(kernels, #fs.list(folder))
+  end)
+
   it("takes names with quotes and spaces as they are", function()
     local folder = support.folder() .. [[/a "b" $(c) 'd';]]
     assert.equal("4\n", (support.run({ "env", "TMPDIR=" .. folder, unpack(command(folder)) })))
@@ -107,12 +120,17 @@ describe("the kernel cache", function()
 end)
 
 describe("the C compiler", function()
-  it(
-    "is named when it is missing",
-    function()
-      assert.matches("need a C compiler, and 'no%-such%-cc' was not found", run(private_folder(), "no-such-cc"))
-    end
-  )
+  it("is named when it is missing or cannot start, with what to do", function()
+    local advice, broken = ": install gcc or clang, or set CC", support.file("cc", "#!/no/such/shell")
+    assert.matches("a C compiler, and 'no%-such%-cc' was not found" .. advice, run(private_folder(), "no-such-cc"))
+    support.run({ "chmod", "+x", broken })
+    assert.matches("cannot start the C compiler .*" .. advice, run(private_folder(), broken))
+  end)
+
+  it("says what to do when it has no folder to work in", function()
+    local output = support.run({ "env", "TMPDIR=/no/such/folder", unpack(command(private_folder())) })
+    assert.matches("cannot compile a kernel in /no/such/folder .*set TMPDIR", output)
+  end)
 
   it("fails with its log and the source", function()
     local output = run(private_folder(), "cc -Dvoid=123")

@@ -5,6 +5,7 @@ local core = require "taper.core"
 local file = require "taper.io.file"
 local fs = require "taper.fs"
 local handle = require "taper.tensor.handle"
+local utf8 = require "taper.utf8"
 
 local tensorboard = {}
 
@@ -47,8 +48,8 @@ Writer.__index = Writer
 ---@private
 function Writer:call(method, ...)
   if not self.stream then file.refuse(self.path, "the writer is closed") end
-  local ok, why = self.stream[method](self.stream, ...)
-  if not ok then file.refuse(self.path, "cannot write it: %s", why) end
+  local ok, _, code = self.stream[method](self.stream, ...)
+  if not ok then file.refuse(self.path, "cannot write it: %s", fs.cause(code)) end
 end
 
 ---@package
@@ -61,6 +62,7 @@ end
 function Writer:add_value(op, tag, step, fields)
   if type(tag) ~= "string" then core.raise("%s: the tag must be a string, not %s", op, arguments.describe(tag)) end
   if arguments.integer(op, "the step", step) < 0 then core.raise("%s: the step must not be negative", op) end
+  tag = utf8.repair(tag) -- a string in a protocol buffer must be UTF-8
   self:add_event(integer(EVENT.step, step) .. bytes(EVENT.summary, bytes(1, bytes(VALUE.tag, tag) .. fields)))
 end
 

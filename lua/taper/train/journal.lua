@@ -8,6 +8,7 @@ local json = require "taper.json"
 ---@field progress? taper.train.Progress
 ---@field path? string
 ---@field log? file*
+---@field cut? boolean the log ends in part of a line
 ---@field events? table
 local Journal = {}
 Journal.__index = Journal
@@ -48,23 +49,41 @@ function Journal:note(format, ...)
   if self.progress then self.progress:note(format:format(...)) end
 end
 
+-- A line that a full disk cut short must not swallow the next one.
+local function add_line(self, record)
+  local size = self.log:seek("end")
+  local _, _, unwritten = self.log:write(self.cut and "\n" or "", json.encode(record), "\n")
+  local _, _, unflushed = self.log:flush()
+  local fault = unwritten or unflushed
+  self.cut = fault and (self.cut or self.log:seek("end") ~= size)
+  if fault then core.warn("the log %s is losing lines: %s", self.path, fs.cause(fault)) end
+end
+
+-- TensorBoard shows text as Markdown, in which an indented block stays as it is.
+local function add_events(events, record)
+  for name, value in pairs(record) do
+    if type(value) == "number" and name ~= "step" then events:add_scalar(name, value, record.step) end
+    if type(value) == "string" then
+      events:add_text(name, "    " .. value:gsub("\r\n?", "\n"):gsub("\n", "\n    "), record.step)
+    end
+  end
+  events:flush()
+end
+
+---A full disk costs lines of the logs, with a warning, but not the run.
 ---@param record taper.train.Record
 ---@param logged boolean whether the files get it too
 function Journal:add(record, logged)
   if self.progress then self.progress:show(record) end
   if record.val_loss then self:note("step %d: validation loss %.4f", record.step, record.val_loss) end
   if record.sample then self:note("step %d: sample\n%s\n", record.step, record.sample) end
-  if logged and self.log then
-    local _, unwritten = self.log:write(json.encode(record), "\n")
-    local _, unflushed = self.log:flush()
-    if unwritten or unflushed then core.warn("the log %s is losing lines: %s", self.path, unwritten or unflushed) end
-  end
+  if logged and self.log then add_line(self, record) end
   if logged and self.events then
-    for name, value in pairs(record) do
-      if type(value) == "number" and name ~= "step" then self.events:add_scalar(name, value, record.step) end
-      if type(value) == "string" then self.events:add_text(name, value, record.step) end
-    end
-    self.events:flush()
+    local written, why = pcall(add_events, self.events, record)
+    if written then return end
+    core.warn("TensorBoard gets no more of this run: %s", why) -- its readers stop at a record that was cut short
+    pcall(self.events.close, self.events)
+    self.events = nil
   end
 end
 
