@@ -2,6 +2,7 @@
 local ffi = require "ffi"
 local C = require "taper.library"
 local ledger = require "taper.ledger"
+local utf8 = require "taper.utf8"
 
 local core = {}
 
@@ -29,17 +30,18 @@ end
 ---@param ... any
 function core.raise(format, ...)
   local caller, place = core.caller(), ffi.string(C.tp_place_label(core.modes.place))
+  place = utf8.printable(place)
   error((caller and caller .. ": " or "") .. (place ~= "" and place .. ": " or "") .. format:format(...), 0)
 end
 
 local warned = {}
 
----Writes a warning to stderr, once per distinct text.
+---Writes a warning to stderr, on one line, once per distinct text.
 ---@param format string
 ---@param ... any
 function core.warn(format, ...)
   local text = format:format(...)
-  if not warned[text] then io.stderr:write("taper: warning: ", text, "\n") end
+  if not warned[text] then io.stderr:write("taper: warning: ", utf8.printable(text), "\n") end
   warned[text] = true
 end
 

@@ -64,7 +64,7 @@ describe("tp.explain", function()
       local function loss(x) return tp.probe.range("loss\n", tp.matmul, model(x), x) end
       local found = tp.explain(loss, tp.ones({ 4, 4 }))
       assert.same({ "1", "loss\n" }, { found.steps[1].place, found.steps[#found.steps].place })
-      assert.matches("in loss\\10\n", tostring(found), 1, true)
+      assert.matches("in loss\\010\n", tostring(found), 1, true)
     end)
 
     if not tp.cuda.version("nvrtc") then return pending("for a target: NVRTC is missing") end

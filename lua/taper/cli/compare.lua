@@ -7,6 +7,7 @@ local json = require "taper.json"
 local report = require "taper.precision.report"
 local summary = require "taper.precision.summary"
 local tp = require "taper"
+local utf8 = require "taper.utf8"
 
 local LEFT_OUT = { "precision", "log", "log_every", "tensorboard", "sample", "sample_every", "prompt", "monitor", "out",
   "save_every", "resume", "stop_at" }
@@ -66,13 +67,15 @@ return function(args)
     for i = 1, options.seeds do
       local run = train(options, trial.given, first + i - 1)
       local loss = run.val_loss and ("validation loss %.4f"):format(run.val_loss) or "done"
-      if not options.quiet then io.stderr:write(("%s, seed %d: %s\n"):format(trial.precision, first + i - 1, loss)) end
+      local line = ("%s, seed %d: %s"):format(trial.precision, first + i - 1, loss)
+      if not options.quiet then io.stderr:write(utf8.printable(line), "\n") end
       trial.runs[i] = run
     end
   end
   print(summary.tabulate(trials))
   fs.write(options.html, report.page(trials, "taper compare " .. table.concat(args, " "), hardware(options)))
   if options.json then json.save(options.json, trials) end
-  if not options.quiet then print("\nLoss curves and each layer's histograms are in " .. options.html) end
+  local page = utf8.printable(options.html)
+  if not options.quiet then print("\nLoss curves and each layer's histograms are in " .. page) end
   return 0
 end

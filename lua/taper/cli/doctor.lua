@@ -5,6 +5,7 @@ local core = require "taper.core"
 local fs = require "taper.fs"
 local text = require "taper.probe.text"
 local tp = require "taper"
+local utf8 = require "taper.utf8"
 
 local C = core.C
 
@@ -68,7 +69,7 @@ end
 local function report(name, purpose, check, ...)
   local ok, found, advice = pcall(check, ...)
   if ok and found then
-    print(("  %-12s %s"):format(name, text.plain(found)))
+    print(("  %-12s %s"):format(name, utf8.printable(found)))
     return true
   end
   advice = tostring(ok and advice or found):gsub("^.-taper/cli/main%.lua:%d+: ", ""):gsub("^cuda: ", "")

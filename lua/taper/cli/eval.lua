@@ -2,6 +2,7 @@
 local command = require "taper.models.command"
 local core = require "taper.core"
 local tp = require "taper"
+local utf8 = require "taper.utf8"
 
 local CALIBRATED = "hif8-calibrated"
 
@@ -51,7 +52,7 @@ return function(args)
   for _, precision in ipairs(precisions) do
     if precision.name == CALIBRATED then precision = tp.precision.setup(tp.precision.calibrated(scales)) end
     local perplexity = command.within(precision, tp.models.perplexity, model, ids, window)
-    print(("%-16s %10.3f %8.4f"):format(precision.name, perplexity, math.log(perplexity)))
+    print(("%-16s %10.3f %8.4f"):format(utf8.printable(precision.name), perplexity, math.log(perplexity)))
     io.flush()
   end
   if given.save then tp.models.save(given.save, tp.models.to_hif8(model, scales), { tokenizer = tokenizer }) end

@@ -1,5 +1,6 @@
 -- A download's progress on stderr: a bar on a terminal, and otherwise one line at the start and one at the end.
 local core = require "taper.core"
+local utf8 = require "taper.utf8"
 
 local C = core.C
 
@@ -50,6 +51,7 @@ end
 ---@param fn fun(update: fun(done: integer)): any
 ---@return any
 return function(label, total, fn)
+  label = utf8.printable(label)
   local self = setmetatable({ label = label, total = total, done = 0, started = C.tp_clock(), drawn = 0 }, Meter)
   if total >= LEAST_BYTES and C.tp_terminal_columns(STDERR) == 0 then io.stderr:write(label, ": downloading\n") end
   return core.finally(function() self:finish() end, fn, function(done) self:update(done) end)

@@ -8,6 +8,7 @@ local recipes = require "taper.amp.recipe"
 local scales = require "taper.precision.scales"
 local state = require "taper.amp.state"
 local views = require "taper.tensor.views"
+local utf8 = require "taper.utf8"
 
 local monitor = {}
 
@@ -170,9 +171,11 @@ end
 function monitor.tabulate(rows)
   local width, lines = #"layer", {}
   for _, row in ipairs(rows) do
-    width = math.max(width, #row.layer)
+    width = math.max(width, #utf8.printable(row.layer))
   end
-  local function line(layer, rest) lines[#lines + 1] = layer:gsub("%c", "?") .. (" "):rep(width - #layer) .. rest end
+  local function line(layer, rest)
+    lines[#lines + 1] = utf8.printable(layer .. (" "):rep(width - #utf8.printable(layer)) .. rest)
+  end
   line("layer", ("  operand format        amax     scale flushed clipped SNR dB |2^%d%s2^%d|"):format(SPARK_FROM,
     (" "):rep(SPARK_WIDTH - 9), SPARK_FROM + 2 * SPARK_WIDTH))
   for _, row in ipairs(rows) do

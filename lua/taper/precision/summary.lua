@@ -1,4 +1,6 @@
 -- The figures that `taper compare` gives for each precision, over its seeds.
+local utf8 = require "taper.utf8"
+
 local summary = {}
 
 ---The runs of one precision.
@@ -55,13 +57,14 @@ function summary.tabulate(trials)
   local rows, widths, lines = summary.cells(trials), {}, {}
   for _, row in ipairs(rows) do
     for column, cell in ipairs(row) do
-      widths[column] = math.max(widths[column] or 0, #cell)
+      row[column] = utf8.printable(cell)
+      widths[column] = math.max(widths[column] or 0, #row[column])
     end
   end
   for i, row in ipairs(rows) do
     for column, cell in ipairs(row) do
       local gap = (" "):rep(widths[column] - #cell)
-      row[column] = column == 1 and cell:gsub("%c", "?") .. gap or gap .. cell
+      row[column] = column == 1 and cell .. gap or gap .. cell
     end
     lines[i] = table.concat(row, "  ")
   end

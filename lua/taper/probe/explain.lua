@@ -6,6 +6,7 @@ local core = require "taper.core"
 local text = require "taper.probe.text"
 local tp = require "taper"
 local tree = require "taper.tree"
+local utf8 = require "taper.utf8"
 
 local C = core.C
 
@@ -55,7 +56,7 @@ local function step_text(index, step)
   local shape = step.dtype and step.shape .. " " .. step.dtype or step.shape
   local facts = { step.schedule or step.kind, shape, text.bytes(step.bytes) .. " moved" }
   if step.flops > 0 then facts[#facts + 1] = text.flops(step.flops) end
-  local place = step.place ~= "" and "  in " .. text.plain(step.place) or ""
+  local place = step.place ~= "" and "  in " .. utf8.printable(step.place) or ""
   local lines, indent = { ("%3d  %s  (%s)%s"):format(index, step.name, table.concat(facts, ", "), place) }, (" "):rep(7)
   if step.kind == "kernel" then lines[#lines + 1] = text.wrap(ops_text(step), WIDTH, indent) end
   if step.threads then lines[#lines + 1] = indent .. launch_text(step) end

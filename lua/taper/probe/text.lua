@@ -1,4 +1,6 @@
 -- Quantities, tables and paragraphs as text for a terminal.
+local utf8 = require "taper.utf8"
+
 local text = {}
 
 ---Three significant digits, without an exponent.
@@ -37,13 +39,6 @@ end
 ---@return string
 function text.count(count, noun) return ("%d %s%s"):format(count, noun, count == 1 and "" or "s") end
 
----A name with its control characters escaped, so that it cannot forge a line or drive the terminal.
----@param name string
----@return string
-function text.plain(name)
-  return (name:gsub("%c", function(character) return "\\" .. character:byte() end))
-end
-
 ---Rows of cells in aligned columns. `alignment` has an "l" or an "r" for each.
 ---@param alignment string
 ---@param rows any[][]
@@ -52,13 +47,13 @@ function text.grid(alignment, rows)
   local widths, lines = {}, {}
   for _, row in ipairs(rows) do
     for i, cell in ipairs(row) do
-      widths[i] = math.max(widths[i] or 0, #text.plain(tostring(cell)))
+      widths[i] = math.max(widths[i] or 0, #utf8.printable(tostring(cell)))
     end
   end
   for r, row in ipairs(rows) do
     local cells = {}
     for i, cell in ipairs(row) do
-      cell = text.plain(tostring(cell))
+      cell = utf8.printable(tostring(cell))
       local padding = (" "):rep(widths[i] - #cell)
       cells[i] = alignment:sub(i, i) == "r" and padding .. cell or cell .. padding
     end

@@ -7,6 +7,7 @@ local fs = require "taper.fs"
 local hub = require "taper.io.hub"
 local modes = require "taper.modes"
 local tp = require "taper"
+local utf8 = require "taper.utf8"
 
 local raise = core.raise
 
@@ -118,8 +119,9 @@ end
 local function announce(options, model, corpus)
   local ranks = tp.dist.size() > 1 and (" x %d ranks"):format(tp.dist.size()) or ""
   local size, sequences = Progress.count(model:num_parameters()), options.batch * options.accumulate * tp.dist.size()
-  print(("%s (%s parameters) in %s on %s%s; %s tokens of data, %d x %d a step"):format(options.init or options.model,
-    size, options.precision, modes.get("device"), ranks, Progress.count(corpus:count()), sequences, options.length))
+  local form = "%s (%s parameters) in %s on %s%s; %s tokens of data, %d x %d a step"
+  print(utf8.printable(form:format(options.init or options.model, size, options.precision, modes.get("device"), ranks,
+    Progress.count(corpus:count()), sequences, options.length)))
   io.stdout:flush()
 end
 

@@ -5,6 +5,7 @@ local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.core"
 local fs = require "taper.fs"
 local tp = require "taper"
+local utf8 = require "taper.utf8"
 
 local C, raise = core.C, core.raise
 
@@ -234,7 +235,7 @@ function Run:train()
   if settings.out and self.saved_at ~= self.step then
     self:save()
     tp.dist.barrier()
-    self.journal:note("saved step %d in %s", self.step, settings.out)
+    self.journal:note("saved step %d in %s", self.step, utf8.printable(settings.out))
   end
   result.step, result.peak_bytes = self.step, result.peak_bytes or self:peak()
   result.step_ms = self.times[1] and 1000 * median(self.times)
