@@ -40,13 +40,35 @@ testing.each_device(function()
       end
     )
 
-    it("does not clip weights that were loaded since the last step", function()
-      local recipe, x = amp.recipe("fp8-delayed"), tp.ones({ 1, 16 })
-      local layer = nn.Linear(16, 16, { std = 0.02, bias = false })
-      under(recipe, layer, x):sum():backward()
-      layer:load_state_dict({ weight = tp.full({ 16, 16 }, 5) })
-      assert.close(under(recipe, layer, x), tp.full({ 1, 16 }, 80), { rtol = 1e-3 })
-    end)
+    for how, wrap in pairs({ eager = function(fn) return fn end, compiled = tp.compile }) do
+      it("stays finite for a tiny amax, and as it was for 0, infinity and NaN, " .. how, function()
+        local recipe = amp.recipe({ base = "fp8-delayed", history = 1 })
+        local weight = tp.ones({ 1, 1 }, { requires_grad = true })
+        local step = wrap(function(x) return under(recipe, tp.linear, x, weight):detach() end)
+        local function after(value)
+          step(tp.full({ 1, 1 }, value))
+          return step(tp.full({ 1, 1 }, 8)):item() -- clipped to the amax that the scale is for
+        end
+        assert.close(after(1e-37), 0, { atol = 1e-35 })
+        for _, ignored in ipairs({ 0, inf, nan }) do
+          step(tp.full({ 1, 1 }, 2))
+          assert.close(after(ignored), 2, { rtol = 1e-3 })
+        end
+      end)
+
+      it("does not clip weights that were loaded since the last step, " .. how, function()
+        local recipe, x = amp.recipe("fp8-delayed"), tp.ones({ 1, 16 })
+        local layer = nn.Linear(16, 16, { std = 0.02, bias = false })
+        local step = wrap(function()
+          local y = under(recipe, layer, x)
+          tp.grad(y:sum(), layer.weight)
+          return y:detach()
+        end)
+        step()
+        layer:load_state_dict({ weight = tp.full({ 16, 16 }, 5) })
+        assert.close(step(), tp.full({ 1, 16 }, 80), { rtol = 1e-3 })
+      end)
+    end
 
     local function train(recompute, compiled, steps, saved)
       tp.seed(3)

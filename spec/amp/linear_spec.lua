@@ -87,6 +87,24 @@ testing.each_device(function(device)
       end)
     end
 
+    it("is right in FP8 when compiled for odd sizes, and for a view that starts at an odd byte", function()
+      local casts, tolerance = CASES.fp8, device == "cpu" and 2e-6 or 2e-3
+      local function results(codes, weight, grad)
+        return under("fp8", tp.linear, codes, weight), through("fp8", codes:float(), weight, nil, grad)
+      end
+      for _, m in ipairs({ 50, 1 }) do
+        local codes = tp.randn({ m * 767 + 1 }):to("e4m3")[{ { 2, -1 } }]:view({ m, 767 })
+        local x, weight, grad = codes:float(), tp.randn({ 33, 767 }) * 0.02, tp.randn({ m, 33 }) / 64
+        local y = casts[1](x):matmul(casts[2](weight):t())
+        local expected = { y, y, casts[3](grad):matmul(casts[2](weight)), casts[3](grad):t():matmul(casts[1](x)) }
+        for _, run in ipairs({ results, tp.compile(results, { exact = true }) }) do
+          for i, result in ipairs({ run(codes, weight, grad) }) do
+            assert.is_true(relative_error(result, expected[i]) <= tolerance, ("%d rows: result %d"):format(m, i))
+          end
+        end
+      end
+    end)
+
     it("holds one byte an element for backward when it keeps codes", function()
       local function held(save_codes)
         local recipe = amp.recipe({ base = "hif8", save_codes = save_codes })

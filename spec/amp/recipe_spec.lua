@@ -12,20 +12,25 @@ testing.each_device(function()
     reference.overflowed()
   end)
 
-  it("a compiled step with an infinity in an 8-bit linear's output gradient is skipped", function()
-    local precision, layer = tp.precision.setup("hif8"), nn.Linear(2, 2, { bias = false })
-    local scaler, optimizer = assert(precision.scaler), tp.optim.SGD(layer:parameters())
-    local step = tp.compile(function(grad)
-      amp.autocast(precision.autocast, layer, tp.ones({ 1, 2 })):backward(grad:bfloat16())
-      scaler:step(optimizer)
-      scaler:update()
-      optimizer:zero_grad()
-    end)
-    for _, case in ipairs({ { 1, 1, 0 }, { inf, 1, 1 }, { 1, 2, 1 } }) do
-      step(tp.tensor({ { 1, case[1] } }))
-      assert.same({ case[2], case[3] }, { optimizer:applied_steps():item(), scaler:skipped_steps() })
+  for how, wrap in pairs({ eager = function(fn) return fn end, compiled = tp.compile }) do
+    for _, name in ipairs({ "hif8", "fp8" }) do
+      it(("a step with an infinity or a NaN in an 8-bit linear's output gradient is skipped: %s, %s"):format(name, how),
+        function()
+          local precision, layer = tp.precision.setup(name), nn.Linear(2, 2, { bias = false })
+          local scaler, optimizer = assert(precision.scaler), tp.optim.SGD(layer:parameters())
+          local step = wrap(function(grad)
+            amp.autocast(precision.autocast, layer, tp.ones({ 1, 2 })):backward(grad:bfloat16())
+            scaler:step(optimizer)
+            scaler:update()
+            optimizer:zero_grad()
+          end)
+          for _, case in ipairs({ { 1, 1, 0 }, { inf, 1, 1 }, { 0 / 0, 1, 2 }, { 1, 2, 2 } }) do
+            step(tp.tensor({ { 1, case[1] } }))
+            assert.same({ case[2], case[3] }, { optimizer:applied_steps():item(), scaler:skipped_steps() })
+          end
+        end)
     end
-  end)
+  end
 
   describe("a recipe", function()
     local Own = nn.Module:extend("Own")

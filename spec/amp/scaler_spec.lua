@@ -4,10 +4,18 @@ local tp = require "taper"
 
 local amp, inf, nan = tp.amp, math.huge, 0 / 0
 
+local function with_gradient(value, dtype)
+  local layer = tp.nn.Linear(1, 1, { bias = false, dtype = dtype })
+  layer.weight.grad = tp.full({ 1, 1 }, value, { dtype = dtype })
+  return tp.optim.SGD(layer:parameters(), { lr = 1 }), layer.weight
+end
+
 testing.each_device(function()
   before_each(reference.overflowed)
 
   for _, how in ipairs({ "eager", "compiled" }) do
+    local function wrap(fn) return how == "compiled" and tp.compile(fn) or fn end
+
     ---A step whose unscaled gradient is its argument.
     local function trainer(options, optimizer_options)
       local p, scaler = tp.ones({ 2 }, { requires_grad = true }), amp.GradScaler(options)
@@ -18,7 +26,7 @@ testing.each_device(function()
         scaler:update()
         optimizer:zero_grad()
       end
-      step = how == "compiled" and tp.compile(step) or step
+      step = wrap(step)
       return function(value) step(tp.tensor({ 0, value })) end, scaler, p, optimizer
     end
 
@@ -58,23 +66,58 @@ testing.each_device(function()
         assert.same({ 1, 1 }, p:totable())
       end)
 
-      it("changes nothing in a skipped step", function()
-        local schedule = tp.optim.schedules.cosine({ warmup = 2, steps = 9 })
-        local step, scaler, p, optimizer = trainer(nil, { weight_decay = 0.1, schedule = schedule })
-        local function snapshot()
-          local values = { p = p:totable(), lr = optimizer:get_lr() }
+      it("changes nothing in a step that the last element of the last gradient spoils", function()
+        local a, b = tp.ones({ 3 }, { requires_grad = true }), tp.ones({ 9001 }, { requires_grad = true })
+        local schedule, scaler = tp.optim.schedules.cosine({ warmup = 2, steps = 9 }), amp.GradScaler()
+        local optimizer, grad = tp.optim.AdamW({ a, b }, { weight_decay = 0.1, schedule = schedule }), tp.ones({ 9001 })
+        local step = wrap(function()
+          scaler:scale(a:sum() + (b * grad):sum()):backward()
+          scaler:step(optimizer)
+          scaler:update()
+          optimizer:zero_grad()
+        end)
+        local function after(last)
+          grad[-1] = last
+          step()
+          local values = { a = a:tobytes(), b = b:tobytes(), lr = optimizer:get_lr() }
           for name, x in pairs(optimizer:state_dict()) do
-            values[name] = x:totable()
+            values[name] = x:tobytes()
           end
           return values
         end
-        step(1)
-        local before = snapshot()
-        step(inf)
-        assert.same(before, snapshot())
+        local before = after(1)
+        assert.same(before, after(inf))
         assert.equal(1, scaler:skipped_steps())
-        step(1)
-        assert.are_not.same(before.p, p:totable())
+        assert.are_not.equal(before.a, after(1).a)
+      end)
+
+      it("skips a gradient that is finite until it is unscaled", function()
+        local scaler, optimizer = amp.GradScaler({ init_scale = 0.5 }), with_gradient(3e38)
+        wrap(function()
+          scaler:step(optimizer)
+          scaler:update()
+        end)()
+        assert.same({ 1, 0 }, { scaler:skipped_steps(), optimizer:applied_steps():item() })
+      end)
+
+      it("refuses to unscale twice, and divides once", function()
+        local scaler, optimizer, p = amp.GradScaler({ init_scale = 4 }), with_gradient(8)
+        local unscale_ = wrap(function() scaler:unscale_(optimizer) end)
+        unscale_()
+        assert.error_matches(function() unscale_() end, "already unscaled")
+        wrap(function()
+          scaler:step(optimizer)
+          scaler:update()
+        end)()
+        assert.same({ 2, 1 }, { p.grad:item(), optimizer:applied_steps():item() })
+        unscale_()
+        assert.equal(0.5, p.grad:item())
+      end)
+
+      it("names a float16 parameter, whose gradient would vanish", function()
+        local scaler, optimizer = amp.GradScaler({ init_scale = 65536 }), with_gradient(6.55e-4, "float16")
+        local unscale_ = wrap(function() scaler:unscale_(optimizer) end)
+        assert.error_matches(function() unscale_() end, "weight has a float16 gradient")
       end)
 
       it("moves the adaptive window", function()
@@ -108,19 +151,6 @@ testing.each_device(function()
   end
 
   describe("amp.GradScaler", function()
-    local function with_gradient(value, dtype)
-      local layer = tp.nn.Linear(1, 1, { bias = false, dtype = dtype })
-      layer.weight.grad = tp.full({ 1, 1 }, value, { dtype = dtype })
-      return tp.optim.SGD(layer:parameters(), { lr = 1 }), layer.weight
-    end
-
-    it("skips a gradient that is finite until it is unscaled", function()
-      local scaler, optimizer = amp.GradScaler({ init_scale = 0.5 }), with_gradient(3e38)
-      scaler:step(optimizer)
-      scaler:update()
-      assert.same({ 1, 0 }, { scaler:skipped_steps(), optimizer:applied_steps():item() })
-    end)
-
     it("refuses calls out of order, and stays usable", function()
       local scaler, optimizer, p = amp.GradScaler({ init_scale = 4 }), with_gradient(8)
       assert.error_matches(function() scaler:update() end, "no gradients were checked")
@@ -133,11 +163,6 @@ testing.each_device(function()
       assert.same({ 2, 1 }, { p.grad:item(), optimizer:applied_steps():item() })
       scaler:unscale_(optimizer)
       assert.equal(1, p.grad:item())
-    end)
-
-    it("names a float16 parameter, whose gradient would vanish", function()
-      local optimizer = with_gradient(6.55e-4, "float16")
-      assert.error_matches(function() amp.GradScaler():unscale_(optimizer) end, "weight has a float16 gradient")
     end)
 
     it("keeps a flag for each optimiser, but a saturated cast stops all", function()

@@ -41,6 +41,11 @@ describe("NVTX", function()
     assert.equal("push a\npush b\npop\nmark c\npop\n", heard(script))
   end)
 
+  it("closes the ranges of a trace that fails", function()
+    local script = 'pcall(tp.compile(function() tp.probe.range("a", tp.nn.Linear(2, 2), tp.ones({ 3 })) end))'
+    assert.equal("push a\npush Linear forward\npop\npop\n", heard(script))
+  end)
+
   it("wraps a module's forward, also one that fails", function()
     local script = "local layer = tp.nn.Linear(2, 2); layer(tp.ones({ 2 })); pcall(layer, tp.ones({ 3 }))"
     assert.equal(("push Linear forward\npop\n"):rep(2), heard(script))

@@ -33,6 +33,12 @@ local function specs(device, wrap)
     assert.identical(product, tp.zeros({ 2, 3 }))
   end)
 
+  it("launches nothing for empty tensors", function()
+    local fn = wrap(function(none, row, wide) return none:exp(), row + wide, wide:matmul(wide), wide:sum(1) end)
+    local none, row, wide = tp.ones({ 0 }), tp.ones({ 1, 0 }), tp.ones({ 0, 0 })
+    assert.same({}, tp.profile(fn, none, row, wide, { warmup = 0, repeats = 1 }).calls[1])
+  end)
+
   it("reaches offsets past 2^31 #nosanitize", function()
     finally(tp.empty_cache)
     local bytes = tp.empty({ 2 ^ 31 + 5 }, { dtype = "uint8" }) -- only a few of its pages are touched
@@ -123,8 +129,11 @@ local function specs(device, wrap)
   end)
 
   it("survives finalisers that run in the middle", function()
+    local programs = { tp.compile(function(x) return x:matmul(x) + 1 end) }
+    programs[1](tp.ones({ 2, 2 }))
     local fn = wrap(function(x)
       for _ = 1, 5 do
+        table.remove(programs) -- its finaliser frees memory, kernels and a device graph
         x = (x * 2):view({ -1 }) + tp.tensor({ 1 })
         core.collect()
       end

@@ -67,12 +67,14 @@ testing.each_device(function()
     end)
 
     it("treats the top of e4m3 alike on every path, and rounds only once", function()
-      local x = tp.tensor({ 448, 464, 465, 1000, 1 + 2 ^ -4 + 2 ^ -12 })
       local function casts(v) return v:to("e4m3"):float(), tp.quantize(v, "e4m3", { saturate = true }) end
-      for _, run in ipairs({ casts, tp.compile(casts) }) do
-        local plain, saturated = run(x)
-        assert.identical(plain, tp.tensor({ 448, 448, nan, nan, 1.125 }))
-        assert.identical(saturated, tp.tensor({ 448, 448, 448, 448, 1.125 }))
+      for _, rows in ipairs({ 1, 2001 }) do -- the CPU's evaluator, and kernels with vectors
+        local function repeated(values) return tp.tensor(values):expand({ rows, 5 }):contiguous() end
+        for _, run in ipairs({ casts, tp.compile(casts) }) do
+          local plain, saturated = run(repeated({ 448, 464, 465, 1000, 1 + 2 ^ -4 + 2 ^ -12 }))
+          assert.identical(plain, repeated({ 448, 448, nan, nan, 1.125 }))
+          assert.identical(saturated, repeated({ 448, 448, 448, 448, 1.125 }))
+        end
       end
     end)
 
@@ -101,18 +103,14 @@ testing.each_device(function()
       end
     end)
 
-    it("scales a tensor by its amax, however small", function()
-      assert.close(
-        tp.quantize(tp.tensor({ 7e5, -1e5, 1 }), "e4m3", { scale = "current" }),
-        { 7e5, -1e5, 0 },
-        { rtol = 1e-6 }
-      )
-      assert.close(tp.quantize(tp.full({ 2 }, 1e-37), "e4m3", { scale = "current" }), { 1e-37, 1e-37 }, { rtol = 0.07 })
-      for top, expected in pairs({ [0] = { 0, 0 }, [inf] = { 448, 3 } }) do
-        assert.same(
-          expected,
-          tp.quantize(tp.tensor({ top, top == 0 and 0 or 3.1 }), "e4m3", { scale = "current" }):totable()
-        )
+    it("scales a tensor by its amax, however small, and by 1 if that is 0, infinite or NaN", function()
+      local function cast(x) return tp.quantize(x, "e4m3", { scale = "current" }) end
+      for _, run in ipairs({ cast, tp.compile(cast) }) do
+        assert.close(run(tp.tensor({ 7e5, -1e5, 1 })), { 7e5, -1e5, 0 }, { rtol = 1e-6 })
+        assert.close(run(tp.full({ 3 }, 1e-37)), { 1e-37, 1e-37, 1e-37 }, { rtol = 0.07 })
+        assert.same({ 0, 0, 0 }, run(tp.zeros({ 3 })):totable())
+        assert.same({ 448, 3, 0 }, run(tp.tensor({ inf, 3.1, 0 })):totable())
+        assert.identical(run(tp.tensor({ nan, 3.1, 0 })), tp.tensor({ nan, 3, 0 }))
       end
     end)
 

@@ -172,25 +172,31 @@ describe("memory", function()
       assert.error_matches(function() tp.empty({ 2 ^ 30 }) end, "4.00 GiB asked for")
     end)
 
-    it("stays bounded when 1 GiB is dropped a thousand times, with no collection asked for #nosanitize", function()
-      local before = live()
-      tp.reset_peak_memory()
-      for _ = 1, 1000 do
-        tp.empty({ 2 ^ 28 }) -- never touched, so the system lends no pages
-      end
-      assert.is_true(tp.memory().peak - before <= 4 * 2 ^ 30)
-      tp.empty_cache()
-      assert.is_true(tp.memory().reserved - before < 2 ^ 30)
-    end)
+    for how, wrap in pairs({ eager = function(fn) return fn end, compiled = tp.compile }) do
+      it("stays bounded when 1 GiB is dropped a thousand times, " .. how .. " #nosanitize", function()
+        local before = live()
+        local make = wrap(function() return tp.empty({ 2 ^ 28 }) end) -- never touched, so the system lends no pages
+        tp.reset_peak_memory()
+        for _ = 1, 1000 do
+          make()
+        end
+        local peak = tp.memory().peak - before
+        assert.is_true(peak >= 2 ^ 30 and peak <= 4 * 2 ^ 30)
+        tp.empty_cache()
+        assert.is_true(tp.memory().reserved - before < 2 ^ 30)
+      end)
 
-    it("keeps a storage for its last view, and then frees it", function()
-      local before, view = live(), tp.arange(0, MIB)[{ { 5, 7 } }]
-      live()
-      tp.zeros({ 2 * MIB })
-      assert.same({ 4, 5, 6 }, view:totable())
-      view = nil -- luacheck: ignore 311
-      assert.equal(before, live())
-    end)
+      it("keeps a storage for its last view, and then frees it, " .. how, function()
+        local before = live()
+        local view = wrap(function() return tp.arange(0, MIB)[{ { 5, 7 } }] end)()
+        live()
+        live()
+        tp.zeros({ 2 * MIB })
+        assert.same({ 4, 5, 6 }, view:totable())
+        view = nil -- luacheck: ignore 311
+        assert.equal(before, live())
+      end)
+    end
 
     it("frees a tape that no backward pass used, however deep", function()
       local x = tp.ones({ 1 }, { requires_grad = true })

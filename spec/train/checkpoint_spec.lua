@@ -22,13 +22,14 @@ local function saved_step(folder) return tp.train.checkpoint_header(folder).step
 
 describe("a checkpoint", function()
   testing.each_device(function(device)
-    for _, precision in ipairs({ "fp8-delayed", "hif8" }) do
-      it("resumes in a new process to the same bytes, in " .. precision, function()
+    for _, case in ipairs({ { "fp8-delayed" }, { "fp8-delayed", true }, { "hif8" } }) do
+      local precision, eager = unpack(case)
+      it("resumes in a new process to the same bytes, in " .. precision .. (eager and ", eager" or ""), function()
         local whole, halves = support.folder(), support.folder()
-        run({ out = whole, precision = precision, device = device })
-        run({ out = halves, precision = precision, device = device, stop_at = 10 })
+        run({ out = whole, precision = precision, device = device, eager = eager })
+        run({ out = halves, precision = precision, device = device, eager = eager, stop_at = 10 })
         assert.is_true(tp.train.checkpoint_header(halves).skipped > 0)
-        run({ out = halves, precision = precision, device = device, resume = halves, eval_every = 3 })
+        run({ out = halves, precision = precision, device = device, eager = eager, resume = halves, eval_every = 3 })
         same_bytes(whole, halves)
       end)
     end
