@@ -64,6 +64,7 @@ describe("reading text", function()
     local damaged = "é\nok \226\130 \237\160\128 \192\175\n"
     assert.equal(("é\nok ? ??? ??\n"):gsub("%?", "\239\191\189"), text_of("a.txt", damaged))
     assert.matches("a.txt:2: byte 0xE2 is not UTF%-8; such bytes become U%+FFFD", warnings[1])
+    assert.equal(("\239\191\189"):rep(4) .. "\n", text_of("b.txt", "\246\159\152\128", { encoding = "utf-8" }))
   end)
 
   it("names the line and the cause for bad JSON Lines", function()

@@ -35,7 +35,7 @@ local function convert(bytes, from)
   ffi.C.iconv(converter, input, unread, output, unused)
   ffi.C.iconv_close(converter)
   if unread[0] > 0 then return nil, #bytes - tonumber(unread[0]) end
-  return ffi.string(buffer, room - unused[0])
+  return (utf8.repair(ffi.string(buffer, room - unused[0]))) -- glibc lets codes past U+10FFFF through
 end
 
 local function marked(bytes)
