@@ -12,6 +12,7 @@ typedef struct {
 typedef struct {
     tp_edge edge; /* counted */
     tp_tensor *grad;
+    int next; /* the position + 1 of another on the same node, or 0 */
 } Target;
 
 struct tp_backward {
@@ -21,7 +22,7 @@ struct tp_backward {
     tp_table waiting; /* by node */
     TP_ARRAY(Target) targets;
     int64_t earliest;      /* the least sequence number among the targets; nodes before it cannot lead to one */
-    tp_table first_target; /* by node: its position + 1 */
+    tp_table first_target; /* by node: the position + 1 of the first in its list */
     Waiting *current;      /* off the heap and having its turn */
     int hooked;            /* during a hook's pause, the output that it is for; else -1 */
     bool handed_over;      /* the current node is custom, and has paused */
@@ -29,11 +30,7 @@ struct tp_backward {
     TP_ARRAY(bool) wanted;
 };
 
-static tp_hash key_of(const tp_tape_node *node) {
-    tp_hash key = {0};
-    tp_hash_word(&key, (uintptr_t)node);
-    return key;
-}
+static tp_hash key_of(const tp_tape_node *node) { return tp_hash_of((uintptr_t)node); }
 
 /* ---- The heap ---- */
 
@@ -221,11 +218,9 @@ static int next_hook(tp_backward *pass, Waiting *entry) {
 }
 
 static void serve_targets(tp_backward *pass, const Waiting *entry) {
-    int first = (int)tp_table_get(&pass->first_target, key_of(entry->node));
-    for (int i = first - 1; first && i < pass->targets.count; i++) {
-        Target *target = &pass->targets.at[i];
-        if (target->edge.node == entry->node && !target->grad)
-            target->grad = tp_retain(entry->grads[target->edge.output]);
+    for (int at = (int)tp_table_get(&pass->first_target, key_of(entry->node)); at; at = pass->targets.at[at - 1].next) {
+        Target *target = &pass->targets.at[at - 1];
+        if (!target->grad) target->grad = tp_retain(entry->grads[target->edge.output]);
     }
 }
 
@@ -280,7 +275,7 @@ static tp_status add_target(tp_backward *pass, tp_tensor *x) {
     TP_TRY(tp_tape_edge(x, edge));
     if (!edge->node) return tp_fail(TP_INVALID, "grad: input %d does not require gradients", pass->targets.count);
     pass->earliest = pass->targets.count == 1 ? edge->node->sequence : tp_min(pass->earliest, edge->node->sequence);
-    if (tp_table_get(&pass->first_target, key_of(edge->node))) return TP_OK;
+    pass->targets.at[pass->targets.count - 1].next = (int)tp_table_get(&pass->first_target, key_of(edge->node));
     return tp_table_put(&pass->first_target, key_of(edge->node), (uintptr_t)pass->targets.count);
 }
 

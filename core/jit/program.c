@@ -2,6 +2,8 @@
 #include "jit/program.h"
 #include "ops/ops.h"
 
+#include <limits.h>
+
 tp_arena *tp_arena_new(void) {
     tp_arena *arena = tp_calloc(1, sizeof *arena);
     if (arena) arena->references = 1;
@@ -42,6 +44,7 @@ void tp_program_free(tp_program *program) {
     free(program->results.at);
     free(program->bindings);
     free(program->addresses);
+    free(program->sharing);
     free(program);
 }
 
@@ -92,39 +95,58 @@ static const char *bind_input(tp_program *program, const tp_input *input, tp_ten
     return NULL;
 }
 
-/* Slots are separate memory to the plan, which matters once one of them is written. */
-static bool clashes(const tp_program *program, int slot) {
-    const tp_binding *a = &program->bindings[slot];
-    for (int i = 0; i < program->graph.slots.count; i++) {
-        const tp_binding *b = &program->bindings[i];
-        if (b->storage != a->storage || i == slot || b->kind == TP_BIND_FRESH || !(a->written || b->written)) continue;
-        if (a->start < b->start + b->bytes && b->start < a->start + a->bytes) return true;
-    }
-    return false;
+static bool is_bound(const tp_binding *binding) {
+    return binding->kind == TP_BIND_INPUT || binding->kind == TP_BIND_CAPTURED;
 }
 
-/* The first input that clashes, or NULL. Only one whose storage is bound more than once can. */
-static const tp_input *find_clash(const tp_program *program) {
+/* Lists in `program->sharing` the slots whose storage is an input's and is bound more than once, and gives their count.
+ * Without the memory to tell, it lists all that are bound. */
+static int find_sharing(const tp_program *program) {
     tp_table bound = {0}; /* from an input's storage to 1 + how many slots have it */
     bool counted = true;
     for (int i = 0; i < program->graph.slots.count; i++)
         if (program->bindings[i].kind == TP_BIND_INPUT)
             counted &= !tp_table_put(&bound, tp_storage_key(program->bindings[i].storage), 1);
+    int count = 0, shared = 0;
     for (int i = 0; i < program->graph.slots.count; i++) {
-        const tp_binding *binding = &program->bindings[i];
-        if (binding->kind != TP_BIND_INPUT && binding->kind != TP_BIND_CAPTURED) continue;
-        uintptr_t slots = tp_table_get(&bound, tp_storage_key(binding->storage));
-        if (slots) counted &= !tp_table_put(&bound, tp_storage_key(binding->storage), slots + 1);
+        if (!is_bound(&program->bindings[i])) continue;
+        tp_hash key = tp_storage_key(program->bindings[i].storage);
+        uintptr_t slots = tp_table_get(&bound, key);
+        if (slots || !counted) program->sharing[count++] = i;
+        if (slots) counted &= !tp_table_put(&bound, key, slots + 1);
     }
-    const tp_input *found = NULL;
-    for (int i = 0; i < program->inputs.count && !found; i++) {
-        int slot = program->inputs.at[i].slot;
-        if (slot < 0 || (counted && tp_table_get(&bound, tp_storage_key(program->bindings[slot].storage)) == 2))
-            continue;
-        if (clashes(program, slot)) found = &program->inputs.at[i];
-    }
+    for (int k = 0; k < count; k++)
+        if (!counted || tp_table_get(&bound, tp_storage_key(program->bindings[program->sharing[k]].storage)) > 2)
+            program->sharing[shared++] = program->sharing[k];
     free(bound.slots);
-    return found;
+    return shared;
+}
+
+static int by_address(const void *left, const void *right, void *bindings) {
+    const tp_binding *a = (tp_binding *)bindings + *(const int *)left,
+                     *b = (tp_binding *)bindings + *(const int *)right;
+    int64_t later = a->storage != b->storage ? a->storage->id - b->storage->id : a->start - b->start;
+    return (later > 0) - (later < 0);
+}
+
+/* Slots are separate memory to the plan, which matters once one of them is written. Gives the first input that overlaps
+ * another slot so, or NULL. */
+static const tp_input *find_clash(const tp_program *program) {
+    int count = find_sharing(program), *slots = program->sharing, first = INT_MAX;
+    qsort_r(slots, (size_t)count, sizeof *slots, by_address, program->bindings);
+    for (int i = 0; i < count; i++) {
+        const tp_binding *a = &program->bindings[slots[i]];
+        for (int k = i + 1; k < count; k++) {
+            const tp_binding *b = &program->bindings[slots[k]];
+            if (b->storage != a->storage || b->start >= a->start + a->bytes) break;
+            if (!a->written && !b->written) continue;
+            if (a->kind == TP_BIND_INPUT) first = (int)tp_min(first, slots[i]);
+            if (b->kind == TP_BIND_INPUT) first = (int)tp_min(first, slots[k]);
+        }
+    }
+    for (int i = 0; first < INT_MAX && i < program->inputs.count; i++)
+        if (program->inputs.at[i].slot == first) return &program->inputs.at[i];
+    return NULL;
 }
 
 const char *tp_program_mismatch(tp_program *program, int count, tp_tensor *const *arguments) {

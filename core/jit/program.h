@@ -61,6 +61,7 @@ struct tp_program {
     TP_ARRAY(tp_output) results;
     tp_binding *bindings; /* per slot */
     char **addresses;     /* per slot */
+    int *sharing;         /* room for every slot, for the search for overlaps */
     int64_t staging_bytes;
     tp_block *staging;
     tp_hash bound; /* of the addresses that the plan was last given */

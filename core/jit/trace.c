@@ -25,6 +25,7 @@ struct tp_trace {
     TP_ARRAY(tp_tensor *) arguments, stand_ins; /* counted */
     TP_ARRAY(OpenGradient) gradients;           /* beside program->gradients */
     TP_ARRAY(Source) sources;                   /* what the input slots stand for */
+    tp_table positions;                         /* of each stand-in, + 1 */
 };
 
 /* ---- Inputs ---- */
@@ -69,27 +70,48 @@ static tp_tensor *stand_in_for(tp_trace *trace, tp_tensor *x, const Source *sour
     return stand_in;
 }
 
-/* Arguments that overlap, directly or through others, share a slot. */
-static tp_status open_argument(tp_trace *trace, int count, tp_tensor *const *arguments, int index, bool shared) {
-    tp_tensor *x = arguments[index];
-    Source source = source_of(x);
-    for (int i = 0; shared && i < count; i++) {
-        Source other = source_of(arguments[i]);
-        if (!overlap(&source, &other) || (other.start >= source.start && other.end <= source.end)) continue;
-        source.start = tp_min(source.start, other.start);
-        source.end = tp_max(source.end, other.end);
-        i = -1;
+static int by_address(const void *left, const void *right, void *sources) {
+    const Source *a = (Source *)sources + *(const int *)left, *b = (Source *)sources + *(const int *)right;
+    int64_t later = a->storage != b->storage ? a->storage->id - b->storage->id : a->start - b->start;
+    return (later > 0) - (later < 0);
+}
+
+/* Arguments that overlap, directly or through others, share a slot: that of their leader, whose source grows. */
+static void join_sources(int count, Source *sources, int *leaders, int *order) {
+    for (int i = 0; i < count; i++) leaders[i] = order[i] = i;
+    qsort_r(order, (size_t)count, sizeof *order, by_address, sources);
+    for (int k = 0, leader = -1; k < count; k++) {
+        const Source *source = &sources[order[k]];
+        if (source->end == source->start) continue;
+        if (leader < 0 || !overlap(&sources[leader], source)) leader = order[k];
+        sources[leader].end = tp_max(sources[leader].end, source->end);
+        leaders[order[k]] = leader;
     }
-    for (int i = 0; shared && i < trace->sources.count; i++)
-        if (overlap(&source, &trace->sources.at[i])) source = trace->sources.at[i];
-    if (source.slot < 0 && source.end > source.start) TP_TRY(open_source(trace, &source));
+}
+
+static tp_status open_argument(tp_trace *trace, tp_tensor *x, Source *source) {
+    if (source->slot < 0 && source->end > source->start) TP_TRY(open_source(trace, source));
     /* Not tp_requires_grad, which would note the argument as captured. */
+    int index = trace->arguments.count;
     tp_input input = {.requires_grad = x->wants_grad || !tp_is_leaf(x), .argument = index, .gradient = -1};
-    tp_tensor *stand_in = stand_in_for(trace, x, &source, input);
+    tp_tensor *stand_in = stand_in_for(trace, x, source, input);
     if (!stand_in || !TP_RESERVE(trace->arguments, 1) || !TP_RESERVE(trace->stand_ins, 1)) return tp_failure();
     trace->arguments.at[trace->arguments.count++] = tp_retain(x);
     trace->stand_ins.at[trace->stand_ins.count++] = tp_retain(stand_in);
-    return TP_OK;
+    return tp_table_put(&trace->positions, tp_hash_of((uintptr_t)stand_in), (uintptr_t)index + 1);
+}
+
+static tp_status open_arguments(tp_trace *trace, int count, tp_tensor *const *arguments) {
+    Source *sources = tp_calloc((size_t)count, sizeof *sources);
+    int *leaders = sources ? tp_calloc(2 * (size_t)count, sizeof *leaders) : NULL;
+    if (!leaders) return free(sources), TP_OUT_OF_MEMORY;
+    for (int i = 0; i < count; i++) sources[i] = source_of(arguments[i]);
+    join_sources(count, sources, leaders, leaders + count);
+    tp_status status = TP_OK;
+    for (int i = 0; i < count && !status; i++) status = open_argument(trace, arguments[i], &sources[leaders[i]]);
+    free(sources);
+    free(leaders);
+    return status;
 }
 
 static tp_trace *open_trace(tp_trace *parent, int argument_count) {
@@ -108,18 +130,8 @@ tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **sta
         if (!tp_given("compile", arguments[i])) return tp_failure();
     tp_trace *trace = open_trace(NULL, count);
     if (!trace) return tp_failure();
-    tp_table users = {0}; /* of each storage */
-    tp_status status = TP_OK;
-    for (int i = 0; i < count && !status; i++) {
-        tp_hash key = tp_storage_key(arguments[i]->storage);
-        status = tp_table_put(&users, key, tp_table_get(&users, key) + 1);
-    }
-    for (int i = 0; i < count && !status; i++) {
-        status =
-            open_argument(trace, count, arguments, i, tp_table_get(&users, tp_storage_key(arguments[i]->storage)) > 1);
-        if (!status) stand_ins[i] = trace->stand_ins.at[i];
-    }
-    free(users.slots);
+    tp_status status = open_arguments(trace, count, arguments);
+    for (int i = 0; i < count && !status; i++) stand_ins[i] = trace->stand_ins.at[i];
     if (status) tp_trace_abandon();
     return status;
 }
@@ -128,8 +140,7 @@ tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **sta
 
 static tp_status open_gradient(tp_trace *trace, tp_tensor *x) {
     tp_program *program = trace->program;
-    int argument = trace->stand_ins.count - 1;
-    while (argument >= 0 && trace->stand_ins.at[argument] != x) argument--;
+    int argument = (int)tp_table_get(&trace->positions, tp_hash_of((uintptr_t)x)) - 1;
     if (x->traced && argument < 0) return TP_OK;
     if (!TP_RESERVE(program->gradients, 1) || !TP_RESERVE(trace->gradients, 1)) return TP_OUT_OF_MEMORY;
 
@@ -172,24 +183,6 @@ tp_tensor *tp_trace_captured(int index) {
 /* ---- Forks ---- */
 
 bool tp_trace_forked(void) { return tp_tracing() && tp_current_trace()->parent; }
-
-bool tp_trace_differentiable(tp_tensor *x) {
-    if (!tp_requires_grad(x)) return false;
-    TP_ARRAY(const tp_tape_node *) stack = {0};
-    tp_table seen = {0};
-    bool whole = !x->history.node || TP_PUSH(stack, x->history.node);
-    while (whole && stack.count) {
-        const tp_tape_node *node = stack.at[--stack.count];
-        tp_hash key = tp_hash_of((uintptr_t)node);
-        if (node->leaf || tp_table_get(&seen, key)) continue;
-        whole = !node->spent && !tp_table_put(&seen, key, 1);
-        for (int i = 0; whole && i < node->input_count; i++)
-            whole = !tp_wanted(node, i) || TP_PUSH(stack, node->inputs[i].edge.node);
-    }
-    free(stack.at);
-    free(seen.slots);
-    return whole;
-}
 
 tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads) {
     tp_trace *parent = tp_current_trace();
@@ -277,7 +270,8 @@ static tp_status bind_slots(const tp_trace *trace) {
     tp_graph *graph = &program->graph;
     program->bindings = tp_calloc((size_t)graph->slots.count, sizeof *program->bindings);
     program->addresses = tp_calloc((size_t)graph->slots.count, sizeof *program->addresses);
-    if (!program->bindings || !program->addresses) return TP_OUT_OF_MEMORY;
+    program->sharing = tp_calloc((size_t)graph->slots.count, sizeof *program->sharing);
+    if (!program->bindings || !program->addresses || !program->sharing) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < graph->slots.count; i++) {
         tp_slot *slot = &graph->slots.at[i];
         bool written = slot->first >= 0 && slot->last != slot->first;
@@ -347,6 +341,7 @@ static void close_trace(tp_trace *trace) {
     free(trace->arguments.at);
     free(trace->stand_ins.at);
     free(trace->sources.at);
+    free(trace->positions.slots);
     free(trace);
 }
 

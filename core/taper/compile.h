@@ -41,6 +41,8 @@ void tp_trace_fence(void);
 
 /* Whether a backward pass could still go through `x`. */
 bool tp_trace_differentiable(tp_tensor *x);
+/* The same for each of several, in one walk of their tape. */
+tp_status tp_trace_find_differentiable(int count, tp_tensor *const *tensors, bool *found);
 /* Borrowed: a tensor from outside that the trace has used, or NULL past the last. */
 tp_tensor *tp_trace_captured(int index);
 /* Opens a second trace inside the first, which tp_trace_end or tp_trace_abandon returns to. `grads` receives a

@@ -46,6 +46,27 @@ testing.each_device(function(device)
       assert.same({ 4, 4, 3 }, values(f(line[{ { 1, 3 } }], line[{ { 2, 4 } }])))
     end)
 
+    it("joins arguments that overlap through others, in any order, and keeps their neighbours apart", function()
+      local f = tp.compile(function(parts)
+        for i, part in ipairs(parts) do
+          part:add_(10 ^ (i - 1))
+        end
+      end)
+      local function after(starts)
+        local line, parts = tp.zeros({ 8 }), {}
+        for i, start in ipairs(starts) do
+          parts[i] = line:narrow(1, start, 2)
+        end
+        f(parts)
+        return values(line)
+      end
+      assert.same({ 100, 100, 1, 1, 1000, 1000, 10, 10 }, after({ 3, 7, 1, 5 }))
+      assert.same({ 1000, 1000, 100, 100, 10, 10, 1, 1 }, after({ 7, 5, 3, 1 }))
+      assert.equal(1, f:stats().traces)
+      assert.same({ 100, 1100, 1001, 1, 10, 10, 0, 0 }, after({ 3, 5, 1, 2 }))
+      assert.equal(2, f:stats().traces)
+    end)
+
     it("holds which arguments are one leaf, with each other or with a captured one", function()
       local weight, other = tp.ones({ 1 }, { requires_grad = true }), tp.ones({ 1 }, { requires_grad = true })
       local f = tp.compile(function(a, b) (a + 10 * b + 100 * weight):sum():backward() end)
@@ -235,6 +256,20 @@ testing.each_device(function(device)
       assert.close(compiled_x, x, { rtol = 1e-4, atol = 1e-5 })
       assert.close(compiled_weight, weight, { rtol = 1e-4, atol = 1e-5 })
       assert.equal(hooked, compiled_hooked)
+    end)
+
+    it("gives a history to the results that a pass inside it has not spent", function()
+      local x, w = tp.ones({ 2 }, { requires_grad = true }), tp.ones({ 2 }, { requires_grad = true })
+      local results = tp.compile(function()
+        local spent, whole = w:exp(), x * 3
+        spent:sum():backward()
+        return { spent * whole, whole * 2, whole, (spent + 1) * 2 }
+      end)()
+      assert.same({ false, true, true, false }, {
+        results[1].requires_grad, results[2].requires_grad, results[3].requires_grad, results[4].requires_grad,
+      });
+      (results[2] + results[3]):sum():backward()
+      assert.same({ 9, 9 }, values(x.grad))
     end)
 
     it("refuses backward after a tensor that it needs was changed", function()

@@ -1,5 +1,6 @@
 -- A compiled function under eager autograd. When its results leave the trace with their history, their backward pass is
 -- traced too, as a second program, and each call becomes one node of the tape.
+local ffi = require "ffi"
 local autograd = require "taper.autograd"
 local core = require "taper.core"
 local create = require "taper.tensor.create"
@@ -53,8 +54,11 @@ end
 ---@return taper.CompiledBackward?
 function backward.trace(stand_ins, results, options)
   local plan = { outputs = {}, inputs = {}, lent = 0, watched = {} }
-  for i, y in ipairs(core.modes.grad and results or {}) do
-    if C.tp_trace_differentiable(handle.peek("compile", y)) then plan.outputs[#plan.outputs + 1] = i end
+  local count, pointers = handle.pointers("compile", core.modes.grad and results or {})
+  local found = ffi.new("bool[?]", count)
+  core.check(C.tp_trace_find_differentiable, count, pointers, found)
+  for i = 1, count do
+    if found[i - 1] then plan.outputs[#plan.outputs + 1] = i end
   end
   if #plan.outputs == 0 then return nil end
   for i, x in ipairs(stand_ins) do

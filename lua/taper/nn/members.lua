@@ -143,16 +143,22 @@ local revision = 0
 
 local function reaches(link, ancestor) return link ~= nil and (link == ancestor or reaches(link.parent, ancestor)) end
 
----Gives the modules under `module` their paths. One that is shared keeps the path that it got first.
+---Gives one child, and the modules under it, their paths. One that is shared keeps the path that it got first.
+---@param module taper.nn.Module
+---@param name string
+---@param child taper.nn.Module
+function members.adopt_child(module, name, child)
+  local link, own = module.inner_.link, child.inner_.link
+  if own.parent or reaches(link, own) then return end
+  own.parent, own.name, revision = link, name, revision + 1
+  members.adopt(child)
+end
+
+---The same for every child.
 ---@param module taper.nn.Module
 function members.adopt(module)
-  local link = module.inner_.link
   for _, member in ipairs(members.distinct(members.own(module))) do
-    local child = member[2].inner_.link
-    if not child.parent and not reaches(link, child) then
-      child.parent, child.name, revision = link, member[1], revision + 1
-      members.adopt(member[2])
-    end
+    members.adopt_child(module, member[1], member[2])
   end
 end
 

@@ -33,6 +33,7 @@ local function set(self, key, value)
   end
   self.inner_.checked = nil
   if is_module(old) then members.disown(self, tostring(key), old) end
+  if holder == self and is_module(value) then return members.adopt_child(self, tostring(key), value) end -- an append
   if type(value) == "table" then members.adopt(self) end
 end
 
