@@ -1,9 +1,7 @@
 /* The CUDA backend of a build that had no toolkit headers. It can still compile for TP_CUDA_OFFLINE. */
 #include "cuda/code.h"
-#include "cuda/generate.h"
-#include "cuda/routines.h"
+#include "cuda/compiling.h"
 #include "cuda/toolkit.h"
-#include "gemm/product.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -20,16 +18,7 @@ const tp_routine tp_cuda_matmul = {"matmul", .run = run};
 const tp_backend tp_cuda_backend = {
     .type = "cuda",
     .count = count,
-    .schedule = tp_cuda_schedule,
-    .generate = tp_cuda_generate,
-    .compile = tp_cuda_compile_modules,
-    .unload = tp_cuda_unload_module,
-    .launch = tp_cuda_launch_module,
-    .lists = true,
-    .specializes = true,
-    .matmul = &tp_gemm_tuned_matmul,
-    .argsort = &tp_cuda_argsort,
-    .cumsum = &tp_cuda_cumsum,
+    TP_CUDA_COMPILING,
 };
 
 /* NOLINTBEGIN(misc-unused-parameters, readability-non-const-parameter) */

@@ -1,8 +1,6 @@
 /* The CUDA backend's table, and its graphs. */
+#include "cuda/compiling.h"
 #include "cuda/driver.h"
-#include "cuda/generate.h"
-#include "cuda/routines.h"
-#include "gemm/product.h"
 
 /* Relaxed, since libraries load their kernels on first use, and other threads may be using CUDA. */
 static tp_status capture_begin(tp_device device) {
@@ -54,20 +52,11 @@ const tp_backend tp_cuda_backend = {
     .fetch_begin = tp_cuda_fetch_begin,
     .fetch_ready = tp_cuda_fetch_ready,
     .fetch_end = tp_cuda_fetch_end,
-    .schedule = tp_cuda_schedule,
-    .generate = tp_cuda_generate,
-    .compile = tp_cuda_compile_modules,
-    .unload = tp_cuda_unload_module,
-    .launch = tp_cuda_launch_module,
-    .lists = true,
-    .specializes = true,
+    TP_CUDA_COMPILING,
     .capture_begin = capture_begin,
     .capture_end = capture_end,
     .replay = replay,
     .graph_free = graph_free,
-    .matmul = &tp_gemm_tuned_matmul,
-    .argsort = &tp_cuda_argsort,
-    .cumsum = &tp_cuda_cumsum,
     .matmul_dtypes = 1U << TP_FLOAT16 | 1U << TP_BFLOAT16 | 1U << TP_FLOAT32 | 1U << TP_FLOAT64,
     .fuses_bias = true,
 };
