@@ -85,7 +85,12 @@ typedef struct {
     uint64_t low, high;
 } tp_hash;
 
-void tp_hash_word(tp_hash *hash, uint64_t word);
+static inline void tp_hash_word(tp_hash *hash, uint64_t word) {
+    uint64_t low = (hash->low ^ word) * 0x9E3779B97F4A7C15U + 1;
+    uint64_t high = (hash->high + word + 1) * 0xC2B2AE3D27D4EB4FU;
+    hash->low = (low ^ low >> 29) + high;
+    hash->high = (high ^ high >> 32) + (hash->low << 17 | hash->low >> 47);
+}
 void tp_hash_bytes(tp_hash *hash, const void *bytes, size_t count);
 static inline tp_hash tp_hash_of(uint64_t word) {
     tp_hash hash = {0};

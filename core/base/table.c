@@ -1,13 +1,6 @@
 /* Hashing, and an open-addressed table with linear probing. */
 #include "base/base.h"
 
-void tp_hash_word(tp_hash *hash, uint64_t word) {
-    uint64_t low = (hash->low ^ word) * 0x9E3779B97F4A7C15U + 1;
-    uint64_t high = (hash->high + word + 1) * 0xC2B2AE3D27D4EB4FU;
-    hash->low = (low ^ low >> 29) + high;
-    hash->high = (high ^ high >> 32) + (hash->low << 17 | hash->low >> 47);
-}
-
 void tp_hash_bytes(tp_hash *hash, const void *bytes, size_t count) {
     const char *at = bytes;
     uint64_t word = 0;

@@ -122,6 +122,13 @@ static int cheap_power(const tp_tensor *base, const tp_tensor *exponent) {
     return -1;
 }
 
+static tp_operand expanded_operand(tp_tensor *x, const tp_layout *shape) {
+    if (!x->storage || tp_layout_same_shape(&x->layout, shape)) return tp_operand_of(x, &x->layout);
+    tp_layout layout = x->layout;
+    tp_layout_expand(&layout, shape->rank, shape->shape);
+    return tp_operand_of(x, &layout);
+}
+
 tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor *d) {
     if (!tp_op_describe(op)) return tp_refuse("%d is not an op", op);
     if (op == TP_OP_pow && cheap_power(a, b) >= 0) op = cheap_power(a, b);
@@ -151,9 +158,7 @@ tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor 
     tp_node node = {TP_MAP,           op, tp_dtype_compute(dtype), tp_numel(y), .input_count = arity, .output_count = 1,
                     .operands = views};
     for (int i = 0; i < arity; i++) {
-        tp_layout layout = operands[i]->layout;
-        tp_layout_expand(&layout, shape.rank, shape.shape);
-        views[i] = tp_operand_of(operands[i], &layout);
+        views[i] = expanded_operand(operands[i], &shape);
         if (!operands[i]->storage) fit_constant(&node, &views[i], dtype);
     }
     views[arity] = tp_operand_of(y, &shape);

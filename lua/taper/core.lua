@@ -102,15 +102,24 @@ local function worth_retrying()
   return true
 end
 
----Calls a C function that returns a pointer, or NULL on failure. Out of memory, it collects and tries once more.
+---For a C function that has just returned NULL: out of memory, collects and tries once more; else raises.
+---@param fn any
+---@param ... any
+---@return ffi.cdata*
+function core.retry(fn, ...)
+  local pointer = worth_retrying() and fn(...) or nil
+  if pointer == nil then core.fail() end
+  return pointer --[[@as ffi.cdata*]]
+end
+
+---Calls a C function that returns a pointer, or NULL on failure, with core.retry.
 ---@param fn any
 ---@param ... any
 ---@return ffi.cdata*
 function core.pointer(fn, ...)
   if core.before_call then core.before_call() end
   local pointer = fn(...)
-  if pointer == nil and worth_retrying() then pointer = fn(...) end
-  if pointer == nil then core.fail() end
+  if pointer == nil then pointer = core.retry(fn, ...) end
   return pointer
 end
 

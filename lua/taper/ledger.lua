@@ -13,6 +13,10 @@ local Pointers = ffi.typeof("tp_tensor *[?]")
 local count, room = 0, 1024
 local handles, pointers = setmetatable(new_table(room, 0), WEAK), Pointers(room + 1)
 
+-- The collector sees a tenth of the host memory that a tensor takes. So that dead ones stay few enough for the
+-- processor's cache, it is run after five new tensors for each KiB of its heap, at about 0.1 microseconds a tensor.
+local NEW_PER_KIB, collect_at = 5, math.huge
+
 ---@class taper.OpenScope
 ---@field before integer how many entries are older than the scope
 ---@field outer? taper.OpenScope
@@ -66,10 +70,12 @@ end
 
 ---Releases the tensors whose handles the collector has taken since the last sweep.
 function ledger.sweep()
+  if count > collect_at and collectgarbage("isrunning") then collectgarbage() end
   if handles[0] then return end
   handles[0] = {}
   local first, kept = sweep_before(innermost)
   count = release_lost(first, count, kept)
+  collect_at = 2 * count + NEW_PER_KIB * collectgarbage("count")
 end
 
 ---Opens a scope, and returns what ledger.close needs.

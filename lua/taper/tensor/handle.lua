@@ -158,17 +158,22 @@ local function wrap(ptr)
   return x --[[@as taper.Tensor]]
 end
 
----Calls a C function that returns a tensor.
----@param fn any
----@param ... any
+---Ends a C call that gave the tensor `ptr`.
+---@param ptr ffi.cdata*
 ---@return taper.Tensor
-function handle.make(fn, ...)
-  local ptr = core.pointer(fn, ...)
+local function claim(ptr)
   local pressed = core.settle(ptr)
   local x = wrap(ptr)
   if pressed then core.collect() end
   return x
 end
+handle.claim = claim
+
+---Calls a C function that returns a tensor.
+---@param fn any
+---@param ... any
+---@return taper.Tensor
+function handle.make(fn, ...) return claim(core.pointer(fn, ...)) end
 
 ---A new handle to a tensor that C lent, or nil for NULL.
 ---@param ptr ffi.cdata*

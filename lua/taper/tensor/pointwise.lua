@@ -3,7 +3,7 @@ local ffi = require "ffi"
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
 
-local C, make, operand = core.C, handle.make, handle.operand
+local C, claim, operand = core.C, handle.claim, handle.operand
 
 ---@class taper.Tensor
 local Tensor = handle.Tensor
@@ -33,7 +33,14 @@ for op = 0, math.huge do
   local info = C.tp_op_describe(op)
   if info == nil then break end
   local name, arity = ffi.string(info.name), info.arity
-  local function apply(a, b, c, d) return make(C.tp_apply, op, operands(name, arity, a, b, c, d)) end
+  -- This is handle.make without varargs, which can make LuaJIT give up on compiling the caller.
+  local function apply(a, b, c, d)
+    a, b, c, d = operands(name, arity, a, b, c, d)
+    if core.before_call then core.before_call() end
+    local result = C.tp_apply(op, a, b, c, d)
+    if result == nil then result = core.retry(C.tp_apply, op, a, b, c, d) end
+    return claim(result)
+  end
   pointwise.ops[name] = apply
   if info.help ~= nil then
     pointwise.rows[name] = { arity = arity, help = ffi.string(info.help) }
