@@ -7,6 +7,8 @@
 # make bench        times Taper against PyTorch; CASES="gpt2 kernels" picks some
 # make lint         checks format, lints and types; FILES="a.c lua/taper/nn" picks files or folders
 # make format       formats C and Python, FILES likewise
+# make reference    writes docs/reference.md from the annotations
+# make fuzz-parsers fuzzes the file readers, each for FUZZ_SECONDS
 # make install      installs under PREFIX; make rock packs a rock
 BUILD ?= build
 DEPS := $(BUILD)/deps

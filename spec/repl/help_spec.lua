@@ -55,6 +55,7 @@ describe("?name", function()
       "### `Module:parameters()`", "### `Explanation:ptx(step?)`", "- `cold?` `boolean`: " }) do
       assert.matches(wanted, manual, 1, true)
     end
+    assert(manual == require("taper.fs").read("docs/reference.md"), "docs/reference.md is stale; run make reference")
   end)
 
   it("lists a module", function() assert.matches("^tp\n  Taper: .*explain", ask("tp")) end)
