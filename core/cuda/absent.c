@@ -11,9 +11,6 @@ static tp_status absent(void) {
 }
 
 static int count(void) { return absent(), 0; }
-static tp_status run(const tp_call *call) { return absent(); }
-
-const tp_routine tp_cuda_matmul = {"matmul", .run = run};
 
 const tp_backend tp_cuda_backend = {
     .type = "cuda",

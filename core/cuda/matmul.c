@@ -370,21 +370,3 @@ tp_status tp_cuda_product_run(const tp_call *call, const tp_cuda_product *produc
     }
     return multiply(call->device, call->plan, &at);
 }
-
-static tp_cuda_product product_of(const tp_call *call) {
-    return (tp_cuda_product){&call->inputs[0], &call->inputs[1], call->outputs,
-                             call->input_count > 2 ? &call->inputs[2] : NULL,
-                             .tf32 = ((const tp_matmul_settings *)call->settings)->tf32};
-}
-
-static tp_status prepare(tp_call *call) {
-    tp_cuda_product product = product_of(call);
-    return tp_cuda_product_prepare(call, &product);
-}
-
-static tp_status run(const tp_call *call) {
-    tp_cuda_product product = product_of(call);
-    return tp_cuda_product_run(call, &product);
-}
-
-const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run};

@@ -4,7 +4,7 @@
 
 #include "jit/backend.h"
 
-extern const tp_routine tp_cuda_matmul, tp_cuda_argsort, tp_cuda_cumsum;
+extern const tp_routine tp_cuda_argsort, tp_cuda_cumsum;
 
 /* out = a_scale * b_scale * a x b + bias, through cuBLASLt. The arrays are as for the routine `matmul`. 8-bit operands
  * need k as the unit stride of both, and sizes that are multiples of 16. */

@@ -110,7 +110,6 @@ tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports);
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product);
 /* `config` with the architecture, dtypes and layouts of the product. */
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product);
-tp_gemm_problem tp_gemm_problem_of(tp_device device, const tp_cuda_product *product);
 
 /* A function that lasts as long as the process, and may not be loaded yet. */
 tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue);

@@ -43,7 +43,7 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
     return config;
 }
 
-tp_gemm_problem tp_gemm_problem_of(tp_device device, const tp_cuda_product *product) {
+static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *product) {
     const tp_array *a = product->a, *b = product->b;
     return (tp_gemm_problem){device,  a->shape[1], b->shape[2],       a->shape[2],
                              a->data, b->data,     leading_stride(a), leading_stride(b)};
@@ -113,7 +113,7 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
     Kernel *kernel = call->plan = function;
     if (call->device == TP_CUDA_OFFLINE) return TP_OK;
     if (!kernel->workers) TP_TRY(count_workers(kernel));
-    tp_gemm_problem problem = tp_gemm_problem_of(call->device, product);
+    tp_gemm_problem problem = problem_of(call->device, product);
     tp_gemm_work work = tp_gemm_share(&kernel->design.config, &problem, kernel->workers);
     call->workspace_bytes = tp_gemm_workspace_bytes(&kernel->design.config, &work);
     if (call->epilogue) call->epilogue->blocks = (int64_t)work.workers * tp_gemm_cluster_size(&kernel->design.config);
@@ -122,7 +122,7 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
 
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments) {
     const Kernel *kernel = call->plan;
-    tp_gemm_problem problem = tp_gemm_problem_of(call->device, product);
+    tp_gemm_problem problem = problem_of(call->device, product);
     TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
     arguments->partials = (float *)call->workspace;
     arguments->posted = posted[call->device - TP_CUDA];

@@ -27,12 +27,6 @@ tp_map tp_map_of(const tp_layout *layout) {
     return map;
 }
 
-void tp_map_collapse(tp_map *map) {
-    int rank = map->rank;
-    map->rank = 0;
-    for (int d = 0; d < rank; d++) append(map, map->size[d], map->stride[d]);
-}
-
 tp_map tp_map_identity(int64_t count) { return tp_map_rows(count, 1); }
 
 tp_map tp_map_rows(int64_t rows, int64_t cols) {
@@ -52,12 +46,6 @@ int64_t tp_map_distinct(const tp_map *map) {
     int64_t count = 1;
     for (int d = 0; d < map->rank; d++) count *= map->stride[d] ? map->size[d] : 1;
     return count;
-}
-
-int64_t tp_map_largest(const tp_map *map) {
-    int64_t largest = map->offset;
-    for (int d = 0; d < map->rank; d++) largest += tp_max(0, (map->size[d] - 1) * map->stride[d]);
-    return largest;
 }
 
 bool tp_map_is_identity(const tp_map *map) {

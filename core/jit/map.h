@@ -17,7 +17,6 @@ typedef struct {
 tp_map tp_map_view(const tp_layout *layout);
 /* The rest make and expect canonical maps: no size of 1, and no neighbours that could be one dimension. */
 tp_map tp_map_of(const tp_layout *layout);
-void tp_map_collapse(tp_map *map);
 tp_map tp_map_identity(int64_t count);
 /* Position i of rows x cols goes to its row. */
 tp_map tp_map_rows(int64_t rows, int64_t cols);
@@ -25,7 +24,6 @@ tp_map tp_map_rows(int64_t rows, int64_t cols);
 int64_t tp_map_count(const tp_map *map);
 /* The count without repeats from zero strides. */
 int64_t tp_map_distinct(const tp_map *map);
-int64_t tp_map_largest(const tp_map *map);
 bool tp_map_is_identity(const tp_map *map);
 /* Whether neighbouring positions lie apart. */
 static inline bool tp_map_transposes(const tp_map *map) { return map->rank > 1 && map->stride[map->rank - 1] > 1; }

@@ -37,6 +37,10 @@ typedef struct {
     tp_tensor *next; /* during a run, what .grad becomes; the scope holds it */
 } tp_gradient;
 
+static inline tp_tensor *tp_gradient_owner(const tp_gradient *gradient, tp_tensor *const *arguments) {
+    return gradient->owner ? gradient->owner : arguments[gradient->argument];
+}
+
 typedef struct {
     enum { TP_BIND_NOTHING, TP_BIND_CAPTURED, TP_BIND_INPUT, TP_BIND_FRESH } kind;
     bool written;

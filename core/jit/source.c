@@ -86,7 +86,8 @@ tp_status tp_source_end(tp_source *source, tp_module *module) {
 
 /* ---- Addresses ---- */
 
-const char *tp_source_word(const tp_source *source, int word) {
+/* A size or stride, of type index_t. */
+static const char *size_word(const tp_source *source, int word) {
     bool known = source->kernel->specialized && word != TP_WORD_ROW_BLOCKS;
     return known ? tp_brief("(index_t)%" PRId64, source->words[word]) : tp_brief("(index_t)w[%d]", word);
 }
@@ -99,8 +100,8 @@ static const char *long_word(const tp_source *source, int word) {
 void tp_source_declare(tp_source *source) {
     const tp_kernel *kernel = source->kernel;
     tp_line(source, "const index_t rows = %s, cols = %s, row_blocks = %s, col_blocks = %s;",
-            tp_source_word(source, TP_WORD_ROWS), tp_source_word(source, TP_WORD_COLS),
-            tp_source_word(source, TP_WORD_ROW_BLOCKS), tp_source_word(source, TP_WORD_COL_BLOCKS));
+            size_word(source, TP_WORD_ROWS), size_word(source, TP_WORD_COLS), size_word(source, TP_WORD_ROW_BLOCKS),
+            size_word(source, TP_WORD_COL_BLOCKS));
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
         const char *type = tp_brief("%stp_%s", access->written ? "" : "const ", tp_dtype_name(access->dtype));
@@ -123,11 +124,11 @@ void tp_source_offset(tp_source *source, const char *name, int access, bool by_c
              : a->split ? "col"
                         : "row * cols + col");
     for (int d = map->rank - 1; d >= 0 && !position.failed; d--) {
-        const char *size = tp_brief("(%s)%s", type, tp_source_word(source, word + 2 * d));
+        const char *size = tp_brief("(%s)%s", type, size_word(source, word + 2 * d));
         if (map->stride[d])
             tp_print(&sum, "%s(index_t)(%s%s%s)%s%s", sum.count ? " + " : "", position.at, d ? " % " : "",
                      d ? size : "", map->stride[d] == 1 ? "" : " * ",
-                     map->stride[d] == 1 ? "" : tp_source_word(source, word + 2 * d + 1));
+                     map->stride[d] == 1 ? "" : size_word(source, word + 2 * d + 1));
         tp_print(&position, " / %s", size);
     }
     tp_print(&source->text, "%*sconst index_t %s = %s;\n", 4 * source->indent, "", name, sum.count ? sum.at : "0");
@@ -139,9 +140,7 @@ void tp_source_offset(tp_source *source, const char *name, int access, bool by_c
 const char *tp_source_step(const tp_source *source, int access) {
     const tp_access *a = &source->kernel->accesses.at[access];
     int64_t stride = a->by_col.rank ? a->by_col.stride[a->by_col.rank - 1] : 0;
-    return stride == 0   ? "0"
-           : stride == 1 ? "1"
-                         : tp_source_word(source, a->word + 2 * (a->by_row.rank + a->by_col.rank));
+    return stride == 0 ? "0" : stride == 1 ? "1" : size_word(source, a->word + 2 * (a->by_row.rank + a->by_col.rank));
 }
 
 /* ---- Values ---- */

@@ -22,8 +22,6 @@ void tp_line(tp_source *source, const char *format, ...) TP_PRINTF(2);
 
 /* "float", "int", "tp_long" or "double". */
 const char *tp_source_type(tp_dtype dtype);
-/* A size or stride, of type index_t. */
-const char *tp_source_word(const tp_source *source, int word);
 /* Declares rows, cols, row_blocks, col_blocks and the pointers. */
 void tp_source_declare(tp_source *source);
 /* Declares `name` as the part of an access's offset that depends on the variable `row`, or on `col`. */

@@ -19,8 +19,6 @@ tp_storage *tp_storage_new(tp_device device, int64_t bytes) {
     return storage;
 }
 
-int64_t tp_storage_next_id(void) { return next_storage_id; }
-
 tp_status tp_storage_allocate(tp_storage *storage) {
     if (!storage->deferred) return TP_OK;
     storage->block = tp_allocate(storage->device, storage->bytes);
@@ -65,12 +63,6 @@ size_t tp_scope_begin(void) { return (size_t)scoped.count; }
 
 void tp_scope_end(size_t scope) {
     while ((size_t)scoped.count > scope) tp_release(scoped.at[--scoped.count]);
-}
-
-tp_tensor *tp_scope_leave(size_t scope, tp_tensor *x) {
-    tp_retain(x);
-    tp_scope_end(scope);
-    return tp_scoped(x);
 }
 
 void tp_release_later(tp_tensor *x) {

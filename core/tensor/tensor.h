@@ -67,8 +67,6 @@ bool tp_memory_pressed(void);
 tp_storage *tp_storage_new(tp_device device, int64_t bytes);
 tp_status tp_storage_allocate(tp_storage *storage);
 void tp_storage_release(tp_storage *storage);
-/* The id that the next storage will have. */
-int64_t tp_storage_next_id(void);
 
 /* A tensor with no history over `storage`, which it retains. */
 tp_tensor *tp_tensor_new(tp_storage *storage, const tp_layout *layout);
@@ -76,8 +74,6 @@ tp_tensor *tp_tensor_new(tp_storage *storage, const tp_layout *layout);
 tp_tensor *tp_result(const tp_layout *layout);
 /* Hands a reference to the innermost scope. */
 tp_tensor *tp_scoped(tp_tensor *x);
-/* Ends a scope, passing `x` on to the enclosing one. */
-tp_tensor *tp_scope_leave(size_t scope, tp_tensor *x);
 /* Whether `x` is a tensor rather than NULL or a number; sets the error for a number. */
 bool tp_given(const char *op, const tp_tensor *x);
 /* Also checks that `dim` is one of x's. */
