@@ -23,6 +23,7 @@ testing.each_device(function(device)
       it("does no harm in " .. name, function() sweep(sparse, "linear", step) end)
       it("does no harm in " .. name .. " with a loss scaler", function() sweep(5 * sparse, "small", step) end)
     end
+    it("does no harm when only the forward pass is compiled", function() sweep(3 * sparse, "mixed", "eager") end)
     it("does no harm in a replay", function() sweep(1, "small", "replay") end)
     if device == "cpu" then
       it("does no harm while kernels are loaded", function() sweep(sparse, "linear", "trace", "--fork") end)

@@ -49,6 +49,18 @@ function trainers.small()
   end)
 end
 
+---A compiled forward pass whose backward starts outside it, a hook, and tensors large enough for eager kernels.
+function trainers.mixed()
+  tp.seed(1)
+  local model, x = nn.Linear(1, 2), tp.randn({ 9000, 1 })
+  local forward = tp.compile(function(input) return model(input):tanh() end)
+  return trainer(model, optim.SGD(model:parameters(), { lr = 0.1 }), "fp32", function()
+    local y = forward(x)
+    y:register_hook(function(grad) return grad * 2 end)
+    return y:square():mean()
+  end)
+end
+
 ---A step that must be skipped, because a saturating cast raised the overflow flag.
 function trainers.skipped()
   tp.seed(1)

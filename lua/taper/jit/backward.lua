@@ -27,6 +27,9 @@ local function pick(list, positions)
   return picked
 end
 
+---Whether an error says nothing about the function, so that the next call should trace again.
+local function is_passing(message) return message:find("out of [host ]*memory") or message:find("interrupted") end
+
 ---@param plan taper.CompiledBackward
 local function trace_pass(plan, stand_ins, results, options)
   local outputs = pick(results, plan.outputs)
@@ -35,6 +38,7 @@ local function trace_pass(plan, stand_ins, results, options)
     pcall(autograd.grad, outputs, pick(stand_ins, plan.inputs), { grad_outputs = seeds, allow_unused = true })
   if not ok then
     C.tp_trace_abandon()
+    if is_passing(tostring(found)) then error(found, 0) end
     plan.failure = found --[[@as string]]
     return
   end
