@@ -8,6 +8,7 @@ enum {
     THREADS = 256,
     BYTES_IN_FLIGHT = 64,
     MOST_ITEMS = 8,
+    POINTWISE_ITEMS = 2,   /* with no sum to finish, short-lived blocks reach 1% to 7% more of the bandwidth */
     ROW_REGISTERS = 96,    /* that a thread may fill with its share of a row */
     WIDEST_HELD_ROW = 512, /* threads */
     CACHE_STEP = 4096,     /* columns: rows of about one length share a function */
@@ -205,6 +206,7 @@ void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
         schedule->width = THREADS;
         schedule->height = 1;
         schedule->items = kernel->in_order ? 0 : items_in_flight(kernel, traffic);
+        if (schedule->vector > 1 && !kernel->totals) schedule->items = (int)tp_min(schedule->items, POINTWISE_ITEMS);
         kernel->row_blocks = 1;
         kernel->col_blocks =
             kernel->in_order ? 1 : tp_ceil_div(kernel->cols, (int64_t)THREADS * schedule->vector * schedule->items);

@@ -2,7 +2,7 @@
  * kernel, kernels/unscale.cu, walks a table of pieces. The table stays on the device while the addresses do. */
 #include "precision/precision.h"
 
-enum { PIECE_BYTES = 32768, THREADS = 256, AHEAD = 12 };
+enum { PIECE_BYTES = 8192, THREADS = 256, AHEAD = 12 };
 enum { CHECK = 1, WRITE = 2 };
 
 typedef struct {

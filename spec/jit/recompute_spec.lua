@@ -63,6 +63,46 @@ describe("tp.compile's recompute", function()
       testing.identical(actual, expected)
       assert.equal(kernels + 1, more_kernels)
     end)
+
+    it("changes no value or gradient in random mixes of products, pointwise ops and writes", function()
+      local function tame(x) return (x * 0.3):tanh() end
+      local MOVES = {
+        function(a, b) return tame(a:matmul(b)) end,
+        function(a, b) return a:t():matmul(b:sin()) * 0.2 end,
+        function(a, b, c) return tp.linear(a, b, c[1]) * 0.2 end,
+        function(a, b) return tame(a * b[2] + 1) end,
+        function(a) return a:t():cos() end,
+        function(a) return nn.dropout(a, 0.3) end,
+        function(a) return a:softmax(-1) end,
+        function(a, b) return tp.cat({ a[{ { 1, 2 } }], b[{ { 3, -1 } }] }, 1) end,
+        function(a, _, _, state) return a * state:mul_(0.5):clone() end,
+      }
+      local remade = 0
+      for seed = 1, 6 do
+        local function fn(x, y, state)
+          math.randomseed(seed)
+          local pool = { x, y }
+          local function any() return pool[math.random(math.max(1, #pool - 4), #pool)] end
+          for i = 3, 16 do
+            pool[i] = MOVES[math.random(#MOVES)](any(), any(), any(), state)
+          end
+          local loss = (pool[16] * pool[15] * pool[14]):sum()
+          return loss:detach(), unpack(tp.grad(loss + (x * y):sum(), { x, y }))
+        end
+        local function run(each)
+          tp.seed(seed)
+          local leaf = { dtype = "float64", requires_grad = true }
+          return { each(tp.randn({ 6, 6 }, leaf), tp.randn({ 6, 6 }, leaf), tp.randn({ 6, 6 }, { dtype = "float64" })) }
+        end
+        local all, none = tp.compile(fn, { recompute = math.huge }), tp.compile(fn, { fuse = false })
+        local expected, actual = run(none), run(all)
+        for i, y in ipairs(expected) do
+          testing.close(actual[i], y, { rtol = 1e-10, atol = 1e-10 })
+        end
+        remade = remade + (all:stats().ops > none:stats().ops and 1 or 0)
+      end
+      assert.is_true(remade > 0)
+    end)
   end)
 
   it("must be a share", function()
