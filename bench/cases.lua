@@ -1,7 +1,8 @@
 -- The cases, in the order in which they run, with their peers and targets.
 
 ---`precision` is Taper's and `peer.precision` PyTorch's. `speedup` is the target against the fastest of `peer.modes`,
----and `tolerance` how far each of the first losses may be from the peer's, relatively.
+---and `tolerance` how far each of the first losses may be from the peer's, relatively. `memory` is the most of
+---the peer's peak, and `near` the most of another case's time. An `aim` is a target that Taper does not promise.
 local function training(name, model, preset, precision, peer, speedup)
   return { name = name, kind = "training", device = "cuda", model = model, preset = preset, precision = precision,
     peer = peer, speedup = speedup, tolerance = 0.01 }
@@ -19,9 +20,12 @@ local function peer(precision, ...) return { precision = precision, modes = { ..
 local COMPILED, FP8 = peer("bf16", "reduce-overhead", "graph"), peer("fp8", "graph")
 
 local cases = {
-  with(training("gpt2", "gpt", "gpt2", "bf16", COMPILED, 1.1), { memory = true }),
+  with(training("gpt2", "gpt", "gpt2", "bf16", COMPILED, 1.1), { memory = 1 }),
+  with(training("gpt2_lean", "gpt", "gpt2", "bf16", COMPILED),
+    { variant = "lean", aim = true, memory = 0.6, near = { "gpt2", 1.1 } }),
   training("gpt2_eager", "gpt", "gpt2", "bf16", peer("bf16", "eager"), 1),
   with(training("gpt2_fp8", "gpt", "gpt2", "fp8-delayed", FP8, 1.3), { beats = "gpt2" }),
+  with(training("gpt2_fp8_head", "gpt", "gpt2", "fp8-delayed", COMPILED, 1.5), { variant = "head", aim = true }),
   training("gpt2_fp8_current", "gpt", "gpt2", "fp8-current", FP8),
   training("gpt2_hif8", "gpt", "gpt2", "hif8", peer("hif8", "graph"), 1.15),
   training("llama", "llama", "124m", "bf16", COMPILED, 1.05),

@@ -29,6 +29,11 @@ local function time_row(case, result, results)
     local excess = row.taper - result.taper.empty_ms
     row.figure = ("launch %+.2f us"):format(1e3 * excess)
     row.target, row.met = ("launch %+.2f us"):format(1e3 * case.over_launch_ms), excess <= case.over_launch_ms
+  elseif case.near then
+    local name, most = unpack(case.near)
+    local other = (results[name] or {}).taper
+    row.figure = other and ("%.2fx %s's time"):format(row.taper / other.ms, name)
+    row.target, row.met = ("%gx %s's time"):format(most, name), other and row.taper < most * other.ms
   elseif case.speedup then
     row.target, row.met = ("%gx"):format(case.speedup), row.speedup and row.speedup >= case.speedup
   end
@@ -51,7 +56,8 @@ local function rows_of(case, result, results)
   end
   if not case.memory then return time_row(case, result, results) end
   local memory = against_peer(case.name .. "_memory", "bytes", result, "peak_bytes")
-  memory.speedup, memory.target, memory.met = nil, "1x", memory.pytorch and memory.taper <= memory.pytorch
+  memory.speedup, memory.target = nil, ("%gx"):format(case.memory)
+  memory.met = memory.pytorch and memory.taper <= case.memory * memory.pytorch
   memory.figure = memory.pytorch and ("%.2fx"):format(memory.taper / memory.pytorch)
   return time_row(case, result, results), memory
 end
@@ -63,6 +69,7 @@ function report.rows(cases, results)
   for _, case in ipairs(cases) do
     for _, row in ipairs({ rows_of(case, results[case.name], results) }) do
       rows[#rows + 1], row.problem = row, row.problem or results[case.name].peer_problem
+      if case.aim and row.target then row.target = "aim: " .. row.target end
     end
   end
   return rows

@@ -46,7 +46,7 @@ end
 function Run:training_job(case, precision, mode)
   local stem = ("%s/%s-%s-%s"):format(self.folder, case.model, case.preset, case.device)
   local job = { kind = "training", model = case.model, preset = case.preset, device = case.device, mode = mode,
-    precision = precision, threads = self.threads, weights = stem .. ".safetensors",
+    precision = precision, variant = case.variant, threads = self.threads, weights = stem .. ".safetensors",
     batches = stem .. "-batches.safetensors", adamw = ADAMW, clip = 1 }
   self.configs[stem] = self.configs[stem] or training.write_inputs(job, self.python)
   job.config = self.configs[stem]
@@ -84,7 +84,7 @@ function Run:training(case)
     end
   end
 
-  local key = key_of(case, case.precision)
+  local key = key_of(case, case.precision, case.variant)
   self.workers[key] = self.workers[key] or self:start_taper(self:training_job(case, case.precision))
   local findings, problem = self.workers[key]:ready()
   result.losses = findings and findings.losses

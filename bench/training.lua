@@ -36,13 +36,19 @@ local function loader(path, device)
   }
 end
 
+local function chunked_loss(model, ids, targets)
+  return tp.nn.linear_cross_entropy(model:features(ids), model.head.weight, targets)
+end
+
 ---Gives the first losses and the time of the first, and the function that measures.
 function training.prepare(job)
   local model = new_model(job)
   local optimizer = tp.optim.AdamW(model:parameters(), job.adamw)
   local settings = { model = model, optimizer = optimizer, clip = job.clip, accumulate = 1 }
   settings.data = loader(job.batches, job.device)
-  local step = Step.new(settings, tp.precision.setup(job.precision))
+  local recipe = job.variant == "head" and tp.amp.recipe({ base = job.precision, head = true })
+  if job.variant == "lean" then settings.objective, settings.compile = chunked_loss, { recompute = math.huge } end
+  local step = Step.new(settings, tp.precision.setup(recipe or job.precision))
   local findings = { losses = {} }
   for i = 1, CHECKED_STEPS do
     local loss = tp.scope(function() return step:run():item() end)

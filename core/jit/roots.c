@@ -10,6 +10,7 @@ enum { COSTLY = 8, RANDOM = 64, MOST_REPEATED = 40, MOST_BROADCAST = COSTLY - 1,
 typedef struct {
     int readers, last_reader;
     bool broadcast, compared; /* read with repeats; searched for its extreme, which a gradient must find again */
+    bool fenced;              /* read beyond a fence, across which it must not hold more memory than its own */
     int leaf_count;           /* values in memory that computing it reads */
     struct {
         int value;
@@ -59,6 +60,7 @@ static void note_use(tp_fusion *fusion, Usage *usage, int reader, int input) {
     use->readers += !use->readers || use->last_reader != reader;
     use->last_reader = reader;
     use->broadcast |= tp_map_distinct(&operand->map) < node->count;
+    use->fenced |= node->epoch != fusion->graph->nodes.at[producer].epoch;
     use->compared |= node->kind == TP_REDUCE && node->op >= TP_MAX;
     fusion->nodes[producer].live = true;
     fusion->nodes[producer].rounds |= node->cast || traits_of(node) & TP_TRAIT_STEPS || use->compared;
@@ -127,7 +129,7 @@ static void weigh(tp_fusion *fusion, Usage *usage, int n) {
     for (int k = 0; k < use->leaf_count; k++) read += use->leaves[k].bytes;
     bool worth_repeating =
         info->cost <= (use->compared ? 1 : MOST_REPEATED) && (read <= own + own / 8 || node->count == 1);
-    info->root |= !fits || info->cost > MOST_INLINED || (use->readers > 1 && !worth_repeating) ||
+    info->root |= !fits || info->cost > MOST_INLINED || ((use->readers > 1 || use->fenced) && !worth_repeating) ||
                   (use->broadcast && info->cost > MOST_BROADCAST);
 }
 

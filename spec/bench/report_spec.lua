@@ -20,8 +20,12 @@ describe("the benchmark's report", function()
   it("also holds it against another case, and memory against the leanest mode", function()
     local result = { taper = { ms = 40, peak_bytes = 15 }, peers = peers }
     assert.is_false(row_of({ speedup = 1.3, beats = "plain" }, result, { plain = { taper = { ms = 39 } } }).met)
-    local _, memory = row_of({ speedup = 1, memory = true }, result)
+    local _, memory = row_of({ speedup = 1, memory = 1 }, result)
     assert.same({ 14, false }, { memory.pytorch, memory.met })
+    for ms, met in pairs({ [36] = false, [37] = true }) do
+      local row = row_of({ near = { "plain", 1.1 }, aim = true }, result, { plain = { taper = { ms = ms } } })
+      assert.same({ "aim: 1.1x plain's time", met }, { row.target, row.met })
+    end
   end)
 
   it("never rounds a share of copy up to its target", function()

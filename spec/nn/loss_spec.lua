@@ -60,6 +60,78 @@ testing.each_device(function()
     end)
   end)
 
+  describe("linear_cross_entropy", function()
+    local function whole(x, weight, targets, options)
+      local rest = { ignore_index = 1, reduction = options.reduction, label_smoothing = options.label_smoothing }
+      return nn.cross_entropy(tp.linear(x, weight, options.bias), targets, rest)
+    end
+
+    local function results(loss_of, x, weight, bias, targets, options)
+      local loss = loss_of(x, weight, targets, require("taper.nn.check").merged(options, { bias = bias }))
+      return loss:detach(), unpack(tp.grad(3 * loss, weight.requires_grad and { x, weight, bias } or { x }))
+    end
+
+    local function operands(rows, trained)
+      local weight, bias = tp.randn({ 7, 4 }, { requires_grad = trained }), tp.randn({ 7 }, { requires_grad = trained })
+      return tp.randn({ 2, rows, 4 }, { requires_grad = true }), weight, bias, tp.randint(0, 7, { 2, rows })
+    end
+
+    it("has the value and gradients of the two ops, eager and compiled", function()
+      for _, case in ipairs({
+        { 5, true, { chunks = 3 } },
+        { 1, true, { reduction = "sum", label_smoothing = 0.1 } },
+        { 5, false, { chunks = 1 } },
+        { 0, true, {} },
+      }) do
+        local x, weight, bias, targets = operands(case[1], case[2])
+        case[3].ignore_index = 1
+        local expected = { results(whole, x, weight, bias, targets, case[3]) }
+        for _, run in ipairs({ results, tp.compile(results) }) do
+          local actual = { run(nn.linear_cross_entropy, x, weight, bias, targets, case[3]) }
+          for i, y in ipairs(expected) do
+            assert.close(actual[i], y)
+          end
+        end
+      end
+    end)
+
+    it("follows autocast, and gives each gradient its operand's dtype", function()
+      local x, weight, _, targets = operands(5, true)
+      x = x:detach():to("bfloat16"):requires_grad_()
+      local function run(loss_of)
+        local loss = tp.amp.autocast({}, loss_of, x, weight, targets, { ignore_index = 1 })
+        return loss, unpack(tp.grad(loss, { x, weight }))
+      end
+      local expected = { run(whole) }
+      for i, y in ipairs({ run(nn.linear_cross_entropy) }) do
+        assert.equal(expected[i]:dtype(), y:dtype())
+        assert.close(y, expected[i], { atol = i == 1 and 1e-5 or 2 ^ -7, rtol = i == 1 and 0 or 2 ^ -6 })
+      end
+    end)
+
+    it("holds one chunk's logits and gradients at a time when compiled", function()
+      local rows, classes = 256, 512
+      local step = tp.compile(function(x, weight, targets)
+        return tp.grad(nn.linear_cross_entropy(x, weight, targets), { x, weight })
+      end)
+      local leaf = { requires_grad = true }
+      step(tp.randn({ rows, 32 }, leaf), tp.randn({ classes, 32 }, leaf), tp.randint(0, classes, { rows }))
+      assert.is_true(step:stats().arena_bytes < rows * classes * 4 * 0.6)
+    end)
+
+    it("refuses what does not fit", function()
+      local x, weight, _, targets = operands(5, true)
+      for message, call in pairs({
+        ["%(2, 5, 4%) does not fit targets %(10%)"] = { x, weight, targets:flatten() },
+        ["inner sizes differ"] = { x, weight:t(), targets },
+        ["chunks"] = { x, weight, targets, { chunks = 0 } },
+        ["reduction"] = { x, weight, targets, { reduction = "none" } },
+      }) do
+        assert.error_matches(function() nn.linear_cross_entropy(unpack(call)) end, message)
+      end
+    end)
+  end)
+
   it("mse_loss and l1_loss have their values and gradients, and do not broadcast", function()
     local x, target = tp.tensor({ 1, 4 }, { requires_grad = true }), tp.tensor({ 2, 1 })
     assert.close(nn.MSELoss()(x, target), 5)

@@ -14,6 +14,7 @@ local nn = {
 local FILES = {
   "activation",
   "attention",
+  "chunked_loss",
   "container",
   "gradients",
   "linear",

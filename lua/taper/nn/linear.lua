@@ -5,23 +5,13 @@ local autocast = require "taper.amp.autocast"
 local check = require "taper.nn.check"
 local core = require "taper.core"
 local handle = require "taper.tensor.handle"
+local head_linear = require "taper.nn.head"
 local init = require "taper.nn.initializers"
-local modes = require "taper.modes"
 local tp = require "taper"
 
 local OPTIONAL = arguments.OPTIONAL
 
 local nn = { linear = tp.linear }
-
--- A GPU's product is several times slower when a size is no multiple of 8, as with GPT-2's 50,257 tokens.
-local function padded_linear(x, weight, bias)
-  local rows = weight:size(1)
-  if rows % 8 == 0 or not check.on_gpu(weight) or x:numel() < 64 * weight:size(2) then
-    return tp.linear(x, weight, bias)
-  end
-  local extra = -rows % 64
-  return tp.linear(x, weight:pad({ 0, 0, 0, extra }), bias and bias:pad({ 0, extra })):narrow(-1, 1, rows)
-end
 
 ---`x` times the transpose of `weight` (out, in), plus `bias`. With `head` it is a model's output layer, which recipes
 ---leave out by default. `weight` ties it to another layer's parameter; `std` makes the first weights normal.
@@ -56,7 +46,7 @@ end
 function nn.Linear:forward(x)
   if not self.head then return tp.linear(x, self.weight, self.bias) end
   handle.peek("linear", x)
-  return modes.with("product_role", "head", padded_linear, x, self.weight, self.bias)
+  return head_linear(x, self.weight, self.bias)
 end
 
 function nn.Linear:extra_repr()

@@ -25,6 +25,7 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field precision? string|table a name such as "bf16" or "hif8", or a recipe; "fp32" by default
 ---@field clip? number the most that the gradients' joint norm may be
 ---@field accumulate? integer batches in a step
+---@field compile? table options of tp.compile for the step
 ---@field validation? taper.Loader measured every `eval_every` steps and at the end
 ---@field eval_every? integer
 ---@field eval_batches? integer the most batches of `validation` to measure
@@ -54,7 +55,7 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field monitor? table[] the latest statistics
 
 local KINDS = {
-  model = "table", data = "table", optimizer = "table", validation = "table", notes = "table",
+  model = "table", data = "table", optimizer = "table", validation = "table", notes = "table", compile = "table",
   loss = "function", objective = "function", sample = "function", on_record = "function",
   log = "string", tensorboard = "string", out = "string", resume = "string", clip = "number",
 }

@@ -64,7 +64,9 @@ function Step.new(settings, precision)
   end
 
   local self = { settings = settings, precision = precision }
-  self.accumulate, self.update, self.measure = tp.compile(accumulate), tp.compile(update), tp.compile(forward)
+  for name, fn in pairs({ accumulate = accumulate, update = update, measure = forward }) do
+    self[name] = tp.compile(fn, settings.compile)
+  end
   return setmetatable(self, Step)
 end
 
