@@ -95,11 +95,12 @@ describe("fused epilogues", function()
 
   testing.on_device("cuda", function()
     local hopper = tp.cuda.properties().arch == 90 and it or pending
+    local depth = os.getenv("SANITIZER_TOOL") == "racecheck" and 200 or 2056 -- it follows every shared access
 
     for case, fn in pairs(CASES) do
       for name, choice in pairs(CONFIGS) do
         hopper(("compute %s (%s)"):format(case, name), function()
-          compare(fn, choice, operands(2500, 2320, 2056), 0)
+          compare(fn, choice, operands(2500, 2320, depth), 0)
         end)
       end
     end

@@ -41,7 +41,7 @@ describe("gemm.matmul", function()
       assert.close(gemm.matmul(a, b, BASE), a:float():matmul(b:float()):bfloat16(), { rtol = 0, atol = 0 })
     end)
 
-    hopper("repeats Stream-K to the bit, eager and compiled", function()
+    hopper("repeats Stream-K to the bit, eager and compiled #noracecheck", function()
       local a, b = tp.randn({ 16384, 768 }):bfloat16():t(), tp.randn({ 16384, 1280 }):bfloat16()
       local config = configs.merge(BASE, { tile_scheduler = "stream_k", cluster = { 2, 1, 1 }, out = "float32" })
       local function product(left, right) return gemm.matmul(left, right, config) end
