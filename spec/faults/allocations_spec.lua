@@ -7,7 +7,7 @@ local tp = require "taper"
 local C = core.C
 
 testing.each_device(function(device)
-  describe("a host allocation that fails", function()
+  describe("a host allocation that fails #nosanitize", function()
     -- A trial on a GPU loads its kernels anew, and one under ASan is slow.
     local sparse = (device ~= "cpu" or os.getenv("ASAN_OPTIONS")) and 7 or 1
 
