@@ -70,7 +70,7 @@ TP_INLINE float tp_hif8_hybrid(float x, float source, int missing) {
     float size = fabsf(x);
     float threshold = missing ? 0.25F + 0.5F * (float)(int)(tp_bits(source) >> missing & 1)
                               : 0x1p-14F * (float)(int)(tp_bits(source) & 0x3FFF);
-    return tp_hif8_dithered(x, size < 0x1p-23F ? 0 : (size >= 0.125F) & (size < 16) ? 0.5F : 1 - threshold);
+    return tp_hif8_dithered(x, size < 0x1p-23F ? 0 : ((size >= 0.125F) & (size < 16)) ? 0.5F : 1 - threshold);
 }
 
 /* ---- Floats with `mantissa` stored bits, subnormal below `normal`. Overflow is left for tp_bound. ---- */

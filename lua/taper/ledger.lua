@@ -70,6 +70,7 @@ end
 
 ---Releases the tensors whose handles the collector has taken since the last sweep.
 function ledger.sweep()
+  ---@diagnostic disable-next-line: param-type-mismatch
   if count > collect_at and collectgarbage("isrunning") then collectgarbage() end
   if handles[0] then return end
   handles[0] = {}

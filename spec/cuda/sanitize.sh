@@ -4,29 +4,34 @@
 set -uo pipefail
 self=$(readlink -f "$0")
 
-# As TAPER_UNDER. A backtrace through code that LuaJIT compiled would abort the process. racecheck reports hazards inside
-# the Hopper kernels of cuBLASLt and cuDNN, which are not ours to mend.
+# As TAPER_UNDER. A backtrace through code that LuaJIT compiled would abort the process.
 if [ -n "${SANITIZER_TOOL:-}" ]; then
-    options=(--tool "$SANITIZER_TOOL" --error-exitcode 77 --report-api-errors no --require-cuda-init no --show-backtrace no)
-    for library in nvjet xmma cutlass cudnn; do
-        [ "$SANITIZER_TOOL" = memcheck ] || options+=(--kernel-name-exclude "kns=$library")
-    done
-    exec env -u TAPER_UNDER compute-sanitizer "${options[@]}" --target-processes application-only "$@"
+    exec env -u TAPER_UNDER compute-sanitizer --tool "$SANITIZER_TOOL" --log-file "$SANITIZER_LOGS/%p" --print-limit 0 \
+        --report-api-errors no --require-cuda-init no --show-backtrace no --target-processes application-only "$@"
 fi
 
+# racecheck reports hazards inside the Hopper kernels of cuBLASLt and cuDNN, and crashes if told to skip those kernels.
+# So the logs are read instead: any line is a finding, but for the frame and for those hazards.
+findings() {
+    grep -hvE -e '^=+ *(COMPUTE-SANITIZER|ERROR SUMMARY: 0 errors|RACECHECK SUMMARY.*)?$' \
+        -e '(Race reported between|and) (Read|Write) access at (nvjet_|sm90_xmma_|cudnn_)' "$1"/* 2>&1
+}
+
 check_file() {
-    local under=$self output status
+    local under=$self logs output status found
     # This file's work is done by the processes that it starts.
     [ "$2" != spec/train/checkpoint_spec.lua ] || under="env TAPER_UNDER=$self"
-    output=$(JOBS='' SANITIZER_TOOL=$1 TAPER_UNDER=$under build/bin/taper spec/run.lua "$2" --tags=cuda \
-        "--exclude-tags=nosanitize,no$1" 2>&1 </dev/null)
+    logs=$(mktemp -d)
+    output=$(JOBS='' SANITIZER_TOOL=$1 SANITIZER_LOGS=$logs TAPER_UNDER=$under build/bin/taper spec/run.lua "$2" \
+        --tags=cuda "--exclude-tags=nosanitize,no$1" 2>&1 </dev/null)
     status=$?
-    if ((status)); then
-        printf '%s FAILED with status %d\n%s\n' "$2" $status "$output"
-    else
-        echo "$2 is clean: $(grep ' passed, ' <<<"$output"), in $SECONDS s"
+    found=$(findings "$logs")
+    rm -r "$logs"
+    if ((status)) || [ -n "$found" ]; then
+        printf '%s FAILED with status %d\n%s\n%s\n' "$2" $status "$output" "$found"
+        return 1
     fi
-    return $((status > 0))
+    echo "$2 is clean: $(grep ' passed, ' <<<"$output"), in $SECONDS s"
 }
 
 case ${1:-} in
@@ -36,5 +41,5 @@ esac
 cd "$(dirname "$self")/../.." || exit
 build/bin/taper -e 'assert(require("taper").cuda.is_available())' || exit
 (($#)) || set -- $(find spec -name '*_spec.lua' -not -path 'spec/cross/*' -not -path 'spec/mpi/*' | sort)
-export self && export -f check_file
+export self && export -f check_file findings
 printf '%s\n' "$@" | xargs -P "${JOBS:-$(nproc)}" -n 1 bash -c 'check_file "$@"' - "$tool"

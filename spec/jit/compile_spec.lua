@@ -53,12 +53,12 @@ testing.each_device(function(device)
         end
       end)
       local function after(starts)
-        local line, parts = tp.zeros({ 8 }), {}
+        local line, parts = tp.zeros({ 8, 4 }), {} -- rows of 16 bytes, since on a GPU the key holds alignment too
         for i, start in ipairs(starts) do
           parts[i] = line:narrow(1, start, 2)
         end
         f(parts)
-        return values(line)
+        return values(line:mean(2))
       end
       assert.same({ 100, 100, 1, 1, 1000, 1000, 10, 10 }, after({ 3, 7, 1, 5 }))
       assert.same({ 1000, 1000, 100, 100, 10, 10, 1, 1 }, after({ 7, 5, 3, 1 }))

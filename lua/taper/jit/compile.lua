@@ -215,8 +215,8 @@ end
 
 ---Records everything that `fn` does as one graph, and replays it as fused kernels. Plain Lua values that `fn` reads
 ---through upvalues are frozen when it is traced. With `exact`, it rounds where eager code does; with `fuse = false`,
----every op stays apart, and on the CPU runs in the plain evaluator. `recompute` is the share of extra memory traffic that
----it may spend on making activations again instead of holding them for backward: 0.01 by default, and 0 for none.
+---every op stays apart, and on the CPU runs in the plain evaluator. `recompute` is the share of extra memory traffic
+---that it may spend on making activations again instead of holding them for backward: 0.01 by default, and 0 for none.
 ---@param fn function|table
 ---@param options? {exact?: boolean, fuse?: boolean, recompute?: number}
 ---@return taper.Compiled
