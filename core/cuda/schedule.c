@@ -8,7 +8,7 @@ enum {
     THREADS = 256,
     BYTES_IN_FLIGHT = 64,
     MOST_ITEMS = 8,
-    POINTWISE_ITEMS = 2,   /* with no sum to finish, short-lived blocks reach 1% to 7% more of the bandwidth */
+    POINTWISE_ITEMS = 2,   /* with no sum to finish, short-lived blocks reach 1% to 2% more of the bandwidth */
     ROW_REGISTERS = 96,    /* that a thread may fill with its share of a row */
     WIDEST_HELD_ROW = 512, /* threads */
     CACHE_STEP = 4096,     /* columns: rows of about one length share a function */
