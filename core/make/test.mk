@@ -38,7 +38,9 @@ bench: all
 timings: $(if $(PYTHON),,$(VENV)/.ready)
 	$(WITH_PYTHON) $(TAPER) bench --json $(BUILD)/bench.json $(CASES)
 
+# PyTorch is over 5 GB, which uv unpacks several times as fast as pip.
 $(VENV)/.ready: spec/cross/requirements.txt
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-compile --requirement $<
+	$(VENV)/bin/pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet --no-cache --python $(VENV) --requirement $<
 	@touch $@
