@@ -16,6 +16,7 @@ typedef struct {
     int arch;
     bool specific;              /* for sm_90a and the like, which run on that very architecture alone */
     bool exact;                 /* no FMA contraction */
+    bool hasty;                 /* never run, so it may be optimised less */
     const char *const *options; /* more for NVRTC, ending in NULL; or NULL */
 
     /* Set by tp_cuda_build. `log` owns the memory of all three. */

@@ -32,6 +32,7 @@ tp_status tp_cuda_compile_modules(tp_device device, int count, tp_module *const 
     if (!codes) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < count; i++) {
         codes[i] = tp_cuda_code_of(device, modules[i]);
+        codes[i].hasty = device == TP_CUDA_OFFLINE && tp_rehearsing();
         modules[i]->function = NULL;
     }
     tp_status status = tp_cuda_build(count, codes);

@@ -87,7 +87,9 @@ static int list_options(const tp_cuda_code *code, const char **options) {
     options[count++] = "--std=c++17";
     options[count++] = code->exact ? "--fmad=false" : "--fmad=true";
     if (wants_cubin(code)) options[count++] = "--ptxas-options=-v";
-    if (known.major * 100 + known.minor >= 1209) options[count++] = "--no-cache"; /* a hit there has no log */
+    bool recent = known.major * 100 + known.minor >= 1209;
+    if (recent) options[count++] = "--no-cache"; /* a hit there has no log */
+    if (recent && code->hasty) options[count++] = "--Ofast-compile=mid";
     for (const char *const *more = code->options; more && *more && count < MOST_OPTIONS; more++)
         options[count++] = *more;
     return count;

@@ -17,6 +17,9 @@ void tp_hash_text(tp_hash *key, const char *text);
  * cache first. */
 tp_status tp_compile_each(int count, tp_status (*task)(void *context, int index), void *context);
 
+/* Whether tp_rehearse is on. */
+bool tp_rehearsing(void);
+
 /* ---- The disk cache. An entry is its contents, then a checksum of them and of its key. ---- */
 
 /* Finds or makes the folder, and refuses one that others can write to. The rest may then be called on any thread. */

@@ -6,6 +6,8 @@ static tp_table rehearsed; /* forms of lone nodes */
 
 void tp_rehearse(bool on) { rehearsing = on; }
 
+bool tp_rehearsing(void) { return rehearsing; }
+
 tp_status tp_rehearse_graph(const tp_graph *graph, const tp_plan_options *options) {
     if (!rehearsing || graph->device != TP_CPU) return TP_OK;
     /* A region is unfused only to spare the CPU a compile. */
