@@ -94,6 +94,17 @@ function fs.open(path, mode)
   return file
 end
 
+---Writes to an open file, flushes it or closes it, and gives the errno if that fails.
+---@param stream file*
+---@param method "write"|"flush"|"close"
+---@param ... string
+---@return integer?
+function fs.attempt(stream, method, ...)
+  local _, _, code = stream[method](stream, ...)
+  return code
+end
+jit.off(fs.attempt) -- compiled code repeats a call that fails, and the second succeeds, since the buffer was dropped
+
 ---A file's bytes, or the first `limit` of them.
 ---@param path string
 ---@param limit? integer

@@ -72,6 +72,12 @@ describe("a full disk", function()
     assert.matches("^taper: warning: TensorBoard gets no more [^\n]*" .. ADVICE .. "\nsteps\t60\n$", output)
   end)
 
+  it("is noticed late in a run too, when the loop is compiled", function()
+    local output = on_small_disk(256, "", FIT:format("steps = 4000, log = disk .. '/log', tensorboard = disk"))
+    assert.matches("is losing lines", output)
+    assert.matches("TensorBoard gets no more", output)
+  end)
+
   it("does not spoil the log's lines once there is room again", function()
     local copy = support.folder() .. "/log"
     local options = [[steps = 90, log = disk .. "/log",

@@ -92,7 +92,8 @@ local function download(self, name, url, blob, size)
   local response = core.finally(function() output:close() end, meter, self.name .. ": " .. name, size, function(update)
     local function progress(bytes) update(offset + bytes) end
     local sent = send({ url = url, output = output, offset = offset, size = size, progress = progress })
-    sent.failure = select(2, output:flush()) or sent.failure
+    local code = fs.attempt(output, "flush")
+    if code then sent.failure = fs.cause(code) end
     return sent
   end)
   if response.failure and offset > 0 and (response.status == 200 or response.status == 416) then

@@ -48,8 +48,8 @@ Writer.__index = Writer
 ---@private
 function Writer:call(method, ...)
   if not self.stream then file.refuse(self.path, "the writer is closed") end
-  local ok, _, code = self.stream[method](self.stream, ...)
-  if not ok then file.refuse(self.path, "cannot write it: %s", fs.cause(code)) end
+  local code = fs.attempt(self.stream, method, ...)
+  if code then file.refuse(self.path, "cannot write it: %s", fs.cause(code)) end
 end
 
 ---@package

@@ -52,8 +52,8 @@ end
 -- A line that a full disk cut short must not swallow the next one.
 local function add_line(self, record)
   local size = self.log:seek("end")
-  local _, _, unwritten = self.log:write(self.cut and "\n" or "", json.encode(record), "\n")
-  local _, _, unflushed = self.log:flush()
+  local unwritten = fs.attempt(self.log, "write", self.cut and "\n" or "", json.encode(record), "\n")
+  local unflushed = fs.attempt(self.log, "flush")
   local fault = unwritten or unflushed
   self.cut = fault and (self.cut or self.log:seek("end") ~= size)
   if fault then core.warn("the log %s is losing lines: %s", self.path, fs.cause(fault)) end
