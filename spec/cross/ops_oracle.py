@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+# oneDNN's results depend on the processor: with AVX-512, gelu(inf) is NaN.
+torch.backends.mkldnn.enabled = False
+
 
 class Key:
     """key[:, 1] is the key itself."""
