@@ -20,7 +20,7 @@
 static const char *const FLAGS[] = {"-std=c11",        "-O3",     "-march=native",        "-fopenmp-simd",
                                     "-fno-math-errno", "-fwrapv", "-fno-trapping-math",   "-fPIC",
                                     "-shared",         "-pipe",   "-fno-strict-aliasing", "-s"};
-enum { MOST_WORDS = 16 };
+enum { COMMAND_BYTES = 1024, MOST_WORDS = COMMAND_BYTES / 2 };
 
 typedef struct {
     void *library;
@@ -30,7 +30,7 @@ typedef struct {
 /* ---- The compiler ---- */
 
 static struct {
-    char command[1024], path[PATH_MAX];
+    char command[COMMAND_BYTES], path[PATH_MAX];
     const char *words[MOST_WORDS]; /* of the command */
     int word_count;
     tp_hash identity; /* of the command, the flags and the processor */
@@ -69,12 +69,13 @@ static void hash_processor(tp_hash *key) {
 static tp_status find_compiler(void) {
     if (compiler.word_count) return TP_OK;
     const char *chosen = getenv("CC");
-    snprintf(compiler.command, sizeof compiler.command, "%s", chosen && chosen[strspn(chosen, " \t")] ? chosen : "cc");
+    if (!chosen || !chosen[strspn(chosen, " \t")]) chosen = "cc";
+    if (snprintf(compiler.command, COMMAND_BYTES, "%s", chosen) >= COMMAND_BYTES)
+        return tp_fail(TP_INVALID, "CC is longer than %d bytes: put the command in a script", COMMAND_BYTES - 1);
     tp_hash key = {0};
     int count = 0;
     char *rest = NULL, path[PATH_MAX];
-    for (char *word = strtok_r(compiler.command, " \t", &rest); word && count < MOST_WORDS;
-         word = strtok_r(NULL, " \t", &rest)) {
+    for (char *word = strtok_r(compiler.command, " \t", &rest); word; word = strtok_r(NULL, " \t", &rest)) {
         struct stat about = {0};
         if (!find_program(word, count ? path : compiler.path, &about) && !count)
             return tp_fail(TP_UNAVAILABLE,

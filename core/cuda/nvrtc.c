@@ -35,7 +35,7 @@ static const char *const NAMES[] = {"nvrtcVersion",
                                     "nvrtcGetCUBIN"};
 
 enum { LOG, PTX, CUBIN, PARTS };
-enum { MOST_ARCHS = 64, MOST_OPTIONS = 64 };
+enum { MOST_ARCHS = 64, OWN_OPTIONS = 6, MOST_OPTIONS = 256 };
 
 static struct { int major, minor, arch_count, archs[MOST_ARCHS]; /* in ascending order */ } known;
 
@@ -81,6 +81,7 @@ static tp_status choose_target(tp_cuda_code *code) {
     return TP_OK;
 }
 
+/* Returns their number, or -1 if the caller gave too many. */
 static int list_options(const tp_cuda_code *code, const char **options) {
     int count = 0;
     options[count++] = tp_brief("--gpu-architecture=%s", code->target);
@@ -90,8 +91,10 @@ static int list_options(const tp_cuda_code *code, const char **options) {
     bool recent = known.major * 100 + known.minor >= 1209;
     if (recent) options[count++] = "--no-cache"; /* a hit there has no log */
     if (recent && code->hasty) options[count++] = "--Ofast-compile=mid";
-    for (const char *const *more = code->options; more && *more && count < MOST_OPTIONS; more++)
-        options[count++] = *more;
+    for (int i = 0; code->options && code->options[i]; i++) {
+        if (i == MOST_OPTIONS) return -1;
+        options[count++] = code->options[i];
+    }
     return count;
 }
 
@@ -148,10 +151,11 @@ static void read_usage(tp_cuda_code *code) {
 static tp_status build_one(void *codes, int index) {
     tp_cuda_code *code = (tp_cuda_code *)codes + index;
     TP_TRY(choose_target(code));
+    const char *options[OWN_OPTIONS + MOST_OPTIONS];
+    int count = list_options(code, options);
+    if (count < 0) return tp_fail(TP_INVALID, "cuda: %s has more than %d options for NVRTC", code->name, MOST_OPTIONS);
     char *source = tp_source_expand(code->source);
     if (!source) return tp_failure();
-    const char *options[MOST_OPTIONS];
-    int count = list_options(code, options);
     tp_hash key = {0};
     tp_hash_text(&key, tp_brief("nvrtc %d.%d", known.major, known.minor));
     for (int i = 0; i < count; i++) tp_hash_text(&key, options[i]);

@@ -132,6 +132,11 @@ describe("the C compiler", function()
     assert.matches("cannot compile a kernel in /no/such/folder .*set TMPDIR", output)
   end)
 
+  it("gets every word of CC, or says that it is too long", function()
+    assert.matches("could not compile", run(private_folder(), "cc" .. (" -w"):rep(100) .. " -Dvoid=123"))
+    assert.matches("CC is longer than 1023 bytes", run(private_folder(), "cc" .. (" -w"):rep(400)))
+  end)
+
   it("fails with its log and the source", function()
     local output = run(private_folder(), "cc -Dvoid=123")
     assert.matches("could not compile .*error.*The source:\n   1  ", output)

@@ -33,6 +33,19 @@ describe("tp.kernel", function()
     assert.matches(".entry _Z5mixed", kernel.ptx)
   end)
 
+  it("passes on every option, or says that there are too many", function()
+    local function with_options(count)
+      local options = {}
+      for i = 1, count - 1 do
+        options[i] = "-DUNUSED_" .. i
+      end
+      options[count] = "-DLAST=double"
+      return tp.kernel({ name = "last", source = "__global__ void last(LAST x) {}", options = options })
+    end
+    assert.equal("last(double)", with_options(200):signature())
+    refuses("more than 256 options", with_options, 300)
+  end)
+
   it("compiles for a named target", function()
     assert.matches("%.target sm_80", tp.kernel({ name = "axpy", source = AXPY, target = "sm_80" }).ptx)
     refuses('such as "sm_90"', tp.kernel, { name = "axpy", source = AXPY, target = "hopper" })
