@@ -39,9 +39,12 @@ static size_t apply(const damage *harm, char *file, size_t size) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     damage harm;
     if (size < sizeof harm || size > MOST_BYTES) return 0;
+    /* Under a fixed key libFuzzer learns checksums from the comparisons that it traces, and writes whole new entries.
+     */
+    tp_hash key = {0};
+    tp_hash_bytes(&key, data, size);
     memcpy(&harm, data, sizeof harm);
     data += sizeof harm, size -= sizeof harm;
-    tp_hash key = {1, 2};
     char path[PATH_MAX], whole[ROOM], damaged[ROOM];
     tp_cache_path(key, path);
     assert(tp_cache_store(key, data, size));
