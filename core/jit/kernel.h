@@ -72,6 +72,17 @@ typedef enum {
     TP_TILE       /* like TP_COLUMN, with TP_ACROSS accesses passing through shared memory */
 } tp_schedule_kind;
 
+/* For kernel names and probes. With no default case, the compiler reports a schedule that has no name. */
+static inline const char *tp_schedule_name(tp_schedule_kind kind) {
+    switch (kind) {
+    case TP_POINTWISE: return "pointwise";
+    case TP_ROW: return "row";
+    case TP_COLUMN: return "column";
+    case TP_TILE: return "tile";
+    }
+    return "unknown";
+}
+
 typedef struct {
     tp_schedule_kind kind;
     int vector;        /* columns that a thread moves at once */

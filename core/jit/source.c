@@ -27,10 +27,9 @@ const char *tp_source_type(tp_dtype dtype) {
 
 /* The schedule, then the first few distinct ops: "row_add_sum_rsqrt". */
 static void name_module(const tp_kernel *kernel, tp_module *module) {
-    static const char *const SCHEDULES[] = {"pointwise", "row", "column", "tile"};
     char *name = module->name;
-    int length =
-        snprintf(name, sizeof module->name, "%s%s", kernel->listed ? "list_" : "", SCHEDULES[kernel->schedule.kind]);
+    int length = snprintf(name, sizeof module->name, "%s%s", kernel->listed ? "list_" : "",
+                          tp_schedule_name(kernel->schedule.kind));
     int bare = length;
     for (int costly = 1; costly >= 0; costly--) {
         for (int i = 0; i < kernel->instructions.count; i++) {

@@ -97,7 +97,6 @@ static void describe_node(json_t *work, const tp_node *node) {
 }
 
 static void describe_kernel(json_t *work, const tp_event *event, const tp_kernel *kernel) {
-    static const char *const schedules[] = {"pointwise", "row", "column", "tile"};
     const tp_step *step = event->step;
     int members = step ? step->member_count : 1;
     int64_t bytes = 0;
@@ -110,7 +109,7 @@ static void describe_kernel(json_t *work, const tp_event *event, const tp_kernel
                                            : tp_brief("%" PRId64, kernel->cols);
     json_object_set_new(work, "shape", json_string(shape));
     if (product) describe_node(work, product);
-    json_object_set_new(work, "schedule", json_string(product ? "epilogue" : schedules[kernel->schedule.kind]));
+    json_object_set_new(work, "schedule", json_string(product ? "epilogue" : tp_schedule_name(kernel->schedule.kind)));
     json_object_set_new(
         work, "ops", step ? ops_of(event->plan->graph, step->members[0]) : json_pack("[s]", tp_node_name(event->node)));
     tp_json_set_integer(work, "members", members);
