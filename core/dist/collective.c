@@ -28,7 +28,7 @@ static tp_status emit(const tp_routine *routine, tp_tensor *buffer, tp_collectiv
     TP_TRY(transport_of(buffer->layout.device)->open(buffer->layout.device));
     tp_tensor *flat = tp_view(tp_detach(buffer), 1, (int64_t[]){-1});
     if (!flat) return tp_failure();
-    buffer->storage->version++;
+    buffer->storage->writes++;
     return tp_emit_call(&(tp_call_request){routine, 0, 1, NULL, &flat, &request, sizeof request, 0});
 }
 

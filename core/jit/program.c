@@ -138,7 +138,7 @@ static tp_status make_outputs(tp_program *program, tp_tensor **results) {
 
 static void publish(tp_program *program, tp_tensor *const *arguments) {
     for (int i = 0; i < program->graph.slots.count; i++)
-        if (program->bindings[i].written) program->bindings[i].storage->version++;
+        if (program->bindings[i].written) program->bindings[i].storage->writes++;
     for (int i = 0; i < program->gradients.count; i++) {
         const tp_gradient *gradient = &program->gradients.at[i];
         if (gradient->on_exit == TP_GRAD_KEPT) continue;

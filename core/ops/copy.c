@@ -92,7 +92,7 @@ tp_status tp_copy(tp_tensor *target, tp_tensor *source) {
     TP_TRY(tp_tape_prepare_write(target, source, &node));
     tp_status status = write_values(target, source);
     if (status) return tp_tape_release(node), status;
-    target->storage->version++;
+    target->storage->writes++;
     tp_tape_attach_write(target, node);
     return TP_OK;
 }

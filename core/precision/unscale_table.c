@@ -14,9 +14,9 @@ typedef struct {
 typedef struct {
     tp_module module;
     TP_ARRAY(Piece) pieces;
-    TP_ARRAY(tp_tensor *) grads; /* uncounted, like their storages: those that the pieces were made from */
-    TP_ARRAY(tp_storage *) storages;
-    int64_t changes; /* tp_remembered_changes at that time */
+    TP_ARRAY(tp_tensor *) grads; /* uncounted: those that the pieces were made from */
+    int64_t changes;             /* tp_remembered_changes at that time */
+    tp_cohort *cohort;           /* counted: of their storages */
     bool one_dtype;
     bool uploaded; /* `table` holds `pieces` */
     void *table;
@@ -53,17 +53,28 @@ static bool listed_already(const Unscaler *unscaler, int count, tp_tensor *const
            !memcmp((void *)unscaler->grads.at, (const void *)grads, (size_t)count * sizeof *grads);
 }
 
-/* Asks for each description a little ahead. False if a gradient is not for this path, or memory ran out. */
-static bool list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, tp_device device, bool one_dtype) {
+static tp_status start_cohort(Unscaler *unscaler) {
+    tp_cohort *cohort = tp_calloc(1, sizeof *cohort);
+    if (!cohort) return TP_OUT_OF_MEMORY;
+    cohort->references = 1;
+    tp_cohort_release(unscaler->cohort);
+    unscaler->cohort = cohort;
+    return TP_OK;
+}
+
+/* Asks for each description a little ahead. Sets `listed` unless a gradient is not for this path. */
+static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, tp_device device, bool one_dtype,
+                             bool *listed) {
     int before = unscaler->pieces.count;
     bool same = unscaler->uploaded;
     unscaler->uploaded = false;
-    unscaler->pieces.count = unscaler->grads.count = unscaler->storages.count = 0;
-    if (!TP_RESERVE(unscaler->grads, count) || !TP_RESERVE(unscaler->storages, count)) return false;
+    unscaler->pieces.count = unscaler->grads.count = 0;
+    TP_TRY(start_cohort(unscaler));
+    if (!TP_RESERVE(unscaler->grads, count)) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < count; i++) {
         tp_tensor *grad = grads[i], *soon = grads[tp_min(i + AHEAD, count - 1)];
         const char *later = (const char *)grads[tp_min(i + 2 * AHEAD, count - 1)];
-        if (!grad || !soon || !later || !grad->storage) return false;
+        if (!grad || !soon || !later || !grad->storage) return TP_OK;
         for (size_t line = 0; line < sizeof *grad + 63; line += 64) __builtin_prefetch(later + line);
         __builtin_prefetch(soon->storage, 1);
 
@@ -71,11 +82,11 @@ static bool list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, 
         int64_t elements = dense_count(&grad->layout);
         if (grad->layout.device != device || grad->storage->deferred || elements < 0 || dtype < TP_FLOAT16 ||
             dtype > TP_FLOAT64 || (one_dtype && dtype != grads[0]->layout.stored))
-            return false;
+            return TP_OK;
         int shift = dtype == TP_FLOAT32 ? 2 : dtype == TP_FLOAT64 ? 3 : 1;
         char *data = grad->storage->data + (grad->layout.offset << shift);
         for (int64_t left = elements << shift; left > 0; left -= PIECE_BYTES, data += PIECE_BYTES) {
-            if (!TP_RESERVE(unscaler->pieces, 1)) return false;
+            if (!TP_RESERVE(unscaler->pieces, 1)) return TP_OUT_OF_MEMORY;
             Piece piece = {data, (int)(tp_min(left, PIECE_BYTES) >> shift), dtype};
             Piece *old = &unscaler->pieces.at[unscaler->pieces.count++];
             same = same && unscaler->pieces.count <= before && old->data == data && old->count == piece.count &&
@@ -84,12 +95,13 @@ static bool list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, 
         }
         grad->remembered = true;
         unscaler->grads.at[unscaler->grads.count++] = grad;
-        unscaler->storages.at[unscaler->storages.count++] = grad->storage;
+        tp_storage_join(grad->storage, unscaler->cohort);
     }
     unscaler->changes = tp_remembered_changes;
     unscaler->one_dtype = one_dtype;
     unscaler->uploaded = same;
-    return true;
+    *listed = true;
+    return TP_OK;
 }
 
 static tp_status upload(tp_device device, Unscaler *unscaler) {
@@ -115,12 +127,13 @@ tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *foun
     TP_TRY(tp_record_settle("unscale_", found_inf));
     TP_TRY(tp_record_settle("unscale_", inv_scale));
     bool one_dtype = mode == TP_UNSCALE_SATURATING;
-    *done = listed_already(unscaler, count, grads, one_dtype) || list_pieces(unscaler, count, grads, device, one_dtype);
+    *done = listed_already(unscaler, count, grads, one_dtype);
+    if (!*done) TP_TRY(list_pieces(unscaler, count, grads, device, one_dtype, done));
     if (!*done) return TP_OK;
     if (!unscaler->module.function) TP_TRY(load(device, &unscaler->module));
     if (!unscaler->uploaded) TP_TRY(upload(device, unscaler));
-    found_inf->storage->version++;
-    for (int i = 0; i < count; i++) unscaler->storages.at[i]->version++;
+    found_inf->storage->writes++;
+    unscaler->cohort->writes++;
 
     int64_t blocks = tp_max(unscaler->pieces.count, 1), *status = tp_device_flags(device) + TP_FLAG_OVERFLOW;
     int64_t words[] = {CHECK | WRITE,

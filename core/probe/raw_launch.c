@@ -227,7 +227,7 @@ tp_status tp_raw_kernel_launch(tp_raw_kernel *kernel, const tp_raw_shape *shape,
     TP_TRY(tp_emit_call(&(tp_call_request){writes ? &kernel->routine : &kernel->printer, operands.input_count,
                                            operands.output_count, operands.inputs, operands.outputs, &kept,
                                            sizeof(void *), 0}));
-    for (int i = 0; i < operands.output_count; i++) operands.outputs[i]->storage->version++;
+    for (int i = 0; i < operands.output_count; i++) operands.outputs[i]->storage->writes++;
     if (!eager) return TP_OK;
     TP_TRY(tp_record_flush());
     return prove(kept, &operands);

@@ -88,7 +88,7 @@ tp_status tp_plain_copy(tp_tensor *target, tp_tensor *source) {
     if (!bytes || bytes != bytes_of(source) || !tp_is_contiguous(target) || !tp_is_contiguous(source) ||
         target->storage == source->storage)
         return tp_fail(TP_INVALID, "copy: expected two separate contiguous tensors of one size");
-    target->storage->version++;
+    target->storage->writes++;
     tp_device device = target->layout.device;
     if (device != TP_CPU) return tp_backend_of(device)->copy(device, tp_address(target), tp_address(source), bytes);
     Copy copy = {tp_address(target), tp_address(source), bytes, tp_ceil_div(bytes, tp_cpu_threads())};

@@ -28,8 +28,24 @@ tp_status tp_storage_allocate(tp_storage *storage) {
     return TP_OK;
 }
 
+int64_t tp_storage_version(const tp_storage *storage) {
+    return storage->writes + (storage->cohort ? storage->cohort->writes : 0);
+}
+
+void tp_storage_join(tp_storage *storage, tp_cohort *cohort) {
+    storage->writes = tp_storage_version(storage) - cohort->writes;
+    cohort->references++;
+    tp_cohort_release(storage->cohort);
+    storage->cohort = cohort;
+}
+
+void tp_cohort_release(tp_cohort *cohort) {
+    if (cohort && !--cohort->references) free(cohort);
+}
+
 void tp_storage_release(tp_storage *storage) {
     if (!storage || --storage->references) return;
+    tp_cohort_release(storage->cohort);
     tp_deallocate(storage->block);
     if (storage->release) storage->release(storage->owner);
     tp_spare_give(&spare_storages, storage);
@@ -171,7 +187,7 @@ int64_t tp_numel(const tp_tensor *x) { return tp_layout_count(&x->layout); }
 bool tp_is_contiguous(const tp_tensor *x) { return tp_layout_contiguous(&x->layout); }
 bool tp_overlaps(const tp_tensor *x) { return !tp_layout_distinct(&x->layout); }
 int64_t tp_storage_id(const tp_tensor *x) { return x->storage ? x->storage->id : 0; }
-int64_t tp_version(const tp_tensor *x) { return x->storage ? x->storage->version : 0; }
+int64_t tp_version(const tp_tensor *x) { return x->storage ? tp_storage_version(x->storage) : 0; }
 
 bool tp_given(const char *op, const tp_tensor *x) {
     if (x && !x->storage) tp_set_error(TP_INVALID, "%s: expected a tensor, got a number", op);

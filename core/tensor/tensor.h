@@ -12,12 +12,19 @@ typedef union {
     int64_t whole;
 } tp_element;
 
+/* Counts the writes to a set of storages that are written together, so that thousands of them cost one increment. */
+typedef struct {
+    int references;
+    int64_t writes;
+} tp_cohort;
+
 typedef struct tp_storage {
     int references;
     tp_device device;
     int64_t bytes;
-    int64_t id;      /* grows with each storage made */
-    int64_t version; /* grows with each write */
+    int64_t id;        /* grows with each storage made */
+    int64_t writes;    /* without its cohort's; see tp_storage_version */
+    tp_cohort *cohort; /* counted, or NULL */
     char *data;
     bool deferred; /* no memory yet: a graph will compute it, or did and has ended */
     bool graphed;  /* a graph has known it */
@@ -67,6 +74,11 @@ bool tp_memory_pressed(void);
 tp_storage *tp_storage_new(tp_device device, int64_t bytes);
 tp_status tp_storage_allocate(tp_storage *storage);
 void tp_storage_release(tp_storage *storage);
+/* Grows with each write. */
+int64_t tp_storage_version(const tp_storage *storage);
+/* Moves a storage from its cohort, if any, to another. Its version stays the same. */
+void tp_storage_join(tp_storage *storage, tp_cohort *cohort);
+void tp_cohort_release(tp_cohort *cohort);
 
 /* A tensor with no history over `storage`, which it retains. */
 tp_tensor *tp_tensor_new(tp_storage *storage, const tp_layout *layout);

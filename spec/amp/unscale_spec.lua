@@ -92,6 +92,42 @@ testing.each_device(function(device)
     end
   end)
 
+  it("amp.unscale_ counts as a write to the tensors of its list, and to no others", function()
+    local a, b, c, found, half = tp.ones({ 3 }), tp.ones({ 3 }), tp.ones({ 3 }), tp.zeros({ 1 }), tp.full({ 1 }, 0.5)
+    local weight = tp.ones({ 3 }, { requires_grad = true })
+    local function written_by(list)
+      local products, written = { a * weight, b * weight, c * weight }, {}
+      unscale_(list, found, half)
+      for i, product in ipairs(products) do
+        local ok, message = pcall(product.backward, product:sum())
+        written[i] = not ok and message:match("in place")
+      end
+      return written
+    end
+    for _ = 1, 3 do
+      assert.same({ "in place", "in place", false }, written_by({ a, b }))
+    end
+    assert.same({ false, "in place", "in place" }, written_by({ b, c }))
+    assert.same({ false, "in place", false }, written_by({ b }))
+    assert.same({ "in place", "in place", false }, written_by({ a, b }))
+  end)
+
+  it("amp.unscale_ refuses a tensor that was freed since the last call, and keeps none alive", function()
+    local grads, found, half = { tp.ones({ 3 }) }, tp.zeros({ 1 }), tp.full({ 1 }, 0.5)
+    tp.scope(function()
+      grads[2] = tp.ones({ 3 })
+      unscale_(grads, found, half)
+    end)
+    assert.error_matches(function() unscale_(grads, found, half) end, "freed when its tp.scope ended")
+    grads[2] = tp.ones({ 1024 })
+    unscale_(grads, found, half)
+    tp.empty_cache()
+    local before = tp.memory(device).live
+    grads[2] = nil
+    tp.empty_cache()
+    assert.equal(before - 4096, tp.memory(device).live)
+  end)
+
   it("amp.unscale_ names each broken rule before it changes anything", function()
     local grad, one = tp.ones({ 2 }), tp.ones({ 1 })
     local cases = {
