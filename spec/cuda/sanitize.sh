@@ -27,6 +27,11 @@ check_file() {
     status=$?
     found=$(findings "$logs")
     rm -r "$logs"
+    # The sanitizer complains of a process that never uses the GPU.
+    if ((!status)) && grep -q '^0 passed, 0 failed' <<<"$output"; then
+        echo "$2 has nothing to check"
+        return
+    fi
     if ((status)) || [ -n "$found" ]; then
         printf '%s FAILED with status %d\n%s\n%s\n' "$2" $status "$output" "$found"
         return 1

@@ -4,8 +4,12 @@ local tp = require "taper"
 
 local gemm = tp.gemm
 
+-- racecheck follows every shared access. On a card that others use too, a sound wait can then outlast the watchdog.
+local RACECHECK = os.getenv("SANITIZER_TOOL") == "racecheck"
+
 local function config(tile, schedule, changes)
-  local base = { tile = tile, cluster = { 2, 1, 1 }, schedule = schedule, epilogue_schedule = "tma", watchdog = true }
+  local base = { tile = tile, cluster = { 2, 1, 1 }, schedule = schedule, epilogue_schedule = "tma" }
+  base.watchdog = not RACECHECK
   return configs.merge(base, changes or {})
 end
 
@@ -95,7 +99,7 @@ describe("fused epilogues", function()
 
   testing.on_device("cuda", function()
     local hopper = tp.cuda.properties().arch == 90 and it or pending
-    local depth = os.getenv("SANITIZER_TOOL") == "racecheck" and 200 or 2056 -- it follows every shared access
+    local depth = RACECHECK and 200 or 2056
 
     for case, fn in pairs(CASES) do
       for name, choice in pairs(CONFIGS) do
