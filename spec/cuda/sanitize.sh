@@ -27,10 +27,9 @@ check_file() {
     status=$?
     found=$(findings "$logs")
     rm -r "$logs"
-    # The sanitizer complains of a process that never uses the GPU.
-    if ((!status)) && grep -q '^0 passed, 0 failed' <<<"$output"; then
-        echo "$2 has nothing to check"
-        return
+    # A file with no GPU spec may never start CUDA, which the sanitizer remarks on.
+    if grep -q '^0 passed' <<<"$output"; then
+        found=$(grep -vF -e 'terminated before first instrumented API call' -e 'launched by child processes' <<<"$found")
     fi
     if ((status)) || [ -n "$found" ]; then
         printf '%s FAILED with status %d\n%s\n%s\n' "$2" $status "$output" "$found"
