@@ -1,5 +1,6 @@
 /* Runs one node at once. A loop is a kernel like any other, found by its form with no graph or plan around it. */
 #include "jit/fusion.h"
+#include "jit/recent.h"
 
 static const tp_node *running;
 
@@ -50,64 +51,6 @@ static tp_status reduce_in_parts(tp_device device, tp_kernel *kernel, char *cons
     return status;
 }
 
-/* ---- Recent launches. Lowering a small pointwise op again would cost more than launching it. ---- */
-
-enum { RECENT_LAUNCHES = 512, RECENT_WORDS = 32 };
-
-typedef struct {
-    tp_hash key;
-    const tp_function *function;
-    int64_t blocks;
-    int word_count;
-    signed char operands[RECENT_WORDS]; /* the one whose address each word counts from, or -1 */
-    int64_t words[RECENT_WORDS];
-} Recent;
-
-/* Of all that a pointwise node's kernel and words depend on, but for addresses. */
-static tp_hash key_of(tp_device device, const tp_node *node, char *const *data) {
-    tp_hash key = {0};
-    tp_hash_word(&key, (uint64_t)device << 48 | (uint64_t)node->op << 16 | (uint64_t)node->compute << 1 | node->cast);
-    tp_hash_word(&key, (uint64_t)node->count);
-    for (int i = 0; i <= node->input_count; i++) {
-        const tp_operand *operand = &node->operands[i];
-        tp_hash_word(&key, (uint64_t)operand->kind << 16 | (uint64_t)operand->dtype << 8 | (uintptr_t)data[i] % 16);
-        if (operand->kind == TP_CONSTANT)
-            tp_hash_word(&key, (uint64_t)operand->number.whole);
-        else
-            tp_map_hash(&operand->map, &key);
-    }
-    return key;
-}
-
-static Recent *recent_place(tp_hash key) {
-    static Recent recent[RECENT_LAUNCHES];
-    return &recent[key.high % RECENT_LAUNCHES];
-}
-
-static void remember(tp_device device, tp_hash key, const tp_function *function, const tp_kernel *kernel,
-                     char *const *data) {
-    if (kernel->word_count > RECENT_WORDS) return;
-    Recent *recent = recent_place(key);
-    *recent = (Recent){key, function, tp_kernel_blocks(kernel), .word_count = kernel->word_count};
-    memset(recent->operands, -1, sizeof recent->operands);
-    tp_kernel_words(kernel, data, tp_device_flags(device), recent->words);
-    for (const tp_access *access = kernel->accesses.at; access < kernel->accesses.at + kernel->accesses.count;
-         access++) {
-        if (access->value < 0) continue;
-        recent->operands[access->word] = (signed char)access->value;
-        recent->words[access->word] -= (intptr_t)data[access->value];
-    }
-}
-
-static tp_status launch_again(tp_device device, const Recent *recent, char *const *data) {
-    int64_t words[RECENT_WORDS];
-    for (int i = 0; i < recent->word_count; i++)
-        words[i] = recent->words[i] + (recent->operands[i] < 0 ? 0 : (intptr_t)data[recent->operands[i]]);
-    return tp_backend_of(device)->launch(device, &recent->function->module, recent->blocks, words, recent->word_count);
-}
-
-/* ---- Nodes ---- */
-
 static tp_status run_loop(tp_device device, const tp_node *node) {
     const tp_backend *backend = tp_backend_of(device);
     char *data[TP_MAX_ARITY + 1] = {0};
@@ -121,8 +64,8 @@ static tp_status run_loop(tp_device device, const tp_node *node) {
         return TP_OK;
     }
     bool memorable = node->kind == TP_MAP && !tp_observer;
-    tp_hash key = memorable ? key_of(device, node, data) : (tp_hash){0};
-    if (memorable && tp_hash_equal(recent_place(key)->key, key)) return launch_again(device, recent_place(key), data);
+    const tp_recent *recent = memorable ? tp_recent_find(device, node) : NULL;
+    if (recent) return tp_recent_launch(recent, data);
 
     tp_kernel *kernel = tp_lower_node(node, data);
     if (!kernel) return tp_failure();
@@ -130,7 +73,7 @@ static tp_status run_loop(tp_device device, const tp_node *node) {
     if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW && tp_kernel_parts(kernel, node->axis) > 1)
         return reduce_in_parts(device, kernel, data);
     const tp_function *function = loaded_function(device, kernel);
-    if (function && memorable) remember(device, key, function, kernel, data);
+    if (function && memorable) tp_recent_add(device, node, function, kernel, data);
     return function ? launch(device, function, kernel, data) : tp_failure();
 }
 

@@ -167,6 +167,14 @@ tp_status tp_emit(tp_device device, const tp_node *node) {
     return tp_emit_observer ? tp_emit_observer(node) : TP_OK;
 }
 
+bool tp_emit_is_plain(void) { return !open_graph() && !tp_observer && !tp_emit_observer; }
+
+tp_status tp_emit_again(const tp_recent *launch, char *const *data) {
+    TP_TRY(tp_check_interrupt());
+    TP_TRY(tp_recent_launch(launch, data));
+    return tp_record_report(launch->device);
+}
+
 tp_status tp_emit_call(const tp_call_request *request) {
     tp_node node = {TP_CALL,
                     .count = 1,

@@ -2,13 +2,16 @@
 #ifndef TP_RECORD_H
 #define TP_RECORD_H
 
-#include "jit/backend.h"
+#include "jit/recent.h"
 
 /* `x` seen through `layout`, as the operand of a loop. A number becomes a constant. */
 tp_operand tp_operand_of(tp_tensor *x, const tp_layout *layout);
 
 /* Runs or records a loop node whose operands name storages. A deferred output gets its memory here. */
 tp_status tp_emit(tp_device device, const tp_node *node);
+/* Whether a node would run at once, with nothing watching. Only then may tp_emit_again stand for tp_emit. */
+bool tp_emit_is_plain(void);
+tp_status tp_emit_again(const tp_recent *launch, char *const *data);
 
 typedef struct {
     const tp_routine *routine;

@@ -1,5 +1,6 @@
 /* Applying a row of the op table: broadcasting, promotion and the gradient. */
 #include "ops/ops.h"
+#include "ops/shortcut.h"
 
 /* ---- Promotion ---- */
 
@@ -129,16 +130,13 @@ static tp_operand expanded_operand(tp_tensor *x, const tp_layout *shape) {
     return tp_operand_of(x, &layout);
 }
 
-tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor *d) {
-    if (!tp_op_describe(op)) return tp_refuse("%d is not an op", op);
-    if (op == TP_OP_pow && cheap_power(a, b) >= 0) op = cheap_power(a, b);
+/* The result, with no history yet. With a `key`, it leaves a shortcut for the next call like it. */
+static tp_tensor *compute(int op, int arity, tp_tensor *const *operands, const tp_hash *key) {
     const tp_op_row *row = &tp_op_table[op];
-    tp_tensor *operands[TP_MAX_ARITY] = {a, b, c, d}, *first = NULL;
-    int arity = (int)tp_min(row->info.arity, TP_MAX_ARITY);
+    tp_tensor *first = NULL;
     tp_layout shape = {0};
     for (int i = 0; i < arity; i++) {
         tp_tensor *x = operands[i];
-        if (!x) return NULL;
         if (!x->storage) continue;
         if (!first) first = x;
         if (!tp_same_device(row->info.name, first, x)) return NULL;
@@ -162,7 +160,24 @@ tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor 
         if (!operands[i]->storage) fit_constant(&node, &views[i], dtype);
     }
     views[arity] = tp_operand_of(y, &shape);
-    return node.count && tp_emit(shape.device, &node) ? NULL : record(op, operands, y);
+    if (node.count && tp_emit(shape.device, &node)) return NULL;
+    if (key) tp_shortcut_add(*key, &node, &shape);
+    return y;
+}
+
+tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor *d) {
+    if (!tp_op_describe(op)) return tp_refuse("%d is not an op", op);
+    if (op == TP_OP_pow && cheap_power(a, b) >= 0) op = cheap_power(a, b);
+    tp_tensor *operands[TP_MAX_ARITY] = {a, b, c, d};
+    int arity = (int)tp_min(tp_op_table[op].info.arity, TP_MAX_ARITY);
+    for (int i = 0; i < arity; i++)
+        if (!operands[i]) return NULL;
+    tp_hash key;
+    bool keyed = tp_shortcut_key(op, arity, operands, &key);
+    const tp_shortcut *shortcut = keyed ? tp_shortcut_find(key) : NULL;
+    tp_tensor *y =
+        shortcut ? tp_shortcut_take(shortcut, arity, operands) : compute(op, arity, operands, keyed ? &key : NULL);
+    return y ? record(op, operands, y) : NULL;
 }
 
 static tp_status apply_in_place(int op, tp_tensor *const *given) {
