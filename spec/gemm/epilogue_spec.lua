@@ -1,15 +1,13 @@
 local configs = require "taper.gemm.config"
+local exact = require "spec.gemm.exact"
 local testing = require "taper.testing"
 local tp = require "taper"
 
 local gemm = tp.gemm
 
--- racecheck follows every shared access. On a card that others use too, a sound wait can then outlast the watchdog.
-local RACECHECK = os.getenv("SANITIZER_TOOL") == "racecheck"
-
 local function config(tile, schedule, changes)
   local base = { tile = tile, cluster = { 2, 1, 1 }, schedule = schedule, epilogue_schedule = "tma" }
-  base.watchdog = not RACECHECK
+  base.watchdog = not exact.RACECHECK
   return configs.merge(base, changes or {})
 end
 
@@ -99,7 +97,7 @@ describe("fused epilogues", function()
 
   testing.on_device("cuda", function()
     local hopper = tp.cuda.properties().arch == 90 and it or pending
-    local depth = RACECHECK and 200 or 2056
+    local depth = exact.RACECHECK and 200 or 2056
 
     for case, fn in pairs(CASES) do
       for name, choice in pairs(CONFIGS) do

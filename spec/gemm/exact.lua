@@ -5,6 +5,9 @@ local tp = require "taper"
 
 local exact = {}
 
+-- racecheck follows every shared access. On a card that others use too, a sound wait can then outlast the watchdog.
+exact.RACECHECK = os.getenv("SANITIZER_TOOL") == "racecheck"
+
 function exact.matrix(rows, columns, dtype, layout)
   if layout == "column" then return exact.matrix(columns, rows, dtype):t() end
   return ((tp.rand({ rows, columns }) * 5):floor() - 2):to(dtype)

@@ -5,7 +5,8 @@ local tp = require "taper"
 
 local gemm, check, matrix = tp.gemm, exact.check, exact.matrix
 
-local BASE = { tile = { 128, 256, 64 }, schedule = "tma_cooperative", epilogue_schedule = "tma", watchdog = true }
+local BASE = { tile = { 128, 256, 64 }, schedule = "tma_cooperative", epilogue_schedule = "tma" }
+BASE.watchdog = not exact.RACECHECK
 
 describe("gemm.matmul", function()
   it("names what is wrong with its arguments", function()

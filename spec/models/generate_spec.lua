@@ -26,6 +26,23 @@ local function fixed(chances)
   return model
 end
 
+local CHANCES = { 0.1, 0.5, 0.15, 0.25 }
+local DRAWS = {
+  { {}, CHANCES },
+  { { temperature = 0.5 }, { 0.029, 0.725, 0.065, 0.181 } },
+  { { top_k = 2 }, { 0, 2 / 3, 0, 1 / 3 } },
+  { { top_p = 0.8 }, { 0, 5 / 9, 1.5 / 9, 2.5 / 9 } },
+  { { vocab = 2 }, { 1 / 6, 5 / 6, 0, 0 } },
+}
+
+---How often each id comes up among `tokens` drawn from CHANCES.
+local function shares(options, tokens)
+  local model = fixed(CHANCES)
+  tp.seed(1)
+  options.tokens = tokens
+  return tp.tensor(models.generate(model, { 0 }, options), { dtype = "int64" }):one_hot(4):float():mean(1)
+end
+
 testing.each_device(function()
   describe("generate", function()
     it("gives with its cache what the whole text gives, and slides when the context is full", function()
@@ -38,20 +55,17 @@ testing.each_device(function()
       end
     end)
 
-    it("draws from the chances that temperature, top_k, top_p and vocab leave", function()
-      local model = fixed({ 0.1, 0.5, 0.15, 0.25 })
-      for _, case in ipairs({
-        { {}, { 0.1, 0.5, 0.15, 0.25 } },
-        { { temperature = 0.5 }, { 0.029, 0.725, 0.065, 0.181 } },
-        { { top_k = 2 }, { 0, 2 / 3, 0, 1 / 3 } },
-        { { top_p = 0.8 }, { 0, 5 / 9, 1.5 / 9, 2.5 / 9 } },
-        { { vocab = 2 }, { 1 / 6, 5 / 6, 0, 0 } },
-      }) do
-        tp.seed(1)
-        case[1].tokens = 400
-        local shares = tp.tensor(models.generate(model, { 0 }, case[1]), { dtype = "int64" }):one_hot(4):float():mean(1)
-        assert.close(shares, case[2], { atol = 0.07 })
-        assert.same(tp.tensor(case[2]):eq(0):totable(), shares:eq(0):totable())
+    it("draws from the chances that temperature, top_k, top_p and vocab leave #noracecheck", function()
+      for _, case in ipairs(DRAWS) do
+        local drawn = shares(case[1], 400)
+        assert.close(drawn, case[2], { atol = 0.07 })
+        assert.same(tp.tensor(case[2]):eq(0):totable(), drawn:eq(0):totable())
+      end
+    end)
+
+    it("draws nothing that they leave out", function() -- the same kernels, few enough times for racecheck
+      for _, case in ipairs(DRAWS) do
+        assert.equal(0, (shares(case[1], 10) * tp.tensor(case[2]):eq(0)):sum():item())
       end
     end)
 
