@@ -13,9 +13,10 @@ local Pointers = ffi.typeof("tp_tensor *[?]")
 local count, room = 0, 1024
 local handles, pointers = setmetatable(new_table(room, 0), WEAK), Pointers(room + 1)
 
--- The collector sees a tenth of the host memory that a tensor takes. So that dead ones stay few enough for the
--- processor's cache, it is run after five new tensors for each KiB of its heap, at about 0.1 microseconds a tensor.
-local NEW_PER_KIB, collect_at = 5, math.huge
+-- The collector sees a tenth of the host memory that a tensor takes, so left alone it lets dead ones pile up. It is run
+-- after this many new tensors for each KiB of its heap; much sooner, it would cost as much as a small op. The
+-- ledger's own entries are not counted, or their growth would put off each collection further.
+local NEW_PER_KIB, ENTRIES_PER_KIB, collect_at = 20, 64, math.huge
 
 ---@class taper.OpenScope
 ---@field before integer how many entries are older than the scope
@@ -79,7 +80,7 @@ function ledger.sweep()
   handles[0] = {}
   local first, kept = sweep_before(innermost)
   count = release_lost(first, count, kept)
-  collect_at = 2 * count + NEW_PER_KIB * collectgarbage("count")
+  collect_at = 2 * count + NEW_PER_KIB * (collectgarbage("count") - room / ENTRIES_PER_KIB)
 end
 
 ---Opens a scope, and returns what ledger.close needs.
