@@ -31,8 +31,8 @@ const char *tp_node_name(const tp_node *node) {
 
 tp_status tp_graph_escaped(void) {
     return tp_fail(TP_INVALID,
-                   "this tensor was made while a function was being compiled, and has no values. Return it, "
-                   "write it into a lasting tensor with copy_, or make it inside tp.state");
+                   "this tensor was made while a function was being compiled, or in a tp.fuse that failed, and has no "
+                   "values. Return it, write it into a lasting tensor with copy_, or make it inside tp.state");
 }
 
 /* ---- Slots ---- */
