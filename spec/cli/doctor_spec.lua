@@ -1,4 +1,5 @@
 local support = require "spec.support"
+local testing = require "taper.testing"
 local tp = require "taper"
 
 local function doctor(setting) return support.run({ "env", setting, support.command, "doctor" }) end
@@ -11,6 +12,15 @@ describe("taper doctor", function()
     assert.matches(tp.cuda.is_available() and "cuda:0 [^\n]*compute capability" or "cuda +MISSING", output)
     assert.matches("/cache: [1-9]%d* file.*Ready to train", output)
     assert.equal(0, status)
+  end)
+
+  testing.on_device("cuda", function()
+    it("runs a kernel on the GPU, and gives the versions of its libraries #nosanitize", function()
+      local output, status = support.taper("doctor")
+      assert.matches(tp.cuda.properties().name .. ", compute capability", output, 1, true)
+      assert.matches("driver +%d+%.%d.*NVRTC +%d+%.%d.*cuBLASLt +%d+%.%d.*Ready to train", output)
+      assert.equal(0, status)
+    end)
   end)
 
   it("says how to get a compiler", function()
