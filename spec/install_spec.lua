@@ -5,9 +5,7 @@ describe("make install #install", function()
   local prefix
 
   local function succeed(format, ...)
-    local output, status = support.run(("unset LUA_PATH LUA_CPATH MAKEFLAGS; " .. format):format(...))
-    assert.equal(0, status, output)
-    return output
+    return support.succeed(("unset LUA_PATH LUA_CPATH MAKEFLAGS; " .. format):format(...))
   end
 
   -- The tree is moved after it is installed, and nothing in it may lead back to the checkout.

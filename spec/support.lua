@@ -24,6 +24,13 @@ function support.run(command)
   return output, tonumber(status)
 end
 
+---Runs a command as `run` does, fails if it does, and gives its output.
+function support.succeed(command)
+  local output, status = support.run(command)
+  assert(status == 0, ("exit status %s: %s"):format(status, output))
+  return output
+end
+
 ---The command that belongs to the library under test.
 support.command = assert(package.searchpath("libtaper", package.cpath)):gsub("lib/libtaper%.so$", "bin/taper")
 
@@ -53,8 +60,7 @@ function support.file(name, bytes) return support.folder({ [name] = bytes }) .. 
 function support.python(source, ...)
   local python = assert(os.getenv("PYTHON"), "PYTHON is not set; use make cross-check")
   local script = support.file("check.py", source)
-  local errors, status = support.run({ "sh", "-c", 'exec "$@" >"$0"', script .. ".out", python, script, ... })
-  assert(status == 0, errors)
+  support.succeed({ "sh", "-c", 'exec "$@" >"$0"', script .. ".out", python, script, ... })
   return fs.read(script .. ".out")
 end
 

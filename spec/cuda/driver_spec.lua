@@ -6,6 +6,8 @@ local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
 
+local succeed = support.succeed
+
 ffi.cdef [[
 int cuCtxCreate_v2(void **context, unsigned flags, int device);
 int cuCtxDestroy_v2(void *context);
@@ -59,12 +61,6 @@ local expected = losses("cpu", "float32")
 close(losses("cuda", "float32"), expected, { atol = 1e-3 })
 close(losses("cuda", "bfloat16"), expected, { atol = 2e-2 })
 ]]
-
-local function succeed(command)
-  local output, status = support.run(command)
-  assert.equal(0, status, output)
-  return output
-end
 
 ---Trains with the driver in disguise. Gives the set of lines that the disguise printed.
 local function train_as(arch)

@@ -3,6 +3,8 @@ local json = require "taper.json"
 local support = require "spec.support"
 local tp = require "taper"
 
+local succeed = support.succeed
+
 local TEXT = ("the quick brown fox jumps over the lazy dog\n"):rep(40)
 
 describe("taper train", function()
@@ -12,12 +14,6 @@ describe("taper train", function()
   local function line(options)
     local model = "--device cpu --layers 1 --width 32 --heads 2 --length 16 --batch 8"
     return ("%s train --data %s %s %s"):format(support.command, data, model, options)
-  end
-
-  local function succeed(command)
-    local output, status = support.run(command)
-    assert.equal(0, status, output)
-    return output
   end
 
   it("learns a text, logs each step, prints plain lines and a sample, and leaves a model to fine-tune", function()
