@@ -1,6 +1,6 @@
 -- Our GEMM against cuBLASLt, under sustained load: taper bench/gemm.lua [products] [fp8] [epilogues] [--tables]
 -- It saves no winner.
-local text = require "taper.probe.text"
+local text = require "taper.internal.text"
 local tp = require "taper"
 
 local TOKENS, WIDTH = 32768, 768

@@ -1,5 +1,5 @@
 -- Memory-bound functions written as plain ops, and per-call costs. The sizes are those of peers/kernels.py.
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local testing = require "taper.testing"
 local timing = require "bench.timing"
 local tp = require "taper"

@@ -1,9 +1,9 @@
 -- A worker process. It reads job.json from its folder, compiles, runs what is to be checked, and writes ready.json.
 -- Given a line on its input, it then measures and writes timed.json; at the end of its input it only leaves.
 local ffi = require "ffi"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local json = require "taper.json"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 
 ffi.cdef "int usleep(unsigned microseconds);"
 

@@ -1,5 +1,5 @@
 -- Results as rows with ratios and verdicts, and rows as a table.
-local text = require "taper.probe.text"
+local text = require "taper.internal.text"
 
 local report = {}
 

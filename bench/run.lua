@@ -1,7 +1,7 @@
 -- Runs cases. The peers all compile at once; then one process at a time has the machine, and is timed.
 local Process = require "bench.process"
-local core = require "taper.core"
-local fs = require "taper.fs"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 local report = require "bench.report"
 local training = require "bench.training"
 local tp = require "taper"

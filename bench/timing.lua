@@ -1,5 +1,5 @@
 -- Timing as peers/common.py does it.
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local tp = require "taper"
 
 local timing = {}

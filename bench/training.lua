@@ -1,6 +1,6 @@
 -- A training step, as `taper train` runs it: a batch from the host, forward, backward, clipping and AdamW.
 local Step = require "taper.train.step"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local timing = require "bench.timing"
 local tp = require "taper"
 

@@ -1,6 +1,6 @@
 -- The resident memory of this process, as the system counts it.
 local ffi = require "ffi"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 
 ffi.cdef [[
 typedef struct { long times[4], peak_kibibytes, rest[13]; } tp_usage;

@@ -1,5 +1,5 @@
 -- usage: taper bench/worker.lua FOLDER. The Taper side of the protocol in process.lua.
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 package.path = arg[0]:gsub("worker%.lua$", "../?.lua;") .. package.path
 

@@ -1,5 +1,5 @@
 -- Runs the ```lua blocks of each page in order, as one script in an empty folder. ```lua norun marks an illustration.
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local support = require "spec.support"
 
 local PRELUDE = 'tp = require "taper"; nn, optim, amp = tp.nn, tp.optim, tp.amp; '

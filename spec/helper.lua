@@ -2,7 +2,7 @@
 local busted = require "busted"
 local tp = require "taper"
 
-local C = require("taper.core").C
+local C = require("taper.internal.core").C
 
 -- Specs for both devices run once on the CPU. Without a GPU, that run also takes each kernel through NVRTC.
 if os.getenv("REHEARSE") == "1" and tp.device_count("cuda") == 0 then

@@ -1,4 +1,4 @@
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local support = require "spec.support"
 
 describe("make install #install", function()
@@ -32,7 +32,7 @@ describe("make install #install", function()
     local flags = ("-I%s/include -L%s/lib -Wl,-rpath,%s/lib -ltaper"):format(link, link, link)
     if select(2, support.run("command -v pkg-config")) == 0 then
       local query = ("PKG_CONFIG_PATH=%s/lib/pkgconfig pkg-config taper"):format(link)
-      assert.equal(require "taper.version" .. "\n", succeed("%s --modversion", query))
+      assert.equal(require "taper.internal.version" .. "\n", succeed("%s --modversion", query))
       flags = ("$(%s --cflags --libs)"):format(query)
     end
     succeed("cc -std=c11 -Wall -Wextra -Werror examples/regression.c %s -o %s", flags, program)

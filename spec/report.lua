@@ -1,6 +1,6 @@
 -- busted's output: a line for each file, then each failure, then the counts.
 local busted = require "busted"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local support = require "spec.support"
 
 return function()

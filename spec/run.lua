@@ -1,7 +1,7 @@
 -- usage: taper spec/run.lua [PATH...] [BUSTED OPTION...]
 -- Runs busted in this process, or with JOBS=N each file in a process of its own, N at a time.
 -- spec/cross and spec/mpi need more than Taper, so they run only when named.
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local support = require "spec.support"
 
 local APART = { "spec/cross/", "spec/mpi/" }

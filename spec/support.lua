@@ -1,5 +1,5 @@
 -- Scratch files and child processes for specs.
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 
 local support = {}
 

@@ -1,6 +1,6 @@
 -- usage: taper findings.lua REPORT FILE...
 -- Prints what lua-language-server's JSON report says about the files, and fails if it says anything.
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 local report = json.load(arg[1])
 os.remove(arg[1]) -- so that a server that fails to run is not judged by an old report

@@ -1,12 +1,12 @@
 -- usage: taper reference.lua OUTPUT
 -- Writes the reference manual from the annotations, as `?name` reads them.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local entry = require "taper.repl.entry"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local handle = require "taper.tensor.handle"
 local names = require "taper.repl.names"
 local pointwise = require "taper.tensor.pointwise"
-local text = require "taper.probe.text"
+local text = require "taper.internal.text"
 local tp = require "taper"
 
 local lines, documented, types, queue = {}, {}, { ["taper.Tensor"] = true }, {}

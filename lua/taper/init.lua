@@ -1,49 +1,36 @@
 -- Taper: tensors, autograd and a fusion compiler for training in low precision.
-local autograd = require "taper.autograd"
-local compile = require "taper.jit.compile"
-local control = require "taper.jit.control"
-local modes = require "taper.modes"
-local scope = require "taper.scope"
+local compile = require "taper.compile"
+local tensor = require "taper.tensor"
 
----@class taper
+---@class taper: taper.tensor
 ---@field [string] any
-local tp = {
-  custom_op = autograd.custom_op,
-  grad = autograd.grad,
-  recompute = autograd.recompute,
+local tp = { compile = compile.compile, set_compile = compile.set_compile }
 
-  compile = compile.compile,
-  set_compile = compile.set_compile,
-  indices_valid = control.indices_valid,
-  state = control.state,
-  tap = control.tap,
-  when = control.when,
-
-  allow_tf32 = modes.allow_tf32,
-  deterministic = modes.deterministic,
-  device_count = modes.device_count,
-  enable_grad = modes.enable_grad,
-  get_default_device = modes.get_default_device,
-  is_grad_enabled = modes.is_grad_enabled,
-  no_grad = modes.no_grad,
-  seed = modes.seed,
-  set_default_device = modes.set_default_device,
-  synchronize = modes.synchronize,
-
-  empty_cache = scope.empty_cache,
-  fuse = scope.fuse,
-  memory = scope.memory,
-  reset_peak_memory = scope.reset_peak_memory,
-  scope = scope.scope,
-  set_memory_limit = scope.set_memory_limit,
-}
-
-for name, fn in pairs(require "taper.tensor") do
+for name, fn in pairs(tensor) do
   tp[name] = fn
 end
 
--- Names that other modules export load on first use, so that starting stays quick. tp.nn is the module taper.nn; these
--- others are fields of a module.
+-- The other public names load on first use, so that starting stays quick. These are whole modules.
+local MODULES = {
+  amp = "taper.amp",
+  cuda = "taper.cuda",
+  data = "taper.data",
+  dist = "taper.dist",
+  fs = "taper.io.fs",
+  gemm = "taper.gemm",
+  hif8 = "taper.hif8",
+  json = "taper.io.json",
+  models = "taper.models",
+  nn = "taper.nn",
+  optim = "taper.optim",
+  precision = "taper.precision",
+  probe = "taper.probe",
+  testing = "taper.testing",
+  tokenizer = "taper.tokenizer",
+  train = "taper.train",
+}
+
+-- These are fields of a module.
 local FIELDS = {
   load = "taper.io",
   save = "taper.io",
@@ -59,10 +46,8 @@ local FIELDS = {
 
 return setmetatable(tp, {
   __index = function(_, name)
-    if type(name) ~= "string" or not name:find("^%a%w*_?%w*$") then return nil end
-    local module = FIELDS[name] or "taper." .. name
-    if not package.searchpath(module, package.path) then return nil end
-    tp[name] = FIELDS[name] and require(module)[name] or require(module)
+    if MODULES[name] then tp[name] = require(MODULES[name]) end
+    if FIELDS[name] then tp[name] = require(FIELDS[name])[name] end
     return rawget(tp, name)
   end,
 })

@@ -113,7 +113,7 @@ describe("backward", function()
           return x
         end,
       }
-      for _, name in ipairs(require("taper.arguments").sorted_keys(WRITES)) do
+      for _, name in ipairs(require("taper.internal.arguments").sorted_keys(WRITES)) do
         it("is right for " .. name, function()
           local inputs = { tp.randn({ 3, 3 }), tp.randn({ 3, 3 }) }
           assert.gradients_match(WRITES[name], inputs)

@@ -1,4 +1,4 @@
-local autograd = require "taper.autograd"
+local autograd = require "taper.tensor.autograd"
 local testing = require "taper.testing"
 local tp = require "taper"
 

@@ -1,7 +1,7 @@
-local fs = require "taper.fs"
-local json = require "taper.json"
-local report = require "taper.precision.report"
-local summary = require "taper.precision.summary"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
+local report = require "taper.lab.report"
+local summary = require "taper.lab.summary"
 local support = require "spec.support"
 local tp = require "taper"
 

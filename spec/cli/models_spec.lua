@@ -1,4 +1,4 @@
-local json = require "taper.json"
+local json = require "taper.io.json"
 local support = require "spec.support"
 local tokenizers = require "spec.tokenizer.samples"
 local tp = require "taper"

@@ -1,5 +1,5 @@
-local fs = require "taper.fs"
-local json = require "taper.json"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 local samples = require "spec.io.samples"
 local support = require "spec.support"
 local testing = require "taper.testing"

@@ -1,6 +1,6 @@
 -- The casts against other programs. TAPER_HIF8_REFERENCE names a folder with a reference model, oracle.py, and with
 -- vectors/*.bin, whose byte i is the code that another program gives for the 16-bit pattern i.
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local reference = require "spec.precision.reference"
 local support = require "spec.support"
 local testing = require "taper.testing"

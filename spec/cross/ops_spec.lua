@@ -1,9 +1,9 @@
 -- Every line of the table of ops against PyTorch: dtypes, values and gradients, on ordinary and on awkward numbers.
 local cases = require "spec.ops.cases"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local harness = require "spec.ops.harness"
 local inputs = require "spec.ops.inputs"
-local json = require "taper.json"
+local json = require "taper.io.json"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"

@@ -1,6 +1,6 @@
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local hub = require "taper.io.hub"
-local json = require "taper.json"
+local json = require "taper.io.json"
 local support = require "spec.support"
 local tp = require "taper"
 

@@ -1,5 +1,5 @@
 local GPT = require "taper.models.gpt"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"

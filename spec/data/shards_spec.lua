@@ -1,5 +1,5 @@
 local ffi = require "ffi"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local support = require "spec.support"
 local tp = require "taper"
 

@@ -1,5 +1,5 @@
-local core = require "taper.core"
-local fs = require "taper.fs"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 local support = require "spec.support"
 local tp = require "taper"
 

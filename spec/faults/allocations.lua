@@ -3,10 +3,10 @@
 -- must give those bits; and no more host blocks or tensor memory may be left than an undisturbed run leaves.
 local argparse = require "argparse"
 local ffi = require "ffi"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local tp = require "taper"
 local trainers = require "spec.faults.trainers"
-local tree = require "taper.tree"
+local tree = require "taper.tensor.tree"
 
 local C = core.C
 

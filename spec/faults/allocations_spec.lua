@@ -1,5 +1,5 @@
 local ffi = require "ffi"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"

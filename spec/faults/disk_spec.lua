@@ -1,6 +1,6 @@
 -- A disk that is really full: a small file system that only the child process sees.
-local fs = require "taper.fs"
-local json = require "taper.json"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 local support = require "spec.support"
 
 local KERNEL = "print(tp.ones({ 100000 })[1]:item())"
@@ -36,12 +36,12 @@ describe("a full disk", function()
   end
 
   it("under the kernel cache costs a warning, and leaves no draft", function()
-    local output = on_small_disk(4, 'TAPER_CACHE_DIR="$DISK"', KERNEL .. " print(#require('taper.fs').list(disk))")
+    local output = on_small_disk(4, 'TAPER_CACHE_DIR="$DISK"', KERNEL .. " print(#require('taper.io.fs').list(disk))")
     assert.matches("^taper: warning: [^\n]*kernel cache [^\n]*No space[^\n]*set TAPER_CACHE_DIR[^\n]*\n1\n0\n$", output)
   end)
 
   it("under TMPDIR is not taken for a fault in the source, wherever the compiler stops", function()
-    local script = "print(pcall(function() " .. KERNEL .. " end)) print(#require('taper.fs').list(disk))"
+    local script = "print(pcall(function() " .. KERNEL .. " end)) print(#require('taper.io.fs').list(disk))"
     local variables, refusals = 'TMPDIR="$DISK" TAPER_CACHE_DIR=' .. support.folder() .. "/cache", 0
     for kib = 4, 256, 8 do
       local output = on_small_disk(kib, variables, script)
@@ -56,7 +56,7 @@ describe("a full disk", function()
     local output = on_small_disk(16, "", [[
       tp.save(disk .. "/w.safetensors", { w = tp.tensor({ 7 }) })
       print(pcall(tp.save, disk .. "/w.safetensors", { w = tp.empty({ 8000 }) }))
-      print(tp.load(disk .. "/w.safetensors").w:item(), #require("taper.fs").list(disk))]])
+      print(tp.load(disk .. "/w.safetensors").w:item(), #require("taper.io.fs").list(disk))]])
     assert.matches("w.safetensors: " .. ADVICE .. "\n7\t1\n$", output)
   end)
 
@@ -82,7 +82,7 @@ describe("a full disk", function()
     local copy = support.folder() .. "/log"
     local options = [[steps = 90, log = disk .. "/log",
       on_record = function(record) if record.step == 80 then os.remove(disk .. "/filler") end end]]
-    local output = on_small_disk(12, "", ([[local fs = require "taper.fs"
+    local output = on_small_disk(12, "", ([[local fs = require "taper.io.fs"
       fs.write(disk .. "/filler", ("x"):rep(8192)) %s
       fs.write(%q, fs.read(disk .. "/log"))]]):format(FIT:format(options), copy))
     assert.matches("is losing lines", output)

@@ -2,8 +2,8 @@
 -- tenth of them. Only fit's own list of losses may. The driver's figure needs the GPU to itself.
 local argparse = require "argparse"
 local ffi = require "ffi"
-local core = require "taper.core"
-local fs = require "taper.fs"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 local support = require "spec.support"
 local tp = require "taper"
 

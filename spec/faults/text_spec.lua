@@ -1,7 +1,7 @@
 -- Names stay text, wherever they go.
-local fs = require "taper.fs"
-local json = require "taper.json"
-local report = require "taper.precision.report"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
+local report = require "taper.lab.report"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -75,7 +75,7 @@ describe("a name with quotes, line ends and markup", function()
 
   it("forges no warning", function()
     local cache = support.file(NAME, "") .. "/cache"
-    local script = 'require("taper.core").warn("%s", os.getenv("TAPER_CACHE_DIR")) tp.ones({ 100000 })'
+    local script = 'require("taper.internal.core").warn("%s", os.getenv("TAPER_CACHE_DIR")) tp.ones({ 100000 })'
     local output = support.run({ "env", "TAPER_CACHE_DIR=" .. cache, support.command, "-e", script })
     assert.matches("^taper: warning: [^\n]*\ntaper: warning: [^\n]*\n$", output)
     assert_plain(output)
@@ -127,7 +127,7 @@ describe("a name with quotes, line ends and markup", function()
         end
         local trials = { { precision = name, runs = { result } } }
         local page = report.page(trials, name, name)
-        return page:gsub(">[^<]*", ">"), page, require("taper.precision.summary").tabulate(trials)
+        return page:gsub(">[^<]*", ">"), page, require("taper.lab.summary").tabulate(trials)
       end
       local tags, page, table_text = markup(NAME)
       assert.equal((markup("plain")), tags)

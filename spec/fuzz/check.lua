@@ -1,6 +1,6 @@
 -- Runs a program in every way, and holds each to the plain evaluator as far as its bounds say.
 local compare = require "taper.testing.compare"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 local program = require "spec.fuzz.program"
 local replicas = require("taper.testing.compiled").replicas
 local tp = require "taper"

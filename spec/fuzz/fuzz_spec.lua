@@ -27,7 +27,7 @@ describe("random programs", function()
     local mul, like = Tensor.mul, { way = "eager" }
     finally(function() Tensor.mul = mul end)
     function Tensor.mul(a, b)
-      local faulty = tp.is_tensor(a) and tp.is_tensor(b) and not require("taper.core").C.tp_tracing()
+      local faulty = tp.is_tensor(a) and tp.is_tensor(b) and not require("taper.internal.core").C.tp_tracing()
       return faulty and mul(a, b) + 1 or mul(a, b)
     end
     local function fails(p) return check.run(p, "cpu", { like = like }) end

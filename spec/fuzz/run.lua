@@ -5,7 +5,7 @@ local generate = require "spec.fuzz.generate"
 local shrink = require "spec.fuzz.shrink"
 local support = require "spec.support"
 
-local clock = require("taper.core").C.tp_clock
+local clock = require("taper.internal.core").C.tp_clock
 
 local parser = argparse("taper spec/fuzz/run.lua", "Holds compiled random programs to the plain evaluator.")
 parser:argument("first", "The first seed."):convert(tonumber)

@@ -1,5 +1,5 @@
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local samples = require "spec.io.samples"
 local support = require "spec.support"
 local tp = require "taper"
@@ -46,7 +46,7 @@ describe("writing a file", function()
       return "LD_PRELOAD=" .. library
     end
     local script = [[
-      cd "$1" && taper=$2 && save='require("taper.fs").write("w.npy", "new")'
+      cd "$1" && taper=$2 && save='require("taper.io.fs").write("w.npy", "new")'
       for i in 1 2; do env "$3" "$taper" -e "$save"; done 2>/dev/null
       env "$4" "$taper" -e "$save" &
       while [ -e /proc/$! ] && ! grep -q '^State:.[TZ]' /proc/$!/status; do sleep 0.01; done

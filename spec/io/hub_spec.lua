@@ -1,4 +1,4 @@
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local http = require "taper.io.http"
 local support = require "spec.support"
 local tp = require "taper"

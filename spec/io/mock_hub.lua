@@ -3,7 +3,7 @@
 -- logs requests to FOLDER/log, and ends at the request /quit or after a minute. The owner in a model's name picks a
 -- behaviour: absent, gated, moved, cut (the first download stops halfway), stubborn (also ignores ranges) or crooked.
 local ffi = require "ffi"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 
 ffi.cdef [[
 typedef struct { uint16_t family; uint8_t port[2], host[4], unused[8]; } mock_address;

@@ -1,4 +1,4 @@
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local samples = require "spec.io.samples"
 local support = require "spec.support"
 local testing = require "taper.testing"

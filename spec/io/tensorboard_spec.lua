@@ -1,6 +1,6 @@
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local ffi = require "ffi"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local samples = require "spec.io.samples"
 local support = require "spec.support"
 local tensorboard = require "taper.io.tensorboard"

@@ -1,4 +1,4 @@
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local refuses = require("spec.io.samples").refuses
 local support = require "spec.support"
 local testing = require "taper.testing"

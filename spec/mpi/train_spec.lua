@@ -1,5 +1,5 @@
-local fs = require "taper.fs"
-local json = require "taper.json"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 local launch = require "spec.mpi.launch"
 local support = require "spec.support"
 local tp = require "taper"
@@ -26,7 +26,7 @@ tp.train.fit({
   log = log,
   out = out,
   save_every = 5,
-  resume = require("taper.fs").stat(out) and out,
+  resume = require("taper.io.fs").stat(out) and out,
   stop_at = tonumber(stop_at or ""),
   on_record = misbehave,
 })

@@ -1,5 +1,5 @@
 -- Inputs on which fused code has gone wrong in other runtimes. Each is run eagerly and compiled.
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -49,7 +49,8 @@ local function specs(device, wrap)
       bytes[-1] = 7
       return sparse:sum(), (tail + 1):sum(), bytes[tp.full({ 1 }, 2 ^ 31 + 4, { dtype = "int64" })]
     end)
-    assert.same({ 4499 + 7, 2 * 9000 + 8, 7 }, require("taper.tree").map({ fn() }, function(y) return y:item() end))
+    local tree = require "taper.tensor.tree"
+    assert.same({ 4499 + 7, 2 * 9000 + 8, 7 }, tree.map({ fn() }, function(y) return y:item() end))
   end)
 
   it("sums 300 strided tensors", function()

@@ -1,7 +1,7 @@
 -- The checks that each line of the table of ops gets, on each device.
 local assert = require "luassert"
 local inputs = require "spec.ops.inputs"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 local reference = require "spec.ops.reference"
 local replicas = require("taper.testing.compiled").replicas
 local tp = require "taper"

@@ -29,7 +29,7 @@ local KINDS = {
   pick = { function(at) return (3 + 2 * at) % 5 end, dtype = "int64", shape = function() return { 3 } end },
 }
 
-inputs.NAMES = require("taper.arguments").sorted_keys(KINDS)
+inputs.NAMES = require("taper.internal.arguments").sorted_keys(KINDS)
 
 ---The same values with the dimensions in reverse order in memory, a gap after each element, and an offset.
 local function scattered(x)

@@ -1,5 +1,8 @@
 local cases = require "spec.ops.cases"
 
+-- Files of the tensor layer that have specs of their own.
+local NOT_OPS = { autograd = true, control = true, hif8 = true, modes = true, scope = true }
+
 describe("the table of ops", function()
   local Tensor, functions = require("taper.tensor.handle").Tensor, require "taper.tensor"
 
@@ -23,7 +26,7 @@ describe("the table of ops", function()
     for _, group in ipairs({ Tensor, functions }) do
       for name, fn in pairs(group) do
         local file = debug.getinfo(fn, "S").source:match("taper/tensor/(%w+)%.lua$")
-        if file and file ~= "hif8" and not covered[name] then missing[#missing + 1] = name end
+        if file and not NOT_OPS[file] and not covered[name] then missing[#missing + 1] = name end
       end
     end
     assert.same({}, missing)

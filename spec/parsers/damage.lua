@@ -1,6 +1,6 @@
 -- Random changes to the bytes of a file, drawn from math.random. Some keep its outer form, to pass the first checks.
-local arguments = require "taper.arguments"
-local json = require "taper.json"
+local arguments = require "taper.internal.arguments"
+local json = require "taper.io.json"
 local samples = require "spec.io.samples"
 
 local damage = {}

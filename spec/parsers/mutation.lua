@@ -1,6 +1,6 @@
 -- Seeded mutation of the files that Lua reads. A damaged file must load, or be refused in one line that names it.
-local core = require "taper.core"
-local fs = require "taper.fs"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 local readers = require "spec.parsers.readers"
 local support = require "spec.support"
 local tp = require "taper"

@@ -1,4 +1,4 @@
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local mutation = require "spec.parsers.mutation"
 local readers = require "spec.parsers.readers"
 

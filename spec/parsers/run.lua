@@ -1,6 +1,6 @@
 -- usage: taper spec/parsers/run.lua [--seconds N] [READER...]
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local mutation = require "spec.parsers.mutation"
 local readers = require "spec.parsers.readers"
 local support = require "spec.support"

@@ -1,4 +1,4 @@
-local guards = require "taper.jit.guards"
+local guards = require "taper.internal.guards"
 local testing = require "taper.testing"
 local tp = require "taper"
 

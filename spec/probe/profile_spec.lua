@@ -1,4 +1,4 @@
-local json = require "taper.json"
+local json = require "taper.io.json"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"

@@ -50,12 +50,12 @@ describe("?name", function()
   it("is also written out as the reference manual", function()
     local path = support.folder() .. "/reference.md"
     assert.equal(0, select(2, support.taper("core/make/reference.lua", path)))
-    local manual = require("taper.fs").read(path)
+    local manual = require("taper.io.fs").read(path)
     for _, wanted in ipairs({ "### `tp.compile(fn, options?)`", "| `lerp(a, b, c)` |", "### `amp.GradScaler(",
       "### `Module:parameters()`", "### `Explanation:ptx(step?)`", "- `cold?` `boolean`: " }) do
       assert.matches(wanted, manual, 1, true)
     end
-    assert(manual == require("taper.fs").read("docs/reference.md"), "docs/reference.md is stale; run make reference")
+    assert(manual == require("taper.io.fs").read("docs/reference.md"), "docs/reference.md is stale; run make reference")
   end)
 
   it("lists a module", function() assert.matches("^tp\n  Taper: .*explain", ask("tp")) end)

@@ -26,7 +26,7 @@ describe("a composite op", function()
 
     it("keeps only its result for softmax's gradient", function()
       local x = tp.ones({ 64, 64 }, { dtype = "bfloat16", requires_grad = true })
-      require("taper.core").collect()
+      require("taper.internal.core").collect()
       local before, y = tp.memory().live, x:softmax(-1)
       assert.equal(y:numel() * 2, tp.memory().live - before)
     end)

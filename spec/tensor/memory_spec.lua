@@ -1,4 +1,4 @@
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -148,7 +148,7 @@ describe("memory", function()
         return total
       end)
       local stats = require("ffi").new("tp_memory_stats") -- tp.memory would sweep first
-      core.C.tp_memory(require("taper.arguments").device("memory", device), stats)
+      core.C.tp_memory(require("taper.internal.arguments").device("memory", device), stats)
       assert.is_true(stats.live < before + MIB)
       assert.same({ 7, 7, 7, 7 }, (outside + returned):totable())
     end)

@@ -1,6 +1,6 @@
 -- Small tokenizer.json files.
 local definition = require "taper.tokenizer.definition"
-local json = require "taper.json"
+local json = require "taper.io.json"
 local support = require "spec.support"
 local tp = require "taper"
 

@@ -1,5 +1,5 @@
-local fs = require "taper.fs"
-local json = require "taper.json"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 local refuses = require("spec.io.samples").refuses
 local samples = require "spec.tokenizer.samples"
 local support = require "spec.support"

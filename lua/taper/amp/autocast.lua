@@ -1,7 +1,7 @@
 -- The dtype and the recipe that products run in.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local modes = require "taper.modes"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local modes = require "taper.tensor.modes"
 
 local C = core.C
 

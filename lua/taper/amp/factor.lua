@@ -1,7 +1,7 @@
 -- An operand of a product after its policy has rounded it, and the product of two such factors.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local handle = require "taper.tensor.handle"
 local scales = require "taper.precision.scales"

@@ -1,14 +1,14 @@
 -- The linear map under a recipe: three products, each of two rounded operands.
 --
 --   y = input x weight^T        d input = grad x weight        d weight = grad^T x input
-local arguments = require "taper.arguments"
-local autograd = require "taper.autograd"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local autograd = require "taper.tensor.autograd"
+local core = require "taper.internal.core"
 local delayed = require "taper.amp.delayed"
 local factor = require "taper.amp.factor"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 local scales = require "taper.precision.scales"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 local C = core.C
 

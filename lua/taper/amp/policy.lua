@@ -1,6 +1,6 @@
 -- What a recipe says, checked and with its defaults filled in: a policy for each operand of a product.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local delayed = require "taper.amp.delayed"
 local formats = require "taper.precision.formats"
 local scales = require "taper.precision.scales"

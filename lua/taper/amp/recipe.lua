@@ -1,11 +1,11 @@
 -- amp.recipe: which format, rounding and scaling each operand of each layer's product gets.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local autograd = require "taper.autograd"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local autograd = require "taper.tensor.autograd"
+local core = require "taper.internal.core"
 local linear = require "taper.amp.linear"
-local modes = require "taper.modes"
-local overlaid = require("taper.nn.check").merged
+local modes = require "taper.tensor.modes"
+local overlaid = require("taper.internal.check").merged
 local policy = require "taper.amp.policy"
 local state = require "taper.amp.state"
 

@@ -1,13 +1,13 @@
 -- amp.GradScaler: dynamic loss scaling, decided on the device.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
-local guards = require "taper.jit.guards"
+local core = require "taper.internal.core"
+local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local scales = require "taper.precision.scales"
 local state = require "taper.amp.state"
-local tp = require "taper"
-local tree = require "taper.tree"
+local tp = require "taper.tensor"
+local tree = require "taper.tensor.tree"
 local unscale = require "taper.amp.unscale"
 
 local C, raise, where, OPTIONAL = core.C, core.raise, tp.where, arguments.OPTIONAL

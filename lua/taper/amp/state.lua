@@ -1,7 +1,7 @@
 -- Named tensors that last from step to step on the device, for loss scaling and for delayed scales.
-local arguments = require "taper.arguments"
-local control = require "taper.jit.control"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local control = require "taper.tensor.control"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local handle = require "taper.tensor.handle"
 

@@ -1,9 +1,9 @@
 -- amp.unscale_: checking and unscaling gradients without waiting for the device.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local ledger = require "taper.ledger"
+local ledger = require "taper.internal.ledger"
 local new_table = require "table.new"
 
 local C, peek = core.C, handle.peek

@@ -1,8 +1,8 @@
 -- taper bench: time Taper against PyTorch on this machine.
 local argparse = require "argparse"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local json = require "taper.json"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 local tp = require "taper"
 
 local CHECKOUT = debug.getinfo(1, "S").source:match("^@(.*)/taper/cli/bench%.lua$") .. "/.."
@@ -43,7 +43,7 @@ local function chosen_cases(cases, asked, names)
 end
 
 local function describe(setting)
-  setting.taper = require "taper.version"
+  setting.taper = require "taper.internal.version"
   setting.processor = fs.read("/proc/cpuinfo", 4096):match("model name%s*: ([^\n]*)") or jit.arch
   local lines = { ("%s, %d threads"):format(setting.processor, setting.threads), "Taper " .. setting.taper }
   if setting.pytorch then lines[2] = lines[2] .. ", PyTorch " .. setting.pytorch end

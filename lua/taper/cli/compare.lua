@@ -1,13 +1,13 @@
 -- taper compare: trains the same model in several precisions, and shows how they differ.
 local argparse = require "argparse"
 local command = require "taper.train.command"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local json = require "taper.json"
-local report = require "taper.precision.report"
-local summary = require "taper.precision.summary"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
+local report = require "taper.lab.report"
+local summary = require "taper.lab.summary"
 local tp = require "taper"
-local utf8 = require "taper.utf8"
+local utf8 = require "taper.internal.utf8"
 
 local LEFT_OUT = { "precision", "log", "log_every", "tensorboard", "sample", "sample_every", "prompt", "monitor", "out",
   "save_every", "resume", "stop_at" }

@@ -1,11 +1,11 @@
 -- taper doctor: lists devices, libraries and the kernel cache, and says how to get what is missing.
 local argparse = require "argparse"
 local ffi = require "ffi"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local text = require "taper.probe.text"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
+local text = require "taper.internal.text"
 local tp = require "taper"
-local utf8 = require "taper.utf8"
+local utf8 = require "taper.internal.utf8"
 
 local C = core.C
 
@@ -81,7 +81,7 @@ end
 return function(args)
   argparse("taper doctor", "Lists devices, libraries and the kernel cache, and says how to get what is missing.\n"
     .. "The exit status is 1 if something stops Taper from training on a device that is present."):parse(args)
-  print(("Taper %s on %s, %s %s"):format(require "taper.version", jit.version, jit.os, jit.arch))
+  print(("Taper %s on %s, %s %s"):format(require "taper.internal.version", jit.version, jit.os, jit.arch))
   local faults = 0
   local function needed(...) faults = faults + (report(...) and 0 or 1) end
 

@@ -1,8 +1,8 @@
 -- taper eval: measures a language model's perplexity on a text, in any precision.
-local command = require "taper.models.command"
-local core = require "taper.core"
+local command = require "taper.cli.model_options"
+local core = require "taper.internal.core"
 local tp = require "taper"
-local utf8 = require "taper.utf8"
+local utf8 = require "taper.internal.utf8"
 
 local CALIBRATED = "hif8-calibrated"
 

@@ -1,6 +1,6 @@
 -- taper generate: continues a text with a language model.
-local command = require "taper.models.command"
-local core = require "taper.core"
+local command = require "taper.cli.model_options"
+local core = require "taper.internal.core"
 local tp = require "taper"
 
 local function parse(args)

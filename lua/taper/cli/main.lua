@@ -1,6 +1,6 @@
 -- The taper command: the REPL, a file or a line of Lua, or the module of a subcommand.
 local annotations = require "taper.repl.annotations"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local errors = require "taper.repl.errors"
 
 local C = core.C
@@ -80,7 +80,7 @@ local function main(args)
     if word == "-h" or word == "--help" then
       return print_help()
     elseif word == "--version" then
-      print("taper " .. require "taper.version")
+      print("taper " .. require "taper.internal.version")
       return 0
     elseif word == "-i" then
       interactive = true

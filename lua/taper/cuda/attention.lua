@@ -1,7 +1,7 @@
 -- Attention in one kernel, through cuDNN.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 
 local C, pointer = core.C, handle.pointer

@@ -1,8 +1,8 @@
 -- CUDA devices, streams and events.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local modes = require "taper.modes"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local modes = require "taper.tensor.modes"
 
 local C, raise = core.C, core.raise
 

@@ -1,6 +1,6 @@
 -- Named ranges for Nsight and other NVTX profilers. They need no GPU.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 
 local C = core.C
 

@@ -1,7 +1,7 @@
 -- A long sequence of token ids that lies in pieces: strings, buffers or mapped files.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 
 local raise = core.raise

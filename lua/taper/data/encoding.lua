@@ -1,7 +1,7 @@
 -- From the bytes of a text file, as any system saves it, to UTF-8 with "\n" line ends.
 local ffi = require "ffi"
-local core = require "taper.core"
-local utf8 = require "taper.utf8"
+local core = require "taper.internal.core"
+local utf8 = require "taper.internal.utf8"
 
 local raise = core.raise
 

@@ -1,7 +1,7 @@
 -- Reading files that may be compressed with gzip.
 local ffi = require "ffi"
-local core = require "taper.core"
-local fs = require "taper.fs"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 
 local C, raise = core.C, core.raise
 

@@ -1,11 +1,11 @@
 -- The IDX files of MNIST and Fashion-MNIST.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local elements = require "taper.io.elements"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local gzip = require "taper.data.gzip"
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 local raise = core.raise
 

@@ -1,6 +1,6 @@
 -- Endless, repeatable streams of batches.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local order = require "taper.data.order"
 
 local raise = core.raise

@@ -1,8 +1,8 @@
 -- Token shards: llm.c's and modded-nanogpt's, with a header of 256 int32, and nanoGPT's bare uint16.
 local ffi = require "ffi"
 local Corpus = require "taper.data.corpus"
-local core = require "taper.core"
-local fs = require "taper.fs"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 
 local C, raise = core.C, core.raise
 

@@ -1,11 +1,11 @@
 -- Documents from text files, JSON Lines and folders of them.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local encoding = require "taper.data.encoding"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local gzip = require "taper.data.gzip"
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 local raise = core.raise
 

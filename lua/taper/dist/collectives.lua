@@ -1,11 +1,11 @@
 -- Ops over the ranks of a job. Every rank must call the same ones in the same order, with the same shapes. Each gives a
 -- new tensor, has a gradient, and can be part of a compiled step.
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local C = core.C
 

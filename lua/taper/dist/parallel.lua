@@ -1,11 +1,11 @@
 -- Data parallelism: every rank has the whole model and its own batches, and gradients are averaged during backward.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local collectives = require "taper.dist.collectives"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local C = core.C
 

@@ -1,7 +1,7 @@
 -- A GEMM's configuration, between its Lua table and its C struct.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 
 local C, raise, OPTIONAL = core.C, core.raise, arguments.OPTIONAL
 

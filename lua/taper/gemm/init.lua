@@ -1,8 +1,8 @@
 -- Our own matrix product for Hopper: the rules for its configs, building and running one, and tuning.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local configs = require "taper.gemm.config"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local tuner = require "taper.gemm.tune"
 

@@ -1,12 +1,13 @@
 -- The tuner: times our configs against cuBLASLt on one product, and saves the winner.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local configs = require "taper.gemm.config"
-local core = require "taper.core"
+local core = require "taper.internal.core"
+local cuda = require "taper.cuda"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
-local text = require "taper.probe.text"
-local tp = require "taper"
+local modes = require "taper.tensor.modes"
+local text = require "taper.internal.text"
+local tp = require "taper.tensor"
 
 local C, raise, OPTIONAL = core.C, core.raise, arguments.OPTIONAL
 
@@ -180,7 +181,7 @@ end
 -- Seconds a call, over about `seconds` of calls.
 local function time(entry, seconds, device)
   local calls = entry.seconds and math.ceil(seconds / entry.seconds) or 3
-  local start, stop = tp.cuda.Event({ device = device }), tp.cuda.Event({ device = device })
+  local start, stop = cuda.Event({ device = device }), cuda.Event({ device = device })
   local function call() entry.run() end
   tp.scope(call)
   start:record()
@@ -280,7 +281,7 @@ local function measure(op, problem, entries, seconds)
     entry.run = function() return tuner.multiply(op, a, b, bias, entry.struct, not entry.config) end
     entry.error = error_of(problem, entry.run, reference)
     if entry.config and (entry.error ~= entry.error or entry.error > tolerance(entry.struct)) then
-      local config = require("taper.json").encode(entry.config)
+      local config = require("taper.io.json").encode(entry.config)
       raise("%s: %s is wrong by %.3g of a typical element, so nothing was saved", op, config, entry.error)
     end
   end
@@ -305,7 +306,7 @@ function tuner.tune(problem, options)
   local given = arguments.options(op, options, { configs = OPTIONAL, seconds = 0.05, save = true, quiet = false })
   if not (given.seconds > 0 and given.seconds <= 60) then raise("%s: seconds must be in (0, 60]", op) end
   if type(given.configs or {}) ~= "table" then raise("%s: option configs must be a list of configs", op) end
-  local arch = tp.cuda.properties(read.device).arch
+  local arch = cuda.properties(read.device).arch
   if arch ~= 90 then raise("%s: our kernel is for 90, and %s is of %d; cuBLASLt serves it", op, read.device, arch) end
   local entries, ranked = compile(op, read, given.configs or candidates(op, read)), {}
   tp.scope(function() ranked = measure(op, read, entries, given.seconds) end)

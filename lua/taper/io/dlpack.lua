@@ -1,7 +1,7 @@
 -- Sharing memory with other libraries in this process, through DLPack.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 
 local C = core.C

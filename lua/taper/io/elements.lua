@@ -1,8 +1,8 @@
 -- What the tensor formats share: element types, the limits on shapes, and HiF8 codes.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 local C = core.C
 

@@ -1,10 +1,9 @@
 -- Reading by position, writing all or nothing, and errors that name the file.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local json = require "taper.json"
-local utf8 = require "taper.utf8"
+local utf8 = require "taper.internal.utf8"
 
 local C = core.C
 
@@ -148,41 +147,17 @@ function file.write(path, text)
   file.writing(path, function(target) target:write(text) end)
 end
 
----The JSON object in `text`, which comes from the file at `path`.
----@param path string
----@param text string
----@param unique_keys? boolean otherwise the last of equal keys counts, as in Python
----@return table
-function file.decode_object(path, text, unique_keys)
-  if text:find("^\255\254") or text:find("^\254\255") then file.refuse(path, "it is UTF-16; save it as UTF-8") end
-  text = text:gsub("^\239\187\191", "")
-  if not text:find("^%s*{") then file.refuse(path, 'expected a JSON object, found "%s"', file.printable(text, 40)) end
-  local object, why, line = json.parse(text, unique_keys)
-  return object or file.refuse(path, "invalid JSON on line %d: %s", line, why)
-end
-
-local function read_whole(source)
-  if source.size > file.MOST_JSON then
-    source:refuse("it has %d bytes, and the limit is %d", source.size, file.MOST_JSON)
-  end
-  return source:read(0, source.size)
+---All the bytes, up to the limit of a JSON file.
+---@return string
+function File:read_all()
+  if self.size > file.MOST_JSON then self:refuse("it has %d bytes, and the limit is %d", self.size, file.MOST_JSON) end
+  return self:read(0, self.size)
 end
 
 ---The bytes of a file of settings, which has the limit of a JSON file.
 ---@param path string
 ---@return string
-function file.read(path) return file.reading(path, read_whole) end
-
----The JSON object in a file, and its text.
----@param path string
----@return table, string
-function file.read_object(path)
-  return file.reading(path, function(source)
-    file.refuse_impostor(source)
-    local text = read_whole(source)
-    return file.decode_object(path, text), text
-  end)
-end
+function file.read(path) return file.reading(path, File.read_all) end
 
 ---Refuses a file that is a well-known stand-in for the one wanted, such as what a failed download leaves.
 ---@param source taper.File

@@ -1,6 +1,6 @@
 -- HTTP requests through libcurl, which is opened at the first one. Transfers are polled, since C must not call Lua.
 local ffi = require "ffi"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 
 ffi.cdef [[
 typedef struct { int kind; void *request; int result; } tp_curl_message;

@@ -4,9 +4,9 @@
 --   models--OWNER--NAME/snapshots/COMMIT/FILE  a link to ../../blobs/ETAG
 --   models--OWNER--NAME/.no_exist/COMMIT/FILE  the hub has no such file
 local ffi = require "ffi"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local http = require "taper.io.http"
 local meter = require "taper.io.meter"
 

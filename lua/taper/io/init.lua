@@ -1,13 +1,13 @@
 -- tp.save and tp.load.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 local npy = require "taper.io.npy"
 local shards = require "taper.io.shards"
-local utf8 = require "taper.utf8"
+local utf8 = require "taper.internal.utf8"
 
 local raise, describe = core.raise, arguments.describe
 

@@ -1,6 +1,6 @@
 -- A download's progress on stderr: a bar on a terminal, and otherwise one line at the start and one at the end.
-local core = require "taper.core"
-local utf8 = require "taper.utf8"
+local core = require "taper.internal.core"
+local utf8 = require "taper.internal.utf8"
 
 local C = core.C
 

@@ -1,7 +1,7 @@
 -- NumPy's .npy, versions 1 to 3. A dtype that NumPy cannot name goes in a comment after the header's Python literal.
 local elements = require "taper.io.elements"
 local file = require "taper.io.file"
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 local npy = {}
 

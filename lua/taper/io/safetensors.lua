@@ -1,9 +1,10 @@
 -- One safetensors file. What the format cannot say (ties, HiF8) is JSON under the metadata key "taper".
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local elements = require "taper.io.elements"
 local file = require "taper.io.file"
-local json = require "taper.json"
+local json = require "taper.io.json"
+local json_file = require "taper.io.json_file"
 
 local safetensors = {}
 
@@ -78,7 +79,7 @@ local function read_header(source)
     if not start:find("^{", 9) then source:refuse("it is not a safetensors file: no JSON header follows 8 bytes") end
     source:refuse("the header claims %.0f bytes, and the limit is %d", length, file.MOST_JSON)
   end
-  return file.decode_object(source.path, source:read(8, length), true), 8 + length
+  return json_file.decode(source.path, source:read(8, length), true), 8 + length
 end
 
 local function read_entry(source, name, entry)
@@ -133,7 +134,7 @@ local function read_metadata(source, given)
 end
 
 local function read_notes(source, text, header)
-  local notes = text and file.decode_object(source.path, text) or { version = VERSION }
+  local notes = text and json_file.decode(source.path, text) or { version = VERSION }
   if notes.version ~= VERSION then
     source:refuse("its Taper metadata has version %s, and this Taper reads version %d", notes.version, VERSION)
   end

@@ -1,8 +1,9 @@
 -- Tensors in one safetensors file or in several. NAME.safetensors stands for either, and the one file goes first.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
-local json = require "taper.json"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
+local json_file = require "taper.io.json_file"
 local safetensors = require "taper.io.safetensors"
 
 local shards = {}
@@ -11,7 +12,7 @@ local INDEX = ".index.json"
 
 ---The shard of each tensor, and the set of shards.
 local function read_index(path)
-  local map, set = file.read_object(path).weight_map, {}
+  local map, set = json_file.read(path).weight_map, {}
   if type(map) ~= "table" then file.refuse(path, "it has no weight_map, so it is not an index of shards") end
   for name, shard in pairs(map) do
     if type(shard) ~= "string" or not shard:find("^[^/%z]+%.safetensors$") then

@@ -1,11 +1,11 @@
 -- TensorBoard event files: checksummed records that hold protocol buffers.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local handle = require "taper.tensor.handle"
-local utf8 = require "taper.utf8"
+local utf8 = require "taper.internal.utf8"
 
 local tensorboard = {}
 

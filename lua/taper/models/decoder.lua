@@ -1,10 +1,9 @@
 -- What the decoder-only language models share: presets, the stack of blocks, the head and the cache's position.
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
-local core = require "taper.core"
-local tp = require "taper"
-
-local nn = tp.nn
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
+local core = require "taper.internal.core"
+local nn = require "taper.nn"
+local tp = require "taper.tensor"
 
 ---Maps ids (batch, length) to logits (batch, length, vocab). A subclass has `presets`, and an `init` that calls
 ---`configure` and `build`.

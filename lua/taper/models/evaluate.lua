@@ -1,7 +1,10 @@
 -- Running a language model over a long text, in windows that do not overlap.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local tp = require "taper"
+local arguments = require "taper.internal.arguments"
+local calibration = require "taper.amp.calibration"
+local compile = require("taper.compile").compile
+local core = require "taper.internal.core"
+local nn = require "taper.nn"
+local tp = require "taper.tensor"
 
 local evaluate = {}
 
@@ -31,8 +34,8 @@ end
 ---@return number
 function evaluate.perplexity(model, ids, options)
   local total = 0
-  local score = tp.compile(function(inputs, targets)
-    return tp.nn.cross_entropy(model(inputs), targets, { reduction = "sum" })
+  local score = compile(function(inputs, targets)
+    return nn.cross_entropy(model(inputs), targets, { reduction = "sum" })
   end)
   each_window("perplexity", model, ids, options, 1, function(window)
     total = total + score(window(0), window(1)):item()
@@ -45,7 +48,7 @@ end
 ---@param options? {length?: integer}
 ---@return taper.Calibration
 function evaluate.calibrate(model, ids, options)
-  return tp.precision.calibrate(model, function()
+  return calibration.calibrate(model, function()
     each_window("calibrate", model, ids, options, 0, function(window) model:features(window(0)) end)
   end)
 end

@@ -1,7 +1,9 @@
 -- Sampling from a language model, one compiled step a token.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local tp = require "taper"
+local arguments = require "taper.internal.arguments"
+local compile = require("taper.compile").compile
+local core = require "taper.internal.core"
+local nn = require "taper.nn"
+local tp = require "taper.tensor"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 
@@ -45,9 +47,9 @@ end
 
 local function run(model, text, options)
   local context, device, made = model.config.context, model.embed.weight:device(), {}
-  local cache = tp.nn.KVCache(math.min(context, math.ceil((#text + options.tokens) / CACHE_STEP) * CACHE_STEP))
+  local cache = nn.KVCache(math.min(context, math.ceil((#text + options.tokens) / CACHE_STEP) * CACHE_STEP))
   local function advance(ids) return sample(model.head(model:features(ids, cache):select(2, -1)), options) end
-  local step, filled, last = tp.compile(advance), 0, nil
+  local step, filled, last = compile(advance), 0, nil
   while #made < options.tokens do
     if last and filled < cache.length then
       last, filled = step(last), filled + 1

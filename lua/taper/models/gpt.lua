@@ -1,6 +1,6 @@
 -- GPT-2 (Radford et al., 2019): learned positions, layer norms, GELU and a head tied to the embedding.
 local Decoder = require "taper.models.decoder"
-local check = require "taper.nn.check"
+local check = require "taper.internal.check"
 local nn = require "taper.nn"
 
 ---`GPT("tiny")`, `GPT("gpt2", {vocab = 50257})`, or a table of `vocab`, `context`, `layers`, `width` and `heads`.

@@ -1,10 +1,12 @@
 -- Models whose linear weights are one-byte HiF8. The scales are part of such a model, so they never leave it.
 local autocast = require "taper.amp.autocast"
-local core = require "taper.core"
+local calibration = require "taper.amp.calibration"
+local core = require "taper.internal.core"
 local file = require "taper.io.file"
-local json = require "taper.json"
-local modes = require "taper.modes"
-local tp = require "taper"
+local json = require "taper.io.json"
+local json_file = require "taper.io.json_file"
+local modes = require "taper.tensor.modes"
+local tp = require "taper.tensor"
 
 local hif8 = {}
 
@@ -15,7 +17,7 @@ local KEY = "hif8_scales"
 
 ---Makes every call run under the recipe for these scales.
 local function pin(model, scales)
-  local recipe, features = tp.precision.calibrated(scales), model.features
+  local recipe, features = calibration.calibrated(scales), model.features
   model[KEY] = scales
   function model.features(self, ...)
     if modes.get("recipe") then
@@ -32,7 +34,7 @@ function hif8.convert(model, scales)
   if model[KEY] then core.raise("to_hif8: the weights are HiF8 already") end
   local own = json.decode(json.encode(scales)) -- store_weights marks its entries
   local ids = tp.zeros({ 1, 1 }, { dtype = "int64", device = model.embed.weight:device() })
-  tp.hif8.store_weights(model, function() model:features(ids) end, own)
+  calibration.store_weights(model, function() model:features(ids) end, own)
   pin(model, own)
 end
 
@@ -53,7 +55,7 @@ end
 ---@param path string
 ---@param metadata table<string, string>
 function hif8.restore(model, path, metadata)
-  if metadata[KEY] then file.blame(path, pin, model, file.decode_object(path, metadata[KEY])) end
+  if metadata[KEY] then file.blame(path, pin, model, json_file.decode(path, metadata[KEY])) end
 end
 
 return hif8

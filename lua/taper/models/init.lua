@@ -1,16 +1,18 @@
 -- Language models: the classes, Hugging Face folders in and out, sampling and perplexity.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local evaluate = require "taper.models.evaluate"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local generate = require "taper.models.generate"
 local hif8 = require "taper.models.hif8"
 local hub = require "taper.io.hub"
-local json = require "taper.json"
+local json = require "taper.io.json"
+local nn = require "taper.nn"
+local save = require("taper.io").save
 local settings = require "taper.models.settings"
 local shards = require "taper.io.shards"
-local tp = require "taper"
+local tp = require "taper.tensor"
 local weights = require "taper.models.weights"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
@@ -81,7 +83,7 @@ function models.load(source, options)
   for _, key in ipairs({ "device", "dtype", "dropout", "recompute" }) do
     config[key] = options[key]
   end
-  local model = file.blame(config_path, tp.nn.init.skip, family.class, config)
+  local model = file.blame(config_path, nn.init.skip, family.class, config)
   hif8.restore(model, path, tp.no_grad(weights.import, family, model, path))
   return model:eval()
 end
@@ -104,7 +106,7 @@ function models.save(folder, model, options)
     file.refuse(folder, "it holds full weights, which would hide the HiF8 ones; choose another folder")
   end
   local path = folder .. "/" .. (metadata and hif8.WEIGHTS or WEIGHTS)
-  tp.save(path, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
+  save(path, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
   json.save(folder .. "/config.json", config)
   if tokenizer then tokenizer:save(folder) end
 end

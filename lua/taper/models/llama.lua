@@ -1,7 +1,7 @@
 -- Llama (Touvron et al., 2023): rotary positions, RMS norms, SwiGLU and grouped-query attention.
 local Decoder = require "taper.models.decoder"
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
 local nn = require "taper.nn"
 
 ---`Llama("tiny")`, or a table of `vocab`, `context`, `layers`, `width` and `heads`.

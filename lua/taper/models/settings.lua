@@ -1,8 +1,9 @@
 -- Between a model's config and Hugging Face's config.json.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local families = require "taper.models.families"
 local file = require "taper.io.file"
+local json_file = require "taper.io.json_file"
 
 local settings = {}
 
@@ -24,7 +25,7 @@ end
 ---@param path string
 ---@return taper.Family, table<string, any>
 function settings.read(path)
-  local given, config = file.read_object(path), {}
+  local given, config = json_file.read(path), {}
   local family = families[given.model_type]
   if not family then
     local known = table.concat(arguments.sorted_keys(families), ", ")

@@ -1,10 +1,11 @@
 -- Between a model's parameters and the tensors in Hugging Face's files.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local file = require "taper.io.file"
 local handle = require "taper.tensor.handle"
 local shards = require "taper.io.shards"
-local tp = require "taper"
+local tp = require "taper.tensor"
+local wrap_hif8 = require("taper.precision.hif8").wrap
 
 local weights = {}
 
@@ -87,7 +88,7 @@ local function place(path, name, piece, x, hif8)
   end
   if hif8[parameter] == nil and x:is_hif8() then
     local codes = tp.empty(parameter:shape(), { dtype = "uint8", device = x:device() })
-    rebind(parameter, tp.hif8.wrap(codes, parameter:dtype()))
+    rebind(parameter, wrap_hif8(codes, parameter:dtype()))
   elseif hif8[parameter] == not x:is_hif8() then
     file.refuse(path, "of %s and the weights packed with it, only some are HiF8", name)
   end

@@ -1,10 +1,10 @@
 -- Activations and dropout.
 local Module = require "taper.nn.module"
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local Tensor = handle.Tensor
 

@@ -1,15 +1,15 @@
 -- Attention, and the cache of keys and values that generation needs.
 local Module = require "taper.nn.module"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.nn.check"
+local check = require "taper.internal.check"
 local class = require "taper.nn.class"
 local composed = require "taper.nn.composed_attention"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local linear = require "taper.nn.linear"
 local rotary = require "taper.nn.rotary"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local raise, shape_text, OPTIONAL = core.raise, check.shape_text, arguments.OPTIONAL
 

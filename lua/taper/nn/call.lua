@@ -1,12 +1,12 @@
 -- What happens around `forward` when a module is called.
 local autocast = require "taper.amp.autocast"
-local autograd = require "taper.autograd"
-local core = require "taper.core"
-local guards = require "taper.jit.guards"
+local autograd = require "taper.tensor.autograd"
+local core = require "taper.internal.core"
+local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local nvtx = require "taper.cuda.nvtx"
-local tree = require "taper.tree"
+local tree = require "taper.tensor.tree"
 
 local C, modes = core.C, core.modes
 

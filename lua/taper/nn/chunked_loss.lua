@@ -1,14 +1,14 @@
 -- A model's head and its cross-entropy as one op that never holds all the logits. Each chunk's gradients are made at
 -- once, for a sum of losses, and backward only scales them. So no product runs twice.
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local cross_entropy = require("taper.nn.loss").cross_entropy
 local handle = require "taper.tensor.handle"
 local head_linear = require "taper.nn.head"
-local modes = require "taper.modes"
-local tp = require "taper"
+local modes = require "taper.tensor.modes"
+local tp = require "taper.tensor"
 
 local widen = composite.widen
 

@@ -1,6 +1,6 @@
 -- Classes with single inheritance, for modules and optimisers. Calling a class makes an instance.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 
 ---@class taper.Class
 ---@field class_name string

@@ -2,7 +2,7 @@
 local activation = require "taper.nn.activation"
 local autocast = require "taper.amp.autocast"
 local composite = require "taper.tensor.composite"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local composed = {}
 

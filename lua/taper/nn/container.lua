@@ -1,7 +1,7 @@
 -- Modules that hold or reshape, and compute nothing of their own.
 local Module = require "taper.nn.module"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local members = require "taper.nn.members"
 
 local nn = {}

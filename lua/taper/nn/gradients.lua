@@ -1,10 +1,10 @@
 -- What happens to gradients between backward and the optimiser.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local nn = {}
 

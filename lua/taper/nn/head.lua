@@ -1,7 +1,7 @@
 -- The linear map of a model's output layer, which recipes leave out by default.
-local check = require "taper.nn.check"
-local modes = require "taper.modes"
-local tp = require "taper"
+local check = require "taper.internal.check"
+local modes = require "taper.tensor.modes"
+local tp = require "taper.tensor"
 
 -- A GPU's product is several times slower when a size is no multiple of 8, as with GPT-2's 50,257 tokens.
 local function padded_linear(x, weight, bias)

@@ -1,8 +1,8 @@
 -- nn.init: first values for parameters. Each function fills a tensor in place, without a gradient, and returns it.
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local members = require "taper.nn.members"
-local modes = require "taper.modes"
-local tp = require "taper"
+local modes = require "taper.tensor.modes"
+local tp = require "taper.tensor"
 
 local init = {}
 

@@ -1,13 +1,13 @@
 -- Linear maps and embeddings.
 local Module = require "taper.nn.module"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.nn.check"
-local core = require "taper.core"
+local check = require "taper.internal.check"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local head_linear = require "taper.nn.head"
 local init = require "taper.nn.initializers"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local OPTIONAL = arguments.OPTIONAL
 

@@ -1,11 +1,11 @@
 -- Losses. They compute in float32, and give float32 for 16-bit inputs too.
 local Module = require "taper.nn.module"
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local widen = composite.widen
 

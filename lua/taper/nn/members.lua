@@ -1,10 +1,10 @@
 -- What a module holds: parameters, buffers and other modules, in its fields or in plain tables there; and their paths.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local guards = require "taper.jit.guards"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 
 local is_tensor = handle.is_tensor
 

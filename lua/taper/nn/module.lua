@@ -1,13 +1,13 @@
 -- nn.Module, the base of every layer and model.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local call = require "taper.nn.call"
 local class = require "taper.nn.class"
-local control = require "taper.jit.control"
-local core = require "taper.core"
-local guards = require "taper.jit.guards"
+local control = require "taper.tensor.control"
+local core = require "taper.internal.core"
+local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 
 local raise, is_module = core.raise, members.is_module
 

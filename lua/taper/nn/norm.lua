@@ -1,16 +1,16 @@
 -- Layer, RMS and batch normalisation. All compute in float32 whatever the input's dtype, and keep only the input and
 -- its statistics for backward.
 local Module = require "taper.nn.module"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.nn.check"
+local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local init = require "taper.nn.initializers"
 local members = require "taper.nn.members"
-local modes = require "taper.modes"
-local tp = require "taper"
+local modes = require "taper.tensor.modes"
+local tp = require "taper.tensor"
 
 local widen = composite.widen
 

@@ -1,9 +1,9 @@
 -- The blocks of a transformer. They are plain compositions: a compiled step fuses them.
 local Module = require "taper.nn.module"
 local activation = require "taper.nn.activation"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local attention = require "taper.nn.attention"
-local check = require "taper.nn.check"
+local check = require "taper.internal.check"
 local linear = require "taper.nn.linear"
 local norm = require "taper.nn.norm"
 

@@ -1,12 +1,12 @@
 -- Convolution and pooling over (batch, channels, height, width). Sizes are one number, or {down, across}.
 local Module = require "taper.nn.module"
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local init = require "taper.nn.initializers"
-local tp = require "taper"
+local tp = require "taper.tensor"
 local windows = require "taper.nn.windows"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL

@@ -1,11 +1,11 @@
 -- Sliding windows over images, which convolutions and pooling share. Here channels come last, so that a window's rows
 -- are contiguous; the layers give (batch, channels, height, width) views of such memory, and so need no transposing.
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local windows = {}
 

@@ -1,8 +1,8 @@
 -- The built-in optimisers, written as a user would write one.
 local Optimizer = require "taper.optim.optimizer"
-local check = require "taper.nn.check"
-local core = require "taper.core"
-local tp = require "taper"
+local check = require "taper.internal.check"
+local core = require "taper.internal.core"
+local tp = require "taper.tensor"
 
 local optim = {}
 

@@ -1,9 +1,9 @@
 -- A group of parameters with its settings. Numeric settings are mirrored on the device, so changing one recompiles
 -- nothing; a trace that reads a setting as a Lua value depends on it.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local guards = require "taper.jit.guards"
-local tp = require "taper"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local guards = require "taper.internal.guards"
+local tp = require "taper.tensor"
 
 local raise = core.raise
 

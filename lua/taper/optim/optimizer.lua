@@ -1,15 +1,15 @@
 -- optim.Optimizer, which does all but the arithmetic of an update.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.nn.check"
+local check = require "taper.internal.check"
 local class = require "taper.nn.class"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local group = require "taper.optim.group"
-local guards = require "taper.jit.guards"
+local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local raise, is_tensor, merged = core.raise, tp.is_tensor, check.merged
 

@@ -1,9 +1,9 @@
 -- Learning-rate schedules. Each is a function from the count of applied steps, a scalar on the device that starts at 0,
 -- to the factor on the rate. So a skipped step does not advance it, and it runs inside a compiled step.
-local arguments = require "taper.arguments"
-local check = require "taper.nn.check"
-local core = require "taper.core"
-local tp = require "taper"
+local arguments = require "taper.internal.arguments"
+local check = require "taper.internal.check"
+local core = require "taper.internal.core"
+local tp = require "taper.tensor"
 
 local schedules = {}
 

@@ -1,8 +1,8 @@
 -- Anomaly mode: which op made the first NaN or infinity.
 local ffi = require "ffi"
-local core = require "taper.core"
-local modes = require "taper.modes"
-local tree = require "taper.tree"
+local core = require "taper.internal.core"
+local modes = require "taper.tensor.modes"
+local tree = require "taper.tensor.tree"
 
 local C = core.C
 

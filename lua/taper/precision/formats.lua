@@ -1,8 +1,8 @@
 -- Number formats: the built-in ones, and those defined by field widths or by a table of values.
 local ffi = require "ffi"
 local Grid = require "taper.precision.grid"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
 local scales = require "taper.precision.scales"

@@ -1,5 +1,5 @@
 -- Rounding to a sorted list of values, by a binary search that fuses like any other ops.
-local control = require "taper.jit.control"
+local control = require "taper.tensor.control"
 local create = require "taper.tensor.create"
 local ops = require("taper.tensor.pointwise").ops
 

@@ -1,11 +1,11 @@
 -- tp.quantize: a tensor's values as a format would hold them.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local formats = require "taper.precision.formats"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 local scales = require "taper.precision.scales"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 

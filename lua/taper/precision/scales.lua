@@ -1,6 +1,6 @@
 -- Scales: the factor that brings a tensor, or each block of it, into a format's range before it is rounded.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local ops = require("taper.tensor.pointwise").ops
 local views = require "taper.tensor.views"

@@ -1,11 +1,11 @@
 -- tp.bench: how long a call takes, and how near that is to the device's ceilings.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local ceilings = require "taper.probe.ceilings"
 local common = require "taper.probe.common"
-local core = require "taper.core"
-local text = require "taper.probe.text"
+local core = require "taper.internal.core"
+local text = require "taper.internal.text"
 local timer = require "taper.probe.timer"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local C, OPTIONAL = core.C, arguments.OPTIONAL
 

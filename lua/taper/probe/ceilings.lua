@@ -1,11 +1,12 @@
 -- What a device can do at best, measured once per process.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local compile = require("taper.compile").compile
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 local timer = require "taper.probe.timer"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local C = core.C
 
@@ -59,7 +60,7 @@ function ceilings.flops(dtype, device)
   return once(("%s %s %s"):format(device, dtype, tp.allow_tf32()), function()
     local size = device == "cpu" and 1024 or (dtype == "float32" or dtype == "float64") and 4096 or 8192
     local a = tp.arange(0, size * size, { device = device }):float():sin():view({ size, size }):to(dtype)
-    local multiply = tp.compile(product)
+    local multiply = compile(product)
     local b = a:clone()
     return best_rate(device, 2 * size ^ 3, function() tp.scope(function() multiply(a, b) end) end)
   end)

@@ -1,10 +1,10 @@
 -- What the probes share: their calling convention, and the core's descriptions.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local json = require "taper.json"
-local scope = require "taper.scope"
-local tree = require "taper.tree"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local json = require "taper.io.json"
+local scope = require "taper.tensor.scope"
+local tree = require "taper.tensor.tree"
 
 local C = core.C
 

@@ -1,12 +1,13 @@
 -- tp.explain: the kernels that a function becomes.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local common = require "taper.probe.common"
-local core = require "taper.core"
-local text = require "taper.probe.text"
-local tp = require "taper"
-local tree = require "taper.tree"
-local utf8 = require "taper.utf8"
+local compile = require("taper.compile").compile
+local core = require "taper.internal.core"
+local text = require "taper.internal.text"
+local tp = require "taper.tensor"
+local tree = require "taper.tensor.tree"
+local utf8 = require "taper.internal.utf8"
 
 local C = core.C
 
@@ -156,12 +157,12 @@ end
 ---A trace of its own, of which only the graph is wanted: unfused, the CPU compiles nothing for it.
 local function trace_for_gpu(fn, args)
   C.tp_imitate_gpu(true)
-  local compiled = tp.compile(fn, { fuse = tp.device_count("cuda") > 0 })
+  local compiled = compile(fn, { fuse = tp.device_count("cuda") > 0 })
   return core.finally(function() C.tp_imitate_gpu(false) end, trace, compiled, args)
 end
 
 local function planned(fn, args, options)
-  local compiled, replan = common.is_compiled(fn) and fn or tp.compile(fn), nil
+  local compiled, replan = common.is_compiled(fn) and fn or compile(fn), nil
   if options.target then
     common.offline("explain", options.target)
     local exact, fuse = compiled.options.exact or options.eager, compiled.options.fuse and not options.eager

@@ -1,8 +1,8 @@
 -- Probes: what a function becomes, how fast it runs, and kernels of your own.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local ceilings = require "taper.probe.ceilings"
-local core = require "taper.core"
-local modes = require "taper.modes"
+local core = require "taper.internal.core"
+local modes = require "taper.tensor.modes"
 local nvtx = require "taper.cuda.nvtx"
 
 local probe = {

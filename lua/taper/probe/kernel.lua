@@ -1,15 +1,15 @@
 -- tp.kernel: CUDA source of the user's own, launched on tensors.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local autograd = require "taper.autograd"
+local arguments = require "taper.internal.arguments"
+local autograd = require "taper.tensor.autograd"
 local common = require "taper.probe.common"
-local control = require "taper.jit.control"
-local core = require "taper.core"
+local control = require "taper.tensor.control"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
-local scope = require "taper.scope"
-local text = require "taper.probe.text"
-local tree = require "taper.tree"
+local modes = require "taper.tensor.modes"
+local scope = require "taper.tensor.scope"
+local text = require "taper.internal.text"
+local tree = require "taper.tensor.tree"
 
 local C, raise, is_tensor, OPTIONAL = core.C, core.raise, handle.is_tensor, arguments.OPTIONAL
 

@@ -1,5 +1,5 @@
 -- Launches in the Trace Event format: for each device, a track of kernels and one of nested layers.
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 local LAYERS, KERNELS = 1, 2
 

@@ -1,11 +1,11 @@
 -- tp.profile: where the time of a call goes.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local common = require "taper.probe.common"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local json = require "taper.json"
+local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 local perfetto = require "taper.probe.perfetto"
-local text = require "taper.probe.text"
+local text = require "taper.internal.text"
 
 ---@class taper.ProfileOptions
 ---@field warmup? integer calls before measuring; 2 by default

@@ -1,7 +1,7 @@
 -- Times calls on a device's own clock.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 
 local C = core.C
 

@@ -1,6 +1,6 @@
 -- What the annotations say about a value: the source of both `?name` and the reference manual.
 local annotations = require "taper.repl.annotations"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local handle = require "taper.tensor.handle"
 local pointwise = require "taper.tensor.pointwise"
 

@@ -2,7 +2,7 @@
 local entry = require "taper.repl.entry"
 local handle = require "taper.tensor.handle"
 local names = require "taper.repl.names"
-local text = require "taper.probe.text"
+local text = require "taper.internal.text"
 
 local help = {}
 

@@ -1,5 +1,5 @@
 -- The read-evaluate-print loop.
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local errors = require "taper.repl.errors"
 local input = require "taper.repl.input"
 local show = require "taper.repl.show"
@@ -51,7 +51,7 @@ end
 function repl.run(session)
   local interactive, status = C.tp_terminal_columns(0) > 0, 0
   core.check(C.tp_catch_interrupts, not interactive)
-  if interactive then print(("Taper %s. Type ? for help; Ctrl-D leaves."):format(require "taper.version")) end
+  if interactive then print(("Taper %s. Type ? for help; Ctrl-D leaves."):format(require "taper.internal.version")) end
   local read = interactive and input.terminal(session) or input.piped
   while true do
     local action = read_input(session, read)

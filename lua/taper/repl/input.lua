@@ -1,7 +1,7 @@
 -- Where the REPL's lines come from: the line editor on a terminal, else standard input as it is.
 local ffi = require "ffi"
-local core = require "taper.core"
-local text = require "taper.probe.text"
+local core = require "taper.internal.core"
+local text = require "taper.internal.text"
 
 local C = core.C
 

@@ -1,5 +1,5 @@
 -- The names that a session can reach, for completion and help.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local handle = require "taper.tensor.handle"
 
 local names = {}

@@ -1,5 +1,5 @@
 -- What a REPL remembers between inputs, and how it runs one.
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local errors = require "taper.repl.errors"
 local locals = require "taper.repl.locals"
 

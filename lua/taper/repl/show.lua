@@ -1,5 +1,5 @@
 -- Values as the REPL prints them.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 
 local WIDTH, DEEPEST, MOST_ITEMS = 100, 4, 200
 

@@ -1,9 +1,9 @@
 -- Products composed from matmul.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 local raise = core.raise
 

@@ -1,7 +1,7 @@
 -- Pointwise ops that take options, or are composed from rows of the op table.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
 

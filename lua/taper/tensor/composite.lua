@@ -1,8 +1,8 @@
 -- What composite ops share: they compute narrow floats in float32, as one fused region, and round once.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 local composite = {}
 

@@ -1,7 +1,7 @@
 -- Casts, copies, and reading values into Lua.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 
 local C, raise, make, pointer = core.C, core.raise, handle.make, handle.pointer

@@ -1,10 +1,10 @@
 -- Making tensors.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
-local scope = require "taper.scope"
+local modes = require "taper.tensor.modes"
+local scope = require "taper.tensor.scope"
 
 local C, raise, make = core.C, core.raise, handle.make
 

@@ -1,10 +1,10 @@
 -- Reading and writing at positions held in tensors. Such positions count from 0.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 local C, make, pointer = core.C, handle.make, handle.pointer
 

@@ -1,8 +1,8 @@
--- The Lua object behind a tensor: a counted pointer, which taper.ledger releases.
+-- The Lua object behind a tensor: a counted pointer, which taper.internal.ledger releases.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local ledger = require "taper.ledger"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local ledger = require "taper.internal.ledger"
 
 local C, raise = core.C, core.raise
 

@@ -1,6 +1,6 @@
 -- The methods of a HiF8 tensor, which stores one-byte codes and presents a nominal dtype.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 
 local C, make, pointer = core.C, handle.make, handle.pointer

@@ -4,13 +4,13 @@
 --   an integer tensor  positions from 0; several broadcast together
 --   a bool tensor      the positions where it holds, over as many dimensions as it has
 --   "..."              as many whole dimensions as the other entries leave
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 local raise, is_tensor = core.raise, handle.is_tensor
 

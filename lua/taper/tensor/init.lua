@@ -1,11 +1,16 @@
--- Loads every tensor method, and gathers the functions that the `taper` module exports for tensors.
+-- Loads every tensor method, and gathers the functions of this layer. `tp` offers them all, and the layers between
+-- require this module under that name.
 local algebra = require "taper.tensor.algebra"
+local autograd = require "taper.tensor.autograd"
+local control = require "taper.tensor.control"
 local create = require "taper.tensor.create"
 local handle = require "taper.tensor.handle"
 local like = require "taper.tensor.like"
+local modes = require "taper.tensor.modes"
 local pointwise = require "taper.tensor.pointwise"
 local product = require "taper.tensor.product"
 local random = require "taper.tensor.random"
+local scope = require "taper.tensor.scope"
 local shapes = require "taper.tensor.shape"
 local views = require "taper.tensor.views"
 require "taper.tensor.arithmetic"
@@ -19,7 +24,39 @@ require "taper.tensor.softmax"
 require "taper.tensor.sort"
 require "taper.tensor.statistics"
 
-local functions = { is_tensor = handle.is_tensor, linear = product.linear }
+---@class taper.tensor
+---@field [string] any
+local functions = {
+  is_tensor = handle.is_tensor,
+  linear = product.linear,
+
+  custom_op = autograd.custom_op,
+  grad = autograd.grad,
+  recompute = autograd.recompute,
+
+  indices_valid = control.indices_valid,
+  state = control.state,
+  tap = control.tap,
+  when = control.when,
+
+  allow_tf32 = modes.allow_tf32,
+  deterministic = modes.deterministic,
+  device_count = modes.device_count,
+  enable_grad = modes.enable_grad,
+  get_default_device = modes.get_default_device,
+  is_grad_enabled = modes.is_grad_enabled,
+  no_grad = modes.no_grad,
+  seed = modes.seed,
+  set_default_device = modes.set_default_device,
+  synchronize = modes.synchronize,
+
+  empty_cache = scope.empty_cache,
+  fuse = scope.fuse,
+  memory = scope.memory,
+  reset_peak_memory = scope.reset_peak_memory,
+  scope = scope.scope,
+  set_memory_limit = scope.set_memory_limit,
+}
 for _, group in ipairs({ algebra, create, like, random, shapes, views }) do
   for name, fn in pairs(group) do
     if name ~= "with_options" then functions[name] = fn end

@@ -1,7 +1,7 @@
 -- Questions about a tensor that need none of its values.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 
 local C, peek = core.C, handle.peek

@@ -1,6 +1,6 @@
 -- A method, an in-place method and a function for each row of the core's op table.
 local ffi = require "ffi"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 
 local C, claim, operand = core.C, handle.claim, handle.operand

@@ -1,9 +1,9 @@
 -- Tensors as text, laid out as PyTorch does.
 local ffi = require "ffi"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local dims = require "taper.tensor.layout"
-local modes = require "taper.modes"
-local scope = require "taper.scope"
+local modes = require "taper.tensor.modes"
+local scope = require "taper.tensor.scope"
 local views = require "taper.tensor.views"
 
 local SUMMARISE_ABOVE, EDGE, LINE_WIDTH = 1000, 3, 80

@@ -1,7 +1,7 @@
 -- Matrix products, and where recipes attach to them.
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local modes = require "taper.modes"
+local modes = require "taper.tensor.modes"
 
 local C, make, pointer, is_tensor = core.C, handle.make, handle.pointer, handle.is_tensor
 

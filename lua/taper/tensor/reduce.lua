@@ -1,6 +1,6 @@
 -- Reductions. Each takes one dimension, a list of them, or nothing for all.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
 

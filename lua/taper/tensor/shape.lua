@@ -1,11 +1,11 @@
 -- Ops that rearrange, repeat and pad, composed from views and copies.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 local views = require "taper.tensor.views"
 
 local raise = core.raise

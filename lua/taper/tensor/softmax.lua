@@ -1,6 +1,6 @@
 -- Softmax and its logarithms. Each keeps one tensor for a gradient formula of its own.
-local arguments = require "taper.arguments"
-local autograd = require "taper.autograd"
+local arguments = require "taper.internal.arguments"
+local autograd = require "taper.tensor.autograd"
 local composite = require "taper.tensor.composite"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"

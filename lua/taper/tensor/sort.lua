@@ -1,11 +1,11 @@
 -- Sorting. It is stable, NaN is the largest value, and positions count from 0.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 local raise = core.raise
 

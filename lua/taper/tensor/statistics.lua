@@ -1,12 +1,12 @@
 -- Reductions composed from sums and extremes. Each takes one dimension, a list of them, or nothing for all.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
-local scope = require "taper.scope"
+local scope = require "taper.tensor.scope"
 
 ---@class taper.Tensor
 local Tensor = handle.Tensor

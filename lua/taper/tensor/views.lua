@@ -1,7 +1,7 @@
 -- Views, which share storage with their tensor, and joining.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
 

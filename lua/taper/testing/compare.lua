@@ -1,7 +1,7 @@
 -- Comparing tensors on the host, element by element, with a report of the worst one.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"

@@ -1,8 +1,9 @@
 -- Holding a compiled function to what it does eagerly.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local compare = require "taper.testing.compare"
-local tp = require "taper"
-local tree = require "taper.tree"
+local compile = require("taper.compile").compile
+local tp = require "taper.tensor"
+local tree = require "taper.tensor.tree"
 
 local compiled = {}
 
@@ -59,7 +60,7 @@ function compiled.equals_eager(fn, inputs, options)
   local stream = tp.random_state(first and first:device())
   local state, tolerance = stream:clone(), { rtol = options.rtol, atol = options.atol, ulps = options.ulps }
   local eager = observe(fn, inputs, stream, state)
-  local fused = observe(tp.compile(fn, { exact = options.exact }), inputs, stream, state)
+  local fused = observe(compile(fn, { exact = options.exact }), inputs, stream, state)
   for i, wanted in ipairs(eager) do
     local got = fused[i] and fused[i].name == wanted.name and fused[i].value
     local difference
@@ -79,7 +80,7 @@ end
 ---@param inputs any[]
 ---@return string? difference
 function compiled.fuses_into(kernels, fn, inputs)
-  local step = type(fn) == "table" and rawget(fn, "variants") and fn or tp.compile(fn)
+  local step = type(fn) == "table" and rawget(fn, "variants") and fn or compile(fn)
   step(tree.unpack(compiled.replicas(inputs)))
   local stats = step:stats()
   if stats.kernels == kernels then return nil end

@@ -1,8 +1,8 @@
 -- Holding backward to central finite differences, in float64.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local compare = require "taper.testing.compare"
-local tp = require "taper"
-local tree = require "taper.tree"
+local tp = require "taper.tensor"
+local tree = require "taper.tensor.tree"
 
 local DEFAULTS = { eps = 1e-6, rtol = 1e-5, atol = 1e-6, samples = 64 }
 local GOLDEN = (math.sqrt(5) - 1) / 2

@@ -1,11 +1,11 @@
 -- Checks for specs. Each raises an error that says what differs, and under busted is also an assertion:
 -- `testing.close(a, b)` and `assert.close(a, b)` are the same, and `assert.is_not.close(a, b)` is the opposite.
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local compare = require "taper.testing.compare"
 local compiled = require "taper.testing.compiled"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local gradients = require "taper.testing.gradients"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local testing = {}
 

@@ -1,9 +1,9 @@
 -- What a tokenizer.json says, checked and handed to the core. Whatever would change the ids and is not done is refused.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local file = require "taper.io.file"
-local json = require "taper.json"
+local json = require "taper.io.json"
 
 local C = core.C
 

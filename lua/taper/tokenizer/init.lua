@@ -1,12 +1,13 @@
 -- Byte-level BPE tokenizers, from Hugging Face's tokenizer.json.
 local ffi = require "ffi"
-local arguments = require "taper.arguments"
-local core = require "taper.core"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
 local definition = require "taper.tokenizer.definition"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local handle = require "taper.tensor.handle"
 local hub = require "taper.io.hub"
+local json_file = require "taper.io.json_file"
 
 local raise, describe = core.raise, arguments.describe
 
@@ -97,7 +98,7 @@ function tokenizer.load(source, options)
   local is_file = fs.kind(file.path("tokenizer.load", source)) == "file"
   local folder = not is_file and hub.open(source, revision)
   local path = folder and folder:need("tokenizer.json") or source
-  local given, text = file.read_object(path)
+  local given, text = json_file.read(path)
   local self = { tables = file.blame(path, definition.build, given), files = { ["tokenizer.json"] = text }, size = 0 }
   for id in pairs(self.tables.bytes) do
     self.size = math.max(self.size, id + 1)
@@ -106,7 +107,7 @@ function tokenizer.load(source, options)
   for _, name in ipairs(COMPANIONS) do
     local found = folder and folder:find(name)
     if found then self.files[name] = file.read(found) end
-    for key, value in pairs(found and name:find("%.json$") and file.decode_object(found, self.files[name]) or {}) do
+    for key, value in pairs(found and name:find("%.json$") and json_file.decode(found, self.files[name]) or {}) do
       settings[key] = settings[key] or value
     end
   end

@@ -2,13 +2,15 @@
 --
 -- Tensors are named "model.", "optimizer.", "precision." or "random." and then as in that part's state dict. The
 -- metadata key "checkpoint" holds JSON: the version, the step, the data's position, and the caller's own notes.
-local core = require "taper.core"
+local core = require "taper.internal.core"
+local dist = require "taper.dist"
 local elements = require "taper.io.elements"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
-local json = require "taper.json"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
+local save = require("taper.io").save
 local shards = require "taper.io.shards"
-local tp = require "taper"
+local tp = require "taper.tensor"
 
 local raise = core.raise
 
@@ -37,9 +39,9 @@ local function streams(device) return { cpu = tp.random_state("cpu"), device = t
 ---@param header {step: integer, skipped: integer, notes: table?}
 function checkpoint.save(folder, parts, header)
   local tensors, own = {}, streams(parts.device)
-  tensors["random.cpu"] = tp.dist.all_gather(own.cpu)
-  tensors["random.device"] = tp.dist.all_gather(own.device)
-  if tp.dist.rank() > 0 then return end
+  tensors["random.cpu"] = dist.all_gather(own.cpu)
+  tensors["random.device"] = dist.all_gather(own.device)
+  if dist.rank() > 0 then return end
   for _, part in ipairs(PARTS) do
     for name, x in pairs(parts[part]:state_dict()) do
       tensors[part .. "." .. name] = x
@@ -47,7 +49,7 @@ function checkpoint.save(folder, parts, header)
   end
   local whole = { version = VERSION, step = header.step, skipped = header.skipped, notes = header.notes }
   whole.precision, whole.data = parts.precision.name, parts.data:state_dict()
-  tp.save(checkpoint.path(folder), tensors, { metadata = { checkpoint = json.encode(whole) } })
+  save(checkpoint.path(folder), tensors, { metadata = { checkpoint = json.encode(whole) } })
 end
 
 ---Calls `take(names, read)` for each tensor, where `read(device)` loads it, and gives the header.
@@ -74,7 +76,7 @@ function checkpoint.header(folder)
 end
 
 local function restore_streams(saved, device)
-  local rank, ranks = tp.dist.rank(), tp.dist.size()
+  local rank, ranks = dist.rank(), dist.size()
   for name, stream in pairs(streams(device)) do
     local rows = saved[name] or raise("the random state is missing")
     if #rows ~= ranks then core.warn("the checkpoint is of %d ranks, not %d; random streams differ", #rows, ranks) end

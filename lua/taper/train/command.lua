@@ -1,13 +1,19 @@
 -- A language model's training run from command-line options: what `taper train` and `taper compare` share.
 local GPT = require "taper.models.gpt"
 local Progress = require "taper.train.progress"
-local core = require "taper.core"
+local core = require "taper.internal.core"
+local data = require "taper.data"
+local dist = require "taper.dist"
+local fit = require("taper.train").fit
 local flags = require "taper.train.flags"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 local hub = require "taper.io.hub"
-local modes = require "taper.modes"
-local tp = require "taper"
-local utf8 = require "taper.utf8"
+local models = require "taper.models"
+local modes = require "taper.tensor.modes"
+local optim = require "taper.optim"
+local tokenizers = require "taper.tokenizer"
+local tp = require "taper.tensor"
+local utf8 = require "taper.internal.utf8"
 
 local raise = core.raise
 
@@ -53,13 +59,13 @@ local function loaded_model(options)
   for _, key in ipairs({ "model", unpack(SHAPE) }) do
     if options[key] then raise("--%s cannot go with --init, whose model has its own", key) end
   end
-  return tp.models.load(options.init, { dtype = "float32", dropout = options.dropout, recompute = options.recompute })
+  return models.load(options.init, { dtype = "float32", dropout = options.dropout, recompute = options.recompute })
 end
 
 local function tokenizer_for(options)
   local source = options.tokenizer or options.init
   if not source or source == "bytes" then return nil end
-  if options.tokenizer or hub.open(source, "main"):find("tokenizer.json") then return tp.tokenizer.load(source) end
+  if options.tokenizer or hub.open(source, "main"):find("tokenizer.json") then return tokenizers.load(source) end
 end
 
 local function check_vocab(options, model, corpus, tokenizer)
@@ -83,7 +89,7 @@ local function sampler(options, tokenizer)
   local settings = { tokens = options.sample, temperature = 0.8, top_k = 40 }
   settings.vocab = tokenizer and tokenizer.size or 256
   return function(model)
-    local drawn = tp.models.generate(model, ids, settings)
+    local drawn = models.generate(model, ids, settings)
     if tokenizer then return (options.prompt or "") .. tokenizer:decode(drawn) end
     for i, id in ipairs(drawn) do
       drawn[i] = string.char(id)
@@ -95,11 +101,11 @@ end
 local function optimizer_for(model, options)
   local shape = { warmup = options.warmup }
   if options.schedule ~= "constant" then shape.steps, shape.floor = options.steps, 0.1 end
-  return tp.optim.AdamW(tp.optim.decay_groups(model:parameters()), {
+  return optim.AdamW(optim.decay_groups(model:parameters()), {
     lr = options.lr,
     betas = { 0.9, 0.95 },
     weight_decay = options.weight_decay,
-    schedule = tp.optim.schedules[options.schedule](shape),
+    schedule = optim.schedules[options.schedule](shape),
   })
 end
 
@@ -113,12 +119,12 @@ local function loaders(options, corpus)
     core.warn("there is no validation: the %d tokens held out do not fill one sequence", held_out:count())
   end
   local validating = options.val_fraction > 0 and held_out:count() > options.length
-  return tp.data.windows(train, shape), validating and tp.data.windows(held_out, shape) or nil
+  return data.windows(train, shape), validating and data.windows(held_out, shape) or nil
 end
 
 local function announce(options, model, corpus)
-  local ranks = tp.dist.size() > 1 and (" x %d ranks"):format(tp.dist.size()) or ""
-  local size, sequences = Progress.count(model:num_parameters()), options.batch * options.accumulate * tp.dist.size()
+  local ranks = dist.size() > 1 and (" x %d ranks"):format(dist.size()) or ""
+  local size, sequences = Progress.count(model:num_parameters()), options.batch * options.accumulate * dist.size()
   local form = "%s (%s parameters) in %s on %s%s; %s tokens of data, %d x %d a step"
   print(utf8.printable(form:format(options.init or options.model, size, options.precision, modes.get("device"), ranks,
     Progress.count(corpus:count()), sequences, options.length)))
@@ -143,7 +149,7 @@ local function run(options, device)
   tp.seed(options.seed)
   local tokenizer = tokenizer_for(options)
   local reading = { tokenizer = tokenizer, field = options.field, encoding = options.encoding }
-  local corpus = tp.data.open(options.data, reading)
+  local corpus = data.open(options.data, reading)
   local model = options.init and loaded_model(options) or new_model(options, corpus, tokenizer)
   check_vocab(options, model, corpus, tokenizer)
   fill_defaults(options, model)
@@ -157,10 +163,10 @@ local function run(options, device)
   settings.clip = options.clip > 0 and options.clip or nil
   settings.sample = options.sample > 0 and sampler(options, tokenizer) or nil
   settings.save_every = options.out and options.save_every
-  if not options.quiet and tp.dist.rank() == 0 then announce(options, model, corpus) end
+  if not options.quiet and dist.rank() == 0 then announce(options, model, corpus) end
 
-  local result = tp.train.fit(settings)
-  if options.out and tp.dist.rank() == 0 then tp.models.save(options.out, model, { tokenizer = tokenizer }) end
+  local result = fit(settings)
+  if options.out and dist.rank() == 0 then models.save(options.out, model, { tokenizer = tokenizer }) end
   return result
 end
 

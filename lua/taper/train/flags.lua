@@ -1,8 +1,8 @@
 -- The options of `taper train`, and how what is typed, what a checkpoint remembers and the defaults combine.
 local checkpoint = require "taper.train.checkpoint"
-local core = require "taper.core"
+local core = require "taper.internal.core"
 local file = require "taper.io.file"
-local fs = require "taper.fs"
+local fs = require "taper.io.fs"
 
 local flags = {}
 

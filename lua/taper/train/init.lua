@@ -1,12 +1,13 @@
 -- The training helper.
 local ffi = require "ffi"
 local Run = require "taper.train.run"
-local arguments = require "taper.arguments"
+local arguments = require "taper.internal.arguments"
 local checkpoint = require "taper.train.checkpoint"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local modes = require "taper.modes"
-local tp = require "taper"
+local core = require "taper.internal.core"
+local dist = require "taper.dist"
+local fs = require "taper.io.fs"
+local modes = require "taper.tensor.modes"
+local setup = require "taper.amp.setup"
 
 local C, raise, OPTIONAL = core.C, core.raise, arguments.OPTIONAL
 
@@ -102,7 +103,7 @@ local function check(settings)
   need_method(settings, "validation", "each", "of a loader")
   if settings.out then need_method(settings, "data", "state_dict", "for checkpoints") end
   if settings.resume then need_method(settings, "data", "load_state_dict", "for checkpoints") end
-  if tp.dist.size() > 1 then need_method(settings, "data", "split", "to run on several ranks") end
+  if dist.size() > 1 then need_method(settings, "data", "split", "to run on several ranks") end
   if settings.loss and settings.objective then raise("fit: give loss or objective, not both") end
   if settings.save_every and not settings.out then raise("fit: save_every needs a folder in out") end
   local present = settings.out and fs.stat(checkpoint.path(settings.out))
@@ -113,7 +114,7 @@ local function check(settings)
 end
 
 local function run(settings)
-  local current = Run.new(settings, tp.precision.setup(settings.precision or "fp32"))
+  local current = Run.new(settings, setup.setup(settings.precision or "fp32"))
   C.tp_stop_watch_begin()
   return core.finally(function()
     C.tp_stop_watch_end()

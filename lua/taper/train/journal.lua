@@ -1,8 +1,9 @@
 -- Where the records of a run go: the terminal, a JSON Lines log and TensorBoard.
 local Progress = require "taper.train.progress"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local json = require "taper.json"
+local core = require "taper.internal.core"
+local dist = require "taper.dist"
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 
 ---@class taper.train.Journal
 ---@field progress? taper.train.Progress
@@ -36,7 +37,7 @@ end
 ---@return taper.train.Journal
 function Journal.open(settings, resumed_at)
   local self = setmetatable({ path = settings.log }, Journal)
-  if require("taper").dist.rank() > 0 then return self end
+  if dist.rank() > 0 then return self end
   self.progress = not settings.quiet and Progress.new(settings.steps) or nil
   self.log = settings.log and open_log(settings.log, resumed_at)
   self.events = settings.tensorboard and require("taper.io.tensorboard").open(settings.tensorboard)

@@ -1,6 +1,6 @@
 -- A run as the user watches it: a bar on a terminal, plain lines in a pipe.
-local core = require "taper.core"
-local utf8 = require "taper.utf8"
+local core = require "taper.internal.core"
+local utf8 = require "taper.internal.utf8"
 
 local C = core.C
 

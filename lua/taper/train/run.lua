@@ -1,11 +1,14 @@
 -- The training loop. The host stays a few steps ahead of the device, and reads each step's figures when they arrive.
 local Journal = require "taper.train.journal"
 local Step = require "taper.train.step"
+local anomaly = require "taper.precision.anomaly"
 local checkpoint = require "taper.train.checkpoint"
-local core = require "taper.core"
-local fs = require "taper.fs"
-local tp = require "taper"
-local utf8 = require "taper.utf8"
+local core = require "taper.internal.core"
+local dist = require "taper.dist"
+local fs = require "taper.io.fs"
+local monitor = require "taper.amp.monitor"
+local tp = require "taper.tensor"
+local utf8 = require "taper.internal.utf8"
 
 local C, raise = core.C, core.raise
 
@@ -40,10 +43,10 @@ Run.__index = Run
 function Run.new(settings, precision)
   local self = setmetatable({ settings = settings, scaler = precision.scaler, queue = {}, times = {} }, Run)
   self.stepper = Step.new(settings, precision)
-  self.monitor = settings.monitor and tp.precision.monitor()
+  self.monitor = settings.monitor and monitor.new()
   self.parts = { model = settings.model, optimizer = settings.optimizer, data = settings.data, precision = precision }
   self.parts.device = settings.device
-  if tp.dist.size() > 1 then settings.data:split(tp.dist.rank(), tp.dist.size()) end
+  if dist.size() > 1 then settings.data:split(dist.rank(), dist.size()) end
   local header = settings.resume and tp.scope(checkpoint.restore, settings.resume, self.parts)
   self.first, self.not_finite = header and header.step or 0, 0
   self.step, self.saved_at = self.first, settings.resume == settings.out and self.first
@@ -88,7 +91,7 @@ function Run:add_pace(record)
   end
   if sum == 0 then return end
   record.ms = math.floor(sum / count * 1e6) / 1e3
-  local tokens = settings.data.tokens and settings.data.tokens * settings.accumulate * tp.dist.size()
+  local tokens = settings.data.tokens and settings.data.tokens * settings.accumulate * dist.size()
   record.tokens_per_s = tokens and math.floor(tokens * count / sum)
 end
 
@@ -124,7 +127,7 @@ function Run:due(every) return self.step == self.settings.steps or every ~= nil 
 
 ---@package
 function Run:launch(detailed)
-  local optimizer, reads, through = self.settings.optimizer, {}, self.settings.anomaly and tp.precision.detect_anomaly
+  local optimizer, reads, through = self.settings.optimizer, {}, self.settings.anomaly and anomaly.detect_anomaly
   if self.monitor and self:due(self.settings.eval_every) then
     -- Watching takes memory that training does not.
     if self.step > self.first + 1 then self.result.peak_bytes = self.result.peak_bytes or self:peak() end
@@ -149,7 +152,7 @@ function Run:inspect(record)
     result.val_loss = record.val_loss
     table.insert(result.validation, { step = self.step, loss = record.val_loss })
   end
-  if settings.sample and self:due(settings.sample_every) and tp.dist.rank() == 0 then
+  if settings.sample and self:due(settings.sample_every) and dist.rank() == 0 then
     record.sample = stepper:aside(settings.sample, settings.model, self.step)
   end
   if self.monitor and self:due(settings.eval_every) then
@@ -176,18 +179,18 @@ end
 ---A fault in validating or sampling leaves the model sound, so its training is kept. Other ranks would not join a save.
 ---@package
 function Run:abandon(fault)
-  if self.settings.out and tp.dist.size() == 1 then self:try_saving() end
+  if self.settings.out and dist.size() == 1 then self:try_saving() end
   error(fault, 0)
 end
 
 ---The signal that asks the run to stop. Ranks vote, and count the votes a step later so that none waits.
 ---@package
 function Run:stop_signal()
-  if tp.dist.size() == 1 then return C.tp_stop_signal() end
+  if dist.size() == 1 then return C.tp_stop_signal() end
   local earlier = self.vote
   self.vote = tp.scope(function()
     local own = tp.tensor(C.tp_stop_signal(), { device = self.settings.device })
-    return tp.dist.all_reduce(own, { op = "max" }):item_async()
+    return dist.all_reduce(own, { op = "max" }):item_async()
   end)
   return earlier and earlier:get() or 0
 end
@@ -234,7 +237,7 @@ function Run:train()
   end
   if settings.out and self.saved_at ~= self.step then
     self:save()
-    tp.dist.barrier()
+    dist.barrier()
     self.journal:note("saved step %d in %s", self.step, utf8.printable(settings.out))
   end
   result.step, result.peak_bytes = self.step, result.peak_bytes or self:peak()

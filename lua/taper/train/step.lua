@@ -1,9 +1,11 @@
 -- The compiled parts of training: a step, the micro-steps before it, and the loss on held-out data.
-local arguments = require "taper.arguments"
-local core = require "taper.core"
-local tp = require "taper"
-
-local amp, nn = tp.amp, tp.nn
+local amp = require "taper.amp"
+local arguments = require "taper.internal.arguments"
+local compile = require("taper.compile").compile
+local core = require "taper.internal.core"
+local dist = require "taper.dist"
+local nn = require "taper.nn"
+local tp = require "taper.tensor"
 
 ---@class taper.train.Step
 ---@field settings table fit's options
@@ -19,7 +21,7 @@ Step.__index = Step
 ---@return taper.train.Step
 function Step.new(settings, precision)
   local model, optimizer, scaler = settings.model, settings.optimizer, precision.scaler
-  local parallel = tp.dist.parallel(model, { scaler = scaler })
+  local parallel = dist.parallel(model, { scaler = scaler })
 
   local function objective(inputs, ...)
     if settings.objective then return settings.objective(model, inputs, ...) end
@@ -49,7 +51,7 @@ function Step.new(settings, precision)
   local function update(earlier, ...)
     local scaled, loss = share(earlier, ...)
     parallel:backward(scaled)
-    if tp.dist.size() > 1 then loss = tp.dist.all_reduce(loss, { op = "mean" }) end
+    if dist.size() > 1 then loss = dist.all_reduce(loss, { op = "mean" }) end
     if scaler then scaler:unscale_(optimizer) end
     local parameters = optimizer:parameters()
     local norm = settings.clip and nn.clip_grad_norm_(parameters, settings.clip) or nn.grad_norm(parameters)
@@ -65,7 +67,7 @@ function Step.new(settings, precision)
 
   local self = { settings = settings, precision = precision }
   for name, fn in pairs({ accumulate = accumulate, update = update, measure = forward }) do
-    self[name] = tp.compile(fn, settings.compile)
+    self[name] = compile(fn, settings.compile)
   end
   return setmetatable(self, Step)
 end

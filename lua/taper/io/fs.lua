@@ -1,0 +1,127 @@
+-- Files and folders. Every failure is an error that names the path and the cause.
+local ffi = require "ffi"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local file_io = require "taper.io.file"
+
+local C, raise = core.C, core.raise
+
+local fs = {}
+
+local KINDS = { [C.TP_PATH_FILE] = "file", [C.TP_PATH_FOLDER] = "folder", [C.TP_PATH_OTHER] = "other" }
+
+local function checked(path)
+  if type(path) ~= "string" or path:find("%z") then raise("expected a path, got %s", arguments.describe(path)) end
+  return path
+end
+
+---The error number that Lua's io functions give, in words, which for a full disk say what to do.
+---@param code integer?
+---@return string
+function fs.cause(code) return ffi.string(C.tp_system_cause(code)) end
+
+---What is at a path, following links; or nil and the reason. Two paths to one file have the same `id`.
+---@param path string
+---@return {kind: "file"|"folder"|"other", size: integer, id: string}?, string?
+function fs.stat(path)
+  local info = ffi.new("tp_path_info")
+  C.tp_path_describe(checked(path), info)
+  if info.kind == C.TP_PATH_ABSENT then return nil, ffi.string(C.tp_last_error()) end
+  return { kind = KINDS[info.kind], size = tonumber(info.size), id = tostring(info.device) .. tostring(info.inode) }
+end
+
+---@param path string
+---@return "file"|"folder"|"other"|nil
+function fs.kind(path)
+  local info = fs.stat(path)
+  return info and info.kind
+end
+
+---The names in a folder, sorted.
+---@param path string
+---@return string[]
+function fs.list(path)
+  local bytes, names = ffi.new("int[1]"), {}
+  local text = core.pointer(C.tp_folder_names, checked(path), bytes)
+  for name in ffi.string(text, bytes[0]):gmatch("%Z+") do
+    names[#names + 1] = name
+  end
+  table.sort(names)
+  return names
+end
+
+local function walk(path, files, seen)
+  local info, why = fs.stat(path)
+  if not info then raise("%s", why) end
+  if info.kind == "file" then files[#files + 1] = path end
+  if info.kind ~= "folder" or seen[info.id] then return files end
+  seen[info.id] = true
+  for _, name in ipairs(fs.list(path)) do
+    if name:sub(1, 1) ~= "." then walk(path:gsub("/$", "") .. "/" .. name, files, seen) end
+  end
+  return files
+end
+
+---The paths of the files at or below `path`, sorted, without hidden files and folders.
+---@param path string
+---@return string[]
+function fs.files(path) return walk(path, {}, {}) end
+
+---Makes a folder and its parents, unless they exist.
+---@param path string
+function fs.mkdir(path) core.attempt(C.tp_folder_make, checked(path)) end
+
+---Removes a file, or a folder with all that is in it, if it exists.
+---@param path string
+function fs.remove(path) core.attempt(C.tp_path_remove, checked(path)) end
+
+---Waits until a file's contents, or a folder's entries, are on the disk.
+---@param path string
+function fs.sync(path) core.attempt(C.tp_path_sync, checked(path)) end
+
+---@param from string
+---@param to string
+function fs.rename(from, to)
+  local ok, _, code = os.rename(checked(from), checked(to))
+  if not ok then raise("cannot write %s: %s", to, fs.cause(code)) end
+end
+
+---@param path string
+---@param mode? openmode "rb" by default
+---@return file*
+function fs.open(path, mode)
+  local file, _, code = io.open(checked(path), mode or "rb")
+  if not file then raise("cannot open %s: %s", path, fs.cause(code)) end
+  return file
+end
+
+---Writes to an open file, flushes it or closes it, and gives the errno if that fails.
+---@param stream file*
+---@param method "write"|"flush"|"close"
+---@param ... string
+---@return integer?
+function fs.attempt(stream, method, ...)
+  local _, _, code = stream[method](stream, ...)
+  return code
+end
+jit.off(fs.attempt) -- compiled code repeats a call that fails, and the second succeeds, since the buffer was dropped
+
+---A file's bytes, or the first `limit` of them.
+---@param path string
+---@param limit? integer
+---@return string
+function fs.read(path, limit)
+  local file = fs.open(path)
+  local _, why = file:read(0)
+  local bytes = file:read(limit or "*a")
+  file:close()
+  if why then raise("cannot read %s: %s", path, why) end
+  return bytes or ""
+end
+
+---Replaces a file's contents at once: whatever happens, it holds either the old bytes or the new.
+---@param path string
+---@param bytes string
+function fs.write(path, bytes) file_io.write(checked(path), bytes) end
+
+return fs

@@ -1,0 +1,310 @@
+-- Backward passes, and the Lua code that they pause for: custom gradients, hooks and recomputes.
+local ffi = require "ffi"
+local arguments = require "taper.internal.arguments"
+local core = require "taper.internal.core"
+local create = require "taper.tensor.create"
+local handle = require "taper.tensor.handle"
+local modes = require "taper.tensor.modes"
+local scope = require "taper.tensor.scope"
+local tree = require "taper.tensor.tree"
+
+local C, raise, peek, pointer, is_tensor = core.C, core.raise, handle.peek, handle.pointer, handle.is_tensor
+
+---@class taper.Tensor
+local Tensor = handle.Tensor
+
+local autograd = {}
+
+-- ---- Fields ----
+
+function handle.getters.grad(x) return handle.borrow(C.tp_grad(peek("grad", x))) end
+function handle.setters.grad(x, grad)
+  core.check(C.tp_set_grad, pointer("grad", x), grad and pointer("grad", grad) or nil)
+end
+function handle.getters.requires_grad(x) return C.tp_requires_grad(peek("requires_grad", x)) end
+function handle.setters.requires_grad(x, on)
+  core.check(C.tp_set_requires_grad, pointer("requires_grad", x), on and true or false)
+end
+function handle.getters.data(x) return x:detach() end
+
+function handle.setters.data(x, source)
+  if x:stored_dtype() ~= "hif8" then return core.check(C.tp_rebind, pointer("data", x), pointer("data", source)) end
+  modes.no_grad(x.copy_, x, source)
+end
+
+---The same storage with no history.
+---@return taper.Tensor
+function Tensor:detach() return handle.make(C.tp_detach, pointer("detach", self)) end
+
+---Sets `requires_grad`.
+---@param on? boolean true by default
+---@return taper.Tensor self
+function Tensor:requires_grad_(on)
+  self.requires_grad = on ~= false
+  return self
+end
+
+---Whether no recorded op made it. Only leaves get a `.grad`.
+---@return boolean
+function Tensor:is_leaf() return C.tp_is_leaf(peek("is_leaf", self)) end
+
+-- ---- Tokens ----
+
+---@alias taper.Resume fun(pass: ffi.cdata*, grads: taper.Tensor[], saved: taper.Tensor[], wanted: boolean[])
+
+---@type table<integer, taper.Resume>
+local closures, last_token = {}, 0
+
+local function drop_released()
+  repeat
+    local token = C.tp_released_token()
+    closures[token] = nil
+  until token == 0
+end
+
+core.after_sweep = drop_released
+
+-- Its closure is stored once the core has taken the token, since only then will the core release it.
+local function new_token()
+  drop_released()
+  repeat
+    last_token = last_token % 2 ^ 30 + 1
+  until not closures[last_token]
+  return last_token
+end
+
+---Puts a node on the tape that pauses for `closure`, and returns the outputs with it as their history.
+---@param closure taper.Resume
+---@param inputs taper.Tensor[]
+---@param outputs taper.Tensor[]
+---@param saved taper.Tensor[]
+---@param recompute? boolean
+---@return taper.Tensor[]
+function autograd.record(closure, inputs, outputs, saved, recompute)
+  local _, input_pointers = handle.pointers("custom_op", inputs)
+  local _, output_pointers = handle.pointers("custom_op", outputs)
+  local _, saved_pointers = handle.pointers("custom_op", saved)
+  core.anchor({ input_pointers, saved_pointers })
+  local token = new_token()
+  local node =
+    ffi.new("tp_custom_node", token, #inputs, #outputs, #saved, input_pointers, output_pointers, saved_pointers)
+  node.recompute = recompute or false
+  core.attempt(C.tp_record_custom, node)
+  closures[token] = closure
+  return handle.take(#outputs, output_pointers)
+end
+
+---@param pass ffi.cdata*
+---@param input integer from 1
+---@param grad taper.Tensor
+function autograd.answer(pass, input, grad)
+  core.check(C.tp_backward_answer, pass, input - 1, pointer("backward", grad))
+end
+
+local function seed(pass, x, grad)
+  core.check(C.tp_backward_seed, pass, pointer("backward", x), grad and pointer("backward", grad) or nil)
+end
+
+-- ---- Passes ----
+
+local function resume(pass, pause)
+  local grads, saved, wanted =
+    handle.take(pause.grad_count, pause.grads), handle.take(pause.saved_count, pause.saved), {}
+  for i = 1, pause.input_count do
+    wanted[i] = pause.wanted[i - 1]
+  end
+  closures[pause.token](pass, grads, saved, wanted)
+end
+
+local function drive(pass, outputs, grads, target_count)
+  for i, x in ipairs(outputs) do
+    seed(pass, x, grads[i])
+  end
+  local pause = ffi.new("tp_pause")
+  while true do
+    core.check(C.tp_backward_run, pass, pause)
+    if pause.token == 0 then break end
+    scope.scope(resume, pass, pause)
+  end
+  local results = {}
+  for i = 1, target_count do
+    results[i] = handle.borrow(C.tp_backward_result(pass, i - 1))
+  end
+  return results
+end
+
+local function run_pass(outputs, grads, inputs, retain_graph)
+  local pass = core.pointer(C.tp_backward_new, retain_graph, handle.pointers("grad", inputs))
+  local grad, autocast = core.modes.grad, core.modes.autocast
+  core.modes.grad, core.modes.autocast = false, -1
+  return core.finally(function()
+    core.modes.grad, core.modes.autocast = grad, autocast
+    C.tp_backward_free(pass)
+    drop_released()
+  end, drive, pass, outputs, grads, #inputs)
+end
+
+---Adds this tensor's gradient to the `.grad` of every leaf that it depends on.
+---@param grad? taper.Tensor|{retain_graph: boolean} needed unless the tensor has one element
+---@param options? {retain_graph: boolean}
+function Tensor:backward(grad, options)
+  if type(grad) == "table" then return self:backward(nil, grad) end
+  run_pass({ self }, { grad }, {}, arguments.options("backward", options, { retain_graph = false }).retain_graph)
+end
+
+---The gradients of `outputs` with respect to `inputs`, as a list, leaving every `.grad` alone. An input that no
+---gradient reaches is an error, or with `allow_unused` a nil.
+---@param outputs taper.Tensor|taper.Tensor[]
+---@param inputs taper.Tensor|taper.Tensor[]
+---@param options? {grad_outputs?: taper.Tensor|taper.Tensor[], retain_graph?: boolean, allow_unused?: boolean}
+---@return taper.Tensor[]
+function autograd.grad(outputs, inputs, options)
+  local function listed(value) return type(value) == "table" and value or { value } end
+  options = arguments.options(
+    "grad",
+    options,
+    { grad_outputs = arguments.OPTIONAL, retain_graph = false, allow_unused = false }
+  )
+  inputs = listed(inputs)
+  if #inputs == 0 then raise("grad: no inputs were given") end
+  local grads = run_pass(listed(outputs), listed(options.grad_outputs), inputs, options.retain_graph)
+  for i = 1, options.allow_unused and 0 or #inputs do
+    if not grads[i] then raise("grad: the outputs do not depend on input %d; pass allow_unused = true for a nil", i) end
+  end
+  return grads
+end
+
+---Calls `hook(grad)` with this tensor's whole gradient in each backward pass. A tensor that it returns replaces it.
+---@param hook fun(grad: taper.Tensor): taper.Tensor?
+---@return {remove: fun()}
+function Tensor:register_hook(hook)
+  if type(hook) ~= "function" then raise("register_hook: expected a function, got %s", arguments.describe(hook)) end
+  local active, token = { hook }, new_token()
+  core.attempt(C.tp_add_hook, pointer("register_hook", self), token)
+  closures[token] = function(pass, grads)
+    local replacement = active[1] and active[1](grads[1])
+    if replacement then autograd.answer(pass, 1, replacement) end
+  end
+  core.settle(nil)
+  return { remove = function() active[1] = nil end }
+end
+
+-- ---- Custom gradients ----
+
+local function zeros_like(x)
+  local shape, options = x:shape(), { dtype = x:dtype(), device = x:device() }
+  return function() return create.zeros(shape, options) end
+end
+
+---An op with a gradient of your own. `forward(saved, ...)` runs without recording, and puts in the table `saved` what
+---`backward(saved, grad, ...)` needs. That gets one gradient per output, and returns one per argument, nil where there
+---is none. In both, `saved.needs_grad[i]` says whether argument i wants one.
+---@param definition {forward: function, backward: function}
+---@return fun(...): taper.Tensor, ...
+function autograd.custom_op(definition)
+  definition =
+    arguments.options("custom_op", definition, { forward = arguments.OPTIONAL, backward = arguments.OPTIONAL })
+  local forward, backward = definition.forward, definition.backward
+  if type(forward) ~= "function" or type(backward) ~= "function" then
+    raise("custom_op: forward and backward must be functions")
+  end
+
+  local function run(...)
+    local inputs, positions, needs_grad = {}, {}, {}
+    for i = 1, select("#", ...) do
+      local value = select(i, ...)
+      needs_grad[i] = core.modes.grad and is_tensor(value) and value.requires_grad
+      if needs_grad[i] then
+        inputs[#inputs + 1], positions[#inputs + 1] = value, i
+      end
+    end
+    local saved = { needs_grad = needs_grad }
+    local results = tree.pack(modes.no_grad(forward, saved, ...))
+    if #inputs == 0 then return tree.unpack(results) end
+
+    local outputs, zeros, skeleton, place = tree.tensors(results), {}, tree.hollow(saved), core.modes.place
+    for i, y in ipairs(outputs) do
+      zeros[i] = zeros_like(y)
+    end
+    local function differentiate(pass, grads, kept)
+      for i = 1, #zeros do
+        grads[i] = grads[i] or zeros[i]()
+      end
+      local answers = { backward(tree.fill(skeleton, kept), unpack(grads)) }
+      for input, position in ipairs(positions) do
+        if answers[position] then autograd.answer(pass, input, answers[position]) end
+      end
+    end
+    local function closure(...) modes.with("place", place, differentiate, ...) end
+    return tree.unpack(tree.fill(results, autograd.record(closure, inputs, outputs, tree.tensors(saved))))
+  end
+  return run
+end
+
+local function with_modes(values, index, fn)
+  if index > #modes.replayed then return fn() end
+  return modes.with(modes.replayed[index], values[index], with_modes, values, index + 1, fn)
+end
+
+---A journal either notes values, passing through its `outer` one, or gives back those of `replay` in order.
+local function through(journal, fn)
+  if not journal then return fn() end
+  if journal.replay then
+    journal.at = journal.at + 1
+    return journal.replay[journal.at]
+  end
+  local value = through(journal.outer, fn)
+  journal.at = journal.at + 1
+  journal[journal.at] = value
+  return value
+end
+
+---Calls `fn` and returns its one value; but the second run of a tp.recompute gets the first run's value instead. For
+---code that updates state. Tensors in the value must be kept.
+---@generic T
+---@param fn fun(): T
+---@return T
+function autograd.remember(fn) return through(modes.get("journal"), fn) end
+
+---Calls `fn(...)` keeping only its arguments for backward, which runs it again with the same modes and random numbers.
+---The mode "recomputing" is true in that second run.
+---@param fn function
+---@param ... any
+---@return any ...
+function autograd.recompute(fn, ...)
+  if not core.modes.grad then return fn(...) end
+  local args, values = tree.pack(...), {}
+  for i, name in ipairs(modes.replayed) do
+    values[i] = modes.get(name)
+  end
+  local saved, skeleton = tree.tensors(args), tree.hollow(args)
+  local device = saved[1] and saved[1]:device() or modes.get("device")
+  saved[#saved + 1] = create.random_state(device):clone()
+  local journal = { outer = modes.get("journal"), at = 0 }
+  local results = tree.pack(scope.scope(modes.with, "journal", journal, modes.no_grad, fn, ...))
+
+  local function again(kept)
+    local copies = tree.fill(skeleton, kept)
+    return tree.tensors({ modes.with("recomputing", true, modes.enable_grad, fn, tree.unpack(copies)) })
+  end
+
+  local function closure(pass, grads, kept)
+    local stream = create.random_state(device)
+    local current = stream:clone()
+    C.tp_trace_fence()
+    stream:copy_(kept[#kept])
+    local outputs = core.finally(
+      function() stream:copy_(current) end,
+      with_modes,
+      values,
+      1,
+      function() return modes.with("journal", { replay = journal, at = 0 }, again, kept) end
+    )
+    for i, y in ipairs(outputs) do
+      if grads[i] and y.requires_grad then seed(pass, y, grads[i]) end
+    end
+  end
+  return tree.unpack(tree.fill(results, autograd.record(closure, {}, tree.tensors(results), saved, true)))
+end
+
+return autograd

@@ -1,0 +1,155 @@
+local configs = require "taper.gemm.config"
+local exact = require "spec.backends.cuda.gemm.exact"
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local gemm = tp.gemm
+
+local function config(tile, schedule, changes)
+  local base = { tile = tile, cluster = { 2, 1, 1 }, schedule = schedule, epilogue_schedule = "tma" }
+  base.watchdog = not exact.RACECHECK
+  return configs.merge(base, changes or {})
+end
+
+local CONFIGS = {
+  pingpong = config({ 128, 128, 64 }, "tma_pingpong"),
+  cooperative = config({ 192, 192, 64 }, "tma_cooperative"),
+  ["direct Stream-K"] = config({ 128, 256, 64 }, "tma_cooperative", {
+    epilogue_schedule = "direct",
+    tile_scheduler = "stream_k",
+  }),
+}
+
+-- Multiples of 1/8 up to 1/4: their products sum exactly in any order, so both routes round the same numbers.
+local function coarse(...) return (((tp.rand({ ... }) * 5):floor() - 2) / 8):bfloat16() end
+local function fine(...) return tp.randn({ ... }):bfloat16() end
+
+-- Each takes a (m, k), w (n, k), an (m, n) matrix and an (n) vector.
+local CASES = {
+  ["bias and GELU, with both stored"] = function(a, w, _, bias)
+    local h = tp.linear(a, w, bias)
+    return h, h:gelu({ approximate = "tanh" })
+  end,
+  ["GELU's gradient, and the bias gradient"] = function(a, w, h)
+    local leaf = h:detach()
+    leaf.requires_grad = true
+    leaf:gelu({ approximate = "tanh" }):backward(tp.linear(a, w))
+    return leaf.grad, leaf.grad:float():sum(1)
+  end,
+  ["outputs of one, two and four bytes, a scalar, and totals"] = function(a, w, x, v)
+    local y = tp.linear(a, w):float() * v[1] + x - v
+    return y, y:half(), y:gt(0), y:to("e4m3"), y:abs():max(), y:min(), (y + 1):sum()
+  end,
+  ["parts of wider matrices"] = function(a, w, x)
+    return tp.cat({ tp.linear(a, w:narrow(1, 1, 256)) * x:narrow(2, 17, 256), x:narrow(2, 1, 16) }, 2)
+  end,
+}
+
+local function compare(fn, choice, inputs, calls)
+  gemm.set_epilogues(false)
+  local expected = { tp.compile(fn)(unpack(inputs)) }
+  gemm.set_epilogues(choice)
+  local fused = tp.compile(fn)
+  for _ = 1, 2 do
+    for i, actual in ipairs({ fused(unpack(inputs)) }) do
+      local sum = #actual:shape() < 2 and actual:dtype() == "float32"
+      assert.close(actual, expected[i], sum and { rtol = 1e-4, atol = 1e-2 } or nil)
+    end
+  end
+  assert.equal(calls, fused:stats().calls)
+end
+
+local function operands(m, n, k) return { coarse(m, k), coarse(n, k), fine(m, n), coarse(n) } end
+
+describe("fused epilogues", function()
+  before_each(function() gemm.set_automatic(false) end)
+  after_each(function()
+    gemm.set_automatic(true)
+    gemm.set_epilogues(true)
+  end)
+
+  it("refuse a config that we do not build", function()
+    assert.error_matches(function() gemm.set_epilogues({ tile = { 8, 8, 8 } }) end, "we do not build it")
+    assert.error_matches(function() gemm.set_epilogues() end, "a config is a table")
+  end)
+
+  describe("planned for sm_90 with no GPU", function()
+    local compiles = tp.cuda.version("nvrtc") and it or pending
+
+    compiles("turn the MLP's backward product into one kernel and a sum of its parts", function()
+      gemm.set_epilogues(CONFIGS.pingpong)
+      local a, w, h = unpack(operands(384, 256, 64))
+      local steps = tp.explain(CASES["GELU's gradient, and the bias gradient"], a, w, h, { target = "sm_90" }).steps
+      assert.equal(2, #steps)
+      assert.matches("^gemm_bf16_128x128_pingpong", steps[1].name)
+      assert.equal("matmul", steps[1].ops[1])
+      assert.equal(2 * 384 * 256 * 64, steps[1].flops)
+      assert.equal(2 * (384 * 64 + 256 * 64 + 2 * 384 * 256), steps[1].bytes)
+      assert.matches("wgmma", steps[1].ptx)
+    end)
+
+    compiles("leave a small product to cuBLASLt", function()
+      local a, w, _, bias = unpack(operands(384, 256, 64))
+      local steps = tp.explain(CASES["bias and GELU, with both stored"], a, w, 0, bias, { target = "sm_90" }).steps
+      assert.same({ "call", "kernel" }, { steps[1].kind, steps[2].kind })
+    end)
+  end)
+
+  testing.on_device("cuda", function()
+    local hopper = tp.cuda.properties().arch == 90 and it or pending
+    local depth = exact.RACECHECK and 200 or 2056
+
+    for case, fn in pairs(CASES) do
+      for name, choice in pairs(CONFIGS) do
+        hopper(("compute %s (%s)"):format(case, name), function()
+          compare(fn, choice, operands(2500, 2320, depth), 0)
+        end)
+      end
+    end
+
+    hopper("are chosen for an MLP's sizes, and not for small ones #nosanitize", function()
+      compare(CASES["GELU's gradient, and the bias gradient"], true, operands(8192, 3072, 768), 0)
+      compare(CASES["bias and GELU, with both stored"], true, operands(8192, 3072, 768), 0)
+      compare(CASES["bias and GELU, with both stored"], true, operands(256, 256, 768), 1)
+    end)
+
+    for _, recipe in ipairs({ "fp8", "hif8" }) do
+      hopper("apply the scales of the recipe " .. recipe, function()
+        local function scaled(a, w, x, bias)
+          return tp.amp.autocast({ dtype = "bfloat16", recipe = recipe }, tp.linear, a, w, bias):float() + x
+        end
+        local inputs = operands(1024, 512, 256)
+        gemm.set_epilogues(false)
+        local expected = tp.compile(scaled)(unpack(inputs))
+        gemm.set_epilogues(config({ 64, 128, 64 }, "tma_pingpong"))
+        local fused = tp.compile(scaled)
+        assert.close(fused(unpack(inputs)), expected, { rtol = 0, atol = 2 ^ -6 }) -- one bfloat16 step, below 4
+        local names = {}
+        for i, step in ipairs(tp.explain(fused, unpack(inputs)).steps) do
+          names[i] = step.name
+        end
+        assert.matches("gemm_", table.concat(names, " "))
+      end)
+    end
+
+    hopper("never overwrite what the product still reads", function()
+      local function residual(a, w)
+        local x = a * 2
+        return tp.linear(x + tp.linear(x, w), w:detach()):relu()
+      end
+      compare(residual, CONFIGS.pingpong, { coarse(8192, 512), tp.eye(512):roll(200, 1):bfloat16() }, 0)
+      local function in_place(a, w) return a:clone():add_(tp.linear(a, w)):relu() end
+      compare(in_place, CONFIGS.pingpong, operands(4096, 512, 512), 0)
+    end)
+
+    hopper("leave alone what needs a whole row, a transpose or random numbers", function()
+      for _, finish in ipairs({
+        function(y) return y:softmax(-1) end,
+        function(y) return (y:t() + 1):contiguous() end,
+        function(y) return y * tp.rand_like(y):lt(2) end,
+      }) do
+        compare(function(a, w) return finish(tp.linear(a, w)) end, CONFIGS.pingpong, operands(512, 384, 64), 1)
+      end
+    end)
+  end)
+end)

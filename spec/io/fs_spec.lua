@@ -1,0 +1,33 @@
+local fs = require "taper.io.fs"
+local support = require "spec.support"
+
+describe("fs", function()
+  it("makes, lists and removes folders, whatever their names", function()
+    local root = support.folder({ ["b\n'c"] = "1", [".hidden"] = "" })
+    fs.mkdir(root .. "/a/deep/")
+    fs.mkdir(root .. "/a")
+    fs.write(root .. "/a/deep/file", "text")
+    assert.same({ ".hidden", "a", "b\n'c" }, fs.list(root))
+    assert.same({ root .. "/a/deep/file", root .. "/b\n'c" }, fs.files(root .. "/"))
+    assert.same({ "text", "te" }, { fs.read(root .. "/a/deep/file"), fs.read(root .. "/a/deep/file", 2) })
+    fs.remove(root .. "/a")
+    fs.remove(root .. "/a")
+    assert.is_nil(fs.kind(root .. "/a"))
+  end)
+
+  it("removes a link and not what it leads to", function()
+    local kept, root = support.file("kept", ""), support.folder()
+    support.run({ "ln", "-s", kept:match("(.*)/"), root .. "/link" })
+    fs.remove(root)
+    assert.equal("file", fs.kind(kept))
+  end)
+
+  it("names the path and the cause of a failure", function()
+    local file = support.file("file", "")
+    assert.error_matches(function() fs.read(file .. "x") end, "cannot open .*filex: No such file")
+    assert.error_matches(function() fs.read(support.folder()) end, "cannot read .*: Is a directory")
+    assert.error_matches(function() fs.list(file) end, "cannot list .*file: Not a directory")
+    assert.error_matches(function() fs.mkdir(file .. "/a") end, "cannot make the folder .*: Not a directory")
+    assert.error_matches(function() fs.kind(nil) end, "expected a path, got nil")
+  end)
+end)
