@@ -26,13 +26,13 @@ RPATH := $$ORIGIN/../deps/lib
 LUAJIT = $(shell [ -x $(DEPS)/usr/bin/luajit ] && echo $(DEPS)/usr/bin/luajit || echo luajit)
 TAPER := $(BUILD)/bin/taper
 
-SOURCES := $(wildcard core/*/*.c)
+SOURCES := $(sort $(shell find core -name '*.c'))
 # Lua calls jansson and zlib through the library's handle, so they are linked whether or not the core needs them.
 LIBS := -lm -ldl -lpthread -Wl,--push-state,--no-as-needed -ljansson -lz -Wl,--pop-state
 PACKAGES := luajit libluajit-5.1-common lua-argparse lua-busted libjansson4 libjansson-dev zlib1g zlib1g-dev \
 	libopenblas0-pthread
 # A folder of the core may add to SOURCES, TP_CFLAGS, LIBS and PACKAGES.
-PARTS := $(filter-out core/make/%,$(wildcard core/*/*.mk))
+PARTS := $(sort $(shell find core -name '*.mk'))
 include $(PARTS)
 OBJECTS := $(SOURCES:%.c=$(BUILD)/%.o) $(BUILD)/embedded.o
 KERNELS := $(wildcard kernels/*.* kernels/*/*.*)
@@ -44,16 +44,16 @@ remember = $(shell mkdir -p $(BUILD)/settings && cd $(BUILD)/settings && \
 .PHONY: all train clean
 all: $(TAPER) $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua
 
-$(DEPS)/.ready: $(call remember,packages,$(sort $(PACKAGES))) core/make/fetch.sh
-	@CC="$(CC)" core/make/fetch.sh $(DEPS) $(sort $(PACKAGES))
+$(DEPS)/.ready: $(call remember,packages,$(sort $(PACKAGES))) tools/fetch.sh
+	@CC="$(CC)" tools/fetch.sh $(DEPS) $(sort $(PACKAGES))
 	@touch $@
 
 $(BUILD)/%.o: %.c $(call remember,compiler,$(CC) $(CFLAGS)) | $(DEPS)/.ready
 	@mkdir -p $(@D)
 	$(CC) $(TP_CFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
 
-$(BUILD)/embedded.o: $(KERNELS) $(call remember,kernels,$(KERNELS)) core/make/embed.lua | $(DEPS)/.ready
-	$(LUAJIT) core/make/embed.lua $(KERNELS) > $(BUILD)/embedded.c
+$(BUILD)/embedded.o: $(KERNELS) $(call remember,kernels,$(KERNELS)) tools/embed.lua | $(DEPS)/.ready
+	$(LUAJIT) tools/embed.lua $(KERNELS) > $(BUILD)/embedded.c
 	$(CC) $(TP_CFLAGS) $(CFLAGS) -c $(BUILD)/embedded.c -o $@
 
 $(BUILD)/lib/libtaper.so $(BUILD)/install/libtaper.so: $(OBJECTS) $(call remember,linker,$(OBJECTS) $(LDFLAGS) $(LIBS))
@@ -64,7 +64,7 @@ $(BUILD)/lua/taper/declarations.lua: core/taper.h $(wildcard core/taper/*.h) | $
 	@mkdir -p $(@D)
 	{ echo 'return [['; grep -v -e '^#include <' -e '^#pragma' $< | $(CC) -E -P -Icore -; echo ']]'; } > $@
 
-$(TAPER): core/make/taper.sh
+$(TAPER): tools/taper.sh
 	install -D $< $@
 
 STEPS ?= 300
@@ -76,5 +76,5 @@ train: all
 clean:
 	rm -rf $(addprefix $(BUILD)/,core lib lua bin embedded.* install lint rocks sanitized)
 
-include core/make/test.mk core/make/lint.mk core/make/install.mk
+include tools/test.mk tools/lint.mk tools/install.mk tools/fuzz.mk
 -include $(OBJECTS:.o=.d)

@@ -1,5 +1,5 @@
 /* Unscales pieces of gradients, one piece a block of THREADS threads. Comes after dtypes.h and the constants of
- * core/precision/unscale_table.c.
+ * core/ops/precision/unscale_table.c.
  *
  * CHECK | WRITE multiplies and reports to `found_inf`. CHECK alone reports to the sticky `status`, and WRITE alone
  * then multiplies unless that is set. */

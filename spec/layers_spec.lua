@@ -20,6 +20,19 @@ local TREES = {
       return paths
     end,
   },
+  {
+    root = "core",
+    layers = [[taper . base runtime ir compiler backends/cpu backends/cuda/driver backends/cuda/codegen
+      backends/cuda/libraries backends/cuda/gemm backends/cuda/attention backends/cuda autograd ops ops/precision
+      ops/dist io text probe]],
+    uses = function(text)
+      local paths = {}
+      for path in text:gmatch('\n#include "([^"]+)"') do
+        paths[#paths + 1] = fs.kind("core/" .. path) and path or nil -- the rest are files of kernels/
+      end
+      return paths
+    end,
+  },
 }
 
 local function layer_of(ranks, path)

@@ -1,6 +1,6 @@
 /* The backward pass. Nodes wait in a heap by sequence number, latest first, so each has its whole gradient when its
  * turn comes, and the leaves come last. A turn changes nothing until its ops have run, so it can be repeated. */
-#include "ops/ops.h"
+#include "autograd/tape.h"
 
 typedef struct {
     tp_tape_node *node; /* counted */
@@ -87,8 +87,9 @@ static tp_status add_up(tp_backward *pass, int count, const tp_tape_input *input
         if (!inputs[i].edge.node || !results[i]) continue;
         Waiting *entry = waiting_for(pass, inputs[i].edge.node);
         if (!entry) return tp_failure();
-        tp_tensor **place = &entry->grads[inputs[i].edge.output], *grad = tp_sum_to(results[i], &inputs[i].layout);
-        if (grad && *place) grad = tp_binary(add, *place, grad);
+        tp_tensor **place = &entry->grads[inputs[i].edge.output],
+                  *grad = tp_tape_ops->sum_to(results[i], &inputs[i].layout);
+        if (grad && *place) grad = tp_tape_ops->add(*place, grad);
         if (!grad) return tp_failure();
         undo[i] = (Delivery){place, *place};
         *place = tp_retain(grad);
@@ -138,7 +139,7 @@ tp_status tp_backward_seed(tp_backward *pass, tp_tensor *x, tp_tensor *grad) {
     if (!grad && tp_numel(x) != 1)
         return tp_fail(TP_INVALID, "backward: a tensor of shape %s needs its gradient as an argument",
                        TP_SHAPE_TEXT(x));
-    if (!grad) grad = tp_full_like(&x->layout, 1, x->layout.dtype);
+    if (!grad) grad = tp_tape_ops->full_like(&x->layout, 1, x->layout.dtype);
     TP_TRY(check_fit("the gradient", &x->layout, grad));
     tp_tape_input input = {.layout = x->layout};
     TP_TRY(tp_tape_edge(x, &input.edge));
@@ -153,7 +154,7 @@ tp_status tp_backward_answer(tp_backward *pass, int input, tp_tensor *grad) {
     if (entry && pass->hooked >= 0) {
         tp_tensor **place = &entry->grads[pass->hooked];
         TP_TRY(check_fit("a hook's result", &(*place)->layout, grad));
-        TP_TRY(tp_made(grad = tp_cast(tp_detach(grad), (*place)->layout.dtype)));
+        TP_TRY(tp_made(grad = tp_tape_ops->cast(tp_detach(grad), (*place)->layout.dtype)));
         tp_release(*place);
         *place = tp_retain(grad);
         return TP_OK;
@@ -194,10 +195,8 @@ static tp_status accumulate(tp_tensor *leaf, tp_tensor *grad) {
     tp_tensor *old = tp_grad(leaf);
     bool own = grad->references == 1 && grad->storage->references == 1 && tp_is_contiguous(grad) &&
                grad->storage->bytes == tp_numel(grad) * tp_dtype_size(grad->layout.dtype);
-    if (!old && !own) grad = tp_clone(grad);
-    tp_status status = !grad ? tp_failure()
-                       : old ? tp_apply_in_place(TP_OP_add, old, grad, NULL, NULL)
-                             : tp_set_grad(leaf, grad);
+    if (!old && !own) grad = tp_tape_ops->clone(grad);
+    tp_status status = !grad ? tp_failure() : old ? tp_tape_ops->add_in_place(old, grad) : tp_set_grad(leaf, grad);
     tp_scope_end(scope);
     tp_mode = modes;
     return status;

@@ -1,7 +1,7 @@
 /* Recording the tape, and what tensors say about their gradients. */
 #include "autograd/tape.h"
 
-#include "ops/ops.h"
+const tp_gradient_ops *tp_tape_ops;
 
 static int64_t next_sequence = 1;
 static TP_ARRAY(int) released; /* has room for each token that is held, so that releasing cannot fail */
@@ -55,11 +55,35 @@ void tp_tape_release(tp_tape_node *node) {
     sweeping = false;
 }
 
-void tp_tape_forget(tp_tensor *x) {
+static void drop_state(tp_tensor *x) {
     tp_tape_release(x->history.node);
     tp_release(x->grad);
     for (int i = 0; i < x->hooks.count; i++) release_token(x->hooks.at[i]);
     free(x->hooks.at);
+}
+
+void tp_tape_install(const tp_gradient_ops *ops) {
+    tp_tape_ops = ops;
+    tp_drop_autograd_state = drop_state;
+}
+
+/* ---- Views ---- */
+
+void tp_tape_link_view(tp_tensor *view, tp_tensor *x) {
+    if (!tp_mode.grad) return;
+    view->base = tp_retain(x->base ? x->base : x);
+    view->rewrites = view->base->rewrites;
+}
+
+tp_status tp_tape_refresh(tp_tensor *x) {
+    if (!x->base || x->rewrites == x->base->rewrites) return TP_OK;
+    bool was_on = tp_mode.grad;
+    tp_mode.grad = true;
+    tp_tensor *renewed =
+        tp_tape_simple("a view", tp_tape_ops->view_rule, x->base, x, &(tp_tape_notes){.layout = x->layout});
+    tp_mode.grad = was_on;
+    if (renewed) x->rewrites = x->base->rewrites;
+    return tp_made(renewed);
 }
 
 /* ---- Recording ---- */
@@ -184,11 +208,9 @@ tp_status tp_add_hook(tp_tensor *x, int token) {
 
 /* ---- Tensors' gradients ---- */
 
-bool tp_is_leaf(tp_tensor *x) { return !x->history.node && !(x->base && x->rewrites != x->base->rewrites); }
-
 bool tp_requires_grad(tp_tensor *x) {
     tp_trace_note(x, false);
-    return x->wants_grad || !tp_is_leaf(x);
+    return tp_needs_grad(x);
 }
 
 tp_status tp_set_requires_grad(tp_tensor *x, bool on) {

@@ -2,7 +2,7 @@
 #ifndef TP_TAPE_H
 #define TP_TAPE_H
 
-#include "tensor/tensor.h"
+#include "compiler/record.h"
 
 typedef struct tp_tape_node tp_tape_node;
 
@@ -78,21 +78,29 @@ static inline tp_tensor *tp_saved(const tp_tape_node *node, int index) { return 
 tp_status tp_tape_edge(tp_tensor *x, tp_edge *edge);
 void tp_tape_release(tp_tape_node *node);
 void tp_tape_drop_saved(tp_tape_node *node);
-/* Drops what a dying tensor holds of the tape. */
-void tp_tape_forget(tp_tensor *x);
 
-/* ---- Views and writes (alias.c) ---- */
+/* ---- Views ---- */
 
 /* Links `view` to the tensor that `x` is a view of. */
 void tp_tape_link_view(tp_tensor *view, tp_tensor *x);
 /* Renews the history of a view whose base was written since. */
 tp_status tp_tape_refresh(tp_tensor *x);
-/* Checks that autograd allows the write, and prepares its node if it needs one; then, after it, attaches that. */
-tp_status tp_tape_prepare_write(tp_tensor *target, tp_tensor *source, tp_tape_node **node);
-void tp_tape_attach_write(tp_tensor *target, tp_tape_node *node);
-/* The rule of a view of the input's storage with the layout in the notes. */
-tp_gradient_rule tp_strided_gradient;
-/* The rule that hands the gradient on as it is. */
-tp_gradient_rule tp_identity_gradient;
+
+/* ---- What the ops hand to the tape ---- */
+
+/* The arithmetic that a backward pass needs between rules. */
+typedef struct {
+    tp_tensor *(*full_like)(const tp_layout *like, double value, tp_dtype dtype);
+    tp_tensor *(*sum_to)(tp_tensor *x, const tp_layout *like);
+    tp_tensor *(*cast)(tp_tensor *x, tp_dtype dtype);
+    tp_tensor *(*clone)(tp_tensor *x);
+    tp_tensor *(*add)(tp_tensor *a, tp_tensor *b);
+    tp_status (*add_in_place)(tp_tensor *target, tp_tensor *x);
+    tp_gradient_rule *view_rule; /* of a view of the input's storage with the layout in the notes */
+} tp_gradient_ops;
+
+extern const tp_gradient_ops *tp_tape_ops;
+/* Called once, as the library loads. */
+void tp_tape_install(const tp_gradient_ops *ops);
 
 #endif

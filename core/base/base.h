@@ -9,6 +9,8 @@
 #include <string.h>
 
 #define TP_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+/* Marks a function that runs as the library loads, to register with a layer below. */
+#define TP_ON_LOAD __attribute__((constructor))
 #define TP_LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
 /* ---- Errors ---- */
@@ -117,5 +119,10 @@ void tp_table_remove(tp_table *table, tp_hash key);
 
 /* The text of kernels/<name>, or NULL. */
 const char *tp_embedded(const char *name);
+
+/* ---- Threads ---- */
+
+/* Calls task(context, i) for every i below `count`, on all threads, and returns when they have finished. */
+void tp_parallel(int64_t count, void (*task)(const void *context, int64_t index), const void *context);
 
 #endif

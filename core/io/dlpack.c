@@ -94,7 +94,7 @@ static tp_status layout_of(const array *from, tp_layout *layout) {
 }
 
 /* The owner may reuse the memory at once, so queued kernels must be done with it. */
-static void wait_for_device(const array *from) { tp_backend_of(device_of(from))->synchronize(device_of(from)); }
+static void wait_for_device(const array *from) { tp_device_api_of(device_of(from))->synchronize(device_of(from)); }
 
 static void return_legacy(void *managed) {
     legacy_array *self = managed;

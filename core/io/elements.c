@@ -32,7 +32,7 @@ static tp_status fill(tp_tensor *x, tp_file *file, int64_t offset, const tp_enco
         char *target = x->storage->data + first * size, *host = staging ? staging : target;
         status = tp_file_read(file, offset + first * encoding->width, host, count * encoding->width);
         if (!status) status = decode((uint8_t *)host, count, encoding, x->layout.dtype);
-        if (!status && staging) status = tp_backend_of(device)->upload(device, target, host, count * size);
+        if (!status && staging) status = tp_device_api_of(device)->upload(device, target, host, count * size);
     }
     free(staging);
     return status;

@@ -185,3 +185,25 @@ tp_tensor *tp_cat(int count, tp_tensor *const *parts, int dim) {
                ? NULL
                : y;
 }
+
+tp_status tp_rebind(tp_tensor *x, tp_tensor *source) {
+    if (!tp_given("rebind", x) || !tp_given("rebind", source)) return tp_failure();
+    if (tp_tracing() && !x->traced)
+        return tp_fail(TP_INVALID, "a compiled function cannot replace a captured tensor's storage; use copy_");
+    if (x->wants_grad && !tp_dtype_is_float(source->layout.dtype))
+        return tp_fail(TP_INVALID, "a tensor that requires gradients cannot become %s",
+                       tp_dtype_name(source->layout.dtype));
+    const tp_layout *was = &x->layout, *now = &source->layout;
+    if (!tp_layout_same_shape(was, now) || was->device != now->device || was->dtype != now->dtype) {
+        TP_TRY(tp_set_grad(x, NULL));
+        x->leaf = NULL;
+    }
+    tp_remembered_changes += x->remembered;
+    source->storage->references++;
+    tp_storage_release(x->storage);
+    x->storage = source->storage;
+    x->layout = source->layout;
+    tp_release(x->base);
+    x->base = NULL;
+    return TP_OK;
+}

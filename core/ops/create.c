@@ -66,11 +66,10 @@ typedef struct {
 static tp_status read_flag(const tp_call *call) {
     enum { ZERO_AT = 16 };
     const FlagSettings *settings = call->settings;
-    const tp_backend *backend = tp_backend_of(call->device);
+    const tp_device_api *api = tp_device_api_of(call->device);
     int64_t *flags = tp_device_flags(call->device);
-    TP_TRY(backend->copy(call->device, call->outputs->data, flags + settings->flag, sizeof *flags));
-    return settings->reset ? backend->copy(call->device, flags + settings->flag, flags + ZERO_AT, sizeof *flags)
-                           : TP_OK;
+    TP_TRY(api->copy(call->device, call->outputs->data, flags + settings->flag, sizeof *flags));
+    return settings->reset ? api->copy(call->device, flags + settings->flag, flags + ZERO_AT, sizeof *flags) : TP_OK;
 }
 
 tp_tensor *tp_flag_read(tp_device device, int flag, bool reset) {
@@ -83,4 +82,11 @@ tp_tensor *tp_flag_read(tp_device device, int flag, bool reset) {
     tp_call_request request = {reset ? &resetting : &reading, 0,        1, NULL, &word, &(FlagSettings){flag, reset},
                                sizeof(FlagSettings),          1 << flag};
     return tp_fuse_leave(scope, !word || tp_emit_call(&request) ? NULL : tp_binary(ne, word, tp_integer(0)));
+}
+
+tp_tensor *tp_empty(int rank, const int64_t *shape, tp_dtype dtype, tp_device device) {
+    tp_layout layout;
+    if (tp_layout_make(&layout, rank, shape, dtype, device) || tp_device_ready(device)) return NULL;
+    tp_tensor *x = tp_result(&layout);
+    return !x || tp_record_blank(x->storage) ? NULL : x;
 }

@@ -8,7 +8,7 @@ static tp_tensor *uploaded(const void *bytes, const tp_layout *layout) {
     tp_tensor *x = tp_device_ready(layout->device) ? NULL : tp_result(layout);
     if (!x || tp_storage_allocate(x->storage)) return NULL;
     if (x->storage->bytes &&
-        tp_backend_of(layout->device)->upload(layout->device, x->storage->data, bytes, x->storage->bytes))
+        tp_device_api_of(layout->device)->upload(layout->device, x->storage->data, bytes, x->storage->bytes))
         return NULL;
     return tp_tracing() ? tp_clone(x) : x; /* each replay starts from these values, whatever it then writes */
 }
@@ -45,8 +45,8 @@ static tp_status download(const char *op, tp_tensor *x, void *bytes) {
     tp_tensor *dense = tp_contiguous(tp_detach(x));
     tp_status status = tp_record_settle(op, dense);
     if (!status)
-        status = tp_backend_of(device)->download(device, bytes, tp_address(dense),
-                                                 tp_numel(x) * tp_dtype_size(x->layout.stored));
+        status = tp_device_api_of(device)->download(device, bytes, tp_address(dense),
+                                                    tp_numel(x) * tp_dtype_size(x->layout.stored));
     tp_scope_end(scope);
     return status ? status : tp_device_check(device);
 }
@@ -111,26 +111,27 @@ tp_pending *tp_item_async(tp_tensor *x) {
     if (!pending) return NULL;
     tp_device device = pending->device = x->layout.device;
     pending->dtype = x->layout.stored;
-    const tp_backend *backend = tp_backend_of(device);
-    tp_status status = backend->fetch_begin ? backend->fetch_begin(device, tp_address(x), tp_dtype_size(pending->dtype),
-                                                                   &pending->element_ticket)
-                                            : download("item_async", x, &pending->element);
-    if (!status && backend->fetch_begin)
-        status = backend->fetch_begin(device, tp_device_flags(device) + TP_FLAG_BAD_INDEX, sizeof pending->bad_index,
-                                      &pending->flag_ticket);
+    const tp_device_api *api = tp_device_api_of(device);
+    tp_status status = api->fetch_begin ? api->fetch_begin(device, tp_address(x), tp_dtype_size(pending->dtype),
+                                                           &pending->element_ticket)
+                                        : download("item_async", x, &pending->element);
+    if (!status && api->fetch_begin)
+        status = api->fetch_begin(device, tp_device_flags(device) + TP_FLAG_BAD_INDEX, sizeof pending->bad_index,
+                                  &pending->flag_ticket);
     if (!status) return pending;
     tp_pending_free(pending);
     return NULL;
 }
 
 bool tp_pending_ready(tp_pending *pending) {
-    return !pending->flag_ticket || tp_backend_of(pending->device)->fetch_ready(pending->device, pending->flag_ticket);
+    return !pending->flag_ticket ||
+           tp_device_api_of(pending->device)->fetch_ready(pending->device, pending->flag_ticket);
 }
 
 static tp_status collect(tp_device device, void **ticket, int64_t *host, int bytes) {
     void *open = *ticket;
     *ticket = NULL;
-    return open ? tp_backend_of(device)->fetch_end(device, open, host, bytes) : TP_OK;
+    return open ? tp_device_api_of(device)->fetch_end(device, open, host, bytes) : TP_OK;
 }
 
 tp_status tp_pending_get(tp_pending *pending, double *number) {

@@ -3,19 +3,15 @@
 #define TP_OPS_H
 
 #include "autograd/tape.h"
-#include "jit/record.h"
-#include "ops/pointwise.h"
+#include "compiler/record.h"
+#include "ir/op.h"
 
 #define tp_unary(name, a) tp_apply(TP_OP_##name, a, NULL, NULL, NULL)
 #define tp_binary(name, a, b) tp_apply(TP_OP_##name, a, b, NULL, NULL)
 
-/* TP_OK for a tensor, else the last failure. */
-static inline tp_status tp_made(const tp_tensor *x) { return x ? TP_OK : tp_failure(); }
-
-/* A view of x's storage with no history. */
-static inline tp_tensor *tp_alias(tp_tensor *x, const tp_layout *layout) {
-    tp_trace_note(x, false);
-    return tp_tensor_new(x->storage, layout);
+/* The backend whose routines serve `x`: its device's, or a GPU's while a trace imitates one. */
+static inline const tp_backend *tp_backend_for(const tp_tensor *x) {
+    return tp_backend_of(tp_imitated(x->layout.device));
 }
 
 tp_tensor *tp_full_like(const tp_layout *like, double value, tp_dtype dtype);
@@ -34,7 +30,19 @@ tp_tensor *tp_formula_evaluate(const char *text, tp_tensor *const operands[TP_FO
 /* A bit for each operand that the text uses, up to its end or a ';'. */
 unsigned tp_formula_operands(const char *text);
 
+/* A batch of matrices as libraries want it: one unit stride, and another that spans it. */
+tp_tensor *tp_as_matrix(tp_tensor *x);
 /* (batch, m, k) x (batch, k, n) with float32 or wider sums, plus `bias` (n) if given, as `dtype`. Has no gradient. */
 tp_tensor *tp_product(tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype dtype);
+
+/* ---- Gradients through views and writes (aliasing.c) ---- */
+
+/* Checks that autograd allows the write, and prepares its node if it needs one; then, after it, attaches that. */
+tp_status tp_tape_prepare_write(tp_tensor *target, tp_tensor *source, tp_tape_node **node);
+void tp_tape_attach_write(tp_tensor *target, tp_tape_node *node);
+/* The rule of a view of the input's storage with the layout in the notes. */
+tp_gradient_rule tp_strided_gradient;
+/* The rule that hands the gradient on as it is. */
+tp_gradient_rule tp_identity_gradient;
 
 #endif

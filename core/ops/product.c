@@ -1,6 +1,6 @@
 /* Matrix products. Autocast happens inside the op, so a float32 weight gets its gradient in float32 straight from
  * the product of 16-bit operands. */
-#include "precision/precision.h"
+#include "ops/ops.h"
 
 /* ---- One batched product, without a gradient ---- */
 
@@ -27,7 +27,7 @@ static tp_tensor *sum_of_products(tp_tensor *a, tp_tensor *b, tp_dtype dtype) {
 
 tp_tensor *tp_product(tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype dtype) {
     if (!a || !b) return NULL;
-    const tp_backend *backend = tp_backend_of(tp_imitated(a->layout.device));
+    const tp_backend *backend = tp_backend_for(a);
     tp_dtype operands = tp_dtype_promote(a->layout.dtype, b->layout.dtype);
     if (!(backend->matmul_dtypes >> operands & 1)) operands = tp_dtype_compute(operands);
     tp_layout layout;

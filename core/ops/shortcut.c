@@ -1,6 +1,6 @@
 #include "ops/shortcut.h"
 
-#include "jit/cache.h"
+#include "compiler/cache.h"
 #include "ops/ops.h"
 
 enum { PLACES = 512 };

@@ -3,7 +3,7 @@
 #ifndef TP_SHORTCUT_H
 #define TP_SHORTCUT_H
 
-#include "jit/recent.h"
+#include "compiler/recent.h"
 
 typedef struct {
     tp_hash key;

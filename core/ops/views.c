@@ -9,8 +9,6 @@ static tp_tensor *linked(tp_tensor *x, const tp_layout *layout) {
     return y;
 }
 
-tp_tensor *tp_detach(tp_tensor *x) { return tp_given("detach", x) ? tp_alias(x, &x->layout) : NULL; }
-
 tp_tensor *tp_reinterpret(tp_tensor *x, tp_dtype stored, tp_dtype dtype) {
     if (!tp_given("view", x)) return NULL;
     bool nominal = dtype == TP_FLOAT32 || dtype == TP_FLOAT16 || dtype == TP_BFLOAT16;

@@ -2,7 +2,7 @@
 #ifndef TP_PROBE_DESCRIBE_H
 #define TP_PROBE_DESCRIBE_H
 
-#include "cuda/code.h"
+#include "backends/cuda/driver/code.h"
 
 #include <jansson.h>
 

@@ -1,7 +1,6 @@
 /* Questions about the installation. */
 #include "base/library.h"
-#include "cpu/cpu.h"
-#include "jit/cache.h"
+#include "compiler/cache.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -16,8 +15,6 @@ const char *tp_library_file(const char *name) {
     if (!library) return NULL;
     return !dlinfo(library, RTLD_DI_LINKMAP, &loaded) && realpath(loaded->l_name, path) ? path : name;
 }
-
-int tp_thread_count(void) { return tp_cpu_threads(); }
 
 tp_status tp_cache_check(void) {
     TP_TRY(tp_cache_open());

@@ -1,5 +1,5 @@
 /* A program's plan, described. */
-#include "jit/program.h"
+#include "compiler/program.h"
 #include "probe/work.h"
 
 static json_t *describe_buffers(const tp_plan *plan) {

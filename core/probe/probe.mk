@@ -2,4 +2,4 @@ PACKAGES += libedit-dev libedit2
 
 .PHONY: reference
 reference: all
-	$(TAPER) core/make/reference.lua docs/reference.md
+	$(TAPER) tools/reference.lua docs/reference.md

@@ -1,7 +1,7 @@
 /* Compiling a user's kernel, and learning its signature from the compiler. */
 #include "probe/raw.h"
 
-#include "jit/cache.h"
+#include "compiler/cache.h"
 
 #include <ctype.h>
 #include <stdio.h>

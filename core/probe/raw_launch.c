@@ -202,7 +202,7 @@ static tp_status prove(const Launch *launch, const Operands *operands) {
     tp_hash key = operands->sizes;
     tp_hash_bytes(&key, &launch->shape, sizeof launch->shape);
     if (tp_table_get(&kernel->proven, key)) return TP_OK;
-    tp_status status = tp_backend_of(operands->device)->synchronize(operands->device);
+    tp_status status = tp_device_api_of(operands->device)->synchronize(operands->device);
     if (!status) return tp_table_put(&kernel->proven, key, 1);
     return tp_fail(status, "%s failed on the GPU; check its indices against the sizes of its tensors. %s", kernel->name,
                    tp_last_error());

@@ -1,7 +1,6 @@
 /* Clocks and ceilings: events on a GPU, and the host's clock on the CPU, whose work is done when a call returns. */
-#include "cpu/cpu.h"
-#include "cuda/code.h"
-#include "jit/record.h"
+#include "backends/cuda/driver/code.h"
+#include "compiler/record.h"
 #include "ops/ops.h"
 
 #include <unistd.h>
@@ -90,8 +89,8 @@ tp_status tp_plain_copy(tp_tensor *target, tp_tensor *source) {
         return tp_fail(TP_INVALID, "copy: expected two separate contiguous tensors of one size");
     target->storage->writes++;
     tp_device device = target->layout.device;
-    if (device != TP_CPU) return tp_backend_of(device)->copy(device, tp_address(target), tp_address(source), bytes);
-    Copy copy = {tp_address(target), tp_address(source), bytes, tp_ceil_div(bytes, tp_cpu_threads())};
-    tp_cpu_parallel(tp_ceil_div(bytes, copy.piece), copy_piece, &copy);
+    if (device != TP_CPU) return tp_device_api_of(device)->copy(device, tp_address(target), tp_address(source), bytes);
+    Copy copy = {tp_address(target), tp_address(source), bytes, tp_ceil_div(bytes, tp_thread_count())};
+    tp_parallel(tp_ceil_div(bytes, copy.piece), copy_piece, &copy);
     return TP_OK;
 }

@@ -1,6 +1,5 @@
 #include "probe/work.h"
 
-#include "cuda/attention.h"
 #include "probe/raw.h"
 
 #include <inttypes.h>
@@ -86,7 +85,7 @@ static void describe_node(json_t *work, const tp_node *node) {
             tp_brief("%s%" PRId64 "x%" PRId64 "x%" PRId64 " %c%c", batch > 1 ? tp_brief("%" PRId64 " of ", batch) : "",
                      m, n, k, a->stride[a->rank - 1] == 1 ? 'n' : 't', b->stride[b->rank - 1] == 1 ? 'n' : 't');
     } else if (node->kind == TP_CALL) {
-        flops = tp_attention_flops(node);
+        flops = node->routine->flops ? node->routine->flops(node) : 0;
         shape = tp_shape_text(first->map.rank, first->map.size);
     }
     json_object_set_new(work, "shape", json_string(shape));

@@ -2,7 +2,7 @@
 #ifndef TP_PROBE_WORK_H
 #define TP_PROBE_WORK_H
 
-#include "jit/plan.h"
+#include "compiler/plan.h"
 #include "probe/describe.h"
 
 /* Appends to `list` the launch's kind, name, device, place, ops, shape, bytes and flops, and for a generated kernel its

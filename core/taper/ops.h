@@ -33,7 +33,7 @@ tp_status tp_copy(tp_tensor *target, tp_tensor *source);
 tp_status tp_when_begin(tp_tensor *flag);
 void tp_when_end(void);
 
-/* ---- Pointwise ops, from the table in core/ops/table.h ---- */
+/* ---- Pointwise ops, from the table in core/ir/op_table.h ---- */
 
 typedef struct {
     const char *name, *help; /* no help: the op is internal */

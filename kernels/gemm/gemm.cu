@@ -1,6 +1,6 @@
 /* A persistent, warp-specialised matrix product for Hopper: epilogue(a b), with a (m, k) and b (k, n).
  *
- * core/gemm/source.c writes the constants that this file uses, and the `struct Epilogue` (see ports.h).
+ * core/backends/cuda/gemm/source.c writes the constants that this file uses, and the `struct Epilogue` (see ports.h).
  *
  * A block is GROUPS consumer warpgroups and then one producer warpgroup, in which one lane feeds a ring of STAGES
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is

@@ -10,7 +10,7 @@ local function manual()
   if given then return given end
   local root = support.command:gsub("bin/taper$", "manual")
   local package = support.run("apt-cache show python3.11-doc"):find("Filename") and "python3.11-doc" or "python3.12-doc"
-  local output, status = support.run({ "core/make/fetch.sh", root, package })
+  local output, status = support.run({ "tools/fetch.sh", root, package })
   assert(status == 0, output)
   local sources = ("/usr/share/doc/%s/html/_sources"):format(package:match("^[^-]+"))
   return fs.kind(root .. sources) and root .. sources or sources

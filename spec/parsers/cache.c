@@ -1,7 +1,7 @@
 /* libFuzzer: the input is the contents of an entry of the disk cache, and the damage done to its file. Kernels and
  * saved tuning are all read this way. The entry must load as it was stored if the file is whole, and else not at all.
  */
-#include "jit/cache.h"
+#include "compiler/cache.h"
 
 #include <assert.h>
 #include <limits.h>

@@ -1,6 +1,6 @@
 /* libFuzzer: the input is the choices of a GEMM, as saved tuning holds them. They must be refused, or give a design
  * that a Hopper card can launch. */
-#include "gemm/gemm.h"
+#include "backends/cuda/gemm/gemm.h"
 
 #include <assert.h>
 

@@ -49,7 +49,7 @@ describe("?name", function()
 
   it("is also written out as the reference manual", function()
     local path = support.folder() .. "/reference.md"
-    assert.equal(0, select(2, support.taper("core/make/reference.lua", path)))
+    assert.equal(0, select(2, support.taper("tools/reference.lua", path)))
     local manual = require("taper.io.fs").read(path)
     for _, wanted in ipairs({ "### `tp.compile(fn, options?)`", "| `lerp(a, b, c)` |", "### `amp.GradScaler(",
       "### `Module:parameters()`", "### `Explanation:ptx(step?)`", "- `cold?` `boolean`: " }) do

@@ -27,7 +27,7 @@ int cuGetErrorName(int error, const char **name) { return *name = "CUDA_ERROR_UN
 ---A folder with a libcuda.so.1 whose other functions succeed and do nothing.
 local function mock_driver()
   local lines = { DRIVER }
-  for name in fs.read("core/cuda/driver.h"):gmatch("X%((cu%w+)%)") do
+  for name in fs.read("core/backends/cuda/driver/driver.h"):gmatch("X%((cu%w+)%)") do
     for _, versioned in ipairs({ name, name .. "_v2" }) do
       if not DRIVER:find(versioned .. "(", 1, true) then
         lines[#lines + 1] = ("int %s(void) { return 0; }"):format(versioned)

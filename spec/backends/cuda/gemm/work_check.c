@@ -1,6 +1,6 @@
 /* Walks the kernel's tile scheduler on the host over many sizes. Every step of every tile must be computed once, and
  * each tile's finisher must read just the partial sums that were written for it. */
-#include "gemm/gemm.h"
+#include "backends/cuda/gemm/gemm.h"
 
 #include <stdio.h>
 

@@ -1,0 +1,15 @@
+/* The parts of the CPU backend. */
+#ifndef TP_CPU_H
+#define TP_CPU_H
+
+#include "ir/backend.h"
+
+void tp_cpu_evaluate(const tp_node *node, char *const *data, int64_t *flags);
+
+void tp_cpu_schedule(tp_device device, tp_kernel *kernel);
+tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module);
+
+extern const tp_routine tp_cpu_matmul, tp_cpu_argsort, tp_cpu_cumsum;
+extern const tp_transport tp_mpi_transport;
+
+#endif

@@ -1,0 +1,144 @@
+/* Matrix products through OpenBLAS. It runs on one thread under our pool: two pools would spin against each other,
+ * and pieces that depend on the sizes alone give the same bits on any number of cores. */
+#include "backends/cpu/cpu.h"
+#include "base/library.h"
+
+#include <limits.h>
+
+enum { ROW_MAJOR = 101, AS_STORED = 111, TRANSPOSED = 112 };
+enum {
+    PIECE_WORK = 1 << 22,
+    PIECE_LINES = 128,
+    MOST_PIECES = 64,
+    PART_DEPTH = 256,
+    ENOUGH_TASKS = 16,
+    ADDED_ROWS = 32
+};
+
+static struct {
+    void (*sgemm)(int, int, int, int, int, int, float, const void *, int, const void *, int, float, void *, int);
+    void (*dgemm)(int, int, int, int, int, int, double, const void *, int, const void *, int, double, void *, int);
+    void (*saxpy)(int, float, const void *, int, void *, int);
+    void (*daxpy)(int, double, const void *, int, void *, int);
+} blas;
+
+/* OpenBLAS picks its kernels by the processor's model, and takes one newer than itself for a Pentium 4. */
+static const char *suitable_core(void) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) return "SkylakeX";
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "Haswell";
+#endif
+    return NULL;
+}
+
+/* It reads these as it loads. The first keeps it from starting threads. */
+static void *open_blas(void) {
+    static const char *const names[] = {"libopenblas.so.0", "libopenblas.so", NULL};
+    const char *variables[] = {"OPENBLAS_NUM_THREADS", "OPENBLAS_CORETYPE"}, *values[] = {"1", suitable_core()};
+    for (int i = 0; i < TP_LENGTH(variables); i++) {
+        if (getenv(variables[i])) values[i] = NULL;
+        if (values[i]) setenv(variables[i], values[i], 0);
+    }
+    void *library = tp_library_open(names, "matrix products on the CPU need OpenBLAS: install libopenblas0-pthread");
+    for (int i = 0; i < TP_LENGTH(variables); i++)
+        if (values[i]) unsetenv(variables[i]);
+    return library;
+}
+
+static tp_status load_blas(void) {
+    void *library = open_blas();
+    if (!library) return TP_UNAVAILABLE;
+    void (*set_threads)(int) = NULL;
+    TP_TRY(tp_library_symbol(library, "openblas_set_num_threads", &set_threads));
+    set_threads(1);
+    TP_TRY(tp_library_symbol(library, "cblas_saxpy", &blas.saxpy));
+    TP_TRY(tp_library_symbol(library, "cblas_daxpy", &blas.daxpy));
+    TP_TRY(tp_library_symbol(library, "cblas_sgemm", &blas.sgemm));
+    return tp_library_symbol(library, "cblas_dgemm", &blas.dgemm);
+}
+
+/* The output is cut along its longer side into pieces of `lines`; a task takes one piece of `matrices` matrices. A
+ * small output with a long sum, such as a weight's gradient, is also cut along the sum into `parts` of `depth`. All
+ * parts but the first go to the workspace, and are then added to it in order. */
+typedef struct {
+    const tp_call *call;
+    int side;
+    int64_t lines, pieces, matrices, parts, depth;
+} Cut;
+
+static Cut cut_of(const tp_call *call) {
+    const int64_t *shape = call->outputs->shape;
+    int64_t k = call->inputs->shape[2], work = shape[1] * shape[2] * k;
+    Cut cut = {call, .side = shape[1] >= shape[2] ? 1 : 2, .matrices = tp_ceil_div(PIECE_WORK / 4, work)};
+    int64_t length = shape[cut.side];
+    int64_t pieces = tp_min(tp_min(work / PIECE_WORK, tp_max(2, length / PIECE_LINES / 2)), MOST_PIECES / shape[0]);
+    cut.lines = tp_round_up(tp_ceil_div(length, tp_max(pieces, 1)), 16);
+    cut.pieces = tp_ceil_div(length, cut.lines);
+    int64_t parts = tp_min(tp_min(work / PIECE_WORK, ENOUGH_TASKS) / cut.pieces, k / PART_DEPTH);
+    cut.depth = tp_round_up(tp_ceil_div(k, shape[0] == 1 && k > length ? tp_max(parts, 1) : 1), 16);
+    cut.parts = tp_ceil_div(k, cut.depth);
+    return cut;
+}
+
+static int64_t matrix_bytes(const tp_array *x) { return x->shape[1] * x->strides[1] * tp_dtype_size(x->dtype); }
+
+static tp_status prepare(tp_call *call) {
+    for (int i = 0; i < 2; i++)
+        for (int d = 1; d < 3; d++)
+            if (call->inputs[i].shape[d] > INT_MAX || call->inputs[i].strides[d] > INT_MAX)
+                return tp_fail(TP_INVALID, "matmul: on the CPU, sizes and strides must be below 2^31");
+    call->workspace_bytes = (cut_of(call).parts - 1) * matrix_bytes(call->outputs);
+    return blas.dgemm ? TP_OK : load_blas();
+}
+
+static char *part_of(const tp_call *call, int64_t part) {
+    return part ? call->workspace + (part - 1) * matrix_bytes(call->outputs) : call->outputs->data;
+}
+
+static bool row_major(const tp_array *x) { return x->strides[2] == 1 && x->strides[1] >= x->shape[2]; }
+
+static void multiply_piece(const void *context, int64_t task) {
+    const Cut *cut = context;
+    const tp_array *a = &cut->call->inputs[0], *b = &cut->call->inputs[1], *c = cut->call->outputs;
+    int64_t size = tp_dtype_size(c->dtype), first = task % cut->pieces * cut->lines;
+    int64_t row = cut->side == 1 ? first : 0, col = cut->side == 2 ? first : 0;
+    int64_t part = task / cut->pieces % cut->parts, term = part * cut->depth;
+    int lines = (int)tp_min(cut->lines, c->shape[cut->side] - first), k = (int)tp_min(cut->depth, a->shape[2] - term);
+    int m = cut->side == 1 ? lines : (int)c->shape[1], n = cut->side == 2 ? lines : (int)c->shape[2];
+    int form_a = row_major(a) ? AS_STORED : TRANSPOSED, lda = (int)a->strides[row_major(a) ? 1 : 2];
+    int form_b = row_major(b) ? AS_STORED : TRANSPOSED, ldb = (int)b->strides[row_major(b) ? 1 : 2];
+    int64_t begin = task / cut->pieces / cut->parts * cut->matrices, end = tp_min(begin + cut->matrices, c->shape[0]);
+    for (int64_t i = begin; i < end; i++) {
+        const char *left = a->data + (i * a->strides[0] + row * a->strides[1] + term * a->strides[2]) * size;
+        const char *right = b->data + (i * b->strides[0] + term * b->strides[1] + col * b->strides[2]) * size;
+        char *out = part_of(cut->call, part) + (i * c->strides[0] + row * c->strides[1] + col) * size;
+        if (c->dtype == TP_FLOAT32)
+            blas.sgemm(ROW_MAJOR, form_a, form_b, m, n, k, 1, left, lda, right, ldb, 0, out, (int)c->strides[1]);
+        else
+            blas.dgemm(ROW_MAJOR, form_a, form_b, m, n, k, 1, left, lda, right, ldb, 0, out, (int)c->strides[1]);
+    }
+}
+
+static void add_parts(const void *context, int64_t task) {
+    const Cut *cut = context;
+    const tp_array *c = cut->call->outputs;
+    for (int64_t row = task * ADDED_ROWS; row < tp_min((task + 1) * ADDED_ROWS, c->shape[1]); row++) {
+        int64_t offset = row * c->strides[1] * tp_dtype_size(c->dtype);
+        for (int64_t part = 1; part < cut->parts; part++) {
+            if (c->dtype == TP_FLOAT32)
+                blas.saxpy((int)c->shape[2], 1, part_of(cut->call, part) + offset, 1, c->data + offset, 1);
+            else
+                blas.daxpy((int)c->shape[2], 1, part_of(cut->call, part) + offset, 1, c->data + offset, 1);
+        }
+    }
+}
+
+static tp_status run(const tp_call *call) {
+    const int64_t *shape = call->outputs->shape;
+    Cut cut = cut_of(call);
+    tp_parallel(cut.pieces * cut.parts * tp_ceil_div(shape[0], cut.matrices), multiply_piece, &cut);
+    if (cut.parts > 1) tp_parallel(tp_ceil_div(shape[1], ADDED_ROWS), add_parts, &cut);
+    return TP_OK;
+}
+
+const tp_routine tp_cpu_matmul = {"matmul", prepare, .run = run};

@@ -1,0 +1,215 @@
+/* Chooses how threads cover a kernel's loop. The aim is always 16-byte accesses, with about 64 bytes of loads in flight
+ * for each thread before the first is used. */
+#include "backends/cuda/codegen/generate.h"
+#include "backends/cuda/driver/target.h"
+
+enum {
+    WARP = 32,
+    THREADS = 256,
+    BYTES_IN_FLIGHT = 64,
+    MOST_ITEMS = 8,
+    POINTWISE_ITEMS = 2,   /* with no sum to finish, short-lived blocks reach 1% to 2% more of the bandwidth */
+    ROW_REGISTERS = 96,    /* that a thread may fill with its share of a row */
+    WIDEST_HELD_ROW = 512, /* threads */
+    CACHE_STEP = 4096,     /* columns: rows of about one length share a function */
+    TILE_BYTES = 128,      /* along each side of a tile: one cache line */
+    MOST_TILE_BYTES = 40 << 10
+};
+
+/* Whether the access moves a different element at every position. */
+static bool streams(const tp_kernel *kernel, const tp_access *access) {
+    return access->value >= 0 && (access->walk != TP_SAME &&
+                                  (kernel->rows == 1 || access->by_row.rank || access->indirect || !access->split));
+}
+
+typedef struct {
+    int narrowest, widest, loaded; /* bytes an element, over the streaming accesses */
+} Traffic;
+
+static Traffic traffic_of(const tp_kernel *kernel) {
+    Traffic traffic = {8, 1, 0};
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        const tp_access *access = &kernel->accesses.at[i];
+        if (!streams(kernel, access)) continue;
+        int size = tp_dtype_size(access->dtype);
+        traffic.narrowest = (int)tp_min(traffic.narrowest, size);
+        traffic.widest = (int)tp_max(traffic.widest, size);
+        traffic.loaded += access->written ? 0 : size;
+    }
+    return traffic;
+}
+
+bool tp_cuda_approximates(const tp_kernel *kernel) {
+    Traffic traffic = traffic_of(kernel);
+    return !kernel->exact && traffic.loaded && traffic.widest <= 2;
+}
+
+static int power_of_two_from(int64_t n, int most) {
+    int power = 1;
+    while (power < n && power < most) power *= 2;
+    return power;
+}
+
+/* In deterministic mode, how threads share a row, and so the order of its sums, must not depend on what else the kernel
+ * loads or stores: a forward pass that saves nothing for backward gives the bits of one that does. */
+static bool fixed_row_order(const tp_kernel *kernel) { return tp_mode.repeatable && kernel->folds_rows; }
+
+/* Lanes of an atomic add should be neighbours, so a scatter has no vectors. */
+static void choose_vector(tp_kernel *kernel, Traffic traffic) {
+    int most = kernel->scatters ? 1 : traffic.widest == 1 ? 16 : 16 / (int)tp_max(traffic.narrowest, 2);
+    if (fixed_row_order(kernel) && !kernel->scatters) most = 8;
+    int vector = kernel->schedule.vector = tp_kernel_widest(kernel, most);
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        tp_access *access = &kernel->accesses.at[i];
+        if (access->walk == TP_DENSE && !tp_access_aligned(access, &access->by_col, vector)) access->walk = TP_STRIDED;
+    }
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        tp_access *access = x->kind == TP_DO_GATHER ? &kernel->accesses.at[x->access] : NULL;
+        if (access && access->walk == TP_DENSE && x->number.whole % vector) access->walk = TP_STRIDED;
+    }
+}
+
+static int items_in_flight(const tp_kernel *kernel, Traffic traffic) {
+    int most = kernel->schedule.vector > 1 ? MOST_ITEMS / 2 : MOST_ITEMS;
+    return power_of_two_from(BYTES_IN_FLIGHT / (tp_max(traffic.loaded, traffic.widest) * kernel->schedule.vector),
+                             most);
+}
+
+/* ---- Rows ---- */
+
+/* Keeps in shared memory the inputs that more than one pass over the row reads, as far as they fit. */
+static void cache_long_row(tp_kernel *kernel, const tp_cuda_target *target) {
+    tp_schedule *schedule = &kernel->schedule;
+    int64_t cols = tp_round_up(kernel->cols, CACHE_STEP), bytes = 0, room = target->shared_per_block - 1024;
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        tp_access *access = x->kind == TP_DO_LOAD ? &kernel->accesses.at[x->access] : NULL;
+        int size = tp_dtype_size(x->dtype);
+        if (!access || access->walk != TP_DENSE || !streams(kernel, access) || size * schedule->vector < 16 ||
+            bytes + cols * size > room)
+            continue;
+        access->cached = true;
+        schedule->cached_cols = (int)cols;
+        bytes += cols * size;
+    }
+    schedule->width =
+        bytes && 2 * (bytes + 2048) <= target->shared_per_sm ? 512 : 1024; /* two blocks overlap loads and arithmetic */
+    schedule->height = 1;
+}
+
+/* The fewest warps that hold the row, or a few more if that leaves fewer threads idle. */
+static int64_t row_width(int64_t vectors, int64_t most_items) {
+    if (vectors <= WARP) return power_of_two_from(vectors, WARP);
+    int64_t fewest = tp_round_up(tp_ceil_div(vectors, most_items), WARP), best = fewest;
+    for (int64_t width = fewest; width <= tp_min(2 * fewest, WIDEST_HELD_ROW); width += WARP)
+        if (tp_round_up(vectors, width) < tp_round_up(vectors, best)) best = width;
+    return best;
+}
+
+static void schedule_rows(tp_kernel *kernel, Traffic traffic, const tp_cuda_target *target) {
+    tp_schedule *schedule = &kernel->schedule;
+    int64_t vectors = kernel->cols / schedule->vector;
+    int registers = schedule->vector * (2 * traffic.loaded + 4 * kernel->col_results) / 4;
+    int64_t items = tp_max(1, tp_min(ROW_REGISTERS / tp_max(registers, 1), schedule->vector > 2 ? 4 : 16));
+    int64_t width = row_width(vectors, fixed_row_order(kernel) ? 16 / schedule->vector : items);
+    if (width > WIDEST_HELD_ROW && !kernel->col_results) {
+        cache_long_row(kernel, target);
+    } else {
+        schedule->width = (int)tp_min(width, WIDEST_HELD_ROW);
+        schedule->height = (int)tp_max(1, THREADS / schedule->width);
+        schedule->items = (int)tp_ceil_div(vectors, schedule->width);
+    }
+    schedule->kind = TP_ROW;
+    kernel->col_blocks = 1;
+    kernel->row_blocks = tp_ceil_div(kernel->rows, schedule->height);
+}
+
+/* ---- Columns and tiles ---- */
+
+/* Marks the accesses that go through shared memory, and returns their narrowest element, or 0 if there are none. */
+static int find_transposed(tp_kernel *kernel) {
+    int narrowest = 0, bytes = 0;
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        tp_access *access = &kernel->accesses.at[i];
+        const tp_map *by_row = &access->by_row;
+        int size = tp_dtype_size(access->dtype);
+        bool across = access->value >= 0 && !access->indirect && access->walk == TP_STRIDED && by_row->rank &&
+                      by_row->stride[by_row->rank - 1] == 1 && by_row->size[by_row->rank - 1] >= 16;
+        if (!across || (bytes += size) > 8) continue;
+        access->walk = TP_ACROSS;
+        narrowest = narrowest ? (int)tp_min(narrowest, size) : size;
+    }
+    return narrowest;
+}
+
+static void schedule_tiles(tp_kernel *kernel, int narrowest) {
+    tp_schedule *schedule = &kernel->schedule;
+    int bytes = 0, across = 16 / narrowest;
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        const tp_access *access = &kernel->accesses.at[i];
+        if (access->walk != TP_ACROSS) continue;
+        bytes += tp_dtype_size(access->dtype);
+        while (access->by_row.size[access->by_row.rank - 1] % across ||
+               !tp_access_aligned(access, &access->by_row, across))
+            across /= 2;
+    }
+    schedule->kind = TP_TILE;
+    schedule->across_vector = across;
+    schedule->width = schedule->vector >= 4 ? 8 : WARP / schedule->vector;
+    schedule->height = THREADS / schedule->width;
+    schedule->items = (int)tp_min(MOST_ITEMS, tp_max(TILE_BYTES / narrowest / schedule->height, 2));
+    while (schedule->items > 1 && THREADS * schedule->vector * schedule->items * bytes > MOST_TILE_BYTES - 8192)
+        schedule->items /= 2;
+}
+
+static void schedule_columns(tp_kernel *kernel, Traffic traffic) {
+    tp_schedule *schedule = &kernel->schedule;
+    bool serial = kernel->scatters && kernel->in_order; /* one thread's atomics to one address keep their order */
+    int narrowest = kernel->scatters ? 0 : find_transposed(kernel);
+    schedule->kind = TP_COLUMN;
+    schedule->width = serial ? WARP : kernel->in_order ? 8 : power_of_two_from(kernel->cols / schedule->vector, WARP);
+    schedule->height = serial ? 1 : THREADS / schedule->width;
+    schedule->items = items_in_flight(kernel, traffic);
+    if (narrowest) schedule_tiles(kernel, narrowest);
+    kernel->col_blocks = tp_ceil_div(kernel->cols, (int64_t)schedule->width * schedule->vector);
+    int64_t sweeps = tp_ceil_div(kernel->rows, (int64_t)schedule->height * schedule->items);
+    kernel->row_blocks = kernel->in_order ? 1 : kernel->col_results ? tp_ceil_div(sweeps, 4) : sweeps;
+}
+
+/* ---- All ---- */
+
+static bool fits_32_bits(const tp_kernel *kernel) {
+    int64_t largest = kernel->rows * kernel->cols;
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        const tp_map *map = &kernel->accesses.at[i].map;
+        int64_t reach = 0;
+        for (int d = 0; d < map->rank; d++) reach += (map->size[d] - 1) * llabs(map->stride[d]);
+        largest = tp_max(largest, reach);
+    }
+    return largest < INT32_MAX - (1 << 26); /* a loop's counter runs a little past its end */
+}
+
+void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
+    tp_schedule *schedule = &kernel->schedule;
+    bool fixed = kernel->folds_rows || kernel->col_results || kernel->scatters;
+    int64_t transposed = fixed ? 0 : tp_kernel_transposed_cols(kernel);
+    tp_kernel_shape(kernel, transposed ? transposed : kernel->cols);
+    Traffic traffic = traffic_of(kernel);
+    choose_vector(kernel, traffic);
+    schedule->narrow = fits_32_bits(kernel);
+    if (kernel->folds_rows) {
+        schedule_rows(kernel, traffic, tp_cuda_target_of(device));
+    } else if (fixed || transposed) {
+        schedule_columns(kernel, traffic);
+    } else {
+        schedule->width = THREADS;
+        schedule->height = 1;
+        schedule->items = kernel->in_order ? 0 : items_in_flight(kernel, traffic);
+        if (schedule->vector > 1 && !kernel->totals) schedule->items = (int)tp_min(schedule->items, POINTWISE_ITEMS);
+        kernel->row_blocks = 1;
+        kernel->col_blocks =
+            kernel->in_order ? 1 : tp_ceil_div(kernel->cols, (int64_t)THREADS * schedule->vector * schedule->items);
+    }
+    schedule->persistent = (kernel->col_results || kernel->totals) && kernel->row_blocks > 1;
+}

@@ -1,0 +1,13 @@
+# Only the toolkit's headers are needed here: its libraries are opened at run time. Without the headers, the files that
+# include driver.h or cudnn.h give way to those named absent.c.
+CUDA_HOME ?= $(or $(CUDA_PATH),/usr/local/cuda)
+TP_CFLAGS += $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/include))
+
+has_headers = $(shell $(CC) $(TP_CFLAGS) -M $(addprefix -include ,$(1)) -x c /dev/null >/dev/null 2>&1 && echo yes)
+including = $(shell grep -l -E 'include "backends/cuda/[a-z]+/($(1))\.h"' $(SOURCES))
+# make WITH_CUDA= or WITH_CUDNN= builds without them.
+WITH_CUDA := $(call has_headers,cuda.h cublasLt.h)
+WITH_CUDNN := $(and $(WITH_CUDA),$(call has_headers,cudnn_graph.h))
+
+SOURCES := $(filter-out $(if $(WITH_CUDNN),core/backends/cuda/attention/absent.c,$(call including,cudnn)),$(SOURCES))
+SOURCES := $(filter-out $(if $(WITH_CUDA),core/backends/cuda/absent.c core/backends/cuda/driver/absent.c,$(call including,driver)),$(SOURCES))

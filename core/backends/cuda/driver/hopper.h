@@ -1,0 +1,23 @@
+/* What Hopper's kernels need from the driver: tensor maps and clusters. This header needs no toolkit. */
+#ifndef TP_CUDA_HOPPER_H
+#define TP_CUDA_HOPPER_H
+
+#include "backends/cuda/driver/code.h"
+
+/* Rows of `width` elements of `size` bytes, moved in boxes whose rows are 32, 64 or 128 bytes and swizzled over that.
+ */
+typedef struct {
+    char *data;
+    int size;
+    int64_t width, height, stride;
+    int box_width, box_height;
+} tp_cuda_boxes;
+
+/* `map` is 128 bytes, aligned to 128. */
+tp_status tp_cuda_map_encode(tp_device device, const tp_cuda_boxes *boxes, void *map);
+/* How many clusters of `blocks` blocks the device runs at once. A cluster cannot span its groups of multiprocessors. */
+tp_status tp_cuda_resident_clusters(const tp_module *module, int blocks, int *clusters);
+/* The shared memory that a block can have on a device of this architecture; 0 if there is none. Opens no device. */
+int tp_cuda_shared_limit(int arch);
+
+#endif

@@ -1,0 +1,90 @@
+/* Kernels that take one struct of 64-bit words, on a grid of one dimension. */
+#include "backends/cuda/driver/code.h"
+#include "compiler/cache.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+tp_cuda_code tp_cuda_code_of(tp_device device, const tp_module *module) {
+    int arch = tp_cuda_target_of(device)->arch;
+    return (tp_cuda_code){module->source, module->name, arch, .specific = arch == 90, .exact = module->exact};
+}
+
+static tp_status load(tp_device device, tp_module *module, const tp_cuda_code *code) {
+    const tp_cuda_target *target = tp_cuda_target_of(device);
+    int per_sm =
+        tp_cuda_estimate_occupancy(target, module->threads, code->registers, code->shared_bytes + module->shared_bytes);
+    if (device != TP_CUDA_OFFLINE) {
+        tp_cuda_function *function = tp_cuda_load(device, code, module->threads, module->shared_bytes);
+        if (!function) return tp_failure();
+        module->function = function;
+        per_sm = function->blocks_per_sm;
+    }
+    module->resident_blocks = per_sm * target->sm_count;
+    if (per_sm) return TP_OK;
+    return tp_fail(TP_FAILED, "cuda: a block of %s does not fit on %s: %d threads, %d registers each, %d shared bytes",
+                   module->name, code->target, module->threads, code->registers,
+                   code->shared_bytes + module->shared_bytes);
+}
+
+tp_status tp_cuda_compile_modules(tp_device device, int count, tp_module *const *modules) {
+    tp_cuda_code *codes = tp_calloc((size_t)count, sizeof *codes);
+    if (!codes) return TP_OUT_OF_MEMORY;
+    for (int i = 0; i < count; i++) {
+        codes[i] = tp_cuda_code_of(device, modules[i]);
+        codes[i].hasty = device == TP_CUDA_OFFLINE && tp_rehearsing();
+        modules[i]->function = NULL;
+    }
+    tp_status status = tp_cuda_build(count, codes);
+    for (int i = 0; i < count; i++) {
+        if (!status) status = load(device, modules[i], &codes[i]);
+        tp_cuda_code_free(&codes[i]);
+    }
+    for (int i = 0; status && i < count; i++) tp_cuda_unload_module(device, modules[i]);
+    free(codes);
+    return status;
+}
+
+void tp_cuda_unload_module(tp_device device, tp_module *module) {
+    (void)device;
+    tp_cuda_unload(module->function);
+    module->function = NULL;
+}
+
+tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64_t blocks, const int64_t *words,
+                                int count) {
+    (void)count;
+    if (device == TP_CUDA_OFFLINE) return tp_fail(TP_UNAVAILABLE, "cuda: a target without a GPU cannot run kernels");
+    if (blocks > INT32_MAX) return tp_fail(TP_INVALID, "cuda: %" PRId64 " blocks are too many for one launch", blocks);
+    tp_cuda_shape shape = {{(unsigned)blocks}, {(unsigned)module->threads}, .shared_bytes = module->shared_bytes};
+    return blocks > 0 ? tp_cuda_launch(module->function, &shape, (void *[]){(void *)words}) : TP_OK;
+}
+
+const tp_module *tp_cuda_builtin(tp_device device, const char *source, const char *name, int threads) {
+    static tp_table loaded;
+    tp_hash key = {0};
+    tp_hash_word(&key, (uint64_t)device << 32 | (uint64_t)tp_cuda_target_of(device)->arch);
+    tp_hash_text(&key, source);
+    tp_hash_text(&key, name);
+    tp_module *module = (tp_module *)tp_table_get(&loaded, key);
+    if (module) return module;
+
+    module = tp_calloc(1, sizeof *module);
+    if (!module) return NULL;
+    *module = (tp_module){(char *)source, .exact = true, .threads = threads};
+    snprintf(module->name, sizeof module->name, "%s", name);
+    tp_status status = tp_cuda_compile_modules(device, 1, &module);
+    module->source = NULL;
+    if (!status && !tp_table_put(&loaded, key, (uintptr_t)module)) return module;
+    tp_cuda_unload_module(device, module);
+    free(module);
+    return NULL;
+}
+
+tp_status tp_cuda_launch_empty(tp_device device, int64_t count) {
+    TP_TRY(tp_cuda_ready(device));
+    const tp_module *empty = tp_cuda_builtin(device, "extern \"C\" __global__ void empty(long long) {}", "empty", 32);
+    if (!empty) return tp_failure();
+    for (int64_t i = 0; i < count; i++) TP_TRY(tp_cuda_launch_module(device, empty, 1, &i, 1));
+    return TP_OK;
+}

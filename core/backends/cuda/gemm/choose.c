@@ -1,0 +1,91 @@
+/* When our kernel is used without being asked for, and with which config. docs/gemm.md has the figures. */
+#include "backends/cuda/gemm/gemm.h"
+
+enum {
+    ELEMENTS_PER_SM = 1 << 16, /* of a result that keeps both consumers of every block busy */
+    SHORTEST_SIDE = 256,
+    SHORT_K = 1024,
+    LONGEST_FUSED_K = 4096,
+    COSTLY_OP = 8,
+    MOST_FUSED_COST = 64 /* an epilogue is unrolled over a hundred times, and has few warps to run on */
+};
+
+static struct {
+    bool only_tuned;
+    int epilogues;
+    tp_gemm_config epilogue_config;
+} settings;
+
+void tp_gemm_set_automatic(bool on) { settings.only_tuned = !on; }
+
+tp_status tp_gemm_set_epilogues(int mode, const tp_gemm_config *config) {
+    if (mode == TP_GEMM_EPILOGUES_ALWAYS) {
+        TP_TRY(tp_gemm_builds(config));
+        settings.epilogue_config = *config;
+    }
+    settings.epilogues = mode;
+    return TP_OK;
+}
+
+static bool fills(tp_device device, const tp_cuda_product *product) {
+    int64_t m = product->out->shape[1], n = product->out->shape[2];
+    return m * n >= (int64_t)ELEMENTS_PER_SM * tp_cuda_target_of(device)->sm_count && tp_min(m, n) >= SHORTEST_SIDE;
+}
+
+static bool promotes(const tp_cuda_product *product) {
+    return tp_dtype_size(product->a->dtype) == 1 && !product->fast_accumulation;
+}
+
+static tp_gemm_config fitted(tp_gemm_config config, const tp_cuda_product *product) {
+    config = tp_gemm_config_for(config, product);
+    config.tile[2] = 128 / tp_dtype_size(config.a);
+    return config;
+}
+
+/* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for ports. */
+static tp_gemm_config pingpong(const tp_cuda_product *product, int ports) {
+    bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && ports <= 3;
+    return fitted((tp_gemm_config){.tile = {promotes(product) ? 64 : 128, wide ? 192 : 128},
+                                   .cluster = {wide ? 1 : 2, wide ? 2 : 1, 1},
+                                   .schedule = TP_GEMM_TMA_PINGPONG,
+                                   .epilogue_schedule = TP_GEMM_EPILOGUE_TMA},
+                  product);
+}
+
+/* With a short k, writing the result is a large part of the work, and cuBLASLt hides less of it. */
+tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config,
+                               bool *ours) {
+    const tp_array *out = product->out;
+    int64_t k = product->a->shape[2], sizes[] = {out->shape[1], out->shape[2], k};
+    bool aligned = (out->alignment | out->strides[1] * tp_dtype_size(out->dtype)) % 16 == 0;
+    int winner = TP_GEMM_UNTUNED;
+    *config = pingpong(product, 1);
+    TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
+    bool known_faster =
+        aligned && k <= SHORT_K && fills(call->device, product) && !promotes(product) && tp_dtype_size(out->dtype) == 2;
+    *ours =
+        winner == TP_GEMM_UNTUNED ? known_faster && call->lasting && !settings.only_tuned : winner == TP_GEMM_OURS_WON;
+    if (config->epilogue_schedule && !aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
+    return TP_OK;
+}
+
+static int cost_of(const tp_kernel *kernel) {
+    int cost = 0;
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (x->kind == TP_DO_APPLY) cost += tp_op_table[x->op].traits & TP_TRAIT_COSTLY ? COSTLY_OP : 1;
+    }
+    return cost;
+}
+
+/* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
+bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
+    if (settings.epilogues != TP_GEMM_EPILOGUES_AUTO) return settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
+    return fills(call->device, product) && product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
+           cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
+}
+
+tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports) {
+    bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
+    return given ? fitted(settings.epilogue_config, product) : pingpong(product, ports);
+}

@@ -1,0 +1,126 @@
+/* Which valid configs we build, and how their kernels spend registers and shared memory. */
+#include "backends/cuda/gemm/gemm.h"
+
+enum { STEP_BYTES = 128, SLOT_ALIGNMENT = 1024, MOST_STAGES = 12, MOST_SLOTS = 4, PATCH_M = 16 };
+
+#define unbuilt(format, ...) tp_fail(TP_INVALID, "this config is valid, but we do not build it: " format, __VA_ARGS__)
+
+static bool is_fp8(tp_dtype dtype) { return dtype == TP_E4M3 || dtype == TP_E5M2; }
+static bool is_half(tp_dtype dtype) { return dtype == TP_BFLOAT16 || dtype == TP_FLOAT16; }
+static bool is_matrix(const struct tp_gemm_port *port) {
+    return port->kind == TP_PORT_INPUT || port->kind == TP_PORT_OUTPUT;
+}
+
+static tp_status check_operands(const tp_gemm_config *config) {
+    if (tp_gemm_kernel_arch(config) != 90 || config->arch != 90)
+        return unbuilt("our kernel is for 90 alone, not a kernel of %d on %d; cuBLASLt serves other cards",
+                       tp_gemm_kernel_arch(config), config->arch);
+    bool fp8 = is_fp8(config->a) && is_fp8(config->b);
+    if (!fp8 && !(is_half(config->a) && config->a == config->b))
+        return unbuilt("the operands are both bfloat16, both float16 or both FP8, not %s and %s",
+                       tp_dtype_name(config->a), tp_dtype_name(config->b));
+    if (!is_half(config->out) && config->out != TP_FLOAT32)
+        return unbuilt("the output is bfloat16, float16 or float32, not %s", tp_dtype_name(config->out));
+    if (fp8 && (config->a_column_major || !config->b_column_major))
+        return unbuilt("FP8 needs k to be contiguous, and %s",
+                       config->a_column_major ? "a is column-major" : "b is row-major");
+    return TP_OK;
+}
+
+/* Divides the tile among warpgroups, and the registers among threads. */
+static tp_status assign_warpgroups(tp_gemm_design *design) {
+    tp_gemm_config *config = &design->config;
+    int m = config->tile[0], n = config->tile[1], k = STEP_BYTES / tp_dtype_size(config->a);
+    if (config->schedule == TP_GEMM_AUTO) config->schedule = m == 64 ? TP_GEMM_TMA_PINGPONG : TP_GEMM_TMA_COOPERATIVE;
+    bool pingpong = config->schedule == TP_GEMM_TMA_PINGPONG;
+    const char *schedule = tp_gemm_choice_name(TP_GEMM_KERNEL_SCHEDULES, config->schedule);
+    if (!pingpong && config->schedule != TP_GEMM_TMA_COOPERATIVE)
+        return unbuilt("our schedules are tma_cooperative and tma_pingpong, not %s", schedule);
+    if (m % 64 || m < (pingpong ? 64 : 128) || m > (pingpong ? 128 : 256))
+        return unbuilt("with %s a tile's m is %s, not %d", schedule, pingpong ? "64 or 128" : "128, 192 or 256", m);
+    if (n % 64 || n > 256) return unbuilt("a tile's n is 64, 128, 192 or 256, not %d", n);
+    if (config->tile[2] != k)
+        return unbuilt("for %s a tile's k is %d, not %d", tp_dtype_name(config->a), k, config->tile[2]);
+    if (8 % tp_gemm_cluster_size(config))
+        return unbuilt("a cluster has 1, 2, 4 or 8 blocks, not %d", tp_gemm_cluster_size(config));
+
+    design->groups = m == 192 ? 3 : 2;
+    design->group_m = pingpong ? m : m / design->groups;
+    design->threads = 128 * (design->groups + 1);
+    design->promote = is_fp8(config->a) && !config->fast_accumulation;
+    int sums = design->group_m * n / 128 * (design->promote ? 2 : 1), room = design->groups == 3 ? 128 : 192;
+    if (sums > room)
+        return unbuilt("with %s a tile of %d x %d needs %d registers a thread for its sums%s, and there is room for %d",
+                       schedule, m, n, sums, design->promote ? " (half as many with fast_accumulation)" : "", room);
+    design->producer_registers = design->groups == 3 ? 32 : sums > 128 ? 24 : 40;
+    design->consumer_registers = (512 - design->producer_registers) / design->groups / 8 * 8;
+    return TP_OK;
+}
+
+/* Decides whether matrices are staged, and lays out one slot of inputs and one of outputs. */
+static tp_status place_ports(tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
+    int widest = 2, matrices = 0;
+    for (int i = 0; i < epilogue->count; i++) {
+        int size = design->ports[i].size = tp_dtype_size(epilogue->ports[i].dtype);
+        design->folds_columns |= epilogue->ports[i].kind == TP_PORT_COLUMNS;
+        if (!is_matrix(&epilogue->ports[i])) continue;
+        widest = (int)tp_max(widest, size);
+        matrices++;
+    }
+    int *schedule = &design->config.epilogue_schedule;
+    bool stageable = epilogue->stageable && matrices <= TP_GEMM_MAPS;
+    if (*schedule == TP_GEMM_AUTO) *schedule = stageable ? TP_GEMM_EPILOGUE_TMA : TP_GEMM_EPILOGUE_DIRECT;
+    if (*schedule == TP_GEMM_EPILOGUE_TMA && !stageable)
+        return unbuilt("the tma epilogue takes up to %d matrices, with rows aligned to 16 bytes", TP_GEMM_MAPS);
+    design->port_count = epilogue->count;
+    design->paired = epilogue->paired;
+    design->patch_n = 128 / widest;
+    for (int i = 0, maps = 0; i < epilogue->count; i++) {
+        bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && is_matrix(&epilogue->ports[i]);
+        design->ports[i].map = staged ? maps++ : -1;
+        if (!staged) continue;
+        bool input = epilogue->ports[i].kind == TP_PORT_INPUT;
+        int *slot = input ? &design->input_slot_bytes : &design->output_slot_bytes;
+        int bytes = PATCH_M * design->patch_n * design->ports[i].size;
+        design->ports[i].offset = *slot;
+        *slot += (int)tp_round_up(bytes, SLOT_ALIGNMENT);
+        if (input) design->input_bytes += bytes;
+    }
+    return TP_OK;
+}
+
+/* Gives each warp this many slots, or as many as a tile has patches. Returns the epilogue's bytes. */
+static int set_depths(tp_gemm_design *design, int inputs, int outputs) {
+    int patches = design->group_m / 64 * design->config.tile[1] / design->patch_n;
+    design->input_depth = design->input_slot_bytes ? (int)tp_min(inputs, patches) : 0;
+    design->output_depth = design->output_slot_bytes ? (int)tp_min(outputs, patches) : 0;
+    int slots = design->input_depth * design->input_slot_bytes + design->output_depth * design->output_slot_bytes;
+    design->warp_bytes = (int)tp_max(slots, design->folds_columns ? SLOT_ALIGNMENT : 0);
+    return 4 * design->groups * (design->warp_bytes + 8 * design->input_depth);
+}
+
+/* Stages come first; what they leave deepens the epilogue's slots, inputs before outputs. */
+static tp_status divide_shared_memory(tp_gemm_design *design) {
+    tp_gemm_config *config = &design->config;
+    int64_t limit = 0, each = tp_gemm_smem_per_stage(config), least = set_depths(design, 1, 1);
+    TP_TRY(tp_gemm_smem_limit(config->arch, &limit));
+    if (config->stages == 1) return unbuilt("our kernel needs 2 stages or more, not %d", config->stages);
+    if (!config->stages) config->stages = (int)tp_max(tp_min((limit - least) / each, MOST_STAGES), 2);
+    int64_t stages = config->stages * each;
+    if (stages + least > limit)
+        return unbuilt("%d stages take %lld bytes of shared memory and the epilogue %lld, and there are %lld",
+                       config->stages, (long long)stages, (long long)least, (long long)limit);
+    int slots = 2 * MOST_SLOTS;
+    while (stages + set_depths(design, (slots + 1) / 2, slots / 2) > limit) slots--;
+    design->shared_bytes = (int)stages + set_depths(design, (slots + 1) / 2, slots / 2);
+    return TP_OK;
+}
+
+tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilogue *epilogue, tp_gemm_design *design) {
+    TP_TRY(tp_gemm_check(config));
+    TP_TRY(check_operands(config));
+    *design = (tp_gemm_design){.config = *config};
+    TP_TRY(assign_warpgroups(design));
+    TP_TRY(place_ports(design, epilogue));
+    return divide_shared_memory(design);
+}

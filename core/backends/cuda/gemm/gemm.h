@@ -1,0 +1,121 @@
+/* The inside of our GEMM. A config and an epilogue make a design; a design is compiled into a kernel; a kernel and a
+ * problem's sizes make the work that kernels/gemm/gemm.cu does. */
+#ifndef TP_GEMM_H
+#define TP_GEMM_H
+
+#include "backends/cuda/driver/hopper.h"
+#include "backends/cuda/gemm/product.h"
+#include "compiler/plan.h"
+
+#include "dtypes.h"
+#include "gemm/work.h"
+
+/* ---- Rules (rules.c) ---- */
+
+int tp_gemm_kernel_arch(const tp_gemm_config *config);
+tp_status tp_gemm_smem_limit(int arch, int64_t *bytes);
+
+/* ---- Epilogues (epilogue.c) ---- */
+
+/* The ports of kernels/gemm/ports.h. */
+typedef enum { TP_PORT_INPUT, TP_PORT_VECTOR, TP_PORT_OUTPUT, TP_PORT_COLUMNS, TP_PORT_TOTAL } tp_port_kind;
+
+/* Port i is the member port<i> of the generated struct. Its address is word 2 i and its row stride word 2 i + 1. Then
+ * come the addresses of the scales and of the device's flags, and words for the epilogue's own text. */
+enum { TP_GEMM_PORTS = 16, TP_GEMM_SCALES = 3 };
+enum {
+    TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS,
+    TP_GEMM_FLAGS_WORD = TP_GEMM_SCALE_WORD + TP_GEMM_SCALES,
+    TP_GEMM_FREE_WORD
+};
+
+typedef struct {
+    int count;
+    struct tp_gemm_port {
+        tp_port_kind kind;
+        tp_dtype dtype;
+    } ports[TP_GEMM_PORTS];
+    bool stageable; /* the rows of every matrix start at multiples of 16 bytes */
+    bool paired;    /* n is even, and every port's pairs of elements are aligned */
+    char name[40];  /* ends the kernel's name */
+
+    tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
+    tp_text members;
+    tp_text prepare; /* statements that run before each tile's elements, with `words` */
+    tp_text apply;   /* statements for element `i` of the Patch `at`, whose value is `product` */
+} tp_gemm_epilogue;
+
+/* Starts an epilogue with what belongs to the product itself: its scales, its bias, and if it `keeps`, its output. */
+tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps);
+/* Sets the words of that much, and returns its count of ports. */
+int tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words);
+/* Adds a port whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full. */
+int tp_gemm_add_port(tp_gemm_epilogue *epilogue, tp_port_kind kind, tp_dtype dtype, int64_t alignment);
+void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue);
+/* Sets the words of a fuser's kernel (fused.c). */
+void tp_gemm_fused_words(const tp_epilogue *fused, int first_port, tp_long *words);
+
+/* ---- Designs (design.c, source.c) ---- */
+
+/* A config with nothing left automatic, and what follows from it. gemm.cu explains the terms. */
+typedef struct {
+    tp_gemm_config config;
+    int groups, group_m, threads, producer_registers, consumer_registers;
+    bool promote, paired, folds_columns;
+    int patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
+    int shared_bytes;
+    int port_count; /* as in the epilogue */
+    struct {
+        int size;        /* of an element */
+        int map, offset; /* a staged matrix's tensor map and place in its slot; else -1 and 0 */
+    } ports[TP_GEMM_PORTS];
+} tp_gemm_design;
+
+/* Fails if the config breaks a rule or is not one that we build. */
+tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilogue *epilogue, tp_gemm_design *design);
+/* Fills in the module's source, which the caller frees, and its name and needs. */
+tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module);
+
+/* The struct of ports.h that rounds to a 16-bit dtype. */
+const char *tp_gemm_rounding(tp_dtype dtype);
+
+static inline int tp_gemm_cluster_size(const tp_gemm_config *config) { return config->cluster[0] * config->cluster[1]; }
+
+/* ---- Work (work.c) ---- */
+
+typedef struct {
+    tp_device device;
+    int64_t m, n, k;
+    char *a, *b;
+    int64_t a_stride, b_stride; /* the ones that are not 1 */
+} tp_gemm_problem;
+
+/* Shares a problem out among at most `workers` clusters. */
+tp_gemm_work tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers);
+int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_gemm_work *work);
+/* Fills in everything but the words, which the caller has set, and Stream-K's memory. */
+tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_problem *problem, int workers,
+                                 tp_gemm_arguments *arguments);
+
+/* ---- Choices (choose.c) ---- */
+
+/* Whether our kernel serves a readable product that has no epilogue, and with which config. */
+tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
+bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
+tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports);
+
+/* ---- Kernels (launch.c) ---- */
+
+/* Whether the copy engine can read both operands of this one product where they lie, on a device that has one. */
+bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product);
+/* `config` with the architecture, dtypes and layouts of the product. */
+tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product);
+
+/* A function that lasts as long as the process, and may not be loaded yet. */
+tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue);
+bool tp_gemm_is_kernel(const void *plan);
+/* The two halves of a routine. The function becomes the call's plan, and `arguments` comes with its words set. */
+tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product);
+tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments);
+
+#endif

@@ -1,0 +1,132 @@
+/* The kernels in memory, and their launches. */
+#include "backends/cuda/gemm/gemm.h"
+
+#include "compiler/cache.h"
+
+enum { LARGEST_SIZE = 1 << 30, MOST_WARPS = 12 };
+
+typedef struct {
+    tp_function function; /* first, so that each is a pointer to the other */
+    tp_gemm_design design;
+    int workers; /* the clusters that run at once */
+} Kernel;
+
+static tp_table by_key, by_address;
+/* Stream-K's flags, per device. Each kernel leaves them all lowered, and a device runs one of our kernels at a time. */
+static void *posted[TP_DEVICES_PER_TYPE];
+
+/* ---- Products ---- */
+
+static bool is_column_major(const tp_array *x) { return x->strides[2] != 1 || x->strides[1] < x->shape[2]; }
+static int64_t leading_stride(const tp_array *x) { return x->strides[is_column_major(x) ? 2 : 1]; }
+
+static bool is_readable(const tp_array *x) {
+    int size = tp_dtype_size(x->dtype);
+    return size <= 2 && x->shape[0] == 1 && x->shape[1] < LARGEST_SIZE && x->shape[2] < LARGEST_SIZE &&
+           (x->alignment | leading_stride(x) * size) % 16 == 0;
+}
+
+bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product) {
+    bool block_scales = product->a_block_rows || product->b_block_rows;
+    bool hopper = device >= TP_CUDA && tp_cuda_target_of(device)->arch == 90;
+    return hopper && !block_scales && is_readable(product->a) && is_readable(product->b);
+}
+
+tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product) {
+    config.arch = 90;
+    config.a = product->a->dtype;
+    config.b = product->b->dtype;
+    config.out = product->out->dtype;
+    config.a_column_major = is_column_major(product->a);
+    config.b_column_major = is_column_major(product->b);
+    config.fast_accumulation = product->fast_accumulation;
+    return config;
+}
+
+static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *product) {
+    const tp_array *a = product->a, *b = product->b;
+    return (tp_gemm_problem){device,  a->shape[1], b->shape[2],       a->shape[2],
+                             a->data, b->data,     leading_stride(a), leading_stride(b)};
+}
+
+/* ---- Kernels ---- */
+
+static tp_hash address_key(const void *address) {
+    tp_hash key = {0};
+    tp_hash_word(&key, (uintptr_t)address);
+    return key;
+}
+
+bool tp_gemm_is_kernel(const void *plan) { return tp_table_get(&by_address, address_key(plan)); }
+
+static tp_hash kernel_key(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
+    tp_hash key = {0};
+    tp_hash_word(&key, (uint64_t)device << 1 | design->paired);
+    tp_hash_bytes(&key, &design->config, sizeof design->config);
+    tp_hash_bytes(&key, epilogue->ports, (size_t)epilogue->count * sizeof *epilogue->ports);
+    const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->prepare, &epilogue->apply};
+    for (int i = 0; i < TP_LENGTH(texts); i++) tp_hash_text(&key, texts[i]->at ? texts[i]->at : "");
+    return key;
+}
+
+tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
+    tp_hash key = kernel_key(device, design, epilogue);
+    Kernel *kernel = (Kernel *)tp_table_get(&by_key, key); /* NOLINT(performance-no-int-to-ptr) */
+    if (kernel) return &kernel->function;
+    kernel = tp_calloc(1, sizeof *kernel);
+    if (!kernel) return NULL;
+    *kernel = (Kernel){.function = {.references = 1, .device = device, .key = key}, .design = *design};
+    if (!tp_gemm_generate(design, epilogue, &kernel->function.module) &&
+        !tp_table_put(&by_address, address_key(kernel), 1) && !tp_table_put(&by_key, key, (uintptr_t)kernel))
+        return &kernel->function;
+    tp_table_remove(&by_address, address_key(kernel));
+    free(kernel->function.module.source);
+    free(kernel);
+    return NULL;
+}
+
+static tp_status make_flags(tp_device device) {
+    const tp_device_api *api = tp_device_api_of(device);
+    int64_t bytes = (int64_t)sizeof(unsigned) * MOST_WARPS * tp_cuda_target_of(device)->sm_count;
+    void *flags = NULL, *zeros = tp_calloc((size_t)bytes, 1);
+    tp_status status = zeros ? api->allocate(device, bytes, &flags) : TP_OUT_OF_MEMORY;
+    if (!status) status = api->upload(device, flags, zeros, bytes);
+    if (status && flags) api->free(device, flags);
+    if (!status) posted[device - TP_CUDA] = flags;
+    free(zeros);
+    return status;
+}
+
+/* At most one block a multiprocessor, which is what the flags are counted for. */
+static tp_status count_workers(Kernel *kernel) {
+    int cluster = tp_gemm_cluster_size(&kernel->design.config);
+    int most = tp_cuda_target_of(kernel->function.device)->sm_count / cluster, resident = most;
+    if (cluster > 1) TP_TRY(tp_cuda_resident_clusters(&kernel->function.module, cluster, &resident));
+    kernel->workers = (int)tp_min(resident, most);
+    return kernel->workers ? TP_OK : tp_fail(TP_FAILED, "gemm: this device has no room for a cluster of %d", cluster);
+}
+
+tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product) {
+    if (!function) return tp_failure();
+    if (call->lasting && !function->loaded) return call->awaited = function, TP_OK;
+    TP_TRY(tp_functions_load(1, &function));
+    Kernel *kernel = call->plan = function;
+    if (call->device == TP_CUDA_OFFLINE) return TP_OK;
+    if (!kernel->workers) TP_TRY(count_workers(kernel));
+    tp_gemm_problem problem = problem_of(call->device, product);
+    tp_gemm_work work = tp_gemm_share(&kernel->design.config, &problem, kernel->workers);
+    call->workspace_bytes = tp_gemm_workspace_bytes(&kernel->design.config, &work);
+    if (call->epilogue) call->epilogue->blocks = (int64_t)work.workers * tp_gemm_cluster_size(&kernel->design.config);
+    return work.split && !posted[call->device - TP_CUDA] ? make_flags(call->device) : TP_OK;
+}
+
+tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments) {
+    const Kernel *kernel = call->plan;
+    tp_gemm_problem problem = problem_of(call->device, product);
+    TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
+    arguments->partials = (float *)call->workspace;
+    arguments->posted = posted[call->device - TP_CUDA];
+    int64_t blocks = (int64_t)arguments->work.workers * tp_gemm_cluster_size(&kernel->design.config);
+    return tp_cuda_launch_module(call->device, &kernel->function.module, blocks, (const int64_t *)arguments,
+                                 sizeof *arguments / sizeof(int64_t));
+}

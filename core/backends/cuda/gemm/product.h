@@ -1,0 +1,16 @@
+/* Products that go to our GEMM where it is faster, and otherwise to cuBLASLt. Needs no toolkit. */
+#ifndef TP_GEMM_PRODUCT_H
+#define TP_GEMM_PRODUCT_H
+
+#include "backends/cuda/libraries/cublaslt.h"
+
+/* `matmul` with a tp_gemm_config as its settings, for probes and tuning. */
+extern const tp_routine tp_gemm_with_config, tp_gemm_with_cublaslt;
+
+/* In place of tp_cuda_product_prepare and tp_cuda_product_run. */
+tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product);
+tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product);
+/* For a routine's `take`. The other two then run the epilogue as well. */
+tp_status tp_gemm_product_take(tp_call *call, const tp_cuda_product *product);
+
+#endif

@@ -1,0 +1,81 @@
+/* From a problem's sizes to the kernel's argument: who computes what (see kernels/gemm/work.h), and the tensor maps. */
+#include "backends/cuda/gemm/gemm.h"
+
+#include <math.h>
+
+enum {
+    BAND_ROWS = 2048,  /* makes a wave of tiles about square, which needs the fewest operand bytes */
+    PARTIAL_STEPS = 3, /* about what it costs to write a partial sum, or to read one */
+};
+
+/* Cuts the tiles that do not fill a last wave, if that shortens it. */
+static void split_last_wave(tp_gemm_work *work, int workers) {
+    int64_t split = work->whole % workers, steps = work->steps;
+    if (!split) return;
+    /* One worker reads all of a tile's partial sums, so many short slices cost more than they save. */
+    int64_t useful = tp_max((int64_t)sqrt((double)steps / PARTIAL_STEPS), 1), slices = tp_min(workers / split, useful);
+    int64_t helpers = slices < useful ? workers - slices * split : 0, length = tp_ceil_div(steps, slices), share = 0;
+    /* Shortens the slices for as long as the helpers would still finish first. */
+    for (; helpers && length > 1; length--) {
+        int64_t longer = tp_ceil_div(split * (steps - slices * (length - 1)), helpers);
+        if (longer + PARTIAL_STEPS * tp_ceil_div(split, helpers) > length - 1) break;
+        share = longer;
+    }
+    if (length + PARTIAL_STEPS * (slices + 1) >= steps) return;
+    work->whole -= (int)split;
+    work->split = (int)split;
+    work->slices = (int)tp_min(slices, tp_ceil_div(steps, length));
+    work->slice_steps = (int)length;
+    work->tail_steps = (int)tp_max(steps - slices * length, 0);
+    work->helper_steps = (int)share;
+    work->workers = work->whole ? workers : (int)(work->slices * split + (share ? helpers : 0));
+}
+
+tp_gemm_work tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers) {
+    int height = config->tile[0] * config->cluster[0], width = config->tile[1] * config->cluster[1];
+    tp_gemm_work work = {.m = (int)problem->m,
+                         .n = (int)problem->n,
+                         .steps = (int)tp_ceil_div(problem->k, config->tile[2]),
+                         .rows = (int)tp_ceil_div(problem->m, height),
+                         .columns = (int)tp_ceil_div(problem->n, width),
+                         .band = (int)tp_ceil_div(BAND_ROWS, height)};
+    work.whole = work.rows * work.columns;
+    work.workers = (int)tp_min(workers, work.whole);
+    if (config->tile_scheduler == TP_GEMM_STREAM_K) split_last_wave(&work, workers);
+    return work;
+}
+
+int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_gemm_work *work) {
+    int64_t tile_bytes = (int64_t)sizeof(float) * config->tile[0] * config->tile[1] * tp_gemm_cluster_size(config);
+    return work->split ? work->workers * tile_bytes : 0;
+}
+
+/* An operand of `extent` rows or columns, of which a block loads a stage's share of `tile`. */
+static tp_cuda_boxes operand_boxes(tp_cuda_boxes boxes, bool k_major, int64_t extent, int64_t k, int tile, int shares) {
+    boxes.width = k_major ? k : extent;
+    boxes.height = k_major ? extent : k;
+    boxes.box_width = 128 / boxes.size;
+    boxes.box_height = (k_major ? tile : 64) / shares;
+    return boxes;
+}
+
+tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_problem *problem, int workers,
+                                 tp_gemm_arguments *arguments) {
+    const tp_gemm_config *config = &design->config;
+    arguments->work = tp_gemm_share(config, problem, workers);
+    int size = tp_dtype_size(config->a);
+    tp_cuda_boxes a = {.data = problem->a, .size = size, .stride = problem->a_stride};
+    tp_cuda_boxes b = {.data = problem->b, .size = size, .stride = problem->b_stride};
+    a = operand_boxes(a, !config->a_column_major, problem->m, problem->k, config->tile[0], config->cluster[1]);
+    b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1], config->cluster[0]);
+    TP_TRY(tp_cuda_map_encode(problem->device, &a, &arguments->a));
+    TP_TRY(tp_cuda_map_encode(problem->device, &b, &arguments->b));
+    const tp_long *words = arguments->words;
+    for (int i = 0; i < design->port_count; i++, words += 2) {
+        if (design->ports[i].map < 0) continue;
+        char *data = (char *)words[0]; /* NOLINT(performance-no-int-to-ptr) */
+        tp_cuda_boxes patches = {data, design->ports[i].size, problem->n, problem->m, words[1], design->patch_n, 16};
+        TP_TRY(tp_cuda_map_encode(problem->device, &patches, &arguments->maps[design->ports[i].map]));
+    }
+    return TP_OK;
+}

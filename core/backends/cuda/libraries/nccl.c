@@ -1,0 +1,107 @@
+/* NCCL's collectives, on a stream of their own that forks from the current one and joins it again, in a capture too.
+ * The few declarations of its stable interface are here, so that a build needs no nccl.h. */
+#include "backends/cuda/libraries/nccl.h"
+#include "backends/cuda/driver/driver.h"
+#include "base/library.h"
+
+typedef struct {
+    char bytes[128];
+} UniqueId;
+
+enum { NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_INT64 = 4, NCCL_FLOAT32 = 7, NCCL_FLOAT64 = 8 };
+enum { NCCL_SUM = 0, NCCL_MAX = 2, NCCL_MIN = 3 };
+
+/* The last but two argument is the reducer, or the root of a broadcast. */
+typedef int Collective(const void *source, void *target, size_t count, int type, int how, void *ranks, CUstream stream);
+
+static struct {
+    const char *(*GetErrorString)(int result);
+    const char *(*GetLastError)(void *ranks);
+    int (*GetUniqueId)(UniqueId *id);
+    int (*CommInitRank)(void **ranks, int size, UniqueId id, int rank);
+    Collective *AllReduce, *ReduceScatter, *Broadcast;
+    int (*AllGather)(const void *source, void *target, size_t count, int type, void *ranks, CUstream stream);
+
+    void *ranks; /* the communicator; NULL until all else is set */
+    tp_device device;
+    CUstream stream;
+    CUevent event;
+} nccl;
+
+static tp_status load(void) {
+    static const char *const NAMES[] = {"libnccl.so.2", NULL};
+    void *library = tp_library_open(NAMES, "collectives on GPUs need NCCL 2.13 or later: install libnccl2, or put "
+                                           "libnccl.so.2 on LD_LIBRARY_PATH");
+    if (!library) return tp_failure();
+#define LOAD(name) TP_TRY(tp_library_symbol(library, "nccl" #name, (void *)&nccl.name))
+    LOAD(GetErrorString);
+    LOAD(GetLastError);
+    LOAD(GetUniqueId);
+    LOAD(CommInitRank);
+    LOAD(AllReduce);
+    LOAD(ReduceScatter);
+    LOAD(Broadcast);
+    LOAD(AllGather);
+#undef LOAD
+    return TP_OK;
+}
+
+static tp_status check(int result) {
+    return result ? tp_fail(TP_FAILED, "NCCL: %s. %s", nccl.GetErrorString(result), nccl.GetLastError(NULL)) : TP_OK;
+}
+
+static tp_status share_id(UniqueId *id) {
+    TP_TRY(tp_backend_of(TP_CPU)->transport->open(TP_CPU));
+    if (tp_dist_rank() == 0) TP_TRY(check(nccl.GetUniqueId(id)));
+    tp_array bytes = {id->bytes, TP_UINT8, .rank = 1, .shape = {sizeof id->bytes}};
+    return tp_backend_of(TP_CPU)->transport->start(TP_CPU, &(tp_collective){TP_BROADCAST, 0}, &bytes);
+}
+
+static tp_status open_nccl(tp_device device) {
+    if (nccl.ranks && device != nccl.device)
+        return tp_fail(TP_INVALID, "a rank has one GPU: its collectives run on %s, not %s", tp_device_name(nccl.device),
+                       tp_device_name(device));
+    if (nccl.ranks) return TP_OK;
+    TP_TRY(load());
+    TP_ON_DEVICE(device);
+    UniqueId id = {0};
+    TP_TRY(share_id(&id));
+    /* With a higher priority, its few blocks need not queue behind the many of backward's kernels. */
+    __typeof__(cuStreamCreateWithPriority) *create = NULL;
+    TP_TRY(tp_cuda_driver_symbol("cuStreamCreateWithPriority", (void *)&create));
+    if (!nccl.stream) TP_TRY(tp_cuda_check(create(&nccl.stream, CU_STREAM_NON_BLOCKING, -1), "making a stream"));
+    if (!nccl.event) TP_TRY(TP_DRIVER(cuEventCreate, &nccl.event, CU_EVENT_DISABLE_TIMING));
+    nccl.device = device;
+    return check(nccl.CommInitRank(&nccl.ranks, tp_dist_size(), id, tp_dist_rank()));
+}
+
+static tp_status follow(CUstream follower, CUstream leader) {
+    TP_TRY(TP_DRIVER(cuEventRecord, nccl.event, leader));
+    return TP_DRIVER(cuStreamWaitEvent, follower, nccl.event, 0);
+}
+
+static tp_status start(tp_device device, const tp_collective *request, const tp_array *buffer) {
+    static const int TYPES[] = {
+        [TP_INT32] = NCCL_INT32, [TP_INT64] = NCCL_INT64, [TP_FLOAT32] = NCCL_FLOAT32, [TP_FLOAT64] = NCCL_FLOAT64};
+    static const int OPS[] = {[TP_SUM] = NCCL_SUM, [TP_MAX] = NCCL_MAX, [TP_MIN] = NCCL_MIN};
+    TP_ON_DEVICE(device);
+    TP_TRY(follow(nccl.stream, tp_gpu_of(device)->stream));
+    size_t count = (size_t)buffer->shape[0], bytes = count * (size_t)tp_dtype_size(buffer->dtype);
+    size_t size = (size_t)tp_dist_size();
+    char *all = buffer->data, *own = all + bytes / size * (size_t)tp_dist_rank();
+    if (request->collective == TP_BROADCAST)
+        return check(nccl.Broadcast(all, all, bytes, NCCL_UINT8, request->argument, nccl.ranks, nccl.stream));
+    if (request->collective == TP_ALL_GATHER)
+        return check(nccl.AllGather(own, all, bytes / size, NCCL_UINT8, nccl.ranks, nccl.stream));
+    int type = TYPES[buffer->dtype], op = OPS[request->argument];
+    if (request->collective == TP_ALL_REDUCE)
+        return check(nccl.AllReduce(all, all, count, type, op, nccl.ranks, nccl.stream));
+    return check(nccl.ReduceScatter(all, own, count / size, type, op, nccl.ranks, nccl.stream));
+}
+
+static tp_status join(tp_device device) {
+    TP_ON_DEVICE(device);
+    return follow(tp_gpu_of(device)->stream, nccl.stream);
+}
+
+const tp_transport tp_nccl_transport = {open_nccl, start, join};

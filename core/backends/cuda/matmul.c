@@ -1,0 +1,44 @@
+/* The routines matmul, scaled_matmul and fp8_matmul. */
+#include "backends/cuda/routines.h"
+
+bool tp_cuda_has_fp8(tp_device device, bool blocks) {
+    int arch = tp_cuda_target_of(device)->arch, version[3];
+    if (!blocks) return arch >= 89;
+    return arch == 90 && !tp_cuda_version("cublaslt", version) && version[0] * 100 + version[1] >= 1209;
+}
+
+static tp_cuda_product product_of(const tp_call *call) {
+    const tp_array *inputs = call->inputs;
+    int bias_at = call->routine == &tp_cuda_fp8_matmul ? 4 : call->routine == &tp_cuda_scaled_matmul ? 3 : 2;
+    tp_cuda_product product = {inputs, inputs + 1, call->outputs,
+                               .bias = call->input_count > bias_at ? inputs + bias_at : NULL};
+    if (call->routine == &tp_cuda_matmul) product.tf32 = ((const tp_matmul_settings *)call->settings)->tf32;
+    if (call->routine == &tp_cuda_scaled_matmul) product.factors = inputs + 2;
+    if (call->routine != &tp_cuda_fp8_matmul) return product;
+    const tp_fp8_settings *fp8 = call->settings;
+    product.a_scale = inputs + 2;
+    product.b_scale = inputs + 3;
+    product.a_block_rows = fp8->a_block_rows;
+    product.b_block_rows = fp8->b_block_rows;
+    product.fast_accumulation = fp8->fast && !fp8->a_block_rows; /* block scales need the sums in float32 */
+    return product;
+}
+
+static tp_status prepare(tp_call *call) {
+    tp_cuda_product product = product_of(call);
+    return tp_gemm_product_prepare(call, &product);
+}
+
+static tp_status run(const tp_call *call) {
+    tp_cuda_product product = product_of(call);
+    return tp_gemm_product_run(call, &product);
+}
+
+static tp_status take(tp_call *call) {
+    tp_cuda_product product = product_of(call);
+    return tp_gemm_product_take(call, &product);
+}
+
+const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run, .take = take};
+const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare, .run = run, .take = take};
+const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare, .run = run, .take = take};

@@ -1,0 +1,261 @@
+/* Merges roots into groups by dependency: a root joins the kernels that make what it reads, and those that read the
+ * same. Large loops choose first, so that a merge of scalars cannot stand between two passes over a big tensor. */
+#include "compiler/passes.h"
+
+enum {
+    MOST_ROOTS = 24,
+    MOST_SCALAR_ROOTS = 96,
+    MOST_COST = 2000,
+    MOST_SIDE_OUTPUTS = 6,
+    LONGEST_HELD_ROW = 4096, /* that can have column sums beside it in registers */
+    MOST_SEARCHED = 512      /* groups; further apart than that, two are left alone */
+};
+
+typedef struct {
+    tp_fusion *fusion;
+    int stamp;
+    int found[2 * MOST_SEARCHED + 2], found_count;
+    int *reader; /* per value: the last root seen that reads it element for element, + 1 */
+    bool *tried; /* per node: lifting it into a row kernel */
+} Grouping;
+
+int tp_group_of(const tp_fusion *fusion, int node) {
+    tp_node_info *nodes = fusion->nodes;
+    while (nodes[node].parent != node) node = nodes[node].parent = nodes[nodes[node].parent].parent;
+    return node;
+}
+
+static const tp_node *node_at(const tp_fusion *fusion, int n) { return &fusion->graph->nodes.at[n]; }
+static bool is_plain(const tp_group *group) { return !group->solitary && !group->cols && !group->folds_all; }
+
+static void open_group(tp_fusion *fusion, int n) {
+    const tp_node *node = node_at(fusion, n);
+    bool reduces = node->kind == TP_REDUCE;
+    fusion->nodes[n].parent = n;
+    fusion->nodes[n].next_member = -1;
+    fusion->groups[n] = (tp_group){node->count,
+                                   (reduces && node->axis != TP_TOTAL) || node->kind == TP_SCATTER ? node->cols : 0,
+                                   .solitary = node->kind == TP_CALL || node->kind == TP_SCATTER,
+                                   .folds_rows = reduces && node->axis == TP_PER_ROW,
+                                   .folds_cols = reduces && node->axis == TP_PER_COLUMN,
+                                   .folds_all = reduces && node->axis == TP_TOTAL,
+                                   .transposes = node->kind == TP_MAP && tp_map_transposes(&tp_node_output(node)->map),
+                                   .size = 1,
+                                   .cost = fusion->nodes[n].cost,
+                                   .side_outputs = reduces && node->axis != TP_PER_ROW,
+                                   .last_member = n,
+                                   .first_in = -1,
+                                   .last_in = -1,
+                                   .first_out = -1,
+                                   .last_out = -1,
+                                   .order = n};
+}
+
+/* Appends the list from `first` to `last` to a group's incoming or outgoing links. */
+static void splice(tp_fusion *fusion, tp_group *group, bool incoming, int first, int last) {
+    if (first < 0) return;
+    int *head = incoming ? &group->first_in : &group->first_out, *tail = incoming ? &group->last_in : &group->last_out;
+    *(*tail < 0 ? head : incoming ? &fusion->links.at[*tail].next_in : &fusion->links.at[*tail].next_out) = first;
+    *tail = last;
+}
+
+/* ---- May two groups be one kernel? Each check gives NULL or the reason why not. ---- */
+
+/* `small` has no more positions than `large`. */
+static const char *check_loops(const tp_fusion *fusion, int large, int small) {
+    const tp_group *a = &fusion->groups[large], *b = &fusion->groups[small];
+    if (a->solitary || b->solitary) return "a library call or a scatter runs alone";
+    if (node_at(fusion, large)->epoch != node_at(fusion, small)->epoch) return "a recompute lies between";
+    bool lifts = a->folds_rows && is_plain(b) && b->count * a->cols == a->count;
+    if (a->count != b->count && !lifts) return "the loops differ in size";
+    if (a->cols && b->cols && a->cols != b->cols) return "the reductions cut the loop differently";
+    if ((a->folds_rows || b->folds_rows) && (a->folds_cols || b->folds_cols) && a->cols > LONGEST_HELD_ROW)
+        return "the rows are too long to keep column sums as well";
+    if (a->count == b->count && (a->folds_rows || b->folds_rows) && (a->transposes || b->transposes))
+        return "a row kernel cannot write transposed";
+    if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_ROOTS : MOST_ROOTS) || a->cost + b->cost > MOST_COST ||
+        a->side_outputs + b->side_outputs > MOST_SIDE_OUTPUTS)
+        return "the kernel would be too large";
+    return NULL;
+}
+
+/* `count` and `cols` are those of the merged loop. */
+static const char *check_link(const tp_fusion *fusion, const tp_link *link, int64_t count, int64_t cols) {
+    const tp_node *from = node_at(fusion, link->from);
+    bool reader_per_row = node_at(fusion, link->to)->count != count;
+    if (link->kind == TP_DISJOINT) return NULL;
+    if (link->kind != TP_DATA) return link->repeat == 1 ? NULL : "a write must wait for an earlier read";
+    if (from->kind == TP_REDUCE && from->axis != TP_PER_ROW)
+        return "a column or total reduction is complete only when its kernel ends";
+    if (!tp_writes_whole(fusion->graph, from)) return "a tensor written in parts is read whole";
+    bool made_per_row = from->kind == TP_REDUCE || from->count != count;
+    int64_t repeat = made_per_row && !reader_per_row ? cols : 1;
+    return link->repeat == repeat && (made_per_row || !reader_per_row)
+               ? NULL
+               : "a reader needs elements that other threads compute";
+}
+
+/* Collects what lies between two groups in the order: the descendants of the first, or the ancestors of the second. */
+static const char *search(Grouping *grouping, int start, int goal, bool backward) {
+    const tp_fusion *fusion = grouping->fusion;
+    int next = grouping->found_count, limit = next + MOST_SEARCHED, bound = fusion->groups[goal].order;
+    for (int at = start;; at = grouping->found[next++]) {
+        const tp_group *group = &fusion->groups[at];
+        for (int l = backward ? group->first_in : group->first_out; l >= 0;) {
+            const tp_link *link = &fusion->links.at[l];
+            l = backward ? link->next_in : link->next_out;
+            int other = tp_group_of(fusion, backward ? link->from : link->to);
+            tp_group *found = &fusion->groups[other];
+            if (other == goal && at != start) return "another step must run between";
+            if (other == at || found->seen == grouping->stamp ||
+                (backward ? found->order <= bound : found->order >= bound))
+                continue;
+            if (grouping->found_count == limit) return "they are too far apart";
+            found->seen = grouping->stamp;
+            grouping->found[grouping->found_count++] = other;
+        }
+        if (next == grouping->found_count) return NULL;
+    }
+}
+
+/* ---- Merging ---- */
+
+static int by_order(const void *a, const void *b, void *groups) {
+    return ((tp_group *)groups)[*(const int *)a].order - ((tp_group *)groups)[*(const int *)b].order;
+}
+static int ascending(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
+
+/* Deals the same positions out again: to the ancestors, the merged group, then the descendants (Pearce and Kelly). */
+static void reorder(Grouping *grouping, int ancestors, int first, int second) {
+    tp_group *groups = grouping->fusion->groups;
+    int *found = grouping->found, count = grouping->found_count, positions[TP_LENGTH(grouping->found)];
+    for (int i = 0; i < count; i++) positions[i] = groups[found[i]].order;
+    positions[count] = groups[first].order;
+    positions[count + 1] = groups[second].order;
+    qsort(positions, (size_t)count + 2, sizeof *positions, ascending);
+    qsort_r(found, (size_t)ancestors, sizeof *found, by_order, groups);
+    qsort_r(found + ancestors, (size_t)(count - ancestors), sizeof *found, by_order, groups);
+    for (int i = 0; i < count; i++) groups[found[i]].order = positions[i < ancestors ? i : i + 2];
+    groups[first].order = groups[second].order = positions[ancestors];
+}
+
+static void absorb(tp_fusion *fusion, int large, int small) {
+    tp_group *a = &fusion->groups[large], *b = &fusion->groups[small];
+    fusion->nodes[small].parent = large;
+    fusion->nodes[a->last_member].next_member = small;
+    a->last_member = b->last_member;
+    a->cols = tp_max(a->cols, b->cols);
+    a->folds_rows |= b->folds_rows;
+    a->folds_cols |= b->folds_cols;
+    a->folds_all |= b->folds_all;
+    a->transposes |= b->transposes;
+    a->size += b->size;
+    a->cost += b->cost;
+    a->side_outputs += b->side_outputs;
+    splice(fusion, a, true, b->first_in, b->last_in);
+    splice(fusion, a, false, b->first_out, b->last_out);
+}
+
+static const char *merge(Grouping *grouping, int a, int b) {
+    tp_fusion *fusion = grouping->fusion;
+    const tp_group *groups = fusion->groups;
+    int large = groups[a].count >= groups[b].count ? a : b, small = a + b - large;
+    int first = groups[a].order < groups[b].order ? a : b, second = a + b - first;
+    const char *why = check_loops(fusion, large, small);
+    for (int l = groups[second].first_in; l >= 0 && !why; l = fusion->links.at[l].next_in)
+        if (tp_group_of(fusion, fusion->links.at[l].from) == first)
+            why = check_link(fusion, &fusion->links.at[l], groups[large].count, tp_max(groups[a].cols, groups[b].cols));
+    grouping->stamp++;
+    grouping->found_count = 0;
+    if (!why) why = search(grouping, second, first, true);
+    int ancestors = grouping->found_count;
+    if (!why) why = search(grouping, first, second, false);
+    if (why) return why;
+    reorder(grouping, ancestors, first, second);
+    absorb(fusion, large, small);
+    return NULL;
+}
+
+static void try_merge(Grouping *grouping, int maker, int reader, bool reads) {
+    int a = tp_group_of(grouping->fusion, maker), b = tp_group_of(grouping->fusion, reader);
+    const char *why = a == b ? NULL : merge(grouping, a, b);
+    if (why && reads && !grouping->fusion->groups[a].ended) grouping->fusion->groups[a].ended = why;
+}
+
+/* ---- Choosing whom to try ---- */
+
+static int maker_of(const tp_fusion *fusion, const tp_node_info *reader, int read) {
+    return fusion->graph->values.at[fusion->reads.at[reader->first_read + read].value].producer;
+}
+
+/* Moves a row's statistics, such as 1 / sqrt(variance), into the kernel of the reductions that they follow. */
+static void lift(Grouping *grouping, int n, int depth) {
+    const tp_fusion *fusion = grouping->fusion;
+    if (grouping->tried[n] || depth > MOST_ROOTS || !is_plain(&fusion->groups[tp_group_of(fusion, n)])) return;
+    grouping->tried[n] = true;
+    for (int i = 0; i < fusion->nodes[n].read_count; i++) {
+        int maker = maker_of(fusion, &fusion->nodes[n], i);
+        if (maker < 0) continue;
+        if (node_at(fusion, maker)->count == node_at(fusion, n)->count) lift(grouping, maker, depth + 1);
+        if (fusion->groups[tp_group_of(fusion, maker)].count > node_at(fusion, n)->count)
+            try_merge(grouping, maker, n, true);
+    }
+}
+
+static void attach(Grouping *grouping, int n) {
+    const tp_fusion *fusion = grouping->fusion;
+    const tp_node *node = node_at(fusion, n);
+    const tp_node_info *info = &fusion->nodes[n];
+    for (int i = 0; i < info->read_count; i++)
+        if (fusion->reads.at[info->first_read + i].repeat > 1 && maker_of(fusion, info, i) >= 0)
+            lift(grouping, maker_of(fusion, info, i), 0);
+    /* One refusal can be mended by a later merge, as when two makers depend on each other. */
+    for (int pass = 0; pass < 2; pass++) {
+        for (int i = 0; i < info->read_count; i++) {
+            int maker = maker_of(fusion, info, i);
+            if (maker >= 0 && fusion->groups[tp_group_of(fusion, maker)].count >= node->count)
+                try_merge(grouping, maker, n, pass);
+        }
+    }
+    int base = node->disjoint ? fusion->graph->values.at[tp_node_output(node)->value].base : -1;
+    if (base >= 0 && fusion->graph->values.at[base].producer >= 0)
+        try_merge(grouping, fusion->graph->values.at[base].producer, n, false);
+    for (int i = 0; i < info->read_count; i++) {
+        const tp_read *read = &fusion->reads.at[info->first_read + i];
+        if (read->repeat != 1) continue;
+        if (grouping->reader[read->value]) try_merge(grouping, grouping->reader[read->value] - 1, n, false);
+        grouping->reader[read->value] = n + 1;
+    }
+}
+
+static int largest_first(const void *left, const void *right, void *fusion) {
+    int a = *(const int *)left, b = *(const int *)right;
+    int64_t more = node_at(fusion, b)->count - node_at(fusion, a)->count;
+    return more ? (more > 0) - (more < 0) : a - b;
+}
+
+static void merge_all(Grouping *grouping, int *roots) {
+    tp_fusion *fusion = grouping->fusion;
+    int count = 0;
+    for (int n = 0; n < fusion->graph->nodes.count; n++)
+        if (fusion->nodes[n].root) roots[count++] = n;
+    qsort_r(roots, (size_t)count, sizeof *roots, largest_first, fusion);
+    for (int i = 0; i < count; i++) attach(grouping, roots[i]);
+}
+
+tp_status tp_find_groups(tp_fusion *fusion) {
+    const tp_graph *graph = fusion->graph;
+    for (int n = 0; n < graph->nodes.count; n++) open_group(fusion, n);
+    for (int l = 0; l < fusion->links.count; l++) {
+        splice(fusion, &fusion->groups[fusion->links.at[l].to], true, l, l);
+        splice(fusion, &fusion->groups[fusion->links.at[l].from], false, l, l);
+    }
+    if (fusion->options.unfused) return TP_OK;
+    int *numbers = tp_calloc((size_t)graph->nodes.count + (size_t)graph->values.count, sizeof *numbers);
+    bool *tried = tp_calloc((size_t)graph->nodes.count, sizeof *tried);
+    bool ready = numbers && tried;
+    if (ready) merge_all(&(Grouping){fusion, .reader = numbers + graph->nodes.count, .tried = tried}, numbers);
+    free(numbers);
+    free(tried);
+    return ready ? TP_OK : TP_OUT_OF_MEMORY;
+}

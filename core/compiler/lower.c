@@ -1,0 +1,246 @@
+/* Turns a group's roots, and the nodes inlined into them, into instructions. Equal instructions are made once. */
+#include "compiler/passes.h"
+
+typedef struct {
+    tp_kernel *kernel;
+    tp_fusion *fusion; /* NULL for a lone node */
+    int group;
+    char *const *data; /* a lone node's */
+    bool failed;
+} Lowering;
+
+/* ---- Instructions ---- */
+
+static int alignment_of(const Lowering *lowering, int value) {
+    if (value < 0) return 16;
+    if (!lowering->fusion) return 1 << __builtin_ctzll((uintptr_t)lowering->data[value] | 16);
+    const tp_home *homes = lowering->fusion->plan->homes.at;
+    int slot = homes[homes[value].buffer].slot;
+    return slot < 0 ? 16 : lowering->fusion->graph->slots.at[slot].alignment;
+}
+
+static int add_access(Lowering *lowering, int value, tp_dtype dtype, const tp_map *map, bool written, bool indirect) {
+    tp_kernel *kernel = lowering->kernel;
+    for (int i = 0; i < kernel->accesses.count && !written && !indirect; i++) {
+        const tp_access *known = &kernel->accesses.at[i];
+        if (known->value == value && known->dtype == dtype && !known->written && !known->indirect &&
+            tp_map_equal(&known->map, map))
+            return i;
+    }
+    if (!TP_RESERVE(kernel->accesses, 1)) return lowering->failed = true, 0;
+    tp_access *access = &kernel->accesses.at[kernel->accesses.count];
+    access->value = value; /* field by field: the rest is large, and tp_kernel_shape sets it */
+    access->dtype = dtype;
+    access->alignment = alignment_of(lowering, value);
+    access->written = written;
+    access->indirect = indirect;
+    access->cached = false;
+    access->map = *map;
+    return kernel->accesses.count++;
+}
+
+/* A lone node's constants stay apart even when equal, or its form would depend on their values. */
+static int add(Lowering *lowering, tp_instruction instruction) {
+    tp_kernel *kernel = lowering->kernel;
+    bool shared = instruction.kind != TP_DO_CONSTANT || (lowering->fusion && lowering->fusion->options.lasting);
+    for (int i = 0; shared && i < kernel->instructions.count; i++) {
+        const tp_instruction *known = &kernel->instructions.at[i];
+        if (!memcmp(known, &instruction, offsetof(tp_instruction, args) + sizeof known->args) &&
+            known->number.whole == instruction.number.whole)
+            return i;
+    }
+    if (!TP_PUSH(kernel->instructions, instruction)) return lowering->failed = true, 0;
+    return kernel->instructions.count - 1;
+}
+
+static tp_instruction instruction_at(const Lowering *lowering, int i) {
+    return lowering->failed ? (tp_instruction){0} : lowering->kernel->instructions.at[i];
+}
+
+static int unary(Lowering *lowering, tp_instruction_kind kind, int arg, tp_dtype dtype, int op) {
+    return add(lowering,
+               (tp_instruction){kind, op, tp_dtype_compute(dtype), dtype, .access = -1, .arg_count = 1, .args = {arg}});
+}
+
+/* `x` in the compute dtype of `dtype`, ready for one rounding to it. */
+static int convert(Lowering *lowering, int x, tp_dtype dtype) {
+    tp_dtype from = instruction_at(lowering, x).type, to = tp_dtype_compute(dtype);
+    if (from == to && dtype != TP_BOOL) return x;
+    bool special = dtype == TP_BOOL || (from == TP_FLOAT64 && to == TP_FLOAT32);
+    return unary(lowering, TP_DO_CONVERT, x, special ? dtype : to, 0);
+}
+
+/* Only floats may skip their rounding; integers wrap. */
+static int finish(Lowering *lowering, int x, tp_dtype dtype, bool rounds) {
+    tp_instruction made = instruction_at(lowering, x);
+    bool already = made.dtype == dtype && made.kind != TP_DO_CONVERT;
+    if (already) return x;
+    x = convert(lowering, x, dtype);
+    bool fits = dtype == tp_dtype_compute(dtype) || dtype == TP_BOOL ||
+                (!rounds && tp_dtype_is_float(dtype) && tp_dtype_size(dtype) == 2);
+    return fits ? x : unary(lowering, TP_DO_ROUND, x, dtype, 0);
+}
+
+/* ---- Nodes ---- */
+
+static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *map, bool rounds);
+
+static int value_of(const Lowering *lowering, const tp_node *node, const tp_operand *operand) {
+    return operand->kind != TP_BUFFER ? -1 : lowering->fusion ? operand->value : (int)(operand - node->operands);
+}
+
+static int access_of(Lowering *lowering, const tp_node *node, const tp_operand *operand, const tp_map *map,
+                     bool indirect) {
+    tp_map composed;
+    tp_map_compose(&operand->map, map, &composed);
+    return add_access(lowering, value_of(lowering, node, operand), operand->dtype, &composed,
+                      operand == tp_node_output(node), indirect);
+}
+
+/* The instruction that computes the operand, if this kernel does; else -1. */
+static int computed(Lowering *lowering, const tp_operand *operand, const tp_map *map) {
+    const tp_fusion *fusion = lowering->fusion;
+    int producer = fusion && operand->kind == TP_BUFFER ? fusion->graph->values.at[operand->value].producer : -1;
+    if (producer < 0 || (fusion->nodes[producer].root && tp_group_of(fusion, producer) != lowering->group)) return -1;
+    const tp_node *node = &fusion->graph->nodes.at[producer];
+    int x = fusion->nodes[producer].instruction;
+    if (!fusion->nodes[producer].root) {
+        tp_map composed;
+        tp_map_compose(&operand->map, map, &composed);
+        x = lower_value(lowering, node, &composed, fusion->nodes[producer].rounds);
+    }
+    tp_dtype made = tp_node_output(node)->dtype;
+    return made == operand->dtype ? x : unary(lowering, TP_DO_BITCAST, x, operand->dtype, made);
+}
+
+static int lower_input(Lowering *lowering, const tp_node *node, int input, const tp_map *map, tp_dtype type) {
+    const tp_operand *operand = &node->operands[input];
+    if (operand->kind == TP_CONSTANT)
+        return add(lowering, (tp_instruction){TP_DO_CONSTANT, .type = type, .dtype = type, .access = -1,
+                                              .number = tp_element_convert(operand->number, operand->dtype, type)});
+    int x = computed(lowering, operand, map);
+    if (x < 0)
+        x = add(lowering, (tp_instruction){operand->kind == TP_INDEX ? TP_DO_INDEX : TP_DO_LOAD, 0,
+                                           tp_dtype_compute(operand->dtype), operand->dtype,
+                                           .access = access_of(lowering, node, operand, map, false)});
+    return convert(lowering, x, type);
+}
+
+/* A map's, a gather's or a row reduction's result at the positions that `map` gives. */
+static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *map, bool rounds) {
+    tp_instruction made = {.type = node->compute, .dtype = node->compute, .access = -1, .arg_count = 1};
+    tp_dtype dtype = tp_node_output(node)->dtype;
+    if (node->kind == TP_GATHER) {
+        made.kind = TP_DO_GATHER;
+        made.dtype = node->operands->dtype;
+        made.args[0] = lower_input(lowering, node, 1, map, TP_INT64);
+        made.access = access_of(lowering, node, node->operands, map, true);
+        made.number.whole = node->pitch;
+        return finish(lowering, add(lowering, made), dtype, rounds);
+    }
+    made.op = node->op;
+    made.arg_count = node->input_count;
+    for (int i = 0; i < node->input_count; i++) made.args[i] = lower_input(lowering, node, i, map, node->compute);
+    if (node->kind == TP_MAP && node->op == TP_OP_copy) return finish(lowering, made.args[0], dtype, rounds);
+    made.kind = node->kind == TP_MAP ? TP_DO_APPLY : TP_DO_REDUCE;
+    lowering->kernel->folds_rows |= node->kind == TP_REDUCE;
+    if (node->kind == TP_MAP) {
+        made.type = tp_op_yields(node->op, node->compute);
+        made.dtype = tp_op_table[node->op].result == TP_BOOL ? TP_BOOL : made.type;
+        lowering->kernel->raises |= (tp_op_table[node->op].traits & TP_TRAIT_RAISES) != 0;
+    }
+    return finish(lowering, add(lowering, made), dtype, rounds);
+}
+
+static void lower_side_output(Lowering *lowering, const tp_node *node, const tp_map *all) {
+    const tp_operand *output = tp_node_output(node);
+    int x = lower_input(lowering, node, 0, all, node->compute);
+    tp_map nowhere = tp_map_rows(1, node->count);
+    int access = add_access(lowering, value_of(lowering, node, output), output->dtype, &nowhere, true, true);
+    add(lowering,
+        (tp_instruction){TP_DO_REDUCE, node->op, node->compute, node->compute, node->axis, 0, access, 1, .args = {x}});
+    *(node->axis == TP_TOTAL ? &lowering->kernel->totals : &lowering->kernel->col_results) += 1;
+}
+
+static void lower_scatter(Lowering *lowering, const tp_node *node, const tp_map *all) {
+    tp_dtype dtype = tp_node_output(node)->dtype;
+    int x = convert(lowering, lower_input(lowering, node, 0, all, node->compute), dtype);
+    int index = lower_input(lowering, node, 1, all, TP_INT64),
+        access = access_of(lowering, node, tp_node_output(node), all, true);
+    add(lowering, (tp_instruction){TP_DO_SCATTER, node->op, node->compute, dtype, .access = access, .arg_count = 2,
+                                   .args = {x, index}, .number.whole = node->pitch});
+    lowering->kernel->scatters = true;
+    lowering->kernel->in_order = tp_mode.repeatable;
+}
+
+/* Returns the instruction that holds the root's result, if it has one. */
+static int lower_root(Lowering *lowering, const tp_node *node, bool stored) {
+    const tp_kernel *kernel = lowering->kernel;
+    tp_map all = tp_map_identity(kernel->rows * kernel->cols), rows = tp_map_rows(kernel->rows, kernel->cols);
+    if (node->kind == TP_SCATTER) return lower_scatter(lowering, node, &all), -1;
+    if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW) return lower_side_output(lowering, node, &all), -1;
+    bool lifted = node->count != kernel->rows * kernel->cols, per_row = lifted || node->kind == TP_REDUCE;
+    int x = lower_value(lowering, node, lifted ? &rows : &all, true);
+    if (!stored) return x;
+    const tp_operand *output = tp_node_output(node);
+    tp_instruction result = instruction_at(lowering, x); /* a store rounds by itself */
+    int arg = result.kind == TP_DO_ROUND && result.dtype == output->dtype ? result.args[0] : x;
+    add(lowering, (tp_instruction){TP_DO_STORE, 0, result.type, output->dtype, .per_row = per_row,
+                                   .access = access_of(lowering, node, output, per_row ? &rows : &all, false),
+                                   .arg_count = 1, .args = {arg}});
+    return x;
+}
+
+static tp_kernel *fresh_kernel(int64_t count, int64_t cols, bool exact) {
+    static tp_kernel kernel; /* its arrays keep their room */
+    kernel =
+        (tp_kernel){cols ? count / cols : 1, cols ? cols : count, kernel.instructions, kernel.accesses, .exact = exact};
+    kernel.instructions.count = kernel.accesses.count = 0;
+    return &kernel;
+}
+
+tp_kernel *tp_lower_node(const tp_node *node, char *const *data) {
+    bool by_rows = node->kind == TP_SCATTER || (node->kind == TP_REDUCE && node->axis != TP_TOTAL);
+    Lowering lowering = {fresh_kernel(node->count, by_rows ? node->cols : 0, true), .data = data};
+    lower_root(&lowering, node, true);
+    return lowering.failed ? NULL : lowering.kernel;
+}
+
+static bool leaves_group(const tp_fusion *fusion, int group, int n) {
+    const tp_node *node = &fusion->graph->nodes.at[n];
+    if (fusion->wanted[tp_node_output(node)->value] || !tp_writes_whole(fusion->graph, node)) return true;
+    for (int l = fusion->groups[group].first_out; l >= 0; l = fusion->links.at[l].next_out) {
+        const tp_link *link = &fusion->links.at[l];
+        if (link->from == n &&
+            (link->kind == TP_DISJOINT || (link->kind == TP_DATA && tp_group_of(fusion, link->to) != group)))
+            return true;
+    }
+    return false;
+}
+
+tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_member *member) {
+    int group = tp_group_of(fusion, member->nodes[0]);
+    Lowering lowering = {fresh_kernel(fusion->groups[group].count, fusion->groups[group].cols, fusion->options.exact),
+                         fusion, .group = group};
+    for (int i = 0; i < member->node_count; i++) {
+        int n = member->nodes[i];
+        fusion->nodes[n].instruction =
+            lower_root(&lowering, &fusion->graph->nodes.at[n], leaves_group(fusion, group, n));
+    }
+    return lowering.failed ? NULL : lowering.kernel;
+}
+
+tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int64_t cols, int from, int to,
+                           tp_dtype dtype) {
+    tp_operand operands[] = {{TP_BUFFER, side_output->type, .map = tp_map_identity(parts * cols)},
+                             {TP_BUFFER, dtype, .map = tp_map_identity(cols)}};
+    tp_node node = {
+        TP_REDUCE,        side_output->op,   side_output->type,   parts * cols, cols, .axis = side_output->axis,
+        .input_count = 1, .output_count = 1, .operands = operands};
+    tp_kernel *kernel = tp_lower_node(&node, (char *[]){NULL, NULL});
+    if (!kernel) return NULL;
+    kernel->in_order = true;
+    kernel->accesses.at[0].value = from;
+    kernel->accesses.at[1].value = to;
+    return kernel;
+}

@@ -1,0 +1,108 @@
+/* The passes between a graph and its steps. In order:
+ *
+ *   roots.c   drops dead nodes and picks the roots: nodes computed once. Any other is recomputed inside its readers.
+ *   homes.c   decides which writes happen in place, and orders them after the reads of what they overwrite.
+ *   groups.c  merges roots into groups, each one kernel or one call.
+ *   lower.c   turns a group into instructions.
+ *   epilogues.c  lets a product take in a kernel that reads it.
+ *   steps.c   orders the groups, finishes side outputs, and merges kernels of one form into lists.
+ *   memory.c  gives every value a place in the arena. */
+#ifndef TP_FUSION_H
+#define TP_FUSION_H
+
+#include "compiler/plan.h"
+
+/* A value in memory that a root reads, through all the nodes inlined into it. */
+typedef struct {
+    int value;
+    int64_t repeat; /* position i reads element i / repeat, and all elements are read; 0 for any other map */
+    bool in_step;   /* it reads each element where the root writes it */
+} tp_read;
+
+typedef enum {
+    TP_DATA,     /* `to` reads what `from` made */
+    TP_CLOBBER,  /* `to` overwrites what `from` reads */
+    TP_DISJOINT, /* they write different parts of one buffer */
+    TP_ORDER     /* effects that must keep their order */
+} tp_link_kind;
+
+typedef struct {
+    tp_link_kind kind;
+    int from, to;
+    int64_t repeat;        /* as in tp_read */
+    int next_in, next_out; /* in the lists of the two groups; -1 ends them */
+} tp_link;
+
+typedef struct {
+    bool live, root;
+    bool rounds; /* its result is rounded to its dtype even inside a kernel */
+    int cost;    /* of computing it with all that is inlined */
+    int first_read, read_count;
+    int parent;      /* towards the root that stands for its group */
+    int next_member; /* -1 ends the list */
+    int instruction; /* while its group is lowered */
+} tp_node_info;
+
+/* Kept at the root that stands for it. */
+typedef struct {
+    int64_t count, cols; /* cols is 0 until a reduction fixes it */
+    bool solitary, folds_rows, folds_cols, folds_all, transposes;
+    int size, cost, side_outputs;
+    int last_member;
+    int first_in, last_in, first_out, last_out;
+    int order; /* a topological order of the groups */
+    int seen;
+    const char *ended;
+} tp_group;
+
+typedef struct {
+    tp_plan *plan;
+    const tp_graph *graph;
+    tp_plan_options options;
+    bool failed; /* out of memory */
+    tp_node_info *nodes;
+    tp_group *groups;
+    bool *wanted; /* per value: some slot ends with it */
+    TP_ARRAY(tp_read) reads;
+    TP_ARRAY(tp_link) links;
+    TP_ARRAY(tp_step) first_copies, last_copies;
+} tp_fusion;
+
+tp_status tp_find_roots(tp_fusion *fusion);
+tp_status tp_find_homes(tp_fusion *fusion);
+tp_status tp_find_groups(tp_fusion *fusion);
+tp_status tp_order_steps(tp_fusion *fusion);
+tp_status tp_place_values(tp_plan *plan);
+
+/* The node that a reader of `operand` computes for itself, or -1 if it is in memory or no value at all. */
+int tp_inlined(const tp_fusion *fusion, const tp_operand *operand);
+/* Whether a loop node writes every element of a new value, in order. */
+bool tp_writes_whole(const tp_graph *graph, const tp_node *node);
+int tp_group_of(const tp_fusion *fusion, int node);
+/* Links the two roots, unless they are one or `from` is -1. */
+void tp_link_roots(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat);
+
+/* Each returns a kernel that the next call overwrites, or NULL. For a lone node, value i is operand i's storage. */
+tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_member *member);
+tp_kernel *tp_lower_node(const tp_node *node, char *const *data);
+/* The kernel that folds a side output's `parts` x `cols` partial results, in value `from`, into `to`. */
+tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int64_t cols, int from, int to,
+                           tp_dtype dtype);
+
+/* Sets the member's product and epilogue if a call takes the group's kernel, which is then scheduled. */
+tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_member *member, tp_kernel *kernel);
+
+/* A call node as its routine sees it before any run. */
+tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call);
+/* Compiles the steps' kernels and prepares their calls. */
+tp_status tp_plan_load(tp_plan *plan, bool lasting);
+/* While tp_rehearse is on, these compile the work for TP_CUDA_OFFLINE. */
+tp_status tp_rehearse_graph(const tp_graph *graph, const tp_plan_options *options);
+tp_status tp_rehearse_node(const tp_node *node, char *const *data);
+
+/* Zeroed memory that lives as long as the plan. */
+void *tp_plan_allocate(tp_plan *plan, size_t count, size_t size);
+/* A new value in the arena, or -1. */
+int tp_plan_value(tp_plan *plan, int64_t bytes);
+
+#endif

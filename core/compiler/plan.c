@@ -1,0 +1,228 @@
+/* Building a plan through the passes of fusion.h, and running it. */
+#include "compiler/passes.h"
+
+void (*tp_observer)(const tp_event *event, bool after);
+
+/* ---- Building ---- */
+
+void *tp_plan_allocate(tp_plan *plan, size_t count, size_t size) {
+    void *memory = TP_RESERVE(plan->owned, 1) ? tp_calloc(count, size) : NULL;
+    if (memory) plan->owned.at[plan->owned.count++] = memory;
+    return memory;
+}
+
+int tp_plan_value(tp_plan *plan, int64_t bytes) {
+    int value = plan->homes.count;
+    return TP_PUSH(plan->homes, (tp_home){bytes, value, -1, 0, -1, -1}) ? value : -1;
+}
+
+static const tp_node *node_of(const tp_plan *plan, const tp_step *step) {
+    const tp_member *member = step->members[0];
+    return member->product ? member->product : &plan->graph->nodes.at[member->nodes[0]];
+}
+
+static void describe_arrays(const tp_plan *plan, const tp_node *node, const tp_call *call) {
+    for (int i = 0; i < node->input_count + node->output_count; i++) {
+        int value = node->operands[i].value, slot = plan->homes.at[plan->homes.at[value].buffer].slot;
+        call->inputs[i] = tp_array_of(&node->operands[i], plan->addresses ? plan->addresses[value] : NULL,
+                                      slot < 0 ? 16 : plan->graph->slots.at[slot].alignment);
+    }
+}
+
+tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call) {
+    tp_array *arrays = tp_plan_allocate(plan, (size_t)node->input_count + (size_t)node->output_count, sizeof *arrays);
+    if (!arrays) return TP_OUT_OF_MEMORY;
+    *call = (tp_call){plan->device,
+                      node->routine,
+                      node->input_count,
+                      node->output_count,
+                      arrays,
+                      arrays + node->input_count,
+                      .settings = node->settings};
+    describe_arrays(plan, node, call);
+    return TP_OK;
+}
+
+static tp_status prepare_call(tp_plan *plan, tp_step *step, bool lasting) {
+    const tp_node *node = node_of(plan, step);
+    TP_TRY(tp_plan_describe_call(plan, node, &step->call));
+    if (step->members[0]->product) step->call.epilogue = &step->members[0]->epilogue;
+    step->call.lasting = lasting;
+    if (plan->device != plan->graph->device) return TP_OK;
+    if (node->routine->prepare) TP_TRY(node->routine->prepare(&step->call));
+    step->prepared = true;
+    if (step->call.epilogue) step->blocks = step->call.epilogue->blocks;
+    if (step->call.workspace_bytes) step->workspace = tp_plan_value(plan, step->call.workspace_bytes);
+    return step->call.workspace_bytes && step->workspace < 0 ? TP_OUT_OF_MEMORY : TP_OK;
+}
+
+static tp_status prepare_launch(tp_plan *plan, tp_step *step) {
+    const tp_kernel *kernel = &step->members[0]->kernel;
+    step->word_count = kernel->listed ? 2 : kernel->word_count;
+    step->words = tp_plan_allocate(plan, (size_t)step->word_count, sizeof *step->words);
+    if (!step->words) return TP_OUT_OF_MEMORY;
+    tp_epilogue *epilogue = &step->members[0]->epilogue;
+    epilogue->words = step->words;
+    if (epilogue->function) epilogue->function->references++;
+    step->function = epilogue->function ? epilogue->function : tp_function_for(plan->device, kernel);
+    if (!step->function) return tp_failure();
+    for (int m = 0; m < step->member_count; m++) step->blocks += tp_kernel_blocks(&step->members[m]->kernel);
+    step->table_at = plan->table_words;
+    if (kernel->listed) plan->table_words += (int64_t)step->member_count * (1 + kernel->word_count);
+    plan->stats.kernels++;
+    return TP_OK;
+}
+
+tp_status tp_plan_load(tp_plan *plan, bool lasting) {
+    tp_function **functions = tp_plan_allocate(plan, (size_t)plan->steps.count, sizeof(tp_function *));
+    if (!functions) return TP_OUT_OF_MEMORY;
+    for (int s = 0; s < plan->steps.count; s++) {
+        tp_step *step = &plan->steps.at[s];
+        if (step->kind == TP_STEP_KERNEL) TP_TRY(prepare_launch(plan, step));
+        if (step->kind == TP_STEP_CALL) TP_TRY(prepare_call(plan, step, lasting));
+        plan->stats.calls += step->kind == TP_STEP_CALL;
+        plan->stats.kernels += step->kind == TP_STEP_EVALUATE;
+        functions[s] = step->function ? step->function : step->call.awaited;
+    }
+    TP_TRY(tp_functions_load(plan->steps.count, functions));
+    for (int s = 0; s < plan->steps.count; s++)
+        if (plan->steps.at[s].call.awaited || (functions[s] && plan->steps.at[s].members[0]->product))
+            TP_TRY(prepare_call(plan, &plan->steps.at[s], lasting));
+    return TP_OK;
+}
+
+static tp_status run_passes(tp_fusion *fusion) {
+    tp_plan *plan = fusion->plan;
+    plan->slot_used = tp_plan_allocate(plan, (size_t)plan->graph->slots.count, sizeof *plan->slot_used);
+    if (!fusion->nodes || !fusion->groups || !fusion->wanted || !plan->slot_used) return TP_OUT_OF_MEMORY;
+    TP_TRY(tp_find_roots(fusion));
+    TP_TRY(tp_find_homes(fusion));
+    TP_TRY(tp_find_groups(fusion));
+    TP_TRY(tp_order_steps(fusion));
+    TP_TRY(tp_place_values(plan));
+    plan->addresses = tp_plan_allocate(plan, (size_t)plan->homes.count, sizeof *plan->addresses);
+    return plan->addresses ? TP_OK : TP_OUT_OF_MEMORY;
+}
+
+tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options) {
+    if (!options->offline && tp_rehearse_graph(graph, options)) return NULL;
+    tp_plan *plan = tp_calloc(1, sizeof *plan);
+    if (!plan) return NULL;
+    plan->graph = graph;
+    plan->device = options->offline ? options->offline : graph->device;
+    tp_fusion fusion = {plan,
+                        graph,
+                        *options,
+                        .nodes = tp_calloc((size_t)graph->nodes.count, sizeof *fusion.nodes),
+                        .groups = tp_calloc((size_t)graph->nodes.count, sizeof *fusion.groups),
+                        .wanted = tp_calloc((size_t)graph->values.count, sizeof *fusion.wanted)};
+    tp_status status = run_passes(&fusion);
+    free(fusion.nodes);
+    free(fusion.groups);
+    free(fusion.wanted);
+    free(fusion.reads.at);
+    free(fusion.links.at);
+    free(fusion.first_copies.at);
+    free(fusion.last_copies.at);
+    if (!status) return plan;
+    tp_plan_free(plan);
+    return NULL;
+}
+
+void tp_plan_free(tp_plan *plan) {
+    if (!plan) return;
+    for (int s = 0; s < plan->steps.count; s++) {
+        tp_step *step = &plan->steps.at[s];
+        tp_function_release(step->function);
+        if (step->prepared && node_of(plan, step)->routine->finish) node_of(plan, step)->routine->finish(&step->call);
+    }
+    for (int i = 0; i < plan->owned.count; i++) free(plan->owned.at[i]);
+    tp_deallocate(plan->table);
+    free(plan->owned.at);
+    free(plan->steps.at);
+    free(plan->homes.at);
+    free(plan);
+}
+
+/* ---- Running ---- */
+
+static void bind_list(const tp_plan *plan, tp_step *step, int64_t *table) {
+    int64_t first_block = 0, *words = table + step->table_at + step->member_count;
+    for (int m = 0; m < step->member_count; m++) {
+        const tp_kernel *kernel = &step->members[m]->kernel;
+        table[step->table_at + m] = first_block;
+        first_block += tp_kernel_blocks(kernel);
+        tp_kernel_words(kernel, plan->addresses, tp_device_flags(plan->device), words);
+        words += kernel->word_count;
+    }
+    step->words[0] = (intptr_t)tp_block_data(plan->table) + step->table_at * (int64_t)sizeof *table;
+    step->words[1] = step->member_count;
+}
+
+tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena) {
+    int64_t table_bytes = plan->table_words * (int64_t)sizeof(int64_t);
+    if (table_bytes && !plan->table) plan->table = tp_allocate(plan->device, table_bytes);
+    int64_t *table = table_bytes && !plan->table ? NULL : tp_calloc((size_t)plan->table_words, sizeof *table);
+    if (!table) return tp_failure();
+    for (int v = 0; v < plan->homes.count; v++) {
+        const tp_home *buffer = &plan->homes.at[plan->homes.at[v].buffer];
+        plan->addresses[v] = buffer->slot >= 0   ? slots[buffer->slot]
+                             : buffer->born >= 0 ? arena + buffer->offset
+                                                 : NULL;
+    }
+    for (int s = 0; s < plan->steps.count; s++) {
+        tp_step *step = &plan->steps.at[s];
+        if (step->prepared) {
+            describe_arrays(plan, node_of(plan, step), &step->call);
+            step->call.workspace = step->workspace < 0 ? NULL : plan->addresses[step->workspace];
+        }
+        if (step->kind == TP_STEP_KERNEL && step->members[0]->kernel.listed) {
+            bind_list(plan, step, table);
+        } else if (step->kind == TP_STEP_KERNEL) {
+            tp_kernel_words(&step->members[0]->kernel, plan->addresses, tp_device_flags(plan->device), step->words);
+        }
+    }
+    tp_status status =
+        table_bytes
+            ? tp_device_api_of(plan->device)->upload(plan->device, tp_block_data(plan->table), table, table_bytes)
+            : TP_OK;
+    free(table);
+    return status;
+}
+
+static tp_status run_step(const tp_plan *plan, const tp_step *step) {
+    const tp_backend *backend = tp_backend_of(plan->device);
+    switch (step->call.epilogue ? TP_STEP_CALL : step->kind) {
+    case TP_STEP_KERNEL:
+        return backend->launch(plan->device, &step->function->module, step->blocks, step->words, step->word_count);
+    case TP_STEP_CALL: return node_of(plan, step)->routine->run(&step->call);
+    case TP_STEP_COPY:
+        return backend->api.copy(plan->device, plan->addresses[step->to], plan->addresses[step->from],
+                                 plan->homes.at[step->to].bytes);
+    default: break;
+    }
+    const tp_node *node = node_of(plan, step);
+    char *data[TP_MAX_ARITY + 1];
+    for (int i = 0; i <= node->input_count; i++)
+        data[i] = node->operands[i].kind == TP_BUFFER ? plan->addresses[node->operands[i].value] : NULL;
+    backend->evaluate(node, data, tp_device_flags(plan->device));
+    return TP_OK;
+}
+
+const char *tp_step_name(const tp_plan *plan, const tp_step *step) {
+    return step->kind == TP_STEP_COPY ? "copy"
+           : step->function           ? step->function->module.name
+                                      : tp_node_name(node_of(plan, step));
+}
+
+tp_status tp_plan_run(tp_plan *plan) {
+    for (int s = 0; s < plan->steps.count; s++) {
+        const tp_step *step = &plan->steps.at[s];
+        tp_event event = {plan->device, tp_observer ? tp_step_name(plan, step) : NULL, step->place, plan, .step = step};
+        if (tp_observer) tp_observer(&event, false);
+        tp_status status = run_step(plan, step);
+        if (tp_observer) tp_observer(&event, true);
+        TP_TRY(status);
+    }
+    return TP_OK;
+}

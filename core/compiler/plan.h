@@ -1,0 +1,117 @@
+/* A graph made ready to run: steps in order, and a home in memory for every value. */
+#ifndef TP_PLAN_H
+#define TP_PLAN_H
+
+#include "compiler/kernel.h"
+
+typedef struct {
+    bool exact, unfused;
+    bool lasting;      /* it will run many times: worth compiling kernels for their sizes */
+    tp_device offline; /* if not 0, plans and compiles for this device instead, and the plan cannot run */
+} tp_plan_options;
+
+/* A loaded function, shared by the kernels of one form (modules.c). */
+struct tp_function {
+    int references;
+    tp_device device;
+    tp_hash key;
+    bool loaded, loading;
+    tp_module module;
+};
+
+/* One kernel of a step, or its call or evaluated node. */
+typedef struct {
+    tp_kernel kernel;
+    int node_count, *nodes; /* its roots, in order; none for a kernel that finishes a side output */
+    const char *ended;      /* why it was not fused with a reader, if one was tried */
+    const tp_node *product; /* the call that runs the kernel as its epilogue, or NULL */
+    tp_epilogue epilogue;
+} tp_member;
+
+typedef enum { TP_STEP_KERNEL, TP_STEP_CALL, TP_STEP_EVALUATE, TP_STEP_COPY } tp_step_kind;
+
+typedef struct {
+    tp_step_kind kind;
+    int place;
+    int member_count; /* 0 for a copy; more than 1 for a list of kernels */
+    tp_member **members;
+
+    tp_function *function;
+    int64_t blocks;
+    int word_count;
+    int64_t *words;
+    int64_t table_at; /* a list's, in words */
+
+    tp_call call;
+    bool prepared;
+    int workspace; /* a value, or -1 */
+
+    int from, to; /* a copy's values */
+} tp_step;
+
+typedef struct {
+    int64_t bytes;
+    int buffer;     /* the value whose memory it takes over in place, or itself */
+    int slot;       /* of a buffer: whose memory it is, or -1 for the arena */
+    int64_t offset; /* of a buffer in the arena */
+    int born, dies; /* of a buffer: the first and last step that touch it; -1 if none does */
+} tp_home;
+
+typedef struct {
+    const tp_graph *graph;
+    tp_device device;
+    TP_ARRAY(tp_step) steps;
+    TP_ARRAY(tp_home) homes; /* per value: the graph's, then the plan's own */
+    tp_program_stats stats;
+    bool *slot_used;
+    char **addresses; /* per value, once bound */
+    int64_t table_words;
+    tp_block *table;
+    TP_ARRAY(void *) owned;
+} tp_plan;
+
+/* Rewrites a finished graph to hold less at its peak, by moving up to `share` of what its calls move (recompute.c). */
+tp_status tp_graph_recompute(tp_graph *graph, double share);
+/* Plans the work behind the graph's wanted slots, and compiles it. The graph must outlive the plan. */
+tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options);
+/* Sets the addresses for later runs: one per slot, and an arena of the size in the plan's stats. Not capturable. */
+tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena);
+tp_status tp_plan_run(tp_plan *plan);
+void tp_plan_free(tp_plan *plan);
+/* The generated function's name, the routine's, or the op's. */
+const char *tp_step_name(const tp_plan *plan, const tp_step *step);
+
+/* Runs one node whose operands name storages, giving memory to those that it makes (eager.c). */
+tp_status tp_run_node(tp_device device, const tp_node *node);
+/* A call node's operand as a routine sees it, in a storage that starts at `data` and has that alignment. */
+tp_array tp_array_of(const tp_operand *operand, char *data, int alignment);
+
+/* Loops this short run faster in a backend's evaluator than it can start a kernel. */
+enum { TP_EVALUATE_UP_TO = 8192 };
+
+/* ---- Functions (modules.c) ---- */
+
+/* A counted function for the kernel's form, with source but perhaps not yet loaded. */
+tp_function *tp_function_for(tp_device device, const tp_kernel *kernel);
+/* Compiles, all at once, those that are not loaded. The list may hold NULLs and repeats. */
+tp_status tp_functions_load(int count, tp_function *const *list);
+void tp_function_release(tp_function *function);
+
+/* ---- Watching ---- */
+
+/* Work on a device: a step of a plan, or with a NULL step one eager op. */
+typedef struct {
+    tp_device device;
+    const char *name;
+    int place;
+    const tp_plan *plan;
+    const tp_step *step;
+    const tp_node *node;     /* an eager op's */
+    const tp_kernel *kernel; /* with its function; NULL unless that op is a generated kernel */
+    const tp_function *function;
+} tp_event;
+
+/* If set, called before and after each. Programs then launch their steps one by one instead of as a device graph. */
+extern void (*tp_observer)(const tp_event *event, bool after);
+
+#endif

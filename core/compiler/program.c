@@ -1,0 +1,175 @@
+/* Replaying: binds a program's slots, and runs it. */
+#include "compiler/program.h"
+#include "compiler/record.h"
+
+tp_arena *tp_arena_new(void) {
+    tp_arena *arena = tp_calloc(1, sizeof *arena);
+    if (arena) arena->references = 1;
+    return arena;
+}
+
+void tp_arena_release(tp_arena *arena) {
+    if (!arena || --arena->references) return;
+    for (int i = 0; i < TP_DEVICE_LIMIT; i++) tp_deallocate(arena->blocks[i]);
+    free(arena);
+}
+
+static tp_status grow_arena(tp_arena *arena, tp_device device, int64_t bytes) {
+    if (bytes <= arena->bytes[device]) return TP_OK;
+    tp_deallocate(arena->blocks[device]);
+    arena->blocks[device] = tp_allocate(device, bytes);
+    arena->bytes[device] = arena->blocks[device] ? bytes : 0;
+    return arena->blocks[device] ? TP_OK : tp_failure();
+}
+
+void tp_program_free(tp_program *program) {
+    if (!program) return;
+    for (int i = 0; i < TP_KEPT_GRAPHS; i++)
+        if (program->graphs[i].graph)
+            tp_backend_of(program->graph.device)->graph_free(program->graph.device, program->graphs[i].graph);
+    tp_plan_free(program->plan);
+    for (int i = 0; program->bindings && i < program->graph.slots.count; i++)
+        if (program->bindings[i].kind == TP_BIND_CAPTURED || program->bindings[i].lasting)
+            tp_storage_release(program->bindings[i].storage);
+    for (int i = 0; i < program->captures.count; i++) tp_release(program->captures.at[i].tensor);
+    for (int i = 0; i < program->gradients.count; i++) tp_release(program->gradients.at[i].owner);
+    tp_graph_clear(&program->graph);
+    tp_arena_release(program->arena);
+    tp_deallocate(program->staging);
+    free(program->inputs.at);
+    free(program->captures.at);
+    free(program->gradients.at);
+    free(program->results.at);
+    free(program->bindings);
+    free(program->addresses);
+    free(program->sharing);
+    free(program);
+}
+
+void tp_program_describe(const tp_program *program, tp_program_stats *stats) {
+    *stats = program->plan->stats;
+    stats->captures = program->graphs_made;
+}
+
+/* ---- Running ---- */
+
+/* Gives a fresh slot a storage, which `held` keeps alive for the current scope. */
+static tp_status make_storage(tp_binding *binding, tp_device device) {
+    if (binding->lasting && binding->storage && binding->storage->references == 1) return TP_OK;
+    tp_layout bytes = {device, TP_UINT8, TP_UINT8, 1, 0, {binding->bytes}, {1}};
+    tp_tensor *held = tp_result(&bytes);
+    if (!held || tp_storage_allocate(held->storage)) return tp_failure();
+    if (binding->lasting) {
+        tp_storage_release(binding->storage);
+        held->storage->references++;
+    }
+    binding->storage = held->storage;
+    return TP_OK;
+}
+
+static tp_status find_addresses(tp_program *program, tp_hash *hash) {
+    tp_device device = program->graph.device;
+    TP_TRY(grow_arena(program->arena, device, program->plan->stats.arena_bytes));
+    if (program->staging_bytes && !program->staging) program->staging = tp_allocate(device, program->staging_bytes);
+    if (program->staging_bytes && !program->staging) return tp_failure();
+    for (int i = 0; i < program->graph.slots.count; i++) {
+        tp_binding *binding = &program->bindings[i];
+        if (binding->kind == TP_BIND_NOTHING) continue;
+        if (binding->kind == TP_BIND_FRESH) TP_TRY(make_storage(binding, device));
+        if (binding->storage->deferred) return tp_graph_escaped();
+        bool staged = binding->staged_at >= 0 && program->staging;
+        program->addresses[i] =
+            staged ? tp_block_data(program->staging) + binding->staged_at : binding->storage->data + binding->start;
+        if (program->plan->slot_used[i]) tp_hash_word(hash, (uintptr_t)program->addresses[i]);
+    }
+    return TP_OK;
+}
+
+static tp_status stage(const tp_program *program, bool inward) {
+    tp_device device = program->graph.device;
+    for (int i = 0; program->staging && i < program->graph.slots.count; i++) {
+        const tp_binding *binding = &program->bindings[i];
+        if (binding->staged_at < 0 || !program->plan->slot_used[i]) continue;
+        char *real = binding->storage->data + binding->start, *staged = program->addresses[i];
+        if (inward ? binding->kind == TP_BIND_INPUT : binding->kind == TP_BIND_FRESH || binding->written)
+            TP_TRY(
+                tp_device_api_of(device)->copy(device, inward ? staged : real, inward ? real : staged, binding->bytes));
+    }
+    return TP_OK;
+}
+
+/* A device graph freezes addresses, so a few are kept for tensors that alternate between some. */
+static tp_status launch(tp_program *program, tp_hash addresses) {
+    tp_device device = program->graph.device;
+    const tp_backend *backend = tp_backend_of(device);
+    if (!backend->capture_begin || program->plan->steps.count < 2 || tp_observer) return tp_plan_run(program->plan);
+    for (int i = 0; i < TP_KEPT_GRAPHS; i++)
+        if (program->graphs[i].graph && tp_hash_equal(program->graphs[i].addresses, addresses))
+            return backend->replay(device, program->graphs[i].graph);
+    int oldest = (int)(program->graphs_made % TP_KEPT_GRAPHS);
+    program->graphs[oldest].addresses = (tp_hash){0};
+    TP_TRY(backend->capture_begin(device));
+    tp_status status = tp_plan_run(program->plan);
+    if (status) return backend->capture_end(device, NULL), status;
+    TP_TRY(backend->capture_end(device, &program->graphs[oldest].graph));
+    program->graphs[oldest].addresses = addresses;
+    program->graphs_made++;
+    return backend->replay(device, program->graphs[oldest].graph);
+}
+
+static tp_tensor *make_output(const tp_program *program, const tp_output *output) {
+    if (output->slot < 0) return tp_result(&output->layout);
+    const tp_binding *binding = &program->bindings[output->slot];
+    tp_layout layout = output->layout;
+    layout.offset += binding->start / tp_dtype_size(layout.stored);
+    return tp_tensor_new(binding->storage, &layout);
+}
+
+/* Comes before the launch: a caller that ran out of memory after it would repeat the step. */
+static tp_status make_outputs(tp_program *program, tp_tensor **results) {
+    for (int i = 0; i < program->results.count; i++)
+        TP_TRY(tp_made(results[i] = make_output(program, &program->results.at[i])));
+    for (int i = 0; i < program->gradients.count; i++) {
+        tp_gradient *gradient = &program->gradients.at[i];
+        if (gradient->on_exit == TP_GRAD_REPLACED)
+            TP_TRY(tp_made(gradient->next = make_output(program, &gradient->output)));
+    }
+    return TP_OK;
+}
+
+static void publish(tp_program *program, tp_tensor *const *arguments) {
+    for (int i = 0; i < program->graph.slots.count; i++)
+        if (program->bindings[i].written) program->bindings[i].storage->writes++;
+    for (int i = 0; i < program->gradients.count; i++) {
+        const tp_gradient *gradient = &program->gradients.at[i];
+        if (gradient->on_exit == TP_GRAD_KEPT) continue;
+        tp_tensor *owner = tp_gradient_owner(gradient, arguments);
+        tp_release(owner->grad);
+        owner->grad = tp_retain(gradient->next);
+    }
+}
+
+tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_tensor **results) {
+    TP_TRY(tp_check_interrupt());
+    if (tp_tracing()) return tp_fail(TP_INVALID, "compile: a program cannot be replayed inside a trace");
+    TP_TRY(tp_record_flush());
+    const char *why = tp_program_mismatch(program, program->argument_count, arguments);
+    if (why) return tp_fail(TP_INVALID, "compile: %s", why);
+
+    tp_device device = program->graph.device;
+    tp_hash addresses = {0};
+    TP_TRY(find_addresses(program, &addresses));
+    char *arena = program->arena->blocks[device] ? tp_block_data(program->arena->blocks[device]) : NULL;
+    tp_hash_word(&addresses, (uintptr_t)arena);
+    if (!tp_hash_equal(addresses, program->bound)) {
+        program->bound = (tp_hash){0};
+        TP_TRY(tp_plan_bind(program->plan, program->addresses, arena));
+        program->bound = addresses;
+    }
+    TP_TRY(make_outputs(program, results));
+    TP_TRY(stage(program, true));
+    TP_TRY(launch(program, addresses));
+    TP_TRY(stage(program, false));
+    publish(program, arguments);
+    return tp_record_report(device);
+}

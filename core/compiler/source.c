@@ -1,0 +1,253 @@
+#include "compiler/source.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+static const char *const REDUCERS[] = {"sum", "prod", "amax", "amin"};
+static const int FOLDS[] = {TP_OP_add, TP_OP_mul, TP_OP_maximum, TP_OP_minimum};
+
+void tp_line(tp_source *source, const char *format, ...) {
+    char line[2048];
+    va_list args;
+    va_start(args, format);
+    int length = vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    source->indent -= line[0] == '}';
+    tp_print(&source->text, "%*s%s\n", line[0] == '#' ? 0 : 4 * source->indent, "", line);
+    source->indent += length > 0 && length < (int)sizeof line && line[length - 1] == '{';
+}
+
+const char *tp_source_type(tp_dtype dtype) {
+    tp_dtype compute = tp_dtype_compute(dtype);
+    return compute == TP_FLOAT32 ? "float" : compute == TP_FLOAT64 ? "double" : compute == TP_INT64 ? "tp_long" : "int";
+}
+
+/* ---- The head of the file ---- */
+
+/* The schedule, then the first few distinct ops: "row_add_sum_rsqrt". */
+static void name_module(const tp_kernel *kernel, tp_module *module) {
+    char *name = module->name;
+    int length = snprintf(name, sizeof module->name, "%s%s", kernel->listed ? "list_" : "",
+                          tp_schedule_name(kernel->schedule.kind));
+    int bare = length;
+    for (int costly = 1; costly >= 0; costly--) {
+        for (int i = 0; i < kernel->instructions.count; i++) {
+            const tp_instruction *x = &kernel->instructions.at[i];
+            const char *op = x->kind == TP_DO_APPLY     ? tp_op_table[x->op].info.name
+                             : x->kind == TP_DO_REDUCE  ? REDUCERS[x->op]
+                             : x->kind == TP_DO_GATHER  ? "gather"
+                             : x->kind == TP_DO_SCATTER ? "scatter"
+                                                        : NULL;
+            bool notable = x->kind != TP_DO_APPLY ||
+                           tp_op_table[x->op].traits & ~(TP_TRAIT_SIGNED | TP_TRAIT_STEPS | TP_TRAIT_SELECTS);
+            if (!op || notable != costly || strstr(name + bare, op) || length + 1 + (int)strlen(op) >= 48) continue;
+            length += snprintf(name + length, sizeof module->name - (size_t)length, "_%s", op);
+        }
+    }
+    if (length == bare) snprintf(name + length, sizeof module->name - (size_t)length, "_copy");
+}
+
+static void define_op(tp_source *source, int op, tp_dtype compute, bool defined[][TP_DTYPE_COUNT]) {
+    const tp_op_row *row = &tp_op_table[op];
+    if (defined[op][compute]) return;
+    defined[op][compute] = true;
+    const char *type = tp_source_type(compute), *parameters = tp_brief("%s a", type);
+    for (int k = 1; k < row->info.arity; k++) parameters = tp_brief("%s, %s %c", parameters, type, 'a' + k);
+    tp_line(source, "TP_INLINE %s %s_%s(%s%s) { typedef %s T; return %s; }", tp_source_type(tp_op_yields(op, compute)),
+            row->info.name, type, parameters, row->traits & TP_TRAIT_RAISES ? ", tp_long *flags" : "", type,
+            row->expression);
+}
+
+tp_status tp_source_begin(tp_source *source, const tp_kernel *kernel, tp_module *module, const char *defines) {
+    *source = (tp_source){kernel, .words = tp_calloc((size_t)kernel->word_count, sizeof *source->words),
+                          .needed = tp_calloc((size_t)kernel->instructions.count, sizeof *source->needed)};
+    if (!source->words || !source->needed) return free(source->words), free(source->needed), TP_OUT_OF_MEMORY;
+    tp_kernel_words(kernel, NULL, NULL, source->words);
+    name_module(kernel, module);
+    tp_print(&source->text, "%s\ntypedef %s index_t;\n\n", defines, kernel->schedule.narrow ? "int" : "tp_long");
+    bool defined[TP_OP_COUNT][TP_DTYPE_COUNT] = {0};
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (x->kind == TP_DO_APPLY) define_op(source, x->op, kernel->instructions.at[x->args[0]].type, defined);
+        if (x->kind == TP_DO_REDUCE) define_op(source, FOLDS[x->op], x->type, defined);
+    }
+    tp_line(source, "%s", "");
+    return TP_OK;
+}
+
+tp_status tp_source_end(tp_source *source, tp_module *module) {
+    free(source->words);
+    free(source->needed);
+    module->source = source->text.at;
+    return source->text.failed ? TP_OUT_OF_MEMORY : TP_OK;
+}
+
+/* ---- Addresses ---- */
+
+/* A size or stride, of type index_t. */
+static const char *size_word(const tp_source *source, int word) {
+    bool known = source->kernel->specialized && word != TP_WORD_ROW_BLOCKS;
+    return known ? tp_brief("(index_t)%" PRId64, source->words[word]) : tp_brief("(index_t)w[%d]", word);
+}
+
+static const char *long_word(const tp_source *source, int word) {
+    return source->kernel->specialized ? tp_brief("(tp_long)0x%" PRIx64 "ULL", source->words[word])
+                                       : tp_brief("w[%d]", word);
+}
+
+void tp_source_declare(tp_source *source) {
+    const tp_kernel *kernel = source->kernel;
+    tp_line(source, "const index_t rows = %s, cols = %s, row_blocks = %s, col_blocks = %s;",
+            size_word(source, TP_WORD_ROWS), size_word(source, TP_WORD_COLS), size_word(source, TP_WORD_ROW_BLOCKS),
+            size_word(source, TP_WORD_COL_BLOCKS));
+    for (int i = 0; i < kernel->accesses.count; i++) {
+        const tp_access *access = &kernel->accesses.at[i];
+        const char *type = tp_brief("%stp_%s", access->written ? "" : "const ", tp_dtype_name(access->dtype));
+        if (access->value < 0)
+            tp_line(source, "const tp_long p%d = %s;", i, long_word(source, access->word));
+        else
+            tp_line(source, "%s *const p%d = TP_GLOBAL(%s, w[%d]);", type, i, type, access->word);
+    }
+}
+
+/* Positions are never negative, and unsigned division is the cheaper. */
+void tp_source_offset(tp_source *source, const char *name, int access, bool by_col) {
+    const tp_access *a = &source->kernel->accesses.at[access];
+    const tp_map *map = by_col ? &a->by_col : &a->by_row;
+    int word = a->word + 1 + (by_col ? 2 * a->by_row.rank : 0);
+    const char *type = source->kernel->schedule.narrow ? "unsigned" : "tp_ulong";
+    tp_text position = {0}, sum = {0};
+    tp_print(&position, map->rank > 1 ? "(%s)(%s)" : "%.0s(%s)", type,
+             !by_col    ? "row"
+             : a->split ? "col"
+                        : "row * cols + col");
+    for (int d = map->rank - 1; d >= 0 && !position.failed; d--) {
+        const char *size = tp_brief("(%s)%s", type, size_word(source, word + 2 * d));
+        if (map->stride[d])
+            tp_print(&sum, "%s(index_t)(%s%s%s)%s%s", sum.count ? " + " : "", position.at, d ? " % " : "",
+                     d ? size : "", map->stride[d] == 1 ? "" : " * ",
+                     map->stride[d] == 1 ? "" : size_word(source, word + 2 * d + 1));
+        tp_print(&position, " / %s", size);
+    }
+    tp_print(&source->text, "%*sconst index_t %s = %s;\n", 4 * source->indent, "", name, sum.count ? sum.at : "0");
+    source->text.failed |= position.failed || sum.failed;
+    free(position.at);
+    free(sum.at);
+}
+
+const char *tp_source_step(const tp_source *source, int access) {
+    const tp_access *a = &source->kernel->accesses.at[access];
+    int64_t stride = a->by_col.rank ? a->by_col.stride[a->by_col.rank - 1] : 0;
+    return stride == 0 ? "0" : stride == 1 ? "1" : size_word(source, a->word + 2 * (a->by_row.rank + a->by_col.rank));
+}
+
+/* ---- Values ---- */
+
+static const char *converted(const char *x, tp_dtype from, tp_dtype to) {
+    if (to == TP_BOOL) return tp_brief("(%s != 0)", x);
+    if (tp_dtype_is_float(from) && !tp_dtype_is_float(to))
+        return tp_brief("(%s)tp_truncate(%s)", tp_source_type(to), x);
+    if (from == TP_FLOAT64 && to != TP_FLOAT64 && to != TP_FLOAT32) return tp_brief("tp_narrow(%s)", x);
+    return tp_brief("(%s)%s", tp_source_type(to), x);
+}
+
+static const char *constant(const tp_source *source, const tp_instruction *x) {
+    const char *word = long_word(source, x->word);
+    if (!tp_dtype_is_float(x->type))
+        return source->kernel->specialized && x->number.whole > INT64_MIN ? tp_brief("%" PRId64, x->number.whole)
+                                                                          : word;
+    return tp_brief("%s%s)%s", x->type == TP_FLOAT32 ? "tp_float((unsigned)" : "tp_double(", word,
+                    source->kernel->specialized ? tp_brief(" /* %.9g */", x->number.real) : "");
+}
+
+static const char *applied(const tp_source *source, const tp_instruction *x) {
+    const char *args = tp_brief("v%d", x->args[0]);
+    for (int k = 1; k < x->arg_count; k++) args = tp_brief("%s, v%d", args, x->args[k]);
+    return tp_brief("%s_%s(%s%s)", tp_op_table[x->op].info.name,
+                    tp_source_type(source->kernel->instructions.at[x->args[0]].type), args,
+                    tp_op_table[x->op].traits & TP_TRAIT_RAISES ? ", flags" : "");
+}
+
+/* The bits of instruction `i` stored as `dtype`, or NULL if that takes rounding. */
+static const char *bits_of(const tp_source *source, int i, tp_dtype dtype) {
+    const tp_instruction *x = &source->kernel->instructions.at[i];
+    bool has_bits = x->kind == TP_DO_LOAD || x->kind == TP_DO_GATHER || x->kind == TP_DO_BITCAST;
+    return has_bits && x->dtype == dtype && dtype != TP_BOOL ? tp_brief("e%d", i) : NULL;
+}
+
+static const char *encoded(const tp_source *source, int i, tp_dtype dtype) {
+    const tp_instruction *x = &source->kernel->instructions.at[i];
+    if (x->kind == TP_DO_ROUND && x->dtype == dtype) i = x->args[0];
+    const char *bits = bits_of(source, i, dtype);
+    return bits ? bits : tp_brief("tp_encode_%s(v%d)", tp_dtype_name(dtype), i);
+}
+
+void tp_source_define(tp_source *source, int i, const char *value) {
+    const tp_instruction *x = &source->kernel->instructions.at[i];
+    const char *dtype = tp_dtype_name(x->dtype);
+    switch (x->kind) {
+    case TP_DO_CONSTANT: value = constant(source, x); break;
+    case TP_DO_APPLY: value = applied(source, x); break;
+    case TP_DO_CONVERT:
+        value = converted(tp_brief("v%d", x->args[0]), source->kernel->instructions.at[x->args[0]].type, x->dtype);
+        break;
+    case TP_DO_ROUND:
+        if (x->dtype == TP_BFLOAT16 || x->dtype == TP_HIF8)
+            value = tp_brief("tp_round_%s(v%d)", dtype, x->args[0]);
+        else
+            value = tp_brief("tp_decode_%s(tp_encode_%s(v%d))", dtype, dtype, x->args[0]);
+        break;
+    case TP_DO_INDEX: break;
+    default:
+        tp_line(source, "const tp_%s e%d = %s;", dtype, i,
+                x->kind == TP_DO_BITCAST ? encoded(source, x->args[0], x->op) : value);
+        value = tp_brief("tp_decode_%s(e%d)", dtype, i);
+    }
+    tp_line(source, "const %s v%d = %s;", tp_source_type(x->type), i, value);
+}
+
+const char *tp_source_pitch(const tp_source *source, const tp_instruction *x) {
+    return tp_brief("v%d * %s", x->args[x->kind == TP_DO_SCATTER], long_word(source, x->word));
+}
+
+void tp_source_scalars(tp_source *source, int level, int phase) {
+    for (int i = 0; i < source->kernel->instructions.count; i++) {
+        const tp_instruction *x = &source->kernel->instructions.at[i];
+        if (x->level != level || x->phase != phase || x->kind >= TP_DO_REDUCE) continue;
+        const char *offset = level ? tp_brief("r%d", x->access) : "0";
+        if (x->kind == TP_DO_GATHER) offset = tp_brief("%s + %s", offset, tp_source_pitch(source, x));
+        tp_source_define(source, i, tp_brief(x->kind == TP_DO_INDEX ? "p%d + %s" : "p%d[%s]", x->access, offset));
+    }
+}
+
+void tp_source_row_stores(tp_source *source) {
+    for (int i = 0; i < source->kernel->instructions.count; i++) {
+        const tp_instruction *x = &source->kernel->instructions.at[i];
+        if (x->per_row) tp_line(source, "p%d[r%d] = %s;", x->access, x->access, tp_source_stored(source, x));
+    }
+}
+
+const char *tp_source_stored(const tp_source *source, const tp_instruction *store) {
+    return encoded(source, store->args[0], store->dtype);
+}
+bool tp_source_encodes(const tp_source *source, const tp_instruction *store) {
+    return !bits_of(source, store->args[0], store->dtype);
+}
+
+const char *tp_source_identity(const tp_instruction *reduction) {
+    if (reduction->op < TP_MAX) return reduction->op == TP_SUM ? "0" : "1";
+    const char *largest = tp_dtype_is_float(reduction->type) ? "TP_INFINITY"
+                          : reduction->type == TP_INT32      ? "0x7FFFFFFF"
+                                                             : "0x7FFFFFFFFFFFFFFFLL";
+    return reduction->op == TP_MIN ? largest : tp_brief("(-%s - 1)", largest);
+}
+
+const char *tp_source_folder(const tp_instruction *reduction) {
+    return tp_brief("%s_%s", tp_op_table[FOLDS[reduction->op]].info.name, tp_source_type(reduction->type));
+}
+
+const char *tp_source_result(const tp_source *source, const tp_instruction *reduction, const char *total) {
+    tp_dtype dtype = source->kernel->accesses.at[reduction->access].dtype;
+    return tp_brief("tp_encode_%s(%s)", tp_dtype_name(dtype), converted(total, reduction->type, dtype));
+}

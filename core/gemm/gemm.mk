@@ -1,1 +1,0 @@
-SOURCES := $(filter-out $(if $(WITH_CUDA),core/cuda/absent_hopper.c),$(SOURCES))

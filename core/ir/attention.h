@@ -1,0 +1,40 @@
+/* The routines attention and attention_gradient. Their inputs are the arrays from TP_Q on, and their outputs those that
+ * follow. */
+#ifndef TP_ATTENTION_H
+#define TP_ATTENTION_H
+
+#include "ir/graph.h"
+
+/* The arrays of a pass. The gradient of OUT has OUT's layout. STATS is the log-sum-exp of each row of scores:
+ * (B, H, T, 1), float32, contiguous. */
+enum { TP_Q, TP_K, TP_V, TP_OUT, TP_STATS, TP_D_OUT, TP_D_Q, TP_D_K, TP_D_V, TP_ATTENTION_ARRAYS };
+enum { TP_FORWARD, TP_BACKWARD, TP_BACKWARD_REPEATABLE };
+enum { TP_QKV = 3 };
+enum { TP_ATTENTION_VECTOR = 8 }; /* elements in the 16 bytes that kernels load at once */
+
+typedef struct {
+    int64_t shape[4], strides[4];
+} tp_extent;
+
+/* It is hashed, so it has no padding, and what a pass does not use is zero. */
+typedef struct {
+    int64_t pass, dtype, causal;
+    tp_extent arrays[TP_ATTENTION_ARRAYS];
+} tp_attention_problem;
+
+typedef struct {
+    int64_t pass, causal;
+    double scale;
+    int64_t packed;          /* the gradients are one output, in which each lies like its operand */
+    int64_t offsets[TP_QKV]; /* where, in elements */
+} tp_attention_settings;
+
+tp_extent tp_extent_of(const int64_t *shape, const int64_t *strides);
+/* (B, H, T, width) over memory that is (B, T, H, width). */
+tp_extent tp_extent_by_token(const int64_t *shape, int64_t width);
+/* The layouts of all the arrays of a pass, given those of q, k and v. */
+tp_attention_problem tp_attention_problem_of(const tp_attention_settings *settings, tp_dtype dtype,
+                                             const tp_extent operands[TP_QKV]);
+double tp_attention_flops(const tp_node *node);
+
+#endif

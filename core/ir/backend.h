@@ -1,0 +1,125 @@
+/* The interface of a backend: one table of functions, which it registers as the library loads. */
+#ifndef TP_BACKEND_H
+#define TP_BACKEND_H
+
+#include "ir/graph.h"
+#include "ir/routines.h"
+#include "runtime/device.h"
+
+/* ---- Routines: the ops that are not loops ---- */
+
+typedef struct {
+    char *data; /* the first element; NULL while preparing */
+    tp_dtype dtype;
+    int alignment; /* of `data` in every run, up to 16 bytes */
+    int rank;
+    int64_t shape[TP_MAX_RANK], strides[TP_MAX_RANK];
+} tp_array;
+
+typedef struct tp_kernel tp_kernel;
+typedef struct tp_function tp_function;
+
+/* A kernel that reads a product element for element, and runs inside it. */
+typedef struct {
+    tp_kernel *kernel;
+    int access;            /* the kernel's, to the product */
+    bool keeps;            /* others read the product too, so it goes to the call's output as well */
+    tp_function *function; /* set by take; uncounted, since it lasts as long as the process */
+    int64_t blocks;        /* set by prepare: the grid */
+    const int64_t *words;  /* the kernel's, for this run */
+} tp_epilogue;
+
+typedef struct {
+    tp_device device;
+    const tp_routine *routine;
+    int input_count, output_count;
+    tp_array *inputs, *outputs; /* never empty, and outputs never overlap inputs */
+    const void *settings;
+    void *plan;              /* set by prepare, for run */
+    int64_t workspace_bytes; /* set by prepare */
+    char *workspace;         /* scratch for this run, aligned to 256 bytes */
+    tp_epilogue *epilogue;   /* or NULL */
+    bool lasting;            /* it will run many times, so a kernel is worth compiling for it */
+    tp_function *awaited; /* a lasting call's prepare may set it: that is loaded with the rest, then prepare repeats */
+} tp_call;
+
+struct tp_routine {
+    const char *name;
+    /* Optional. Chooses, compiles and allocates what `run` needs. Eager code calls it before every run, so it caches.
+     */
+    tp_status (*prepare)(tp_call *call);
+    /* May be captured into a graph: no allocation, wait or read-back. */
+    tp_status (*run)(const tp_call *call);
+    /* Optional. Undoes prepare. */
+    void (*finish)(tp_call *call);
+    bool urgent; /* kept even if its outputs are unused, in order among its kind, and run as early as possible */
+    /* Optional. Takes the call's epilogue by scheduling its kernel and setting its function, or leaves it as it was. */
+    tp_status (*take)(tp_call *call);
+    double (*flops)(const tp_node *node); /* optional, for probes */
+};
+
+/* What moves tensors between ranks. */
+typedef struct {
+    /* Joins the other ranks, the first time. All ranks call it together. */
+    tp_status (*open)(tp_device device);
+    /* `buffer` has one dimension. Both may be captured. */
+    tp_status (*start)(tp_device device, const tp_collective *request, const tp_array *buffer);
+    tp_status (*wait)(tp_device device);
+} tp_transport;
+
+/* ---- Generated kernels ---- */
+
+typedef struct tp_launch tp_launch;
+
+/* Source on its way to a loaded function. */
+typedef struct {
+    char *source;
+    char name[64];       /* of the entry point */
+    bool exact;          /* no FMA contraction */
+    int threads;         /* a block's */
+    int shared_bytes;    /* dynamic shared memory */
+    void *function;      /* set by compile; the backend's own */
+    int resident_blocks; /* set by compile: how many blocks the whole device runs at once */
+} tp_module;
+
+typedef struct {
+    tp_device_api api;
+
+    /* Optional: runs one loop node without compiling. data[i] is the start of operand i's storage. */
+    void (*evaluate)(const tp_node *node, char *const *data, int64_t *flags);
+
+    /* Picks a kernel's schedule; then writes its source, name, threads and shared_bytes. */
+    void (*schedule)(tp_device device, tp_kernel *kernel);
+    tp_status (*generate)(const tp_kernel *kernel, tp_module *module);
+    /* Compiles in parallel, through the disk cache, and loads. On failure none stays loaded. */
+    tp_status (*compile)(tp_device device, int count, tp_module *const *modules);
+    void (*unload)(tp_device device, tp_module *module);
+    /* `words` is the function's one argument: a struct of `count` 64-bit words. May be captured. */
+    tp_status (*launch)(tp_device device, const tp_module *module, int64_t blocks, const int64_t *words, int count);
+    bool lists;       /* kernels of one form are worth merging into one launch */
+    bool specializes; /* a program's kernels are worth compiling for their sizes */
+
+    /* Optional, as a set: records what is launched in between as one graph. End always ends the capture; it is given
+     * NULL to discard it, or a graph to update or replace. */
+    tp_status (*capture_begin)(tp_device device);
+    tp_status (*capture_end)(tp_device device, void **graph);
+    tp_status (*replay)(tp_device device, void *graph);
+    void (*graph_free)(tp_device device, void *graph);
+
+    const tp_transport *transport;
+
+    /* The routines of routines.h. Every backend has these. */
+    const tp_routine *matmul, *argsort, *cumsum;
+    unsigned matmul_dtypes; /* a bit per operand dtype; the output has that dtype, or float32 for a narrower one */
+    bool fuses_bias;
+    /* Optional: faster forms of what the ops otherwise compose. */
+    const tp_routine *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
+    bool (*has_fp8)(tp_device device, bool blocks);
+    /* TP_UNAVAILABLE, with the reason, if there is no kernel for the problem. */
+    tp_status (*check_attention)(tp_device device, const tp_attention_problem *problem);
+} tp_backend;
+
+/* Makes `backend` serve the TP_DEVICES_PER_TYPE devices from `first` on. */
+void tp_register_backend(tp_device first, const tp_backend *backend);
+const tp_backend *tp_backend_of(tp_device device);
+#endif

@@ -1,0 +1,176 @@
+/* Recording: turns nodes over storages into nodes over values. */
+#include "ir/backend.h"
+#include "ir/op.h"
+
+void tp_graph_init(tp_graph *graph) {
+    static int64_t graphs;
+    *graph = (tp_graph){.id = ++graphs, .device = -1};
+}
+
+void tp_graph_clear(tp_graph *graph) {
+    for (int i = 0; i < graph->nodes.count; i++) free(graph->nodes.at[i].operands);
+    for (int i = 0; i < graph->slots.count; i++) tp_storage_release(graph->slots.at[i].storage);
+    free(graph->nodes.at);
+    free(graph->values.at);
+    free(graph->slots.at);
+    free(graph->slot_of.slots);
+    free(graph->known.slots);
+    tp_graph_init(graph);
+}
+
+const char *tp_node_name(const tp_node *node) {
+    static const char *const reducers[] = {"sum", "prod", "amax", "amin"};
+    switch (node->kind) {
+    case TP_MAP: return node->cast ? "cast" : tp_op_table[node->op].info.name;
+    case TP_GATHER: return "gather";
+    case TP_SCATTER: return node->op == TP_SUM ? "scatter_add" : "scatter";
+    case TP_REDUCE: return reducers[node->op];
+    default: return node->routine->name;
+    }
+}
+
+tp_status tp_graph_escaped(void) {
+    return tp_fail(TP_INVALID,
+                   "this tensor was made while a function was being compiled, or in a tp.fuse that failed, and has no "
+                   "values. Return it, write it into a lasting tensor with copy_, or make it inside tp.state");
+}
+
+/* ---- Slots ---- */
+
+int tp_graph_find(const tp_graph *graph, const tp_storage *storage) {
+    return (int)tp_table_get(&graph->slot_of, tp_storage_key(storage)) - 1;
+}
+
+tp_status tp_graph_alias(tp_graph *graph, const tp_storage *storage, int slot) {
+    return tp_table_put(&graph->slot_of, tp_storage_key(storage), (uintptr_t)slot + 1);
+}
+
+int tp_graph_add_slot(tp_graph *graph, tp_storage *storage, bool input) {
+    int slot = graph->slots.count, value = graph->values.count;
+    if (!TP_RESERVE(graph->slots, 1) || !TP_RESERVE(graph->values, 1) || tp_graph_alias(graph, storage, slot))
+        return -1;
+    int alignment = 1 << __builtin_ctzll((uintptr_t)storage->data | 16);
+    graph->values.at[graph->values.count++] = (tp_value){storage->bytes, -1, -1, input ? slot : -1};
+    graph->slots.at[graph->slots.count++] =
+        (tp_slot){storage, input ? value : -1, value, .alignment = alignment, tp_storage_version(storage)};
+    storage->references++;
+    storage->graphed = true;
+    return slot;
+}
+
+int tp_graph_slot(tp_graph *graph, tp_storage *storage) {
+    int slot = tp_graph_find(graph, storage);
+    if (slot >= 0) {
+        graph->slots.at[slot].aliased |= graph->slots.at[slot].storage != storage;
+        return slot;
+    }
+    if (graph->lender && tp_graph_find(graph->lender, storage) >= 0) return tp_graph_add_slot(graph, storage, true);
+    if (storage->deferred && storage->graphed) return tp_graph_escaped(), -1;
+    return tp_graph_add_slot(graph, storage, !storage->deferred);
+}
+
+/* ---- Nodes ---- */
+
+static bool covers(const tp_operand *operand, int64_t bytes) {
+    return tp_map_is_identity(&operand->map) && tp_map_count(&operand->map) * tp_dtype_size(operand->dtype) == bytes;
+}
+
+static tp_hash hash_node(const tp_node *node) {
+    tp_hash hash = {0};
+    int64_t head[] = {node->kind,  node->op,   node->compute, node->count, node->cols,
+                      node->pitch, node->axis, node->cast,    node->epoch, tp_node_output(node)->dtype};
+    tp_hash_bytes(&hash, head, sizeof head);
+    for (int i = 0; i < node->input_count; i++) {
+        const tp_operand *input = &node->operands[i];
+        tp_hash_word(&hash, (uint64_t)input->value << 16 | (uint64_t)input->dtype << 8 | input->kind);
+        tp_hash_word(&hash, (uint64_t)input->number.whole);
+        tp_map_hash(&input->map, &hash);
+    }
+    return hash;
+}
+
+/* A value that already holds what a whole, pure loop node would make; else -1, with `hash` set if it is one. */
+static int known_value(const tp_graph *graph, const tp_node *node, tp_hash *hash) {
+    const tp_operand *input = node->operands, *output = tp_node_output(node);
+    if (node->kind == TP_CALL || node->kind == TP_SCATTER || !covers(output, output->storage->bytes)) return -1;
+    if (node->kind == TP_MAP && tp_op_table[node->op].traits & TP_TRAIT_RAISES) return -1;
+    bool plain_copy = node->kind == TP_MAP && node->op == TP_OP_copy && input->kind == TP_BUFFER;
+    if (plain_copy && input->dtype == output->dtype && covers(input, graph->values.at[input->value].bytes))
+        return input->value;
+    *hash = hash_node(node);
+    return (int)tp_table_get(&graph->known, *hash) - 1;
+}
+
+/* Turns a transposing copy of a computed value into one that reads in order and writes transposed, which can then ride
+ * on the kernel that computes the value. */
+static void transpose_at_the_store(const tp_graph *graph, const tp_node *node) {
+    tp_operand *input = node->operands, *output = tp_node_output(node);
+    if (node->kind != TP_MAP || node->op != TP_OP_copy || input->kind != TP_BUFFER || input->dtype != output->dtype)
+        return;
+    const tp_value *from = &graph->values.at[input->value], *to = &graph->values.at[output->value];
+    bool computed = from->producer >= 0 && graph->nodes.at[from->producer].kind == TP_MAP,
+         blank = to->producer < 0 && to->slot < 0;
+    tp_map inverse;
+    if (!computed || !blank || !covers(output, from->bytes) || !covers(output, to->bytes) ||
+        !tp_map_transposes(&input->map) || !tp_map_invert(&input->map, &inverse))
+        return;
+    input->map = output->map;
+    output->map = inverse;
+}
+
+/* Outputs that share a storage share one new value. Room for the values is reserved. */
+static void define_outputs(tp_graph *graph, const tp_node *node) {
+    for (int i = 0; i < node->output_count; i++) {
+        tp_operand *output = tp_node_output(node) + i;
+        tp_slot *slot = &graph->slots.at[tp_graph_find(graph, output->storage)];
+        const tp_value *old = &graph->values.at[slot->last];
+        if (old->producer != graph->nodes.count) {
+            bool blank = old->producer < 0 && old->slot < 0;
+            bool whole = node->kind != TP_CALL && node->kind != TP_SCATTER && covers(output, old->bytes);
+            int base = blank || whole ? -1 : slot->last;
+            slot->last = graph->values.count++;
+            graph->values.at[slot->last] = (tp_value){old->bytes, graph->nodes.count, base, -1};
+        }
+        output->value = slot->last;
+    }
+}
+
+/* Sets *taken if the graph now owns node->operands. */
+static tp_status record(tp_graph *graph, const tp_node *node, bool *taken) {
+    int operand_count = node->input_count + node->output_count;
+    for (int i = 0; i < operand_count; i++) {
+        tp_operand *operand = &node->operands[i];
+        if (operand->kind != TP_BUFFER) continue;
+        int slot = tp_graph_slot(graph, operand->storage);
+        if (slot < 0) return tp_failure();
+        operand->value = graph->slots.at[slot].last;
+    }
+    tp_hash hash = {0};
+    int known = known_value(graph, node, &hash);
+    if (known >= 0) {
+        graph->slots.at[tp_graph_find(graph, tp_node_output(node)->storage)].last = known;
+        return TP_OK;
+    }
+    if (!TP_RESERVE(graph->nodes, 1) || !TP_RESERVE(graph->values, node->output_count)) return TP_OUT_OF_MEMORY;
+    if (hash.low || hash.high) TP_TRY(tp_table_put(&graph->known, hash, (uintptr_t)graph->values.count + 1));
+    transpose_at_the_store(graph, node);
+    define_outputs(graph, node);
+    for (int i = 0; i < operand_count; i++) node->operands[i].storage = NULL;
+    graph->nodes.at[graph->nodes.count++] = *node;
+    *taken = true;
+    return TP_OK;
+}
+
+tp_status tp_graph_record(tp_graph *graph, const tp_node *node) {
+    size_t operand_count = (size_t)node->input_count + (size_t)node->output_count;
+    tp_node copy = *node;
+    copy.place = tp_mode.place;
+    copy.epoch = graph->epoch;
+    copy.operands = tp_calloc(operand_count, sizeof *copy.operands);
+    if (!copy.operands) return TP_OUT_OF_MEMORY;
+    memcpy(copy.operands, node->operands, operand_count * sizeof *copy.operands);
+    bool taken = false;
+    tp_status status = record(graph, &copy, &taken);
+    if (!taken) free(copy.operands);
+    return status;
+}
