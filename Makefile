@@ -9,6 +9,7 @@
 # make format       formats C and Python, FILES likewise
 # make reference    writes docs/reference.md from the annotations
 # make fuzz-parsers fuzzes the file readers, each for FUZZ_SECONDS
+# make V=1          prints the full commands
 # make install      installs under PREFIX; make rock packs a rock
 BUILD ?= build
 DEPS := $(BUILD)/deps
@@ -41,6 +42,9 @@ KERNELS := $(wildcard kernels/*.* kernels/*/*.*)
 remember = $(shell mkdir -p $(BUILD)/settings && cd $(BUILD)/settings && \
 	printf '%s\n' '$(subst ','\'',$2)' > $1.$$$$ && { cmp -s $1.$$$$ $1 && rm $1.$$$$ || mv $1.$$$$ $1; })$(BUILD)/settings/$1
 
+# $(call say,VERB,FILE) starts a command: it prints one short line instead of the command, unless V=1 or -s.
+say = $(if $(filter 1,$(V))$(findstring s,$(firstword -$(MAKEFLAGS))),,@printf '  %-5s %s\n' $1 $2;)
+
 .PHONY: all train clean
 all: $(TAPER) $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua
 
@@ -50,22 +54,22 @@ $(DEPS)/.ready: $(call remember,packages,$(sort $(PACKAGES))) tools/fetch.sh
 
 $(BUILD)/%.o: %.c $(call remember,compiler,$(CC) $(CFLAGS)) | $(DEPS)/.ready
 	@mkdir -p $(@D)
-	$(CC) $(TP_CFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
+	$(call say,CC,$<) $(CC) $(TP_CFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
 
 $(BUILD)/embedded.o: $(KERNELS) $(call remember,kernels,$(KERNELS)) tools/embed.lua | $(DEPS)/.ready
-	$(LUAJIT) tools/embed.lua $(KERNELS) > $(BUILD)/embedded.c
-	$(CC) $(TP_CFLAGS) $(CFLAGS) -c $(BUILD)/embedded.c -o $@
+	$(call say,EMBED,kernels/) $(LUAJIT) tools/embed.lua $(KERNELS) > $(BUILD)/embedded.c
+	$(call say,CC,$(BUILD)/embedded.c) $(CC) $(TP_CFLAGS) $(CFLAGS) -c $(BUILD)/embedded.c -o $@
 
 $(BUILD)/lib/libtaper.so $(BUILD)/install/libtaper.so: $(OBJECTS) $(call remember,linker,$(OBJECTS) $(LDFLAGS) $(LIBS))
 	@mkdir -p $(@D)
-	$(CC) -shared $(CFLAGS) $(TP_LDFLAGS) $(LDFLAGS) $(OBJECTS) -o $@ $(LIBS)
+	$(call say,LINK,$@) $(CC) -shared $(CFLAGS) $(TP_LDFLAGS) $(LDFLAGS) $(OBJECTS) -o $@ $(LIBS)
 
 $(BUILD)/lua/taper/declarations.lua: core/taper.h $(wildcard core/taper/*.h) | $(DEPS)/.ready
 	@mkdir -p $(@D)
-	{ echo 'return [['; grep -v -e '^#include <' -e '^#pragma' $< | $(CC) -E -P -Icore -; echo ']]'; } > $@
+	$(call say,GEN,$@) { echo 'return [['; grep -v -e '^#include <' -e '^#pragma' $< | $(CC) -E -P -Icore -; echo ']]'; } > $@
 
 $(TAPER): tools/taper.sh
-	install -D $< $@
+	$(call say,COPY,$@) install -D $< $@
 
 STEPS ?= 300
 train: all

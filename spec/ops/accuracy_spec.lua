@@ -1,4 +1,4 @@
--- The error bounds that docs/testing.md states for float32, against the C library's float64.
+-- The error bounds that docs/results.md states for float32, against the C library's float64.
 local testing = require "taper.testing"
 local tp = require "taper"
 
