@@ -14,12 +14,12 @@
 #endif
 #define TP_UNROLL _Pragma("unroll")
 
-template <int COUNT> struct tp_words { tp_long at[COUNT]; };
+template <int COUNT> struct tp_arguments { tp_long at[COUNT]; };
 
-/* The member of a list that a block belongs to. The table starts with each member's first block. */
-TP_INLINE int tp_list_member(const tp_long *table, int members, unsigned block) {
+/* The subkernel of a list that a block belongs to. The table starts with each subkernel's first block. */
+TP_INLINE int tp_list_subkernel(const tp_long *table, int subkernels, unsigned block) {
     int low = 0; /* each warp searches 32 ways at once */
-    for (int span = members; span > 1;) {
+    for (int span = subkernels; span > 1;) {
         int step = (span + 31) / 32, probe = low + (int)(threadIdx.x % 32) * step;
         int before = __popc(__ballot_sync(~0U, probe < low + span && table[probe] <= block)) - 1;
         span = span - before * step < step ? span - before * step : step;

@@ -16,11 +16,11 @@ typedef struct {
     bool failed;
 } Placing;
 
-typedef void Visit(Placing *placing, tp_home *buffer);
+typedef void Visit(Placing *placing, tp_buffer *buffer);
 
-static tp_home *buffer_of(const tp_plan *plan, int value) { return &plan->homes.at[plan->homes.at[value].buffer]; }
-static bool *placed(const Placing *placing, const tp_home *buffer) {
-    return &placing->placed[buffer - placing->plan->homes.at];
+static tp_buffer *buffer_of(const tp_plan *plan, int value) { return &plan->buffers.at[plan->buffers.at[value].owner]; }
+static bool *placed(const Placing *placing, const tp_buffer *buffer) {
+    return &placing->placed[buffer - placing->plan->buffers.at];
 }
 
 static void visit_step(Placing *placing, Visit *visit) {
@@ -32,19 +32,20 @@ static void visit_step(Placing *placing, Visit *visit) {
         return;
     }
     if (step->workspace >= 0) visit(placing, buffer_of(plan, step->workspace));
-    for (int m = 0; m < step->member_count; m++) {
-        const tp_kernel *kernel = &step->members[m]->kernel;
+    for (int m = 0; m < step->subkernel_count; m++) {
+        const tp_kernel *kernel = &step->subkernels[m]->kernel;
         for (int i = 0; i < kernel->accesses.count; i++)
             if (kernel->accesses.at[i].value >= 0) visit(placing, buffer_of(plan, kernel->accesses.at[i].value));
     }
-    const tp_member *member = step->members[0];
-    const tp_node *node = step->kind == TP_STEP_KERNEL ? member->product : &plan->graph->nodes.at[member->nodes[0]];
-    bool outputs = !member->product || member->epilogue.keeps;
+    const tp_subkernel *subkernel = step->subkernels[0];
+    const tp_node *node =
+        step->kind == TP_STEP_KERNEL ? subkernel->product : &plan->graph->nodes.at[subkernel->nodes[0]];
+    bool outputs = !subkernel->product || subkernel->epilogue.keeps;
     for (int i = 0; node && i < node->input_count + (outputs ? node->output_count : 0); i++)
         if (node->operands[i].kind == TP_BUFFER) visit(placing, buffer_of(plan, node->operands[i].value));
 }
 
-static void note_life(Placing *placing, tp_home *buffer) {
+static void note_life(Placing *placing, tp_buffer *buffer) {
     if (buffer->born < 0) buffer->born = placing->step;
     buffer->dies = placing->step;
     if (buffer->slot >= 0) placing->plan->slot_used[buffer->slot] = true;
@@ -54,7 +55,7 @@ static void remove_gap(Placing *placing, int at) {
     memmove(placing->gaps.at + at, placing->gaps.at + at + 1, (size_t)(--placing->gaps.count - at) * sizeof(Gap));
 }
 
-static void take(Placing *placing, tp_home *buffer) {
+static void allocate(Placing *placing, tp_buffer *buffer) {
     if (buffer->slot >= 0 || buffer->born != placing->step || *placed(placing, buffer)) return;
     *placed(placing, buffer) = true;
     int64_t bytes = tp_round_up(buffer->bytes, ALIGNMENT), *top = &placing->plan->stats.arena_bytes;
@@ -71,7 +72,7 @@ static void take(Placing *placing, tp_home *buffer) {
     if (best >= 0 && gaps[best].start >= gaps[best].end) remove_gap(placing, best);
 }
 
-static void give_back(Placing *placing, tp_home *buffer) {
+static void release(Placing *placing, tp_buffer *buffer) {
     if (buffer->dies != placing->step || !*placed(placing, buffer)) return;
     *placed(placing, buffer) = false;
     if (!TP_PUSH(placing->gaps, (Gap){0})) {
@@ -90,7 +91,7 @@ static void give_back(Placing *placing, tp_home *buffer) {
 }
 
 /* Whether every access of the kernel to `buffer` is element for element, and either all write or all read. */
-static bool in_step(const tp_plan *plan, const tp_kernel *kernel, const tp_home *buffer, bool written) {
+static bool elementwise(const tp_plan *plan, const tp_kernel *kernel, const tp_buffer *buffer, bool written) {
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
         if (access->value < 0 || buffer_of(plan, access->value) != buffer) continue;
@@ -100,24 +101,24 @@ static bool in_step(const tp_plan *plan, const tp_kernel *kernel, const tp_home 
     return true;
 }
 
-static bool feeds_product(const tp_plan *plan, const tp_node *product, const tp_home *buffer) {
+static bool feeds_product(const tp_plan *plan, const tp_node *product, const tp_buffer *buffer) {
     for (int i = 0; product && i < product->input_count; i++)
         if (buffer_of(plan, product->operands[i].value) == buffer) return true;
     return false;
 }
 
-static void reuse_inputs(Placing *placing, const tp_member *member) {
+static void reuse_inputs(Placing *placing, const tp_subkernel *subkernel) {
     const tp_plan *plan = placing->plan;
-    const tp_kernel *kernel = &member->kernel;
+    const tp_kernel *kernel = &subkernel->kernel;
     for (int o = 0; o < kernel->accesses.count; o++) {
         if (!kernel->accesses.at[o].written) continue;
-        tp_home *output = buffer_of(plan, kernel->accesses.at[o].value);
-        if (output->slot >= 0 || output->born != placing->step || !in_step(plan, kernel, output, true)) continue;
+        tp_buffer *output = buffer_of(plan, kernel->accesses.at[o].value);
+        if (output->slot >= 0 || output->born != placing->step || !elementwise(plan, kernel, output, true)) continue;
         for (int i = 0; i < kernel->accesses.count && !*placed(placing, output); i++) {
-            tp_home *input = kernel->accesses.at[i].value < 0 ? NULL : buffer_of(plan, kernel->accesses.at[i].value);
+            tp_buffer *input = kernel->accesses.at[i].value < 0 ? NULL : buffer_of(plan, kernel->accesses.at[i].value);
             if (!input || !*placed(placing, input) || input->dies != placing->step || input->bytes != output->bytes)
                 continue;
-            if (!in_step(plan, kernel, input, false) || feeds_product(plan, member->product, input)) continue;
+            if (!elementwise(plan, kernel, input, false) || feeds_product(plan, subkernel->product, input)) continue;
             output->offset = input->offset;
             *placed(placing, input) = false;
             *placed(placing, output) = true;
@@ -126,14 +127,14 @@ static void reuse_inputs(Placing *placing, const tp_member *member) {
 }
 
 tp_status tp_place_values(tp_plan *plan) {
-    Placing placing = {plan, .placed = tp_calloc((size_t)plan->homes.count, sizeof(bool))};
+    Placing placing = {plan, .placed = tp_calloc((size_t)plan->buffers.count, sizeof(bool))};
     if (!placing.placed) return TP_OUT_OF_MEMORY;
     for (placing.step = 0; placing.step < plan->steps.count; placing.step++) visit_step(&placing, note_life);
     for (placing.step = 0; placing.step < plan->steps.count; placing.step++) {
         const tp_step *step = &plan->steps.at[placing.step];
-        if (step->kind == TP_STEP_KERNEL && step->member_count == 1) reuse_inputs(&placing, step->members[0]);
-        visit_step(&placing, take);
-        visit_step(&placing, give_back);
+        if (step->kind == TP_STEP_KERNEL && step->subkernel_count == 1) reuse_inputs(&placing, step->subkernels[0]);
+        visit_step(&placing, allocate);
+        visit_step(&placing, release);
     }
     free(placing.gaps.at);
     free(placing.placed);

@@ -18,7 +18,7 @@ void tp_hash_text(tp_hash *key, const char *text);
 tp_status tp_compile_each(int count, tp_status (*task)(void *context, int index), void *context);
 
 /* Whether tp_rehearse is on. */
-bool tp_rehearsing(void);
+bool tp_cross_compiling(void);
 
 /* ---- The disk cache. An entry is its contents, then a checksum of them and of its key. ---- */
 

@@ -1,4 +1,4 @@
-/* Runs one node at once. A loop is a kernel like any other, found by its form with no graph or plan around it. */
+/* Runs one node at once. A loop is a kernel like any other, found by its signature with no graph or plan around it. */
 #include "compiler/passes.h"
 #include "compiler/recent.h"
 
@@ -19,11 +19,11 @@ static tp_function *loaded_function(tp_device device, const tp_kernel *kernel) {
 }
 
 static tp_status launch(tp_device device, const tp_function *function, const tp_kernel *kernel, char *const *data) {
-    int64_t words[TP_MOST_WORDS];
-    tp_kernel_words(kernel, data, tp_device_flags(device), words);
+    int64_t arguments[TP_MAX_ARGUMENTS];
+    tp_kernel_arguments(kernel, data, tp_device_flags(device), arguments);
     observe(device, kernel, function, false);
-    tp_status status =
-        tp_backend_of(device)->launch(device, &function->module, tp_kernel_blocks(kernel), words, kernel->word_count);
+    tp_status status = tp_backend_of(device)->launch(device, &function->module, tp_kernel_blocks(kernel), arguments,
+                                                     kernel->argument_count);
     observe(device, kernel, function, true);
     return status;
 }
@@ -35,7 +35,7 @@ static tp_status reduce_in_parts(tp_device device, tp_kernel *kernel, char *cons
     kernel->accesses.at[side_output.access].dtype = side_output.type;
     const tp_function *function = loaded_function(device, kernel);
     if (!function) return tp_failure();
-    if (kernel->schedule.persistent) tp_kernel_fit_grid(kernel, function->module.resident_blocks);
+    if (kernel->schedule.persistent) tp_kernel_limit_grid(kernel, function->module.resident_blocks);
     int64_t parts = tp_kernel_parts(kernel, side_output.axis), cols = side_output.axis == TP_TOTAL ? 1 : kernel->cols;
     tp_block *scratch = tp_allocate(device, parts * cols * tp_dtype_size(side_output.type));
     if (!scratch) return tp_failure();
@@ -56,7 +56,7 @@ static tp_status run_loop(tp_device device, const tp_node *node) {
     char *data[TP_MAX_ARITY + 1] = {0};
     for (int i = 0; i <= node->input_count; i++)
         data[i] = node->operands[i].storage ? node->operands[i].storage->data : NULL;
-    TP_TRY(tp_rehearse_node(node, data));
+    TP_TRY(tp_cross_compile_node(node, data));
     if (backend->evaluate && node->count <= TP_EVALUATE_UP_TO) {
         observe(device, NULL, NULL, false);
         backend->evaluate(node, data, tp_device_flags(device));

@@ -2,7 +2,7 @@
  * and the product reaches memory only if something else reads it. */
 #include "compiler/passes.h"
 
-static int buffer_of(const tp_plan *plan, int value) { return plan->homes.at[value].buffer; }
+static int buffer_of(const tp_plan *plan, int value) { return plan->buffers.at[value].owner; }
 
 /* The kernel's one access to the whole result of the call, element for element; else -1. */
 static int access_to(const tp_fusion *fusion, const tp_kernel *kernel, const tp_node *call) {
@@ -39,34 +39,34 @@ static bool may_wait(const tp_fusion *fusion, int call, int group, bool *keeps) 
     return graph->nodes.at[call].epoch == graph->nodes.at[group].epoch;
 }
 
-static tp_status offer(tp_fusion *fusion, int group, int call, tp_member *member, tp_kernel *kernel) {
+static tp_status offer(tp_fusion *fusion, int group, int call, tp_subkernel *subkernel, tp_kernel *kernel) {
     const tp_node *node = &fusion->graph->nodes.at[call];
     tp_epilogue epilogue = {.kernel = kernel, .access = access_to(fusion, kernel, node)};
     if (epilogue.access < 0 || !may_wait(fusion, call, group, &epilogue.keeps)) return TP_OK;
     tp_call described;
     TP_TRY(tp_plan_describe_call(fusion->plan, node, &described));
     described.epilogue = &epilogue;
-    TP_TRY(node->routine->take(&described));
+    TP_TRY(node->routine->fuse_epilogue(&described));
     if (!epilogue.function) return TP_OK;
     kernel->accesses.at[epilogue.access].value = -1;
-    epilogue.kernel = &member->kernel;
-    member->epilogue = epilogue;
-    member->product = node;
+    epilogue.kernel = &subkernel->kernel;
+    subkernel->epilogue = epilogue;
+    subkernel->product = node;
     return TP_OK;
 }
 
-tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_member *member, tp_kernel *kernel) {
-    if (!fusion->options.lasting || fusion->options.unfused) return TP_OK;
+tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_subkernel *subkernel, tp_kernel *kernel) {
+    if (!fusion->options.specialize || fusion->options.unfused) return TP_OK;
     /* The latest product first: the others' results are in memory by then anyway. */
-    for (int before = fusion->graph->nodes.count; !member->product;) {
+    for (int before = fusion->graph->nodes.count; !subkernel->product;) {
         int call = -1;
         for (int l = fusion->groups[group].first_in; l >= 0; l = fusion->links.at[l].next_in) {
             int from = fusion->links.at[l].from;
             const tp_node *node = &fusion->graph->nodes.at[from];
-            if (node->kind == TP_CALL && node->routine->take && from < before && from > call) call = from;
+            if (node->kind == TP_CALL && node->routine->fuse_epilogue && from < before && from > call) call = from;
         }
         if (call < 0) break;
-        TP_TRY(offer(fusion, group, call, member, kernel));
+        TP_TRY(offer(fusion, group, call, subkernel, kernel));
         before = call;
     }
     return TP_OK;

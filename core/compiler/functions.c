@@ -1,11 +1,11 @@
-/* The kernel cache in memory: one loaded function per device and form. A function compiled for one program's sizes is
- * unloaded with its last user; the general ones are few, and stay. */
+/* The kernel cache in memory: one loaded function per device and signature. A function compiled for one program's sizes
+ * is unloaded with its last user; the general ones are few, and stay. */
 #include "compiler/plan.h"
 
 static tp_table functions;
 
 tp_function *tp_function_for(tp_device device, const tp_kernel *kernel) {
-    tp_hash key = tp_kernel_form(kernel);
+    tp_hash key = tp_kernel_signature(kernel);
     tp_hash_word(&key, (uint64_t)device);
     tp_function *function = (tp_function *)tp_table_get(&functions, key); /* NOLINT(performance-no-int-to-ptr) */
     if (function) return function->references++, function;

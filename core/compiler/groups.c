@@ -3,8 +3,8 @@
 #include "compiler/passes.h"
 
 enum {
-    MOST_ROOTS = 24,
-    MOST_SCALAR_ROOTS = 96,
+    MOST_NODES = 24,
+    MOST_SCALAR_NODES = 96,
     MOST_COST = 2000,
     MOST_SIDE_OUTPUTS = 6,
     LONGEST_HELD_ROW = 4096, /* that can have column sums beside it in registers */
@@ -16,7 +16,7 @@ typedef struct {
     int stamp;
     int found[2 * MOST_SEARCHED + 2], found_count;
     int *reader; /* per value: the last root seen that reads it element for element, + 1 */
-    bool *tried; /* per node: lifting it into a row kernel */
+    bool *tried; /* per node: hoisting it into a row kernel */
 } Grouping;
 
 int tp_group_of(const tp_fusion *fusion, int node) {
@@ -26,16 +26,16 @@ int tp_group_of(const tp_fusion *fusion, int node) {
 }
 
 static const tp_node *node_at(const tp_fusion *fusion, int n) { return &fusion->graph->nodes.at[n]; }
-static bool is_plain(const tp_group *group) { return !group->solitary && !group->cols && !group->folds_all; }
+static bool is_plain(const tp_group *group) { return !group->runs_alone && !group->cols && !group->folds_all; }
 
 static void open_group(tp_fusion *fusion, int n) {
     const tp_node *node = node_at(fusion, n);
     bool reduces = node->kind == TP_REDUCE;
     fusion->nodes[n].parent = n;
-    fusion->nodes[n].next_member = -1;
+    fusion->nodes[n].next_in_group = -1;
     fusion->groups[n] = (tp_group){node->count,
                                    (reduces && node->axis != TP_TOTAL) || node->kind == TP_SCATTER ? node->cols : 0,
-                                   .solitary = node->kind == TP_CALL || node->kind == TP_SCATTER,
+                                   .runs_alone = node->kind == TP_CALL || node->kind == TP_SCATTER,
                                    .folds_rows = reduces && node->axis == TP_PER_ROW,
                                    .folds_cols = reduces && node->axis == TP_PER_COLUMN,
                                    .folds_all = reduces && node->axis == TP_TOTAL,
@@ -43,7 +43,7 @@ static void open_group(tp_fusion *fusion, int n) {
                                    .size = 1,
                                    .cost = fusion->nodes[n].cost,
                                    .side_outputs = reduces && node->axis != TP_PER_ROW,
-                                   .last_member = n,
+                                   .last_node = n,
                                    .first_in = -1,
                                    .last_in = -1,
                                    .first_out = -1,
@@ -64,16 +64,16 @@ static void splice(tp_fusion *fusion, tp_group *group, bool incoming, int first,
 /* `small` has no more positions than `large`. */
 static const char *check_loops(const tp_fusion *fusion, int large, int small) {
     const tp_group *a = &fusion->groups[large], *b = &fusion->groups[small];
-    if (a->solitary || b->solitary) return "a library call or a scatter runs alone";
+    if (a->runs_alone || b->runs_alone) return "a library call or a scatter runs alone";
     if (node_at(fusion, large)->epoch != node_at(fusion, small)->epoch) return "a recompute lies between";
-    bool lifts = a->folds_rows && is_plain(b) && b->count * a->cols == a->count;
-    if (a->count != b->count && !lifts) return "the loops differ in size";
+    bool hoists = a->folds_rows && is_plain(b) && b->count * a->cols == a->count;
+    if (a->count != b->count && !hoists) return "the loops differ in size";
     if (a->cols && b->cols && a->cols != b->cols) return "the reductions cut the loop differently";
     if ((a->folds_rows || b->folds_rows) && (a->folds_cols || b->folds_cols) && a->cols > LONGEST_HELD_ROW)
         return "the rows are too long to keep column sums as well";
     if (a->count == b->count && (a->folds_rows || b->folds_rows) && (a->transposes || b->transposes))
         return "a row kernel cannot write transposed";
-    if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_ROOTS : MOST_ROOTS) || a->cost + b->cost > MOST_COST ||
+    if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_NODES : MOST_NODES) || a->cost + b->cost > MOST_COST ||
         a->side_outputs + b->side_outputs > MOST_SIDE_OUTPUTS)
         return "the kernel would be too large";
     return NULL;
@@ -142,8 +142,8 @@ static void reorder(Grouping *grouping, int ancestors, int first, int second) {
 static void absorb(tp_fusion *fusion, int large, int small) {
     tp_group *a = &fusion->groups[large], *b = &fusion->groups[small];
     fusion->nodes[small].parent = large;
-    fusion->nodes[a->last_member].next_member = small;
-    a->last_member = b->last_member;
+    fusion->nodes[a->last_node].next_in_group = small;
+    a->last_node = b->last_node;
     a->cols = tp_max(a->cols, b->cols);
     a->folds_rows |= b->folds_rows;
     a->folds_cols |= b->folds_cols;
@@ -179,7 +179,7 @@ static const char *merge(Grouping *grouping, int a, int b) {
 static void try_merge(Grouping *grouping, int maker, int reader, bool reads) {
     int a = tp_group_of(grouping->fusion, maker), b = tp_group_of(grouping->fusion, reader);
     const char *why = a == b ? NULL : merge(grouping, a, b);
-    if (why && reads && !grouping->fusion->groups[a].ended) grouping->fusion->groups[a].ended = why;
+    if (why && reads && !grouping->fusion->groups[a].why_unfused) grouping->fusion->groups[a].why_unfused = why;
 }
 
 /* ---- Choosing whom to try ---- */
@@ -189,14 +189,14 @@ static int maker_of(const tp_fusion *fusion, const tp_node_info *reader, int rea
 }
 
 /* Moves a row's statistics, such as 1 / sqrt(variance), into the kernel of the reductions that they follow. */
-static void lift(Grouping *grouping, int n, int depth) {
+static void hoist(Grouping *grouping, int n, int depth) {
     const tp_fusion *fusion = grouping->fusion;
-    if (grouping->tried[n] || depth > MOST_ROOTS || !is_plain(&fusion->groups[tp_group_of(fusion, n)])) return;
+    if (grouping->tried[n] || depth > MOST_NODES || !is_plain(&fusion->groups[tp_group_of(fusion, n)])) return;
     grouping->tried[n] = true;
     for (int i = 0; i < fusion->nodes[n].read_count; i++) {
         int maker = maker_of(fusion, &fusion->nodes[n], i);
         if (maker < 0) continue;
-        if (node_at(fusion, maker)->count == node_at(fusion, n)->count) lift(grouping, maker, depth + 1);
+        if (node_at(fusion, maker)->count == node_at(fusion, n)->count) hoist(grouping, maker, depth + 1);
         if (fusion->groups[tp_group_of(fusion, maker)].count > node_at(fusion, n)->count)
             try_merge(grouping, maker, n, true);
     }
@@ -208,7 +208,7 @@ static void attach(Grouping *grouping, int n) {
     const tp_node_info *info = &fusion->nodes[n];
     for (int i = 0; i < info->read_count; i++)
         if (fusion->reads.at[info->first_read + i].repeat > 1 && maker_of(fusion, info, i) >= 0)
-            lift(grouping, maker_of(fusion, info, i), 0);
+            hoist(grouping, maker_of(fusion, info, i), 0);
     /* One refusal can be mended by a later merge, as when two makers depend on each other. */
     for (int pass = 0; pass < 2; pass++) {
         for (int i = 0; i < info->read_count; i++) {
@@ -238,7 +238,7 @@ static void merge_all(Grouping *grouping, int *roots) {
     tp_fusion *fusion = grouping->fusion;
     int count = 0;
     for (int n = 0; n < fusion->graph->nodes.count; n++)
-        if (fusion->nodes[n].root) roots[count++] = n;
+        if (fusion->nodes[n].materialized) roots[count++] = n;
     qsort_r(roots, (size_t)count, sizeof *roots, largest_first, fusion);
     for (int i = 0; i < count; i++) attach(grouping, roots[i]);
 }

@@ -18,7 +18,7 @@ static void shape_access(tp_access *access, int64_t cols) {
     if (tp_map_distinct(&access->by_row) == 1) access->by_row.rank = 0;
     if (tp_map_distinct(&access->by_col) == 1) access->by_col.rank = 0;
     int64_t stride = access->by_col.rank ? access->by_col.stride[access->by_col.rank - 1] : 0;
-    access->walk = stride == 0 ? TP_SAME : stride == 1 ? TP_DENSE : TP_STRIDED;
+    access->pattern = stride == 0 ? TP_SAME : stride == 1 ? TP_DENSE : TP_STRIDED;
 }
 
 static void shape_instruction(tp_kernel *kernel, tp_instruction *instruction) {
@@ -35,18 +35,18 @@ static void shape_instruction(tp_kernel *kernel, tp_instruction *instruction) {
     }
     tp_instruction_kind kind = instruction->kind;
     if (kind == TP_DO_CONSTANT || kind == TP_DO_GATHER || kind == TP_DO_SCATTER)
-        instruction->word = kernel->word_count++;
+        instruction->argument = kernel->argument_count++;
 }
 
 void tp_kernel_shape(tp_kernel *kernel, int64_t cols) {
     kernel->rows = kernel->rows * kernel->cols / cols;
     kernel->cols = cols;
-    kernel->word_count = TP_FIXED_WORDS;
+    kernel->argument_count = TP_FIXED_ARGUMENTS;
     for (int i = 0; i < kernel->accesses.count; i++) {
         tp_access *access = &kernel->accesses.at[i];
         shape_access(access, cols);
-        access->word = kernel->word_count;
-        kernel->word_count += 1 + 2 * (access->by_row.rank + access->by_col.rank);
+        access->argument = kernel->argument_count;
+        kernel->argument_count += 1 + 2 * (access->by_row.rank + access->by_col.rank);
     }
     for (int i = 0; i < kernel->instructions.count; i++) shape_instruction(kernel, &kernel->instructions.at[i]);
 }
@@ -102,37 +102,38 @@ bool tp_kernel_phase(const tp_kernel *kernel, int phase, bool by_rows, bool *nee
     return memchr(needed, true, (size_t)kernel->instructions.count);
 }
 
-/* ---- Words and form ---- */
+/* ---- Arguments and signature ---- */
 
-static int64_t *put_dimensions(const tp_map *map, int64_t *words) {
+static int64_t *put_dimensions(const tp_map *map, int64_t *arguments) {
     for (int d = 0; d < map->rank; d++) {
-        *words++ = map->size[d];
-        *words++ = map->stride[d];
+        *arguments++ = map->size[d];
+        *arguments++ = map->stride[d];
     }
-    return words;
+    return arguments;
 }
 
-void tp_kernel_words(const tp_kernel *kernel, char *const *addresses, const int64_t *flags, int64_t *words) {
-    words[TP_WORD_FLAGS] = (intptr_t)flags;
-    words[TP_WORD_ROWS] = kernel->rows;
-    words[TP_WORD_COLS] = kernel->cols;
-    words[TP_WORD_ROW_BLOCKS] = kernel->row_blocks;
-    words[TP_WORD_COL_BLOCKS] = kernel->col_blocks;
+void tp_kernel_arguments(const tp_kernel *kernel, char *const *addresses, const int64_t *flags, int64_t *arguments) {
+    arguments[TP_ARG_FLAGS] = (intptr_t)flags;
+    arguments[TP_ARG_ROWS] = kernel->rows;
+    arguments[TP_ARG_COLS] = kernel->cols;
+    arguments[TP_ARG_ROW_BLOCKS] = kernel->row_blocks;
+    arguments[TP_ARG_COL_BLOCKS] = kernel->col_blocks;
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
-        int64_t *word = &words[access->word];
+        int64_t *argument = &arguments[access->argument];
         if (access->value < 0)
-            *word = access->map.offset;
+            *argument = access->map.offset;
         else
-            *word =
+            *argument =
                 addresses ? (intptr_t)addresses[access->value] + access->map.offset * tp_dtype_size(access->dtype) : 0;
-        put_dimensions(&access->by_col, put_dimensions(&access->by_row, word + 1));
+        put_dimensions(&access->by_col, put_dimensions(&access->by_row, argument + 1));
     }
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *instruction = &kernel->instructions.at[i];
-        if (!instruction->word) continue;
+        if (!instruction->argument) continue;
         bool single = instruction->kind == TP_DO_CONSTANT && instruction->type == TP_FLOAT32;
-        words[instruction->word] = single ? tp_bits((float)instruction->number.real) : instruction->number.whole;
+        arguments[instruction->argument] =
+            single ? tp_bits((float)instruction->number.real) : instruction->number.whole;
     }
 }
 
@@ -143,7 +144,7 @@ static uint64_t stride_kinds(const tp_map *map) {
     return kinds;
 }
 
-tp_hash tp_kernel_form(const tp_kernel *kernel) {
+tp_hash tp_kernel_signature(const tp_kernel *kernel) {
     tp_hash hash = {0};
     tp_hash_bytes(&hash, &kernel->schedule, sizeof kernel->schedule);
     tp_hash_word(&hash,
@@ -152,7 +153,7 @@ tp_hash tp_kernel_form(const tp_kernel *kernel) {
         tp_hash_bytes(&hash, (int64_t[]){kernel->rows, kernel->cols, kernel->col_blocks}, 3 * sizeof(int64_t));
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *a = &kernel->accesses.at[i];
-        uint64_t traits = (uint64_t)(a->dtype << 8 | (int)a->walk << 4 | (a->value < 0) << 3 | a->written << 2 |
+        uint64_t traits = (uint64_t)(a->dtype << 8 | (int)a->pattern << 4 | (a->value < 0) << 3 | a->written << 2 |
                                      a->split << 1 | a->cached);
         tp_hash_word(&hash, stride_kinds(&a->by_row) << 40 | stride_kinds(&a->by_col) << 16 | traits);
         if (!kernel->specialized) continue;

@@ -1,7 +1,8 @@
 /* A kernel: straight-line instructions over a loop of rows x cols, and the schedule that a backend chose for them.
  *
- * What the source depends on is the kernel's form. Everything else (addresses, sizes, strides, constants) is in its
- * words, the one argument of the generated function, so kernels of one form share a function, or even a launch. */
+ * What the source depends on is the kernel's signature. Everything else (addresses, sizes, strides, constants) is in
+ * its arguments, the one argument of the generated function, so kernels of one signature share a function, or even a
+ * launch. */
 #ifndef TP_KERNEL_H
 #define TP_KERNEL_H
 
@@ -17,7 +18,7 @@ typedef enum {
     TP_DENSE,   /* side by side, and aligned for the schedule's vectors */
     TP_STRIDED, /* any other way */
     TP_ACROSS   /* apart, while rows lie side by side: the tile schedule transposes it */
-} tp_walk;
+} tp_access_pattern;
 
 /* The descriptor of an input or an output. A chunk is an input, and a part of a concatenation an output, whose map
  * covers a part of its value. */
@@ -31,9 +32,9 @@ typedef struct {
 
     bool split; /* if not, by_col is the whole map and takes row * cols + col */
     tp_map by_row, by_col;
-    tp_walk walk;
-    bool cached; /* in shared memory, for a row too long for registers */
-    int word;    /* its address, or an index's offset; then size and stride of each dimension of by_row and by_col */
+    tp_access_pattern pattern;
+    bool cached;  /* in shared memory, for a row too long for registers */
+    int argument; /* its address, or an index's offset; then size and stride of each dimension of by_row and by_col */
 } tp_access;
 
 typedef enum {
@@ -60,9 +61,9 @@ typedef struct {
     int access, arg_count, args[TP_MAX_ARITY];
     tp_element number;
 
-    int level; /* TP_BY_ROW | TP_BY_COL */
-    int phase; /* how many row reductions, one after another, it waits for */
-    int word;  /* of `number` */
+    int level;    /* TP_BY_ROW | TP_BY_COL */
+    int phase;    /* how many row reductions, one after another, it waits for */
+    int argument; /* of `number` */
 } tp_instruction;
 
 typedef enum {
@@ -95,9 +96,9 @@ typedef struct {
     int persistent;    /* as many blocks as the device runs at once share the rows, to keep partial results few */
 } tp_schedule;
 
-enum { TP_WORD_FLAGS, TP_WORD_ROWS, TP_WORD_COLS, TP_WORD_ROW_BLOCKS, TP_WORD_COL_BLOCKS, TP_FIXED_WORDS };
-/* More words than this go through a table in device memory: a launch takes 4,096 bytes of arguments. */
-enum { TP_MOST_WORDS = 500 };
+enum { TP_ARG_FLAGS, TP_ARG_ROWS, TP_ARG_COLS, TP_ARG_ROW_BLOCKS, TP_ARG_COL_BLOCKS, TP_FIXED_ARGUMENTS };
+/* More arguments than this go through a table in device memory: a launch takes 4,096 bytes of arguments. */
+enum { TP_MAX_ARGUMENTS = 500 };
 
 struct tp_kernel {
     int64_t rows, cols; /* one row, until a reduction or the schedule says otherwise */
@@ -110,13 +111,14 @@ struct tp_kernel {
     bool raises; /* it may set a device flag */
     bool exact;
     bool in_order;    /* one block walks all the rows of its columns, and all of a total */
-    bool specialized; /* the source has all words but addresses and TP_WORD_ROW_BLOCKS written in */
-    /* The function's argument is {table, members}. The table holds each member's first block, then each one's words. */
+    bool specialized; /* the source has all arguments but addresses and TP_ARG_ROW_BLOCKS written in */
+    /* The function's argument is {table, subkernels}. The table holds each subkernel's first block, then each one's
+     * arguments. */
     bool listed;
 
     tp_schedule schedule;
     int64_t row_blocks, col_blocks; /* block b has row block b / col_blocks and column block b % col_blocks */
-    int word_count;
+    int argument_count;
 };
 
 static inline int64_t tp_kernel_blocks(const tp_kernel *kernel) { return kernel->row_blocks * kernel->col_blocks; }
@@ -129,12 +131,12 @@ static inline int64_t tp_kernel_parts(const tp_kernel *kernel, tp_axis axis) {
 
 /* Cuts a persistent kernel's grid to the blocks that run at once. It keeps two row blocks: it was compiled for parts.
  */
-static inline void tp_kernel_fit_grid(tp_kernel *kernel, int resident_blocks) {
+static inline void tp_kernel_limit_grid(tp_kernel *kernel, int resident_blocks) {
     kernel->row_blocks = tp_min(kernel->row_blocks, tp_max(2, resident_blocks / kernel->col_blocks));
 }
 
-/* For schedules: views the loop as rows of `cols`, and works out splits, levels, phases and words. Walks are left as
- * for vectors of one. */
+/* For schedules: views the loop as rows of `cols`, and works out splits, levels, phases and arguments. Walks are left
+ * as for vectors of one. */
 void tp_kernel_shape(tp_kernel *kernel, int64_t cols);
 /* The largest power of two, up to `most`, by which all accesses can step along a row. */
 int tp_kernel_widest(const tp_kernel *kernel, int most);
@@ -146,8 +148,8 @@ int64_t tp_kernel_transposed_cols(const tp_kernel *kernel);
  * uniform is left out, and with `by_rows` also what changes only by row. False if that leaves nothing. */
 bool tp_kernel_phase(const tp_kernel *kernel, int phase, bool by_rows, bool *needed);
 
-tp_hash tp_kernel_form(const tp_kernel *kernel);
-/* Fills word_count words. addresses[v] is the start of value v; with NULL, address words are 0. */
-void tp_kernel_words(const tp_kernel *kernel, char *const *addresses, const int64_t *flags, int64_t *words);
+tp_hash tp_kernel_signature(const tp_kernel *kernel);
+/* Fills argument_count arguments. addresses[v] is the start of value v; with NULL, address arguments are 0. */
+void tp_kernel_arguments(const tp_kernel *kernel, char *const *addresses, const int64_t *flags, int64_t *arguments);
 
 #endif

@@ -14,8 +14,8 @@ typedef struct {
 static int alignment_of(const Lowering *lowering, int value) {
     if (value < 0) return 16;
     if (!lowering->fusion) return 1 << __builtin_ctzll((uintptr_t)lowering->data[value] | 16);
-    const tp_home *homes = lowering->fusion->plan->homes.at;
-    int slot = homes[homes[value].buffer].slot;
+    const tp_buffer *buffers = lowering->fusion->plan->buffers.at;
+    int slot = buffers[buffers[value].owner].slot;
     return slot < 0 ? 16 : lowering->fusion->graph->slots.at[slot].alignment;
 }
 
@@ -39,10 +39,10 @@ static int add_access(Lowering *lowering, int value, tp_dtype dtype, const tp_ma
     return kernel->accesses.count++;
 }
 
-/* A lone node's constants stay apart even when equal, or its form would depend on their values. */
+/* A lone node's constants stay apart even when equal, or its signature would depend on their values. */
 static int add(Lowering *lowering, tp_instruction instruction) {
     tp_kernel *kernel = lowering->kernel;
-    bool shared = instruction.kind != TP_DO_CONSTANT || (lowering->fusion && lowering->fusion->options.lasting);
+    bool shared = instruction.kind != TP_DO_CONSTANT || (lowering->fusion && lowering->fusion->options.specialize);
     for (int i = 0; shared && i < kernel->instructions.count; i++) {
         const tp_instruction *known = &kernel->instructions.at[i];
         if (!memcmp(known, &instruction, offsetof(tp_instruction, args) + sizeof known->args) &&
@@ -101,10 +101,11 @@ static int access_of(Lowering *lowering, const tp_node *node, const tp_operand *
 static int computed(Lowering *lowering, const tp_operand *operand, const tp_map *map) {
     const tp_fusion *fusion = lowering->fusion;
     int producer = fusion && operand->kind == TP_BUFFER ? fusion->graph->values.at[operand->value].producer : -1;
-    if (producer < 0 || (fusion->nodes[producer].root && tp_group_of(fusion, producer) != lowering->group)) return -1;
+    if (producer < 0 || (fusion->nodes[producer].materialized && tp_group_of(fusion, producer) != lowering->group))
+        return -1;
     const tp_node *node = &fusion->graph->nodes.at[producer];
     int x = fusion->nodes[producer].instruction;
-    if (!fusion->nodes[producer].root) {
+    if (!fusion->nodes[producer].materialized) {
         tp_map composed;
         tp_map_compose(&operand->map, map, &composed);
         x = lower_value(lowering, node, &composed, fusion->nodes[producer].rounds);
@@ -174,13 +175,13 @@ static void lower_scatter(Lowering *lowering, const tp_node *node, const tp_map 
 }
 
 /* Returns the instruction that holds the root's result, if it has one. */
-static int lower_root(Lowering *lowering, const tp_node *node, bool stored) {
+static int lower_materialized(Lowering *lowering, const tp_node *node, bool stored) {
     const tp_kernel *kernel = lowering->kernel;
     tp_map all = tp_map_identity(kernel->rows * kernel->cols), rows = tp_map_rows(kernel->rows, kernel->cols);
     if (node->kind == TP_SCATTER) return lower_scatter(lowering, node, &all), -1;
     if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW) return lower_side_output(lowering, node, &all), -1;
-    bool lifted = node->count != kernel->rows * kernel->cols, per_row = lifted || node->kind == TP_REDUCE;
-    int x = lower_value(lowering, node, lifted ? &rows : &all, true);
+    bool hoisted = node->count != kernel->rows * kernel->cols, per_row = hoisted || node->kind == TP_REDUCE;
+    int x = lower_value(lowering, node, hoisted ? &rows : &all, true);
     if (!stored) return x;
     const tp_operand *output = tp_node_output(node);
     tp_instruction result = instruction_at(lowering, x); /* a store rounds by itself */
@@ -202,7 +203,7 @@ static tp_kernel *fresh_kernel(int64_t count, int64_t cols, bool exact) {
 tp_kernel *tp_lower_node(const tp_node *node, char *const *data) {
     bool by_rows = node->kind == TP_SCATTER || (node->kind == TP_REDUCE && node->axis != TP_TOTAL);
     Lowering lowering = {fresh_kernel(node->count, by_rows ? node->cols : 0, true), .data = data};
-    lower_root(&lowering, node, true);
+    lower_materialized(&lowering, node, true);
     return lowering.failed ? NULL : lowering.kernel;
 }
 
@@ -218,14 +219,14 @@ static bool leaves_group(const tp_fusion *fusion, int group, int n) {
     return false;
 }
 
-tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_member *member) {
-    int group = tp_group_of(fusion, member->nodes[0]);
+tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel) {
+    int group = tp_group_of(fusion, subkernel->nodes[0]);
     Lowering lowering = {fresh_kernel(fusion->groups[group].count, fusion->groups[group].cols, fusion->options.exact),
                          fusion, .group = group};
-    for (int i = 0; i < member->node_count; i++) {
-        int n = member->nodes[i];
+    for (int i = 0; i < subkernel->node_count; i++) {
+        int n = subkernel->nodes[i];
         fusion->nodes[n].instruction =
-            lower_root(&lowering, &fusion->graph->nodes.at[n], leaves_group(fusion, group, n));
+            lower_materialized(&lowering, &fusion->graph->nodes.at[n], leaves_group(fusion, group, n));
     }
     return lowering.failed ? NULL : lowering.kernel;
 }

@@ -27,7 +27,7 @@ static int producer_of(const tp_graph *graph, const tp_operand *operand) {
 
 int tp_inlined(const tp_fusion *fusion, const tp_operand *operand) {
     int producer = producer_of(fusion->graph, operand);
-    return producer >= 0 && !fusion->nodes[producer].root ? producer : -1;
+    return producer >= 0 && !fusion->nodes[producer].materialized ? producer : -1;
 }
 
 bool tp_writes_whole(const tp_graph *graph, const tp_node *node) {
@@ -36,7 +36,7 @@ bool tp_writes_whole(const tp_graph *graph, const tp_node *node) {
            tp_map_count(&output->map) * tp_dtype_size(output->dtype) == graph->values.at[output->value].bytes;
 }
 
-void tp_link_roots(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat) {
+void tp_link_nodes(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat) {
     if (from >= 0 && from != to) fusion->failed |= !TP_PUSH(fusion->links, (tp_link){kind, from, to, repeat, -1, -1});
 }
 
@@ -44,7 +44,7 @@ void tp_link_roots(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64
 
 static void need_in_memory(tp_fusion *fusion, int value) {
     int producer = value < 0 ? -1 : fusion->graph->values.at[value].producer;
-    if (producer >= 0) fusion->nodes[producer].live = fusion->nodes[producer].root = true;
+    if (producer >= 0) fusion->nodes[producer].live = fusion->nodes[producer].materialized = true;
 }
 
 static void note_use(tp_fusion *fusion, Usage *usage, int reader, int input) {
@@ -76,7 +76,7 @@ static void find_live(tp_fusion *fusion, Usage *usage) {
     int flags_read = 0;
     for (int n = graph->nodes.count - 1; n >= 0; n--) {
         const tp_node *node = &graph->nodes.at[n];
-        fusion->nodes[n].live |= node->kind == TP_CALL && node->routine->urgent;
+        fusion->nodes[n].live |= node->kind == TP_CALL && node->routine->has_effects;
         if (!fusion->nodes[n].live) continue;
         fusion->plan->stats.ops++;
         flags_read |= node->flags_read;
@@ -87,7 +87,7 @@ static void find_live(tp_fusion *fusion, Usage *usage) {
     for (int n = 0; n < graph->nodes.count; n++) { /* a flag that is read must be raised at a known time */
         const tp_node *node = &graph->nodes.at[n];
         bool fixed = node->kind == TP_REDUCE || !tp_writes_whole(graph, node) || flags_raised(node) & flags_read;
-        fusion->nodes[n].root |= fusion->nodes[n].live && (fixed || fusion->options.unfused);
+        fusion->nodes[n].materialized |= fusion->nodes[n].live && (fixed || fusion->options.unfused);
     }
 }
 
@@ -129,8 +129,9 @@ static void weigh(tp_fusion *fusion, Usage *usage, int n) {
     for (int k = 0; k < use->leaf_count; k++) read += use->leaves[k].bytes;
     bool worth_repeating =
         info->cost <= (use->compared ? 1 : MOST_REPEATED) && (read <= own + own / 8 || node->count == 1);
-    info->root |= !fits || info->cost > MOST_INLINED || ((use->readers > 1 || use->fenced) && !worth_repeating) ||
-                  (use->broadcast && info->cost > MOST_BROADCAST);
+    info->materialized |= !fits || info->cost > MOST_INLINED ||
+                          ((use->readers > 1 || use->fenced) && !worth_repeating) ||
+                          (use->broadcast && info->cost > MOST_BROADCAST);
 }
 
 /* ---- Following maps down to memory ---- */
@@ -146,7 +147,7 @@ static void check_maps(tp_fusion *fusion, int n, const tp_map *map) {
     tp_map maps[TP_MAX_ARITY];
     for (int i = 0; i < node->input_count; i++) {
         if (compose(&node->operands[i], map, &maps[i])) continue;
-        fusion->nodes[n].root = true;
+        fusion->nodes[n].materialized = true;
         return;
     }
     for (int i = 0; i < node->input_count; i++) {
@@ -174,7 +175,7 @@ static void add_read(tp_fusion *fusion, int root, tp_read read) {
         tp_read *known = &fusion->reads.at[info->first_read + i];
         if (known->value != read.value) continue;
         if (known->repeat != read.repeat) known->repeat = 0;
-        known->in_step &= read.in_step;
+        known->elementwise &= read.elementwise;
         return;
     }
     if (TP_PUSH(fusion->reads, read))
@@ -210,20 +211,20 @@ static void order_effects(tp_fusion *fusion) {
         int last = -1;
         for (int n = 0; n < graph->nodes.count; n++) {
             const tp_node *node = &graph->nodes.at[n];
-            if (!fusion->nodes[n].root) continue;
+            if (!fusion->nodes[n].materialized) continue;
             bool observes = effect < TP_FLAG_COUNT ? node->flags_read >> effect & 1
-                                                   : node->kind == TP_CALL && node->routine->urgent;
-            if (observes || flags_raised(node) >> effect & 1) tp_link_roots(fusion, TP_ORDER, last, n, 0);
+                                                   : node->kind == TP_CALL && node->routine->has_effects;
+            if (observes || flags_raised(node) >> effect & 1) tp_link_nodes(fusion, TP_ORDER, last, n, 0);
             if (!observes) continue;
             for (int k = last + 1; k < n; k++)
-                if (fusion->nodes[k].root && flags_raised(&graph->nodes.at[k]) >> effect & 1)
-                    tp_link_roots(fusion, TP_ORDER, k, n, 0);
+                if (fusion->nodes[k].materialized && flags_raised(&graph->nodes.at[k]) >> effect & 1)
+                    tp_link_nodes(fusion, TP_ORDER, k, n, 0);
             last = n;
         }
     }
 }
 
-tp_status tp_find_roots(tp_fusion *fusion) {
+tp_status tp_materialize_nodes(tp_fusion *fusion) {
     const tp_graph *graph = fusion->graph;
     Usage *usage = tp_calloc((size_t)graph->nodes.count, sizeof *usage);
     if (!usage) return TP_OUT_OF_MEMORY;
@@ -233,12 +234,12 @@ tp_status tp_find_roots(tp_fusion *fusion) {
     free(usage);
     for (int n = graph->nodes.count - 1; n >= 0; n--) {
         tp_map all = tp_map_identity(graph->nodes.at[n].count);
-        if (fusion->nodes[n].root && graph->nodes.at[n].kind != TP_CALL) check_maps(fusion, n, &all);
+        if (fusion->nodes[n].materialized && graph->nodes.at[n].kind != TP_CALL) check_maps(fusion, n, &all);
     }
     for (int n = 0; n < graph->nodes.count; n++) {
         tp_node_info *info = &fusion->nodes[n];
-        info->rounds |= info->root || graph->nodes.at[n].cast || fusion->options.exact;
-        if (!info->root) continue;
+        info->rounds |= info->materialized || graph->nodes.at[n].cast || fusion->options.exact;
+        if (!info->materialized) continue;
         tp_map all = tp_map_identity(graph->nodes.at[n].count);
         info->first_read = fusion->reads.count;
         collect_reads(fusion, n, n, &all);

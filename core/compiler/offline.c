@@ -2,37 +2,38 @@
  * and compiling for a GPU whatever runs on the CPU, to check the kernels. */
 #include "compiler/passes.h"
 
-static bool imitating, rehearsing;
-static tp_table rehearsed; /* forms of lone nodes */
+static bool tracing_for_gpu, cross_compiling;
+static tp_table cross_compiled; /* signatures of lone nodes */
 
-void tp_imitate_gpu(bool on) { imitating = on; }
+void tp_imitate_gpu(bool on) { tracing_for_gpu = on; }
 
 tp_device tp_imitated(tp_device device) {
-    return imitating && device == TP_CPU && tp_tracing() ? TP_CUDA_OFFLINE : device;
+    return tracing_for_gpu && device == TP_CPU && tp_tracing() ? TP_CUDA_OFFLINE : device;
 }
 
-void tp_rehearse(bool on) { rehearsing = on; }
+void tp_rehearse(bool on) { cross_compiling = on; }
 
-bool tp_rehearsing(void) { return rehearsing; }
+bool tp_cross_compiling(void) { return cross_compiling; }
 
-tp_status tp_rehearse_graph(const tp_graph *graph, const tp_plan_options *options) {
-    if (!rehearsing || graph->device != TP_CPU) return TP_OK;
+tp_status tp_cross_compile_graph(const tp_graph *graph, const tp_plan_options *options) {
+    if (!cross_compiling || graph->device != TP_CPU) return TP_OK;
     /* A region is unfused only to spare the CPU a compile. */
-    tp_plan_options offline = {options->exact, options->unfused && options->lasting, options->lasting, TP_CUDA_OFFLINE};
+    tp_plan_options offline = {options->exact, options->unfused && options->specialize, options->specialize,
+                               TP_CUDA_OFFLINE};
     tp_plan *plan = tp_plan_build(graph, &offline);
     tp_plan_free(plan);
     return plan ? TP_OK : tp_failure();
 }
 
-tp_status tp_rehearse_node(const tp_node *node, char *const *data) {
-    if (!rehearsing) return TP_OK;
+tp_status tp_cross_compile_node(const tp_node *node, char *const *data) {
+    if (!cross_compiling) return TP_OK;
     tp_kernel *kernel = tp_lower_node(node, data);
     if (!kernel) return tp_failure();
     tp_backend_of(TP_CUDA_OFFLINE)->schedule(TP_CUDA_OFFLINE, kernel);
-    tp_hash form = tp_kernel_form(kernel);
-    if (tp_table_get(&rehearsed, form)) return TP_OK;
+    tp_hash signature = tp_kernel_signature(kernel);
+    if (tp_table_get(&cross_compiled, signature)) return TP_OK;
     tp_function *function = tp_function_for(TP_CUDA_OFFLINE, kernel);
     tp_status status = function ? tp_functions_load(1, &function) : tp_failure();
     tp_function_release(function);
-    return status ? status : tp_table_put(&rehearsed, form, 1);
+    return status ? status : tp_table_put(&cross_compiled, signature, 1);
 }

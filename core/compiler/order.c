@@ -1,20 +1,20 @@
 /* Puts the groups in order as steps. Steps follow the program's own order, with three exceptions: an urgent call and
  * the kernels that feed it go as soon as they can; tiny kernels, and those that finish side outputs, wait until one is
- * needed; and a kernel takes along the others of its form that are ready, as one list. */
+ * needed; and a kernel takes along the others of its signature that are ready, as one list. */
 #include "compiler/passes.h"
 
 /* Output that a kernel may make early although it reads less than that, such as a fill. */
-enum { SMALL_OUTPUT = 1 << 16, HASTE_DEPTH = 4, TINY_LOOP = 4096 };
+enum { SMALL_OUTPUT = 1 << 16, PRIORITY_DEPTH = 4, TINY_LOOP = 4096 };
 
 typedef struct {
-    tp_member *member;
+    tp_subkernel *subkernel;
     tp_step_kind kind;
     tp_function *function; /* counted; set early for a kernel whose grid depends on its occupancy */
     int order, epoch, place;
     int waiting, first_edge;
-    int haste;
+    int priority;
     bool finishes, defers, listable, done;
-    int next_ready; /* of the same form, + 1 */
+    int next_ready; /* of the same signature, + 1 */
 } Task;
 
 typedef struct {
@@ -26,18 +26,18 @@ typedef struct {
     tp_plan *plan;
     TP_ARRAY(Task) tasks;
     TP_ARRAY(Edge) edges;
-    TP_ARRAY(int) hasty, deferred, batch;
+    TP_ARRAY(int) prioritized, deferred, batch;
     int *task_of;   /* per group */
     int *maker_of;  /* per value of the graph: the task that finishes it, + 1, if that is not its group's */
-    tp_table ready; /* from a form to its first ready task + 1 */
+    tp_table ready; /* from a signature to its first ready task + 1 */
 } Ordering;
 
 /* ---- Tasks ---- */
 
-static tp_status adopt_kernel(tp_plan *plan, tp_member *member, tp_kernel *kernel) {
+static tp_status adopt_kernel(tp_plan *plan, tp_subkernel *subkernel, tp_kernel *kernel) {
     if (!kernel) return tp_failure();
-    if (!member->product) tp_backend_of(plan->device)->schedule(plan->device, kernel);
-    tp_kernel *copy = &member->kernel;
+    if (!subkernel->product) tp_backend_of(plan->device)->schedule(plan->device, kernel);
+    tp_kernel *copy = &subkernel->kernel;
     *copy = *kernel;
     copy->instructions.at = tp_plan_allocate(plan, (size_t)kernel->instructions.count, sizeof *kernel->instructions.at);
     copy->accesses.at = tp_plan_allocate(plan, (size_t)kernel->accesses.count, sizeof *kernel->accesses.at);
@@ -51,18 +51,19 @@ static tp_status adopt_kernel(tp_plan *plan, tp_member *member, tp_kernel *kerne
 static tp_status add_group(Ordering *ordering, int g) {
     tp_fusion *fusion = ordering->fusion;
     const tp_group *group = &fusion->groups[g];
-    tp_member *member = tp_plan_allocate(ordering->plan, 1, sizeof *member + (size_t)group->size * sizeof(int));
-    if (!member) return TP_OUT_OF_MEMORY;
-    member->nodes = (int *)(member + 1);
-    member->ended = group->ended;
-    for (int n = g; n >= 0; n = fusion->nodes[n].next_member) {
-        int at = member->node_count++;
-        for (; at && member->nodes[at - 1] > n; at--) member->nodes[at] = member->nodes[at - 1];
-        member->nodes[at] = n;
+    tp_subkernel *subkernel =
+        tp_plan_allocate(ordering->plan, 1, sizeof *subkernel + (size_t)group->size * sizeof(int));
+    if (!subkernel) return TP_OUT_OF_MEMORY;
+    subkernel->nodes = (int *)(subkernel + 1);
+    subkernel->why_unfused = group->why_unfused;
+    for (int n = g; n >= 0; n = fusion->nodes[n].next_in_group) {
+        int at = subkernel->node_count++;
+        for (; at && subkernel->nodes[at - 1] > n; at--) subkernel->nodes[at] = subkernel->nodes[at - 1];
+        subkernel->nodes[at] = n;
     }
     const tp_node *node = &fusion->graph->nodes.at[g];
     bool evaluates = fusion->options.unfused && tp_backend_of(ordering->plan->device)->evaluate;
-    Task task = {member,
+    Task task = {subkernel,
                  node->kind == TP_CALL ? TP_STEP_CALL
                  : evaluates           ? TP_STEP_EVALUATE
                                        : TP_STEP_KERNEL,
@@ -71,9 +72,9 @@ static tp_status add_group(Ordering *ordering, int g) {
                  .place = node->place,
                  .first_edge = -1};
     if (task.kind == TP_STEP_KERNEL) {
-        tp_kernel *kernel = tp_lower_group(fusion, member);
-        if (kernel) TP_TRY(tp_offer_epilogue(fusion, g, member, kernel));
-        TP_TRY(adopt_kernel(ordering->plan, member, kernel));
+        tp_kernel *kernel = tp_lower_group(fusion, subkernel);
+        if (kernel) TP_TRY(tp_offer_epilogue(fusion, g, subkernel, kernel));
+        TP_TRY(adopt_kernel(ordering->plan, subkernel, kernel));
     }
     ordering->task_of[g] = ordering->tasks.count;
     return TP_PUSH(ordering->tasks, task) ? TP_OK : TP_OUT_OF_MEMORY;
@@ -82,7 +83,7 @@ static tp_status add_group(Ordering *ordering, int g) {
 /* A product that took an epilogue has no step of its own, and its links become the kernel's. */
 static void join_products(const Ordering *ordering) {
     for (int t = 0; t < ordering->tasks.count; t++) {
-        const tp_node *product = ordering->tasks.at[t].member->product;
+        const tp_node *product = ordering->tasks.at[t].subkernel->product;
         if (!product) continue;
         int *task = &ordering->task_of[product - ordering->plan->graph->nodes.at];
         ordering->tasks.at[*task].done = true;
@@ -106,25 +107,25 @@ static bool comes_in_parts(const tp_kernel *kernel, const tp_instruction *x) {
 
 /* Points a side output at a new value for its parts, and adds the task that finishes them. */
 static tp_status add_finisher(Ordering *ordering, int t, const tp_instruction *x, tp_dtype dtype) {
-    const tp_kernel *kernel = &ordering->tasks.at[t].member->kernel;
+    const tp_kernel *kernel = &ordering->tasks.at[t].subkernel->kernel;
     tp_access *access = &kernel->accesses.at[x->access];
     int64_t parts = tp_kernel_parts(kernel, x->axis), cols = x->axis == TP_TOTAL ? 1 : kernel->cols;
     int partial = tp_plan_value(ordering->plan, parts * cols * tp_dtype_size(x->type));
-    tp_member *member = partial < 0 ? NULL : tp_plan_allocate(ordering->plan, 1, sizeof *member);
-    if (!member) return TP_OUT_OF_MEMORY;
-    TP_TRY(adopt_kernel(ordering->plan, member, tp_lower_finish(x, parts, cols, partial, access->value, dtype)));
-    if (!TP_PUSH(ordering->tasks, (Task){member, TP_STEP_KERNEL, .place = ordering->tasks.at[t].place, .first_edge = -1,
-                                         .finishes = true}))
+    tp_subkernel *subkernel = partial < 0 ? NULL : tp_plan_allocate(ordering->plan, 1, sizeof *subkernel);
+    if (!subkernel) return TP_OUT_OF_MEMORY;
+    TP_TRY(adopt_kernel(ordering->plan, subkernel, tp_lower_finish(x, parts, cols, partial, access->value, dtype)));
+    if (!TP_PUSH(ordering->tasks, (Task){subkernel, TP_STEP_KERNEL, .place = ordering->tasks.at[t].place,
+                                         .first_edge = -1, .finishes = true}))
         return TP_OUT_OF_MEMORY;
     ordering->maker_of[access->value] = ordering->tasks.count;
     access->value = partial;
     return add_edge(ordering, t, ordering->tasks.count - 1);
 }
 
-static void finalize(const Ordering *ordering, tp_kernel *kernel, int members) {
+static void finalize(const Ordering *ordering, tp_kernel *kernel, int subkernels) {
     const tp_backend *backend = tp_backend_of(ordering->plan->device);
-    kernel->listed = backend->lists && (members > 1 || kernel->word_count > TP_MOST_WORDS);
-    kernel->specialized = backend->specializes && ordering->fusion->options.lasting && !kernel->listed;
+    kernel->listed = backend->lists && (subkernels > 1 || kernel->argument_count > TP_MAX_ARGUMENTS);
+    kernel->specialized = backend->specializes && ordering->fusion->options.specialize && !kernel->listed;
 }
 
 /* Persistent kernels are compiled first: their occupancy gives their grids, and those the number of parts. */
@@ -132,7 +133,7 @@ static tp_status size_grids(Ordering *ordering, tp_function **functions) {
     int count = ordering->tasks.count;
     for (int t = 0; t < count; t++) {
         Task *task = &ordering->tasks.at[t];
-        tp_kernel *kernel = &task->member->kernel;
+        tp_kernel *kernel = &task->subkernel->kernel;
         for (int i = 0; i < kernel->instructions.count; i++) {
             const tp_instruction *x = &kernel->instructions.at[i];
             if (comes_in_parts(kernel, x)) kernel->accesses.at[x->access].dtype = x->type;
@@ -144,15 +145,15 @@ static tp_status size_grids(Ordering *ordering, tp_function **functions) {
     }
     TP_TRY(tp_functions_load(count, functions));
     for (int t = 0; t < count; t++) {
-        const tp_member *member = ordering->tasks.at[t].member;
-        tp_kernel *kernel = &ordering->tasks.at[t].member->kernel;
-        if (functions[t]) tp_kernel_fit_grid(kernel, functions[t]->module.resident_blocks);
+        const tp_subkernel *subkernel = ordering->tasks.at[t].subkernel;
+        tp_kernel *kernel = &ordering->tasks.at[t].subkernel->kernel;
+        if (functions[t]) tp_kernel_limit_grid(kernel, functions[t]->module.resident_blocks);
         for (int i = 0; i < kernel->instructions.count; i++) {
             const tp_instruction *x = &kernel->instructions.at[i];
             if (!comes_in_parts(kernel, x)) continue;
             const tp_graph *graph = ordering->plan->graph;
             const tp_node *node =
-                &graph->nodes.at[graph->values.at[member->kernel.accesses.at[x->access].value].producer];
+                &graph->nodes.at[graph->values.at[subkernel->kernel.accesses.at[x->access].value].producer];
             TP_TRY(add_finisher(ordering, t, x, tp_node_output(node)->dtype));
         }
     }
@@ -167,14 +168,14 @@ static int copied_base(const tp_plan *plan, const tp_node *node, int i) {
     for (int k = 0; k < i; k++)
         if (tp_node_output(node)[k].value == value) return -1;
     if (base < 0) return -1;
-    int mine = plan->homes.at[value].buffer, its = plan->homes.at[base].buffer, slot = plan->homes.at[mine].slot;
+    int mine = plan->buffers.at[value].owner, its = plan->buffers.at[base].owner, slot = plan->buffers.at[mine].slot;
     return mine == its || (slot >= 0 && plan->graph->slots.at[slot].first == base) ? -1 : base;
 }
 
-/* Lists divide by sizes that are not known when compiling, and run their members earlier than the program did. */
+/* Lists divide by sizes that are not known when compiling, and run their subkernels earlier than the program did. */
 static bool may_list(const Ordering *ordering, const Task *task) {
     const tp_plan *plan = ordering->plan;
-    const tp_kernel *kernel = &task->member->kernel;
+    const tp_kernel *kernel = &task->subkernel->kernel;
     if (task->kind != TP_STEP_KERNEL || !tp_backend_of(plan->device)->lists || ordering->fusion->options.unfused)
         return false;
     int64_t read = 0, made = 0;
@@ -182,24 +183,24 @@ static bool may_list(const Ordering *ordering, const Task *task) {
         const tp_access *access = &kernel->accesses.at[i];
         if (access->by_row.rank > 1 || access->by_col.rank > 1) return false;
         if (access->value < 0) continue;
-        const tp_home *home = &plan->homes.at[access->value];
+        const tp_buffer *buffer = &plan->buffers.at[access->value];
         if (!access->written)
-            read += home->bytes;
-        else if (plan->homes.at[home->buffer].slot < 0)
-            made += home->bytes;
+            read += buffer->bytes;
+        else if (plan->buffers.at[buffer->owner].slot < 0)
+            made += buffer->bytes;
     }
-    return !task->function && !task->member->product && made <= 2 * read + SMALL_OUTPUT;
+    return !task->function && !task->subkernel->product && made <= 2 * read + SMALL_OUTPUT;
 }
 
 static tp_hash list_key(const Task *task) {
-    tp_hash key = tp_kernel_form(&task->member->kernel);
+    tp_hash key = tp_kernel_signature(&task->subkernel->kernel);
     tp_hash_word(&key, (uint64_t)task->epoch);
     return key;
 }
 
 static tp_status become_ready(Ordering *ordering, int t) {
     Task *task = &ordering->tasks.at[t];
-    if (task->haste ? !TP_PUSH(ordering->hasty, t) : task->defers && !TP_PUSH(ordering->deferred, t))
+    if (task->priority ? !TP_PUSH(ordering->prioritized, t) : task->defers && !TP_PUSH(ordering->deferred, t))
         return TP_OUT_OF_MEMORY;
     if (!task->listable) return TP_OK;
     tp_hash key = list_key(task);
@@ -208,8 +209,8 @@ static tp_status become_ready(Ordering *ordering, int t) {
 }
 
 static tp_status copy_bases(tp_plan *plan, const Task *task) {
-    for (int i = 0; i < task->member->node_count; i++) {
-        const tp_node *node = &plan->graph->nodes.at[task->member->nodes[i]];
+    for (int i = 0; i < task->subkernel->node_count; i++) {
+        const tp_node *node = &plan->graph->nodes.at[task->subkernel->nodes[i]];
         for (int k = 0; k < node->output_count; k++) {
             tp_step copy = {TP_STEP_COPY, task->place, .from = copied_base(plan, node, k),
                             .to = tp_node_output(node)[k].value};
@@ -236,13 +237,13 @@ static tp_status emit(Ordering *ordering, int t) {
     TP_TRY(take_batch(ordering, t));
     int count = ordering->batch.count;
     tp_step step = {tasks[t].kind, tasks[t].place, count,
-                    tp_plan_allocate(ordering->plan, (size_t)count, sizeof(tp_member *)), .workspace = -1};
-    if (!step.members) return TP_OUT_OF_MEMORY;
+                    tp_plan_allocate(ordering->plan, (size_t)count, sizeof(tp_subkernel *)), .workspace = -1};
+    if (!step.subkernels) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < count; i++) {
         Task *task = &tasks[ordering->batch.at[i]];
         task->done = true;
-        step.members[count - 1 - i] = task->member;
-        finalize(ordering, &task->member->kernel, count);
+        step.subkernels[count - 1 - i] = task->subkernel;
+        finalize(ordering, &task->subkernel->kernel, count);
         TP_TRY(copy_bases(ordering->plan, task));
     }
     if (!TP_PUSH(ordering->plan->steps, step)) return TP_OUT_OF_MEMORY;
@@ -252,38 +253,38 @@ static tp_status emit(Ordering *ordering, int t) {
     return TP_OK;
 }
 
-static tp_status emit_hasty(Ordering *ordering) {
-    for (int i = 0; i < ordering->hasty.count; i++) TP_TRY(emit(ordering, ordering->hasty.at[i]));
-    ordering->hasty.count = 0;
+static tp_status emit_prioritized(Ordering *ordering) {
+    for (int i = 0; i < ordering->prioritized.count; i++) TP_TRY(emit(ordering, ordering->prioritized.at[i]));
+    ordering->prioritized.count = 0;
     return TP_OK;
 }
 
-/* Until no deferred or hasty task is ready. */
+/* Until no deferred or prioritized task is ready. */
 static tp_status emit_deferred(Ordering *ordering) {
     while (ordering->deferred.count) {
         for (int i = 0; i < ordering->deferred.count; i++) TP_TRY(emit(ordering, ordering->deferred.at[i]));
         ordering->deferred.count = 0;
-        TP_TRY(emit_hasty(ordering));
+        TP_TRY(emit_prioritized(ordering));
     }
     return TP_OK;
 }
 
-/* Haste passes from an urgent call back through the few kernels that feed it. */
-static void spread_haste(const Ordering *ordering) {
+/* Priority passes from an urgent call back through the few kernels that feed it. */
+static void spread_priority(const Ordering *ordering) {
     Task *tasks = ordering->tasks.at;
     bool any = false;
     for (int t = 0; t < ordering->tasks.count; t++) {
         const tp_node *node =
-            tasks[t].kind == TP_STEP_CALL ? &ordering->plan->graph->nodes.at[tasks[t].member->nodes[0]] : NULL;
-        if (node && node->routine->urgent) tasks[t].haste = node->flags_read ? 1 : HASTE_DEPTH + 1;
-        any |= tasks[t].haste > 1;
+            tasks[t].kind == TP_STEP_CALL ? &ordering->plan->graph->nodes.at[tasks[t].subkernel->nodes[0]] : NULL;
+        if (node && node->routine->has_effects) tasks[t].priority = node->flags_read ? 1 : PRIORITY_DEPTH + 1;
+        any |= tasks[t].priority > 1;
     }
-    for (int haste = HASTE_DEPTH; any && haste > 0; haste--) {
+    for (int priority = PRIORITY_DEPTH; any && priority > 0; priority--) {
         for (int t = 0; t < ordering->tasks.count; t++) {
             for (int e = tasks[t].first_edge; e >= 0 && tasks[t].kind != TP_STEP_CALL; e = ordering->edges.at[e].next) {
                 const Task *next = &tasks[ordering->edges.at[e].to];
-                if (next->haste > haste && (tasks[t].finishes || next->epoch == tasks[t].epoch))
-                    tasks[t].haste = (int)tp_max(tasks[t].haste, haste);
+                if (next->priority > priority && (tasks[t].finishes || next->epoch == tasks[t].epoch))
+                    tasks[t].priority = (int)tp_max(tasks[t].priority, priority);
             }
         }
     }
@@ -298,10 +299,10 @@ static tp_status link_tasks(Ordering *ordering) {
         int from = finisher ? finisher - 1 : ordering->task_of[tp_group_of(fusion, link->from)];
         TP_TRY(add_edge(ordering, from, ordering->task_of[tp_group_of(fusion, link->to)]));
     }
-    spread_haste(ordering);
+    spread_priority(ordering);
     for (int t = 0; t < ordering->tasks.count; t++) {
         Task *task = &ordering->tasks.at[t];
-        const tp_kernel *kernel = &task->member->kernel;
+        const tp_kernel *kernel = &task->subkernel->kernel;
         bool tiny = task->kind == TP_STEP_KERNEL && kernel->rows * kernel->cols <= TINY_LOOP;
         task->defers = task->finishes || (tiny && !fusion->options.unfused);
         task->listable = may_list(ordering, task);
@@ -315,7 +316,7 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
     const tp_fusion *fusion = ordering->fusion;
     tp_plan *plan = ordering->plan;
     for (int n = 0; n < fusion->graph->nodes.count; n++) {
-        if (!fusion->nodes[n].root || tp_group_of(fusion, n) != n) continue;
+        if (!fusion->nodes[n].materialized || tp_group_of(fusion, n) != n) continue;
         TP_TRY(add_group(ordering, n));
         by_order[fusion->groups[n].order] = ordering->tasks.count;
     }
@@ -327,15 +328,15 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
     for (int at = 0; at < fusion->graph->nodes.count; at++) {
         int t = by_order[at] - 1;
         if (t < 0 || ordering->tasks.at[t].defers) continue;
-        TP_TRY(emit_hasty(ordering));
+        TP_TRY(emit_prioritized(ordering));
         if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering));
         TP_TRY(emit(ordering, t));
     }
-    TP_TRY(emit_hasty(ordering));
+    TP_TRY(emit_prioritized(ordering));
     TP_TRY(emit_deferred(ordering));
     for (int i = 0; i < fusion->last_copies.count; i++)
         if (!TP_PUSH(plan->steps, fusion->last_copies.at[i])) return TP_OUT_OF_MEMORY;
-    return tp_plan_load(plan, fusion->options.lasting);
+    return tp_plan_load(plan, fusion->options.specialize);
 }
 
 tp_status tp_order_steps(tp_fusion *fusion) {
@@ -347,7 +348,7 @@ tp_status tp_order_steps(tp_fusion *fusion) {
     for (int t = 0; t < ordering.tasks.count; t++) tp_function_release(ordering.tasks.at[t].function);
     free(ordering.tasks.at);
     free(ordering.edges.at);
-    free(ordering.hasty.at);
+    free(ordering.prioritized.at);
     free(ordering.deferred.at);
     free(ordering.batch.at);
     free(ordering.ready.slots);

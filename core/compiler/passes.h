@@ -5,7 +5,7 @@
  *   groups.c  merges roots into groups, each one kernel or one call.
  *   lower.c   turns a group into instructions.
  *   epilogues.c  lets a product take in a kernel that reads it.
- *   steps.c   orders the groups, finishes side outputs, and merges kernels of one form into lists.
+ *   steps.c   orders the groups, finishes side outputs, and merges kernels of one signature into lists.
  *   memory.c  gives every value a place in the arena. */
 #ifndef TP_FUSION_H
 #define TP_FUSION_H
@@ -15,8 +15,8 @@
 /* A value in memory that a root reads, through all the nodes inlined into it. */
 typedef struct {
     int value;
-    int64_t repeat; /* position i reads element i / repeat, and all elements are read; 0 for any other map */
-    bool in_step;   /* it reads each element where the root writes it */
+    int64_t repeat;   /* position i reads element i / repeat, and all elements are read; 0 for any other map */
+    bool elementwise; /* it reads each element where the root writes it */
 } tp_read;
 
 typedef enum {
@@ -34,25 +34,25 @@ typedef struct {
 } tp_link;
 
 typedef struct {
-    bool live, root;
+    bool live, materialized;
     bool rounds; /* its result is rounded to its dtype even inside a kernel */
     int cost;    /* of computing it with all that is inlined */
     int first_read, read_count;
-    int parent;      /* towards the root that stands for its group */
-    int next_member; /* -1 ends the list */
-    int instruction; /* while its group is lowered */
+    int parent;        /* towards the root that stands for its group */
+    int next_in_group; /* -1 ends the list */
+    int instruction;   /* while its group is lowered */
 } tp_node_info;
 
 /* Kept at the root that stands for it. */
 typedef struct {
     int64_t count, cols; /* cols is 0 until a reduction fixes it */
-    bool solitary, folds_rows, folds_cols, folds_all, transposes;
+    bool runs_alone, folds_rows, folds_cols, folds_all, transposes;
     int size, cost, side_outputs;
-    int last_member;
+    int last_node;
     int first_in, last_in, first_out, last_out;
     int order; /* a topological order of the groups */
     int seen;
-    const char *ended;
+    const char *why_unfused;
 } tp_group;
 
 typedef struct {
@@ -68,8 +68,8 @@ typedef struct {
     TP_ARRAY(tp_step) first_copies, last_copies;
 } tp_fusion;
 
-tp_status tp_find_roots(tp_fusion *fusion);
-tp_status tp_find_homes(tp_fusion *fusion);
+tp_status tp_materialize_nodes(tp_fusion *fusion);
+tp_status tp_assign_buffers(tp_fusion *fusion);
 tp_status tp_find_groups(tp_fusion *fusion);
 tp_status tp_order_steps(tp_fusion *fusion);
 tp_status tp_place_values(tp_plan *plan);
@@ -80,25 +80,25 @@ int tp_inlined(const tp_fusion *fusion, const tp_operand *operand);
 bool tp_writes_whole(const tp_graph *graph, const tp_node *node);
 int tp_group_of(const tp_fusion *fusion, int node);
 /* Links the two roots, unless they are one or `from` is -1. */
-void tp_link_roots(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat);
+void tp_link_nodes(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat);
 
 /* Each returns a kernel that the next call overwrites, or NULL. For a lone node, value i is operand i's storage. */
-tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_member *member);
+tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel);
 tp_kernel *tp_lower_node(const tp_node *node, char *const *data);
 /* The kernel that folds a side output's `parts` x `cols` partial results, in value `from`, into `to`. */
 tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int64_t cols, int from, int to,
                            tp_dtype dtype);
 
-/* Sets the member's product and epilogue if a call takes the group's kernel, which is then scheduled. */
-tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_member *member, tp_kernel *kernel);
+/* Sets the subkernel's product and epilogue if a call takes the group's kernel, which is then scheduled. */
+tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_subkernel *subkernel, tp_kernel *kernel);
 
 /* A call node as its routine sees it before any run. */
 tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call);
 /* Compiles the steps' kernels and prepares their calls. */
-tp_status tp_plan_load(tp_plan *plan, bool lasting);
+tp_status tp_plan_load(tp_plan *plan, bool specialize);
 /* While tp_rehearse is on, these compile the work for TP_CUDA_OFFLINE. */
-tp_status tp_rehearse_graph(const tp_graph *graph, const tp_plan_options *options);
-tp_status tp_rehearse_node(const tp_node *node, char *const *data);
+tp_status tp_cross_compile_graph(const tp_graph *graph, const tp_plan_options *options);
+tp_status tp_cross_compile_node(const tp_node *node, char *const *data);
 
 /* Zeroed memory that lives as long as the plan. */
 void *tp_plan_allocate(tp_plan *plan, size_t count, size_t size);

@@ -12,18 +12,18 @@ void *tp_plan_allocate(tp_plan *plan, size_t count, size_t size) {
 }
 
 int tp_plan_value(tp_plan *plan, int64_t bytes) {
-    int value = plan->homes.count;
-    return TP_PUSH(plan->homes, (tp_home){bytes, value, -1, 0, -1, -1}) ? value : -1;
+    int value = plan->buffers.count;
+    return TP_PUSH(plan->buffers, (tp_buffer){bytes, value, -1, 0, -1, -1}) ? value : -1;
 }
 
 static const tp_node *node_of(const tp_plan *plan, const tp_step *step) {
-    const tp_member *member = step->members[0];
-    return member->product ? member->product : &plan->graph->nodes.at[member->nodes[0]];
+    const tp_subkernel *subkernel = step->subkernels[0];
+    return subkernel->product ? subkernel->product : &plan->graph->nodes.at[subkernel->nodes[0]];
 }
 
 static void describe_arrays(const tp_plan *plan, const tp_node *node, const tp_call *call) {
     for (int i = 0; i < node->input_count + node->output_count; i++) {
-        int value = node->operands[i].value, slot = plan->homes.at[plan->homes.at[value].buffer].slot;
+        int value = node->operands[i].value, slot = plan->buffers.at[plan->buffers.at[value].owner].slot;
         call->inputs[i] = tp_array_of(&node->operands[i], plan->addresses ? plan->addresses[value] : NULL,
                                       slot < 0 ? 16 : plan->graph->slots.at[slot].alignment);
     }
@@ -43,11 +43,11 @@ tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *cal
     return TP_OK;
 }
 
-static tp_status prepare_call(tp_plan *plan, tp_step *step, bool lasting) {
+static tp_status prepare_call(tp_plan *plan, tp_step *step, bool specialize) {
     const tp_node *node = node_of(plan, step);
     TP_TRY(tp_plan_describe_call(plan, node, &step->call));
-    if (step->members[0]->product) step->call.epilogue = &step->members[0]->epilogue;
-    step->call.lasting = lasting;
+    if (step->subkernels[0]->product) step->call.epilogue = &step->subkernels[0]->epilogue;
+    step->call.specialize = specialize;
     if (plan->device != plan->graph->device) return TP_OK;
     if (node->routine->prepare) TP_TRY(node->routine->prepare(&step->call));
     step->prepared = true;
@@ -57,37 +57,37 @@ static tp_status prepare_call(tp_plan *plan, tp_step *step, bool lasting) {
 }
 
 static tp_status prepare_launch(tp_plan *plan, tp_step *step) {
-    const tp_kernel *kernel = &step->members[0]->kernel;
-    step->word_count = kernel->listed ? 2 : kernel->word_count;
-    step->words = tp_plan_allocate(plan, (size_t)step->word_count, sizeof *step->words);
-    if (!step->words) return TP_OUT_OF_MEMORY;
-    tp_epilogue *epilogue = &step->members[0]->epilogue;
-    epilogue->words = step->words;
+    const tp_kernel *kernel = &step->subkernels[0]->kernel;
+    step->argument_count = kernel->listed ? 2 : kernel->argument_count;
+    step->arguments = tp_plan_allocate(plan, (size_t)step->argument_count, sizeof *step->arguments);
+    if (!step->arguments) return TP_OUT_OF_MEMORY;
+    tp_epilogue *epilogue = &step->subkernels[0]->epilogue;
+    epilogue->arguments = step->arguments;
     if (epilogue->function) epilogue->function->references++;
     step->function = epilogue->function ? epilogue->function : tp_function_for(plan->device, kernel);
     if (!step->function) return tp_failure();
-    for (int m = 0; m < step->member_count; m++) step->blocks += tp_kernel_blocks(&step->members[m]->kernel);
-    step->table_at = plan->table_words;
-    if (kernel->listed) plan->table_words += (int64_t)step->member_count * (1 + kernel->word_count);
+    for (int m = 0; m < step->subkernel_count; m++) step->blocks += tp_kernel_blocks(&step->subkernels[m]->kernel);
+    step->table_at = plan->table_length;
+    if (kernel->listed) plan->table_length += (int64_t)step->subkernel_count * (1 + kernel->argument_count);
     plan->stats.kernels++;
     return TP_OK;
 }
 
-tp_status tp_plan_load(tp_plan *plan, bool lasting) {
+tp_status tp_plan_load(tp_plan *plan, bool specialize) {
     tp_function **functions = tp_plan_allocate(plan, (size_t)plan->steps.count, sizeof(tp_function *));
     if (!functions) return TP_OUT_OF_MEMORY;
     for (int s = 0; s < plan->steps.count; s++) {
         tp_step *step = &plan->steps.at[s];
         if (step->kind == TP_STEP_KERNEL) TP_TRY(prepare_launch(plan, step));
-        if (step->kind == TP_STEP_CALL) TP_TRY(prepare_call(plan, step, lasting));
+        if (step->kind == TP_STEP_CALL) TP_TRY(prepare_call(plan, step, specialize));
         plan->stats.calls += step->kind == TP_STEP_CALL;
         plan->stats.kernels += step->kind == TP_STEP_EVALUATE;
-        functions[s] = step->function ? step->function : step->call.awaited;
+        functions[s] = step->function ? step->function : step->call.to_load;
     }
     TP_TRY(tp_functions_load(plan->steps.count, functions));
     for (int s = 0; s < plan->steps.count; s++)
-        if (plan->steps.at[s].call.awaited || (functions[s] && plan->steps.at[s].members[0]->product))
-            TP_TRY(prepare_call(plan, &plan->steps.at[s], lasting));
+        if (plan->steps.at[s].call.to_load || (functions[s] && plan->steps.at[s].subkernels[0]->product))
+            TP_TRY(prepare_call(plan, &plan->steps.at[s], specialize));
     return TP_OK;
 }
 
@@ -95,17 +95,17 @@ static tp_status run_passes(tp_fusion *fusion) {
     tp_plan *plan = fusion->plan;
     plan->slot_used = tp_plan_allocate(plan, (size_t)plan->graph->slots.count, sizeof *plan->slot_used);
     if (!fusion->nodes || !fusion->groups || !fusion->wanted || !plan->slot_used) return TP_OUT_OF_MEMORY;
-    TP_TRY(tp_find_roots(fusion));
-    TP_TRY(tp_find_homes(fusion));
+    TP_TRY(tp_materialize_nodes(fusion));
+    TP_TRY(tp_assign_buffers(fusion));
     TP_TRY(tp_find_groups(fusion));
     TP_TRY(tp_order_steps(fusion));
     TP_TRY(tp_place_values(plan));
-    plan->addresses = tp_plan_allocate(plan, (size_t)plan->homes.count, sizeof *plan->addresses);
+    plan->addresses = tp_plan_allocate(plan, (size_t)plan->buffers.count, sizeof *plan->addresses);
     return plan->addresses ? TP_OK : TP_OUT_OF_MEMORY;
 }
 
 tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options) {
-    if (!options->offline && tp_rehearse_graph(graph, options)) return NULL;
+    if (!options->offline && tp_cross_compile_graph(graph, options)) return NULL;
     tp_plan *plan = tp_calloc(1, sizeof *plan);
     if (!plan) return NULL;
     plan->graph = graph;
@@ -140,32 +140,32 @@ void tp_plan_free(tp_plan *plan) {
     tp_deallocate(plan->table);
     free(plan->owned.at);
     free(plan->steps.at);
-    free(plan->homes.at);
+    free(plan->buffers.at);
     free(plan);
 }
 
 /* ---- Running ---- */
 
 static void bind_list(const tp_plan *plan, tp_step *step, int64_t *table) {
-    int64_t first_block = 0, *words = table + step->table_at + step->member_count;
-    for (int m = 0; m < step->member_count; m++) {
-        const tp_kernel *kernel = &step->members[m]->kernel;
+    int64_t first_block = 0, *arguments = table + step->table_at + step->subkernel_count;
+    for (int m = 0; m < step->subkernel_count; m++) {
+        const tp_kernel *kernel = &step->subkernels[m]->kernel;
         table[step->table_at + m] = first_block;
         first_block += tp_kernel_blocks(kernel);
-        tp_kernel_words(kernel, plan->addresses, tp_device_flags(plan->device), words);
-        words += kernel->word_count;
+        tp_kernel_arguments(kernel, plan->addresses, tp_device_flags(plan->device), arguments);
+        arguments += kernel->argument_count;
     }
-    step->words[0] = (intptr_t)tp_block_data(plan->table) + step->table_at * (int64_t)sizeof *table;
-    step->words[1] = step->member_count;
+    step->arguments[0] = (intptr_t)tp_block_data(plan->table) + step->table_at * (int64_t)sizeof *table;
+    step->arguments[1] = step->subkernel_count;
 }
 
 tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena) {
-    int64_t table_bytes = plan->table_words * (int64_t)sizeof(int64_t);
+    int64_t table_bytes = plan->table_length * (int64_t)sizeof(int64_t);
     if (table_bytes && !plan->table) plan->table = tp_allocate(plan->device, table_bytes);
-    int64_t *table = table_bytes && !plan->table ? NULL : tp_calloc((size_t)plan->table_words, sizeof *table);
+    int64_t *table = table_bytes && !plan->table ? NULL : tp_calloc((size_t)plan->table_length, sizeof *table);
     if (!table) return tp_failure();
-    for (int v = 0; v < plan->homes.count; v++) {
-        const tp_home *buffer = &plan->homes.at[plan->homes.at[v].buffer];
+    for (int v = 0; v < plan->buffers.count; v++) {
+        const tp_buffer *buffer = &plan->buffers.at[plan->buffers.at[v].owner];
         plan->addresses[v] = buffer->slot >= 0   ? slots[buffer->slot]
                              : buffer->born >= 0 ? arena + buffer->offset
                                                  : NULL;
@@ -176,10 +176,11 @@ tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena) {
             describe_arrays(plan, node_of(plan, step), &step->call);
             step->call.workspace = step->workspace < 0 ? NULL : plan->addresses[step->workspace];
         }
-        if (step->kind == TP_STEP_KERNEL && step->members[0]->kernel.listed) {
+        if (step->kind == TP_STEP_KERNEL && step->subkernels[0]->kernel.listed) {
             bind_list(plan, step, table);
         } else if (step->kind == TP_STEP_KERNEL) {
-            tp_kernel_words(&step->members[0]->kernel, plan->addresses, tp_device_flags(plan->device), step->words);
+            tp_kernel_arguments(&step->subkernels[0]->kernel, plan->addresses, tp_device_flags(plan->device),
+                                step->arguments);
         }
     }
     tp_status status =
@@ -194,11 +195,12 @@ static tp_status run_step(const tp_plan *plan, const tp_step *step) {
     const tp_backend *backend = tp_backend_of(plan->device);
     switch (step->call.epilogue ? TP_STEP_CALL : step->kind) {
     case TP_STEP_KERNEL:
-        return backend->launch(plan->device, &step->function->module, step->blocks, step->words, step->word_count);
+        return backend->launch(plan->device, &step->function->module, step->blocks, step->arguments,
+                               step->argument_count);
     case TP_STEP_CALL: return node_of(plan, step)->routine->run(&step->call);
     case TP_STEP_COPY:
         return backend->api.copy(plan->device, plan->addresses[step->to], plan->addresses[step->from],
-                                 plan->homes.at[step->to].bytes);
+                                 plan->buffers.at[step->to].bytes);
     default: break;
     }
     const tp_node *node = node_of(plan, step);

@@ -6,11 +6,11 @@
 
 typedef struct {
     bool exact, unfused;
-    bool lasting;      /* it will run many times: worth compiling kernels for their sizes */
+    bool specialize;   /* it will run many times: worth compiling kernels for their sizes */
     tp_device offline; /* if not 0, plans and compiles for this device instead, and the plan cannot run */
 } tp_plan_options;
 
-/* A loaded function, shared by the kernels of one form (modules.c). */
+/* A loaded function, shared by the kernels of one signature (modules.c). */
 struct tp_function {
     int references;
     tp_device device;
@@ -22,25 +22,25 @@ struct tp_function {
 /* One kernel of a step, or its call or evaluated node. */
 typedef struct {
     tp_kernel kernel;
-    int node_count, *nodes; /* its roots, in order; none for a kernel that finishes a side output */
-    const char *ended;      /* why it was not fused with a reader, if one was tried */
-    const tp_node *product; /* the call that runs the kernel as its epilogue, or NULL */
+    int node_count, *nodes;  /* its roots, in order; none for a kernel that finishes a side output */
+    const char *why_unfused; /* why it was not fused with a reader, if one was tried */
+    const tp_node *product;  /* the call that runs the kernel as its epilogue, or NULL */
     tp_epilogue epilogue;
-} tp_member;
+} tp_subkernel;
 
 typedef enum { TP_STEP_KERNEL, TP_STEP_CALL, TP_STEP_EVALUATE, TP_STEP_COPY } tp_step_kind;
 
 typedef struct {
     tp_step_kind kind;
     int place;
-    int member_count; /* 0 for a copy; more than 1 for a list of kernels */
-    tp_member **members;
+    int subkernel_count; /* 0 for a copy; more than 1 for a list of kernels */
+    tp_subkernel **subkernels;
 
     tp_function *function;
     int64_t blocks;
-    int word_count;
-    int64_t *words;
-    int64_t table_at; /* a list's, in words */
+    int argument_count;
+    int64_t *arguments;
+    int64_t table_at; /* a list's, in arguments */
 
     tp_call call;
     bool prepared;
@@ -51,21 +51,21 @@ typedef struct {
 
 typedef struct {
     int64_t bytes;
-    int buffer;     /* the value whose memory it takes over in place, or itself */
+    int owner;      /* the value whose memory it takes over in place, or itself */
     int slot;       /* of a buffer: whose memory it is, or -1 for the arena */
     int64_t offset; /* of a buffer in the arena */
     int born, dies; /* of a buffer: the first and last step that touch it; -1 if none does */
-} tp_home;
+} tp_buffer;
 
 typedef struct {
     const tp_graph *graph;
     tp_device device;
     TP_ARRAY(tp_step) steps;
-    TP_ARRAY(tp_home) homes; /* per value: the graph's, then the plan's own */
+    TP_ARRAY(tp_buffer) buffers; /* per value: the graph's, then the plan's own */
     tp_program_stats stats;
     bool *slot_used;
     char **addresses; /* per value, once bound */
-    int64_t table_words;
+    int64_t table_length;
     tp_block *table;
     TP_ARRAY(void *) owned;
 } tp_plan;
@@ -91,7 +91,7 @@ enum { TP_EVALUATE_UP_TO = 8192 };
 
 /* ---- Functions (modules.c) ---- */
 
-/* A counted function for the kernel's form, with source but perhaps not yet loaded. */
+/* A counted function for the kernel's signature, with source but perhaps not yet loaded. */
 tp_function *tp_function_for(tp_device device, const tp_kernel *kernel);
 /* Compiles, all at once, those that are not loaded. The list may hold NULLs and repeats. */
 tp_status tp_functions_load(int count, tp_function *const *list);

@@ -29,7 +29,7 @@ void tp_program_free(tp_program *program) {
             tp_backend_of(program->graph.device)->graph_free(program->graph.device, program->graphs[i].graph);
     tp_plan_free(program->plan);
     for (int i = 0; program->bindings && i < program->graph.slots.count; i++)
-        if (program->bindings[i].kind == TP_BIND_CAPTURED || program->bindings[i].lasting)
+        if (program->bindings[i].kind == TP_BIND_CAPTURED || program->bindings[i].reused)
             tp_storage_release(program->bindings[i].storage);
     for (int i = 0; i < program->captures.count; i++) tp_release(program->captures.at[i].tensor);
     for (int i = 0; i < program->gradients.count; i++) tp_release(program->gradients.at[i].owner);
@@ -55,11 +55,11 @@ void tp_program_describe(const tp_program *program, tp_program_stats *stats) {
 
 /* Gives a fresh slot a storage, which `held` keeps alive for the current scope. */
 static tp_status make_storage(tp_binding *binding, tp_device device) {
-    if (binding->lasting && binding->storage && binding->storage->references == 1) return TP_OK;
+    if (binding->reused && binding->storage && binding->storage->references == 1) return TP_OK;
     tp_layout bytes = {device, TP_UINT8, TP_UINT8, 1, 0, {binding->bytes}, {1}};
     tp_tensor *held = tp_result(&bytes);
     if (!held || tp_storage_allocate(held->storage)) return tp_failure();
-    if (binding->lasting) {
+    if (binding->reused) {
         tp_storage_release(binding->storage);
         held->storage->references++;
     }

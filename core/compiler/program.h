@@ -44,11 +44,11 @@ static inline tp_tensor *tp_gradient_owner(const tp_gradient *gradient, tp_tenso
 typedef struct {
     enum { TP_BIND_NOTHING, TP_BIND_CAPTURED, TP_BIND_INPUT, TP_BIND_FRESH } kind;
     bool written;
-    bool lasting; /* a gradient: reuse the last run's storage if nobody else holds it */
+    bool reused; /* a gradient: reuse the last run's storage if nobody else holds it */
     int64_t bytes;
     int64_t staged_at;   /* where the staging block holds it during a run, or -1: bound by address */
     int64_t pinned;      /* an input that is also captured: the id of that storage, else 0 */
-    tp_storage *storage; /* counted if captured or lasting; else only set during a run */
+    tp_storage *storage; /* counted if captured or reused; else only set during a run */
     int64_t start;       /* bytes into the storage */
 } tp_binding;
 

@@ -32,25 +32,25 @@ const tp_recent *tp_recent_find(tp_device device, const tp_node *node) {
 
 void tp_recent_add(tp_device device, const tp_node *node, const tp_function *function, const tp_kernel *kernel,
                    char *const *data) {
-    if (kernel->word_count > TP_RECENT_WORDS) return;
+    if (kernel->argument_count > TP_RECENT_WORDS) return;
     tp_hash key = key_of(device, node);
     places[key.high % PLACES].key = key;
     tp_recent *recent = &places[key.high % PLACES].launch;
-    *recent = (tp_recent){device, kernel->word_count, &function->module, .blocks = tp_kernel_blocks(kernel)};
+    *recent = (tp_recent){device, kernel->argument_count, &function->module, .blocks = tp_kernel_blocks(kernel)};
     memset(recent->operands, -1, sizeof recent->operands);
-    tp_kernel_words(kernel, data, tp_device_flags(device), recent->words);
+    tp_kernel_arguments(kernel, data, tp_device_flags(device), recent->arguments);
     for (const tp_access *access = kernel->accesses.at; access < kernel->accesses.at + kernel->accesses.count;
          access++) {
         if (access->value < 0) continue;
-        recent->operands[access->word] = (signed char)access->value;
-        recent->words[access->word] -= (intptr_t)data[access->value];
+        recent->operands[access->argument] = (signed char)access->value;
+        recent->arguments[access->argument] -= (intptr_t)data[access->value];
     }
 }
 
 tp_status tp_recent_launch(const tp_recent *recent, char *const *data) {
-    int64_t words[TP_RECENT_WORDS];
-    for (int i = 0; i < recent->word_count; i++)
-        words[i] = recent->words[i] + (recent->operands[i] < 0 ? 0 : (intptr_t)data[recent->operands[i]]);
+    int64_t arguments[TP_RECENT_WORDS];
+    for (int i = 0; i < recent->argument_count; i++)
+        arguments[i] = recent->arguments[i] + (recent->operands[i] < 0 ? 0 : (intptr_t)data[recent->operands[i]]);
     return tp_backend_of(recent->device)
-        ->launch(recent->device, recent->module, recent->blocks, words, recent->word_count);
+        ->launch(recent->device, recent->module, recent->blocks, arguments, recent->argument_count);
 }

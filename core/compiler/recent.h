@@ -9,16 +9,17 @@ enum { TP_RECENT_WORDS = 32 };
 /* A launch, with its addresses left open. */
 typedef struct {
     tp_device device;
-    int word_count;
+    int argument_count;
     const tp_module *module;
     int64_t blocks;
-    signed char operands[TP_RECENT_WORDS]; /* the one whose address each word counts from, or -1 */
-    int64_t words[TP_RECENT_WORDS];
+    signed char operands[TP_RECENT_WORDS]; /* the one whose address each argument counts from, or -1 */
+    int64_t arguments[TP_RECENT_WORDS];
 } tp_recent;
 
 /* The operands of these nodes name storages that have memory. In `data`, each has the start of its storage. */
 
-/* That of a node with the same kernel and words but for addresses, or NULL. It holds until the next tp_recent_add. */
+/* That of a node with the same kernel and arguments but for addresses, or NULL. It holds until the next tp_recent_add.
+ */
 const tp_recent *tp_recent_find(tp_device device, const tp_node *node);
 /* `function` must last as long as the process. */
 void tp_recent_add(tp_device device, const tp_node *node, const tp_function *function, const tp_kernel *kernel,

@@ -39,7 +39,7 @@ static void find_lasts(const Recompute *pass) {
         const tp_node *node = &pass->graph->nodes.at[n];
         for (int i = 0; i < pass->fusion->nodes[n].read_count; i++)
             pass->lives[reads_of(pass->fusion, n)[i].value].last = n;
-        for (int i = 0; pass->fusion->nodes[n].root && i < node->output_count; i++) {
+        for (int i = 0; pass->fusion->nodes[n].materialized && i < node->output_count; i++) {
             int base = pass->graph->values.at[tp_node_output(node)[i].value].base;
             if (base >= 0) pass->lives[base] = (Life){n, .stays = true};
         }
@@ -217,7 +217,7 @@ tp_status tp_graph_recompute(tp_graph *graph, double share) {
     Recompute pass = {graph, &fusion, tp_calloc(values, sizeof *pass.lives), .node_count = graph->nodes.count};
     int64_t *change = tp_calloc(nodes + 1, sizeof *change);
     tp_status status =
-        fusion.nodes && fusion.wanted && pass.lives && change ? tp_find_roots(&fusion) : TP_OUT_OF_MEMORY;
+        fusion.nodes && fusion.wanted && pass.lives && change ? tp_materialize_nodes(&fusion) : TP_OUT_OF_MEMORY;
     if (!status) status = run(&pass, change, share);
     free(fusion.nodes);
     free(fusion.wanted);

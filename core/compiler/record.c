@@ -142,7 +142,7 @@ tp_status tp_record_blank(tp_storage *storage) {
     return tp_graph_slot(graph, storage) < 0 ? tp_failure() : TP_OK;
 }
 
-tp_status tp_record_settle(const char *op, tp_tensor *x) {
+tp_status tp_materialize(const char *op, tp_tensor *x) {
     if (!tp_given(op, x)) return tp_failure();
     if (tp_tracing())
         return tp_fail(TP_INVALID,

@@ -29,7 +29,7 @@ tp_status tp_emit_call(const tp_call_request *request);
 /* Gives a deferred storage unspecified contents. */
 tp_status tp_record_blank(tp_storage *storage);
 /* Makes x's memory current, for the host to read or to hand out. Fails in a trace, naming `op`. */
-tp_status tp_record_settle(const char *op, tp_tensor *x);
+tp_status tp_materialize(const char *op, tp_tensor *x);
 
 /* Runs what the open region has gathered. After TP_OUT_OF_MEMORY it is all still there. */
 tp_status tp_record_flush(void);

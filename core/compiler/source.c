@@ -60,10 +60,10 @@ static void define_op(tp_source *source, int op, tp_dtype compute, bool defined[
 }
 
 tp_status tp_source_begin(tp_source *source, const tp_kernel *kernel, tp_module *module, const char *defines) {
-    *source = (tp_source){kernel, .words = tp_calloc((size_t)kernel->word_count, sizeof *source->words),
+    *source = (tp_source){kernel, .arguments = tp_calloc((size_t)kernel->argument_count, sizeof *source->arguments),
                           .needed = tp_calloc((size_t)kernel->instructions.count, sizeof *source->needed)};
-    if (!source->words || !source->needed) return free(source->words), free(source->needed), TP_OUT_OF_MEMORY;
-    tp_kernel_words(kernel, NULL, NULL, source->words);
+    if (!source->arguments || !source->needed) return free(source->arguments), free(source->needed), TP_OUT_OF_MEMORY;
+    tp_kernel_arguments(kernel, NULL, NULL, source->arguments);
     name_module(kernel, module);
     tp_print(&source->text, "%s\ntypedef %s index_t;\n\n", defines, kernel->schedule.narrow ? "int" : "tp_long");
     bool defined[TP_OP_COUNT][TP_DTYPE_COUNT] = {0};
@@ -77,7 +77,7 @@ tp_status tp_source_begin(tp_source *source, const tp_kernel *kernel, tp_module 
 }
 
 tp_status tp_source_end(tp_source *source, tp_module *module) {
-    free(source->words);
+    free(source->arguments);
     free(source->needed);
     module->source = source->text.at;
     return source->text.failed ? TP_OUT_OF_MEMORY : TP_OK;
@@ -86,28 +86,28 @@ tp_status tp_source_end(tp_source *source, tp_module *module) {
 /* ---- Addresses ---- */
 
 /* A size or stride, of type index_t. */
-static const char *size_word(const tp_source *source, int word) {
-    bool known = source->kernel->specialized && word != TP_WORD_ROW_BLOCKS;
-    return known ? tp_brief("(index_t)%" PRId64, source->words[word]) : tp_brief("(index_t)w[%d]", word);
+static const char *size_argument(const tp_source *source, int argument) {
+    bool known = source->kernel->specialized && argument != TP_ARG_ROW_BLOCKS;
+    return known ? tp_brief("(index_t)%" PRId64, source->arguments[argument]) : tp_brief("(index_t)w[%d]", argument);
 }
 
-static const char *long_word(const tp_source *source, int word) {
-    return source->kernel->specialized ? tp_brief("(tp_long)0x%" PRIx64 "ULL", source->words[word])
-                                       : tp_brief("w[%d]", word);
+static const char *long_argument(const tp_source *source, int argument) {
+    return source->kernel->specialized ? tp_brief("(tp_long)0x%" PRIx64 "ULL", source->arguments[argument])
+                                       : tp_brief("w[%d]", argument);
 }
 
 void tp_source_declare(tp_source *source) {
     const tp_kernel *kernel = source->kernel;
     tp_line(source, "const index_t rows = %s, cols = %s, row_blocks = %s, col_blocks = %s;",
-            size_word(source, TP_WORD_ROWS), size_word(source, TP_WORD_COLS), size_word(source, TP_WORD_ROW_BLOCKS),
-            size_word(source, TP_WORD_COL_BLOCKS));
+            size_argument(source, TP_ARG_ROWS), size_argument(source, TP_ARG_COLS),
+            size_argument(source, TP_ARG_ROW_BLOCKS), size_argument(source, TP_ARG_COL_BLOCKS));
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
         const char *type = tp_brief("%stp_%s", access->written ? "" : "const ", tp_dtype_name(access->dtype));
         if (access->value < 0)
-            tp_line(source, "const tp_long p%d = %s;", i, long_word(source, access->word));
+            tp_line(source, "const tp_long p%d = %s;", i, long_argument(source, access->argument));
         else
-            tp_line(source, "%s *const p%d = TP_GLOBAL(%s, w[%d]);", type, i, type, access->word);
+            tp_line(source, "%s *const p%d = TP_GLOBAL(%s, w[%d]);", type, i, type, access->argument);
     }
 }
 
@@ -115,7 +115,7 @@ void tp_source_declare(tp_source *source) {
 void tp_source_offset(tp_source *source, const char *name, int access, bool by_col) {
     const tp_access *a = &source->kernel->accesses.at[access];
     const tp_map *map = by_col ? &a->by_col : &a->by_row;
-    int word = a->word + 1 + (by_col ? 2 * a->by_row.rank : 0);
+    int argument = a->argument + 1 + (by_col ? 2 * a->by_row.rank : 0);
     const char *type = source->kernel->schedule.narrow ? "unsigned" : "tp_ulong";
     tp_text position = {0}, sum = {0};
     tp_print(&position, map->rank > 1 ? "(%s)(%s)" : "%.0s(%s)", type,
@@ -123,11 +123,11 @@ void tp_source_offset(tp_source *source, const char *name, int access, bool by_c
              : a->split ? "col"
                         : "row * cols + col");
     for (int d = map->rank - 1; d >= 0 && !position.failed; d--) {
-        const char *size = tp_brief("(%s)%s", type, size_word(source, word + 2 * d));
+        const char *size = tp_brief("(%s)%s", type, size_argument(source, argument + 2 * d));
         if (map->stride[d])
             tp_print(&sum, "%s(index_t)(%s%s%s)%s%s", sum.count ? " + " : "", position.at, d ? " % " : "",
                      d ? size : "", map->stride[d] == 1 ? "" : " * ",
-                     map->stride[d] == 1 ? "" : size_word(source, word + 2 * d + 1));
+                     map->stride[d] == 1 ? "" : size_argument(source, argument + 2 * d + 1));
         tp_print(&position, " / %s", size);
     }
     tp_print(&source->text, "%*sconst index_t %s = %s;\n", 4 * source->indent, "", name, sum.count ? sum.at : "0");
@@ -139,7 +139,9 @@ void tp_source_offset(tp_source *source, const char *name, int access, bool by_c
 const char *tp_source_step(const tp_source *source, int access) {
     const tp_access *a = &source->kernel->accesses.at[access];
     int64_t stride = a->by_col.rank ? a->by_col.stride[a->by_col.rank - 1] : 0;
-    return stride == 0 ? "0" : stride == 1 ? "1" : size_word(source, a->word + 2 * (a->by_row.rank + a->by_col.rank));
+    return stride == 0   ? "0"
+           : stride == 1 ? "1"
+                         : size_argument(source, a->argument + 2 * (a->by_row.rank + a->by_col.rank));
 }
 
 /* ---- Values ---- */
@@ -153,11 +155,11 @@ static const char *converted(const char *x, tp_dtype from, tp_dtype to) {
 }
 
 static const char *constant(const tp_source *source, const tp_instruction *x) {
-    const char *word = long_word(source, x->word);
+    const char *argument = long_argument(source, x->argument);
     if (!tp_dtype_is_float(x->type))
         return source->kernel->specialized && x->number.whole > INT64_MIN ? tp_brief("%" PRId64, x->number.whole)
-                                                                          : word;
-    return tp_brief("%s%s)%s", x->type == TP_FLOAT32 ? "tp_float((unsigned)" : "tp_double(", word,
+                                                                          : argument;
+    return tp_brief("%s%s)%s", x->type == TP_FLOAT32 ? "tp_float((unsigned)" : "tp_double(", argument,
                     source->kernel->specialized ? tp_brief(" /* %.9g */", x->number.real) : "");
 }
 
@@ -208,7 +210,7 @@ void tp_source_define(tp_source *source, int i, const char *value) {
 }
 
 const char *tp_source_pitch(const tp_source *source, const tp_instruction *x) {
-    return tp_brief("v%d * %s", x->args[x->kind == TP_DO_SCATTER], long_word(source, x->word));
+    return tp_brief("v%d * %s", x->args[x->kind == TP_DO_SCATTER], long_argument(source, x->argument));
 }
 
 void tp_source_scalars(tp_source *source, int level, int phase) {

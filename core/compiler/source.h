@@ -1,5 +1,5 @@
 /* The text that the C and the CUDA generator have in common. Instruction i becomes `v<i>`, access i the pointer `p<i>`,
- * and the kernel's words are `w[]`. Results have tp_brief's lifetime. */
+ * and the kernel's arguments are `w[]`. Results have tp_brief's lifetime. */
 #ifndef TP_SOURCE_H
 #define TP_SOURCE_H
 
@@ -9,8 +9,8 @@ typedef struct {
     const tp_kernel *kernel;
     tp_text text;
     int indent;
-    int64_t *words; /* what a specialized kernel writes in */
-    bool *needed;   /* per instruction, for tp_kernel_phase */
+    int64_t *arguments; /* what a specialized kernel writes in */
+    bool *needed;       /* per instruction, for tp_kernel_phase */
 } tp_source;
 
 /* Names the module, and writes the includes and a function for each op. `defines` goes first. */

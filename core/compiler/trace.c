@@ -291,23 +291,23 @@ static tp_status bind_slots(const tp_trace *trace) {
         const tp_input *input = &program->inputs.at[i];
         if (input->slot < 0) continue;
         program->bindings[input->slot].kind = TP_BIND_INPUT;
-        program->bindings[input->slot].lasting = input->gradient >= 0;
+        program->bindings[input->slot].reused = input->gradient >= 0;
     }
     for (int i = 0; i < program->gradients.count; i++)
         if (program->gradients.at[i].on_exit == TP_GRAD_REPLACED && program->gradients.at[i].output.slot >= 0)
-            program->bindings[program->gradients.at[i].output.slot].lasting = true;
+            program->bindings[program->gradients.at[i].output.slot].reused = true;
 
     bool stages = tp_backend_of(graph->device)->capture_begin && graph->nodes.count >= STAGE_FROM_NODES;
     for (int i = 0; i < graph->slots.count; i++) {
         tp_slot *slot = &graph->slots.at[i];
         tp_binding *binding = &program->bindings[i];
-        bool moves = (binding->kind == TP_BIND_INPUT || binding->kind == TP_BIND_FRESH) && !binding->lasting;
+        bool moves = (binding->kind == TP_BIND_INPUT || binding->kind == TP_BIND_FRESH) && !binding->reused;
         if (stages && moves && binding->bytes <= STAGE_UP_TO && slot->storage->device == graph->device) {
             binding->staged_at = program->staging_bytes;
             program->staging_bytes += tp_round_up(binding->bytes, 256);
             slot->alignment = 16;
         }
-        binding->lasting &= binding->kind == TP_BIND_FRESH;
+        binding->reused &= binding->kind == TP_BIND_FRESH;
         if (binding->kind == TP_BIND_CAPTURED)
             binding->storage = slot->storage;
         else
@@ -371,7 +371,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (!status && options->arena) options->arena->references++;
     if (program->arena)
         program->plan =
-            tp_plan_build(&program->graph, &(tp_plan_options){options->exact, options->unfused, .lasting = true});
+            tp_plan_build(&program->graph, &(tp_plan_options){options->exact, options->unfused, .specialize = true});
     if (program->plan) return program;
     tp_program_free(program);
     return NULL;

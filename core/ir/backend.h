@@ -22,11 +22,11 @@ typedef struct tp_function tp_function;
 /* A kernel that reads a product element for element, and runs inside it. */
 typedef struct {
     tp_kernel *kernel;
-    int access;            /* the kernel's, to the product */
-    bool keeps;            /* others read the product too, so it goes to the call's output as well */
-    tp_function *function; /* set by take; uncounted, since it lasts as long as the process */
-    int64_t blocks;        /* set by prepare: the grid */
-    const int64_t *words;  /* the kernel's, for this run */
+    int access;               /* the kernel's, to the product */
+    bool keeps;               /* others read the product too, so it goes to the call's output as well */
+    tp_function *function;    /* set by take; uncounted, since it lasts as long as the process */
+    int64_t blocks;           /* set by prepare: the grid */
+    const int64_t *arguments; /* the kernel's, for this run */
 } tp_epilogue;
 
 typedef struct {
@@ -39,8 +39,8 @@ typedef struct {
     int64_t workspace_bytes; /* set by prepare */
     char *workspace;         /* scratch for this run, aligned to 256 bytes */
     tp_epilogue *epilogue;   /* or NULL */
-    bool lasting;            /* it will run many times, so a kernel is worth compiling for it */
-    tp_function *awaited; /* a lasting call's prepare may set it: that is loaded with the rest, then prepare repeats */
+    bool specialize;         /* it will run many times, so a kernel is worth compiling for it */
+    tp_function *to_load; /* a lasting call's prepare may set it: that is loaded with the rest, then prepare repeats */
 } tp_call;
 
 struct tp_routine {
@@ -52,9 +52,9 @@ struct tp_routine {
     tp_status (*run)(const tp_call *call);
     /* Optional. Undoes prepare. */
     void (*finish)(tp_call *call);
-    bool urgent; /* kept even if its outputs are unused, in order among its kind, and run as early as possible */
+    bool has_effects; /* kept even if its outputs are unused, in order among its kind, and run as early as possible */
     /* Optional. Takes the call's epilogue by scheduling its kernel and setting its function, or leaves it as it was. */
-    tp_status (*take)(tp_call *call);
+    tp_status (*fuse_epilogue)(tp_call *call);
     double (*flops)(const tp_node *node); /* optional, for probes */
 };
 
@@ -94,9 +94,9 @@ typedef struct {
     /* Compiles in parallel, through the disk cache, and loads. On failure none stays loaded. */
     tp_status (*compile)(tp_device device, int count, tp_module *const *modules);
     void (*unload)(tp_device device, tp_module *module);
-    /* `words` is the function's one argument: a struct of `count` 64-bit words. May be captured. */
-    tp_status (*launch)(tp_device device, const tp_module *module, int64_t blocks, const int64_t *words, int count);
-    bool lists;       /* kernels of one form are worth merging into one launch */
+    /* `arguments` is the function's one argument: a struct of `count` 64-bit words. May be captured. */
+    tp_status (*launch)(tp_device device, const tp_module *module, int64_t blocks, const int64_t *arguments, int count);
+    bool lists;       /* kernels of one signature are worth merging into one launch */
     bool specializes; /* a program's kernels are worth compiling for their sizes */
 
     /* Optional, as a set: records what is launched in between as one graph. End always ends the capture; it is given

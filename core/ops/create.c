@@ -74,7 +74,7 @@ static tp_status read_flag(const tp_call *call) {
 
 tp_tensor *tp_flag_read(tp_device device, int flag, bool reset) {
     static const tp_routine reading = {"read_flag", .run = read_flag},
-                            resetting = {"reset_flag", .run = read_flag, .urgent = true};
+                            resetting = {"reset_flag", .run = read_flag, .has_effects = true};
     if (flag < 0 || flag >= TP_FLAG_COUNT) return tp_refuse("%d is not a flag", flag);
     size_t scope = tp_scope_begin();
     tp_fuse_begin(); /* a reset must not happen without its result */

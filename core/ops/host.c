@@ -32,18 +32,18 @@ tp_tensor *tp_from_numbers(const double *numbers, int rank, const int64_t *shape
 }
 
 tp_status tp_data(tp_tensor *x, void **address) {
-    TP_TRY(tp_record_settle("data", x));
+    TP_TRY(tp_materialize("data", x));
     *address = x->storage->data ? tp_address(x) : NULL;
     return TP_OK;
 }
 
 static tp_status download(const char *op, tp_tensor *x, void *bytes) {
-    TP_TRY(tp_record_settle(op, x));
+    TP_TRY(tp_materialize(op, x));
     if (!tp_numel(x)) return TP_OK;
     tp_device device = x->layout.device;
     size_t scope = tp_scope_begin();
     tp_tensor *dense = tp_contiguous(tp_detach(x));
-    tp_status status = tp_record_settle(op, dense);
+    tp_status status = tp_materialize(op, dense);
     if (!status)
         status = tp_device_api_of(device)->download(device, bytes, tp_address(dense),
                                                     tp_numel(x) * tp_dtype_size(x->layout.stored));
@@ -104,7 +104,7 @@ struct tp_pending {
 };
 
 tp_pending *tp_item_async(tp_tensor *x) {
-    if (tp_record_settle("item_async", x)) return NULL;
+    if (tp_materialize("item_async", x)) return NULL;
     if (tp_numel(x) != 1)
         return tp_refuse("item_async: the tensor must have one element, not shape %s", TP_SHAPE_TEXT(x));
     tp_pending *pending = tp_calloc(1, sizeof *pending);

@@ -9,7 +9,7 @@ static tp_shortcut places[PLACES];
 
 bool tp_shortcut_key(int op, int arity, tp_tensor *const *operands, tp_hash *key) {
     if (!tp_emit_is_plain()) return false;
-    tp_hash hash = tp_hash_of((uint64_t)op << 1 | tp_rehearsing());
+    tp_hash hash = tp_hash_of((uint64_t)op << 1 | tp_cross_compiling());
     for (int i = 0; i < arity; i++) {
         const tp_tensor *x = operands[i];
         const tp_layout *layout = &x->layout;

@@ -4,12 +4,12 @@
 
 static json_t *describe_buffers(const tp_plan *plan) {
     json_t *buffers = json_array();
-    for (int v = 0; v < plan->homes.count; v++) {
-        const tp_home *home = &plan->homes.at[v];
-        if (home->buffer != v || home->slot >= 0 || home->born < 0) continue;
-        json_array_append_new(buffers,
-                              json_pack("{sIsIsisi}", "offset", (json_int_t)home->offset, "bytes",
-                                        (json_int_t)home->bytes, "first", home->born + 1, "last", home->dies + 1));
+    for (int v = 0; v < plan->buffers.count; v++) {
+        const tp_buffer *buffer = &plan->buffers.at[v];
+        if (buffer->owner != v || buffer->slot >= 0 || buffer->born < 0) continue;
+        json_array_append_new(buffers, json_pack("{sIsIsisi}", "offset", (json_int_t)buffer->offset, "bytes",
+                                                 (json_int_t)buffer->bytes, "first", buffer->born + 1, "last",
+                                                 buffer->dies + 1));
     }
     return buffers;
 }
@@ -33,7 +33,7 @@ const char *tp_explain(const tp_program *program, const tp_compile_options *opti
     if (!options) return tp_json_text(describe_plan(program->plan));
     tp_plan *plan = tp_plan_build(&program->graph, &(tp_plan_options){.exact = options->exact,
                                                                       .unfused = options->unfused,
-                                                                      .lasting = true,
+                                                                      .specialize = true,
                                                                       .offline = TP_CUDA_OFFLINE});
     const char *text = plan ? tp_json_text(describe_plan(plan)) : NULL;
     tp_plan_free(plan);

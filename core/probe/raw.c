@@ -147,7 +147,7 @@ tp_raw_kernel *tp_raw_kernel_new(tp_device device, const char *name, const char 
     for (int i = 0; copied && i < count; i++) copied = (kernel->options[i] = strdup(options[i]));
     if (!copied) tp_set_error(TP_OUT_OF_MEMORY, "out of host memory");
     kernel->printer = kernel->routine = (tp_routine){kernel->name, .prepare = tp_raw_prepare, .run = tp_raw_run};
-    kernel->printer.urgent = true;
+    kernel->printer.has_effects = true;
     if (copied && !define(kernel, device) && !tp_table_put(&kernels, key, (uintptr_t)kernel)) return kernel;
     discard(kernel);
     return NULL;

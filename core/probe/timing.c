@@ -80,8 +80,8 @@ static void copy_piece(const void *context, int64_t index) {
 static int64_t bytes_of(const tp_tensor *x) { return tp_numel(x) * tp_dtype_size(x->layout.stored); }
 
 tp_status tp_plain_copy(tp_tensor *target, tp_tensor *source) {
-    TP_TRY(tp_record_settle("copy", target));
-    TP_TRY(tp_record_settle("copy", source));
+    TP_TRY(tp_materialize("copy", target));
+    TP_TRY(tp_materialize("copy", source));
     if (!tp_same_device("copy", target, source)) return tp_failure();
     int64_t bytes = bytes_of(target);
     if (!bytes || bytes != bytes_of(source) || !tp_is_contiguous(target) || !tp_is_contiguous(source) ||

@@ -33,9 +33,9 @@ static void list_ops(Walk *walk, int index) {
     json_array_append_new(walk->ops, json_string(tp_node_name(node)));
 }
 
-static json_t *ops_of(const tp_graph *graph, const tp_member *member) {
-    Walk walk = {graph, &member->kernel, .ops = json_array()};
-    for (int i = 0; i < member->node_count; i++) list_ops(&walk, member->nodes[i]);
+static json_t *ops_of(const tp_graph *graph, const tp_subkernel *subkernel) {
+    Walk walk = {graph, &subkernel->kernel, .ops = json_array()};
+    for (int i = 0; i < subkernel->node_count; i++) list_ops(&walk, subkernel->nodes[i]);
     free(walk.visited.slots);
     return walk.ops;
 }
@@ -50,7 +50,7 @@ static int64_t kernel_bytes(const tp_kernel *kernel, const tp_plan *plan) {
         if (access->value < 0 || (access->indirect && access->written && !kernel->scatters)) continue;
         int64_t count = access->indirect ? kernel->rows * kernel->cols : tp_map_distinct(&access->map);
         int64_t bytes = count * tp_dtype_size(access->dtype);
-        total += plan ? tp_min(bytes, plan->homes.at[access->value].bytes) : bytes;
+        total += plan ? tp_min(bytes, plan->buffers.at[access->value].bytes) : bytes;
     }
     return total;
 }
@@ -97,25 +97,29 @@ static void describe_node(json_t *work, const tp_node *node) {
 
 static void describe_kernel(json_t *work, const tp_event *event, const tp_kernel *kernel) {
     const tp_step *step = event->step;
-    int members = step ? step->member_count : 1;
+    int subkernels = step ? step->subkernel_count : 1;
     int64_t bytes = 0;
-    for (int m = 0; m < members; m++) bytes += kernel_bytes(step ? &step->members[m]->kernel : kernel, event->plan);
-    const tp_node *product = step ? step->members[0]->product : NULL;
+    for (int m = 0; m < subkernels; m++)
+        bytes += kernel_bytes(step ? &step->subkernels[m]->kernel : kernel, event->plan);
+    const tp_node *product = step ? step->subkernels[0]->product : NULL;
     if (product)
-        bytes += node_bytes(product) - (step->members[0]->epilogue.keeps ? 0 : operand_bytes(tp_node_output(product)));
-    const char *shape = members > 1        ? tp_brief("list of %d", members)
+        bytes +=
+            node_bytes(product) - (step->subkernels[0]->epilogue.keeps ? 0 : operand_bytes(tp_node_output(product)));
+    const char *shape = subkernels > 1     ? tp_brief("list of %d", subkernels)
                         : kernel->rows > 1 ? tp_brief("%" PRId64 "x%" PRId64, kernel->rows, kernel->cols)
                                            : tp_brief("%" PRId64, kernel->cols);
     json_object_set_new(work, "shape", json_string(shape));
     if (product) describe_node(work, product);
     json_object_set_new(work, "schedule", json_string(product ? "epilogue" : tp_schedule_name(kernel->schedule.kind)));
-    json_object_set_new(
-        work, "ops", step ? ops_of(event->plan->graph, step->members[0]) : json_pack("[s]", tp_node_name(event->node)));
-    tp_json_set_integer(work, "members", members);
+    json_object_set_new(work, "ops",
+                        step ? ops_of(event->plan->graph, step->subkernels[0])
+                             : json_pack("[s]", tp_node_name(event->node)));
+    tp_json_set_integer(work, "members", subkernels);
     tp_json_set_integer(work, "vector", kernel->schedule.vector);
     tp_json_set_integer(work, "bytes", bytes);
     tp_json_set_integer(work, "blocks", step ? step->blocks : tp_kernel_blocks(kernel));
-    if (step && step->members[0]->ended) json_object_set_new(work, "ended", json_string(step->members[0]->ended));
+    if (step && step->subkernels[0]->why_unfused)
+        json_object_set_new(work, "ended", json_string(step->subkernels[0]->why_unfused));
 }
 
 /* ---- Code ---- */
@@ -141,7 +145,7 @@ static const tp_node *lone_node(const tp_event *event) {
     const tp_step *step = event->step;
     if (!step) return event->function ? NULL : event->node;
     return step->function || step->kind == TP_STEP_COPY ? NULL
-                                                        : &event->plan->graph->nodes.at[step->members[0]->nodes[0]];
+                                                        : &event->plan->graph->nodes.at[step->subkernels[0]->nodes[0]];
 }
 
 tp_status tp_describe_work(json_t *list, const tp_event *event, tp_table *seen) {
@@ -154,7 +158,7 @@ tp_status tp_describe_work(json_t *list, const tp_event *event, tp_table *seen) 
                   tp_json_string(tp_place_label(event->place)), "bytes", 0, "flops", 0.0);
     if (json_array_append_new(list, work)) return tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
     if (function) {
-        describe_kernel(work, event, step ? &step->members[0]->kernel : event->kernel);
+        describe_kernel(work, event, step ? &step->subkernels[0]->kernel : event->kernel);
         return seen ? describe_function(work, json_array_size(list), function, seen) : TP_OK;
     }
     if (node) {
@@ -162,7 +166,7 @@ tp_status tp_describe_work(json_t *list, const tp_event *event, tp_table *seen) 
         bool raw = node->kind == TP_CALL && node->routine->run == tp_raw_run;
         return raw && seen ? tp_raw_describe_call(work, event->device, node->settings) : TP_OK;
     }
-    int64_t bytes = step ? event->plan->homes.at[step->to].bytes : 0;
+    int64_t bytes = step ? event->plan->buffers.at[step->to].bytes : 0;
     json_object_set_new(work, "shape", json_string(tp_brief("%" PRId64 " bytes", bytes)));
     json_object_set_new(work, "ops", json_pack("[s]", "copy"));
     tp_json_set_integer(work, "bytes", 2 * bytes);

@@ -23,7 +23,7 @@ typedef struct {
 } Pool;
 
 static Pool pools[TP_DEVICE_LIMIT];
-static tp_spares spare_blocks;
+static tp_free_list free_blocks;
 static int64_t until_failure = -1;
 static bool pressed;
 
@@ -98,7 +98,7 @@ static tp_block *new_segment(const tp_block *wanted) {
 /* Leaves `block` with `bytes` if the rest is worth keeping apart. */
 static void cut(tp_block *block, int64_t bytes) {
     if (block->bytes - bytes < (block->small ? ALIGNMENT : SMALL)) return;
-    tp_block *rest = tp_spare_take(&spare_blocks, sizeof *rest);
+    tp_block *rest = tp_free_list_pop(&free_blocks, sizeof *rest);
     if (!rest) return;
     *rest = *block;
     rest->data += bytes;
@@ -146,7 +146,7 @@ static void absorb_right(tp_block *block) {
     block->bytes += right->bytes;
     block->right = right->right;
     if (block->right) block->right->left = block;
-    tp_spare_give(&spare_blocks, right);
+    tp_free_list_push(&free_blocks, right);
 }
 
 void tp_deallocate(tp_block *block) {

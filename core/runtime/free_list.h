@@ -7,41 +7,41 @@
 
 /* AddressSanitizer must see every record freed. */
 #ifdef __SANITIZE_ADDRESS__
-enum { TP_MOST_SPARES = 0 };
+enum { TP_FREE_LIST_MAX = 0 };
 #else
-enum { TP_MOST_SPARES = 1 << 17 };
+enum { TP_FREE_LIST_MAX = 1 << 17 };
 #endif
-enum { TP_SPARES_AT_ONCE = 256 };
+enum { TP_FREE_LIST_REFILL = 256 };
 
 /* Starts zeroed. A spare record starts with the address of the next. */
 typedef struct {
     void *first;
     int count;
-} tp_spares;
+} tp_free_list;
 
-static inline void tp_spare_give(tp_spares *spares, void *record) {
-    if (spares->count >= TP_MOST_SPARES || tp_heap_watched()) {
+static inline void tp_free_list_push(tp_free_list *list, void *record) {
+    if (list->count >= TP_FREE_LIST_MAX || tp_heap_watched()) {
         free(record);
         return;
     }
-    *(void **)record = spares->first;
-    spares->first = record;
-    spares->count++;
+    *(void **)record = list->first;
+    list->first = record;
+    list->count++;
 }
 
 /* A record with any contents; NULL, with the error set, when memory runs out. New ones are made in batches, so that
  * those of a kind share pages and a pass over many tensors is quick. */
-static inline void *tp_spare_take(tp_spares *spares, size_t size) {
-    if (!TP_MOST_SPARES || tp_heap_watched()) return tp_calloc(1, size);
-    for (int wanted = spares->first ? 0 : TP_SPARES_AT_ONCE; wanted; wanted--) {
+static inline void *tp_free_list_pop(tp_free_list *list, size_t size) {
+    if (!TP_FREE_LIST_MAX || tp_heap_watched()) return tp_calloc(1, size);
+    for (int wanted = list->first ? 0 : TP_FREE_LIST_REFILL; wanted; wanted--) {
         void *made = malloc(size);
-        if (made) tp_spare_give(spares, made);
+        if (made) tp_free_list_push(list, made);
     }
-    void *record = spares->first;
+    void *record = list->first;
     if (!record) return tp_calloc(1, size);
-    spares->first = *(void **)record;
-    spares->count--;
-    for (size_t at = 0; spares->first && at < size; at += 64) __builtin_prefetch((char *)spares->first + at, 1);
+    list->first = *(void **)record;
+    list->count--;
+    for (size_t at = 0; list->first && at < size; at += 64) __builtin_prefetch((char *)list->first + at, 1);
     return record;
 }
 

@@ -4,7 +4,7 @@
 
 static TP_ARRAY(tp_tensor *) scoped; /* one reference each; a scope is a position in this array */
 static TP_ARRAY(tp_tensor *) orphans;
-static tp_spares spare_storages, spare_tensors;
+static tp_free_list free_storages, free_tensors;
 static int64_t next_storage_id = 1;
 int64_t tp_remembered_changes;
 void (*tp_drop_autograd_state)(tp_tensor *x);
@@ -15,7 +15,7 @@ bool tp_tracing(void) { return tp_trace_is_open; }
 /* ---- Storage ---- */
 
 tp_storage *tp_storage_new(tp_device device, int64_t bytes) {
-    tp_storage *storage = tp_spare_take(&spare_storages, sizeof *storage);
+    tp_storage *storage = tp_free_list_pop(&free_storages, sizeof *storage);
     if (!storage) return NULL;
     *storage =
         (tp_storage){.references = 1, .device = device, .bytes = bytes, .id = next_storage_id++, .deferred = bytes};
@@ -51,7 +51,7 @@ void tp_storage_release(tp_storage *storage) {
     tp_cohort_release(storage->cohort);
     tp_deallocate(storage->block);
     if (storage->release) storage->release(storage->owner);
-    tp_spare_give(&spare_storages, storage);
+    tp_free_list_push(&free_storages, storage);
 }
 
 /* ---- Scopes ---- */
@@ -67,7 +67,7 @@ void tp_release(tp_tensor *x) {
         tp_remembered_changes += x->remembered;
         tp_storage_release(x->storage);
         if (x->history.node || x->grad || x->hooks.at) tp_drop_autograd_state(x);
-        tp_spare_give(&spare_tensors, x);
+        tp_free_list_push(&free_tensors, x);
         x = base;
     }
 }
@@ -102,7 +102,7 @@ bool tp_claim(tp_tensor *x) {
 /* ---- Making tensors ---- */
 
 tp_tensor *tp_tensor_new(tp_storage *storage, const tp_layout *layout) {
-    tp_tensor *x = tp_spare_take(&spare_tensors, sizeof *x);
+    tp_tensor *x = tp_free_list_pop(&free_tensors, sizeof *x);
     if (!x) return NULL;
     *x = (tp_tensor){.layout = *layout, .references = 1, .storage = storage, .traced = tp_tracing()};
     if (storage) storage->references++;

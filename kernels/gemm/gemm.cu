@@ -1,6 +1,7 @@
 /* A persistent, warp-specialised matrix product for Hopper: epilogue(a b), with a (m, k) and b (k, n).
  *
- * core/backends/cuda/gemm/source.c writes the constants that this file uses, and the `struct Epilogue` (see ports.h).
+ * core/backends/cuda/gemm/source.c writes the constants that this file uses, and the `struct Epilogue` (see
+ * operands.h).
  *
  * A block is GROUPS consumer warpgroups and then one producer warpgroup, in which one lane feeds a ring of STAGES
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is
@@ -196,7 +197,7 @@ TP_INLINE void add_partials(const tp_gemm_arguments &arguments, Sums &sums, int 
 
 /* ---- The epilogue ---- */
 
-/* Takes a warp's ports through its patches, down each column of patches and then across. */
+/* Takes a warp's operands through its patches, down each column of patches and then across. */
 struct Finisher {
     const tp_gemm_arguments &arguments;
     int warp; /* within the block */
@@ -218,19 +219,19 @@ struct Finisher {
     TP_METHOD void request(int number) {
         unsigned barrier = input_barrier(warp, input_slot(number));
         barrier_expect(barrier, INPUT_BYTES);
-        TP_EACH_PORT(epilogue, request(input_patch(number), barrier));
+        TP_EACH_OPERAND(epilogue, request(input_patch(number), barrier));
     }
 
     /* The product hides the wait for these: the first patches come to their slots and the rest to L2. */
     TP_METHOD void begin(int tile) {
         locate(arguments.work, tile, row, column);
         row += (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
-        TP_EACH_PORT(epilogue, begin_tile(patch(0)));
+        TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
         if (STAGED_INPUTS && elected()) {
 #pragma unroll
             for (int number = 0; number < PATCHES; number++) {
                 if (number < INPUT_DEPTH) request(number);
-                if (number >= INPUT_DEPTH) TP_EACH_PORT(epilogue, prefetch(patch(number)));
+                if (number >= INPUT_DEPTH) TP_EACH_OPERAND(epilogue, prefetch(patch(number)));
             }
         }
         __syncwarp();
@@ -241,7 +242,7 @@ struct Finisher {
             barrier_wait(input_barrier(warp, input_slot(number)), parities >> input_slot(number) & 1);
             parities ^= 1 << input_slot(number);
         }
-        TP_EACH_PORT(epilogue, read(input_patch(number)));
+        TP_EACH_OPERAND(epilogue, read(input_patch(number)));
         if (!STAGED_INPUTS) return;
         copy_fence();
         __syncwarp();
@@ -254,12 +255,12 @@ struct Finisher {
             if (number >= OUTPUT_DEPTH) stores_wait<STAGED_OUTPUTS ? OUTPUT_DEPTH - 1 : 0>();
             __syncwarp();
         }
-        TP_EACH_PORT(epilogue, write(output_patch(number)));
+        TP_EACH_OPERAND(epilogue, write(output_patch(number)));
         if (!STAGED_OUTPUTS) return;
         copy_fence();
         __syncwarp();
         if (elected()) {
-            TP_EACH_PORT(epilogue, send(output_patch(number)));
+            TP_EACH_OPERAND(epilogue, send(output_patch(number)));
             stores_commit();
         }
     }
@@ -267,22 +268,22 @@ struct Finisher {
     /* A template, because registers need constant indices and a compiler may decline to unroll so long a loop. */
     template <int NUMBER> TP_METHOD void finish_from(const Sums &sums) {
         Patch at = patch(NUMBER);
-        if (NUMBER % BLOCKS == 0) TP_EACH_PORT(epilogue, begin_columns(at));
+        if (NUMBER % BLOCKS == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
         read(NUMBER);
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, sums[NUMBER % BLOCKS][at.across / 2 + i]);
         write(NUMBER);
-        if (NUMBER % BLOCKS == BLOCKS - 1) TP_EACH_PORT(epilogue, end_columns(at));
+        if (NUMBER % BLOCKS == BLOCKS - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
         if constexpr (NUMBER + 1 < PATCHES) finish_from<NUMBER + 1>(sums);
     }
 
     TP_METHOD void finish(const Sums &sums) {
-        epilogue.prepare(arguments.words);
+        epilogue.prepare(arguments.args);
         finish_from<0>(sums);
         /* Column folds borrow the start of the slots, which is an output's if there is no input. */
         if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();
         __syncwarp();
-        TP_EACH_PORT(epilogue, end_tile(patch(0), warp / 4, warp % 4));
+        TP_EACH_OPERAND(epilogue, end_tile(patch(0), warp / 4, warp % 4));
     }
 };
 

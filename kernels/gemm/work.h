@@ -26,7 +26,7 @@ typedef struct {
     int slot; /* where the partial sum goes; negative if this piece finishes its tile */
 } tp_gemm_piece;
 
-enum { TP_GEMM_MAPS = 8, TP_GEMM_WORDS = 96 };
+enum { TP_GEMM_MAPS = 8, TP_GEMM_ARGS = 96 };
 
 typedef struct {
     tp_ulong opaque[16];
@@ -36,9 +36,9 @@ typedef struct {
 typedef struct __attribute__((aligned(128))) {
     tp_gemm_map a, b, maps[TP_GEMM_MAPS];
     tp_gemm_work work;
-    float *partials;              /* a tile for each slot */
-    unsigned *posted;             /* for each slot and warp, 1 while its partial sum waits to be read; else 0 */
-    tp_long words[TP_GEMM_WORDS]; /* the epilogue's */
+    float *partials;            /* a tile for each slot */
+    unsigned *posted;           /* for each slot and warp, 1 while its partial sum waits to be read; else 0 */
+    tp_long args[TP_GEMM_ARGS]; /* the epilogue's */
 } tp_gemm_arguments;
 
 TP_INLINE int tp_gemm_least(int a, int b) { return a < b ? a : b; }

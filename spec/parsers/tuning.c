@@ -30,7 +30,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         config.cluster[d] = saved.flags & SMALL ? 1 + (saved.cluster[d] & 7) : saved.cluster[d];
     }
     tp_gemm_epilogue epilogue = {.count = 1, .stageable = saved.flags & 16};
-    epilogue.ports[0] = (struct tp_gemm_port){.kind = TP_PORT_OUTPUT, .dtype = config.out};
+    epilogue.operands[0] = (struct tp_gemm_operand){.kind = TP_OPERAND_OUTPUT, .dtype = config.out};
     tp_gemm_design design;
     tp_status status = tp_gemm_design_make(&config, &epilogue, &design);
     assert(!status || status == TP_INVALID);

@@ -32,7 +32,7 @@ typedef struct {
 static struct {
     char command[COMMAND_BYTES], path[PATH_MAX];
     const char *words[MOST_WORDS]; /* of the command */
-    int word_count;
+    int argument_count;
     tp_hash identity; /* of the command, the flags and the processor */
 } compiler;
 
@@ -67,7 +67,7 @@ static void hash_processor(tp_hash *key) {
 
 /* The size and date of each program in the command stand for its version, so that a warm cache starts no process. */
 static tp_status find_compiler(void) {
-    if (compiler.word_count) return TP_OK;
+    if (compiler.argument_count) return TP_OK;
     const char *chosen = getenv("CC");
     if (!chosen || !chosen[strspn(chosen, " \t")]) chosen = "cc";
     if (snprintf(compiler.command, COMMAND_BYTES, "%s", chosen) >= COMMAND_BYTES)
@@ -90,7 +90,7 @@ static tp_status find_compiler(void) {
     for (int i = 0; i < TP_LENGTH(FLAGS); i++) tp_hash_text(&key, FLAGS[i]);
     hash_processor(&key);
     compiler.identity = key;
-    compiler.word_count = count;
+    compiler.argument_count = count;
     return TP_OK;
 }
 
@@ -166,8 +166,8 @@ static tp_status run_compiler(const tp_module *module, const char *source, const
     const char *last[] = {contraction, scratch->source, "-o", scratch->library, "-lm", NULL};
     const char *arguments[MOST_WORDS + TP_LENGTH(FLAGS) + TP_LENGTH(last)];
     memcpy(arguments, compiler.words, sizeof compiler.words);
-    memcpy(arguments + compiler.word_count, FLAGS, sizeof FLAGS);
-    memcpy(arguments + compiler.word_count + TP_LENGTH(FLAGS), last, sizeof last);
+    memcpy(arguments + compiler.argument_count, FLAGS, sizeof FLAGS);
+    memcpy(arguments + compiler.argument_count + TP_LENGTH(FLAGS), last, sizeof last);
     pid_t child = 0;
     char tmpdir[PATH_MAX];
     snprintf(tmpdir, sizeof tmpdir, "TMPDIR=%s", scratch->folder);

@@ -142,7 +142,7 @@ tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module) {
     tp_source_row_stores(source);
     tp_line(source, "}");
     write_side_outputs(source, false);
-    if (kernel->raises) tp_line(source, "tp_publish_flags(flags, TP_GLOBAL(tp_long, w[%d]));", TP_WORD_FLAGS);
+    if (kernel->raises) tp_line(source, "tp_publish_flags(flags, TP_GLOBAL(tp_long, w[%d]));", TP_ARG_FLAGS);
     tp_line(source, "}");
     return tp_source_end(source, module);
 }

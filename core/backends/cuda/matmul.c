@@ -36,9 +36,9 @@ static tp_status run(const tp_call *call) {
 
 static tp_status take(tp_call *call) {
     tp_cuda_product product = product_of(call);
-    return tp_gemm_product_take(call, &product);
+    return tp_gemm_fuse_epilogue(call, &product);
 }
 
-const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run, .take = take};
-const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare, .run = run, .take = take};
-const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare, .run = run, .take = take};
+const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run, .fuse_epilogue = take};
+const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare, .run = run, .fuse_epilogue = take};
+const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare, .run = run, .fuse_epilogue = take};

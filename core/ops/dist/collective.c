@@ -10,14 +10,14 @@ static tp_status run_start(const tp_call *call) {
 static tp_status run_wait(const tp_call *call) { return transport_of(call->device)->wait(call->device); }
 
 static const tp_routine STARTS[] = {
-    [TP_ALL_REDUCE] = {"all_reduce", .run = run_start, .urgent = true},
-    [TP_BROADCAST] = {"broadcast", .run = run_start, .urgent = true},
-    [TP_ALL_GATHER] = {"all_gather", .run = run_start, .urgent = true},
-    [TP_REDUCE_SCATTER] = {"reduce_scatter", .run = run_start, .urgent = true},
+    [TP_ALL_REDUCE] = {"all_reduce", .run = run_start, .has_effects = true},
+    [TP_BROADCAST] = {"broadcast", .run = run_start, .has_effects = true},
+    [TP_ALL_GATHER] = {"all_gather", .run = run_start, .has_effects = true},
+    [TP_REDUCE_SCATTER] = {"reduce_scatter", .run = run_start, .has_effects = true},
 };
 
 /* It counts as writing the buffer, which keeps that alive until then and puts its readers after it. */
-static const tp_routine WAIT = {"wait", .run = run_wait, .urgent = true};
+static const tp_routine WAIT = {"wait", .run = run_wait, .has_effects = true};
 
 static tp_status emit(const tp_routine *routine, tp_tensor *buffer, tp_collective request) {
     if (!tp_is_contiguous(buffer)) return tp_fail(TP_INVALID, "%s: the buffer must be contiguous", routine->name);

@@ -124,8 +124,8 @@ tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *foun
     tp_device device = found_inf->layout.device;
     const tp_backend *backend = tp_backend_of(device);
     Unscaler *unscaler = &unscalers[device];
-    TP_TRY(tp_record_settle("unscale_", found_inf));
-    TP_TRY(tp_record_settle("unscale_", inv_scale));
+    TP_TRY(tp_materialize("unscale_", found_inf));
+    TP_TRY(tp_materialize("unscale_", inv_scale));
     bool one_dtype = mode == TP_UNSCALE_SATURATING;
     *done = listed_already(unscaler, count, grads, one_dtype);
     if (!*done) TP_TRY(list_pieces(unscaler, count, grads, device, one_dtype, done));

@@ -30,7 +30,8 @@ static const char *address(tp_source *source, int access) {
 
 /* The argument that makes a vector's load or store strided. */
 static const char *stepping(const tp_source *source, int access) {
-    return source->kernel->accesses.at[access].walk == TP_DENSE ? "" : tp_brief(", %s", tp_source_step(source, access));
+    return source->kernel->accesses.at[access].pattern == TP_DENSE ? ""
+                                                                   : tp_brief(", %s", tp_source_step(source, access));
 }
 
 /* ---- One item ---- */
@@ -64,12 +65,12 @@ static void write_loads(tp_source *source) {
         const tp_instruction *x = instruction_at(source, i);
         if (source->needed[i] && x->kind == TP_DO_LOAD)
             tp_line(source, "%s in%d[ITEMS];",
-                    vector_type(x->dtype, access_of(source, x)->walk == TP_SAME ? "1" : "VECTOR"), i);
+                    vector_type(x->dtype, access_of(source, x)->pattern == TP_SAME ? "1" : "VECTOR"), i);
     }
     open_items(source);
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = instruction_at(source, i);
-        if (!source->needed[i] || x->kind != TP_DO_LOAD || access_of(source, x)->walk == TP_ACROSS) continue;
+        if (!source->needed[i] || x->kind != TP_DO_LOAD || access_of(source, x)->pattern == TP_ACROSS) continue;
         const char *from =
             access_of(source, x)->cached ? tp_brief("cache%d + col", x->access) : address(source, x->access);
         tp_line(source, "in%d[k].load(%s%s);", i, from, stepping(source, x->access));
@@ -81,14 +82,14 @@ static void write_loads(tp_source *source) {
 static bool varies(const tp_source *source, int i) {
     const tp_instruction *x = instruction_at(source, i);
     if (!(x->level & TP_BY_COL)) return false;
-    bool found = x->access >= 0 && access_of(source, x)->walk != TP_SAME;
+    bool found = x->access >= 0 && access_of(source, x)->pattern != TP_SAME;
     for (int k = 0; k < x->arg_count && !found; k++) found = varies(source, x->args[k]);
     return found;
 }
 
 /* A gather of whole rows, such as an embedding, loads vectors. */
 static bool gathers_vectors(const tp_source *source, const tp_instruction *x) {
-    return x->kind == TP_DO_GATHER && access_of(source, x)->walk == TP_DENSE && !varies(source, x->args[0]);
+    return x->kind == TP_DO_GATHER && access_of(source, x)->pattern == TP_DENSE && !varies(source, x->args[0]);
 }
 
 static bool packs(const tp_source *source, const tp_instruction *x) {
@@ -100,8 +101,8 @@ static bool packs(const tp_source *source, const tp_instruction *x) {
 static const char *index_at_lane(const tp_source *source, int access) {
     const tp_access *a = &source->kernel->accesses.at[access];
     const char *first = tp_brief("at%d", access);
-    return a->walk == TP_DENSE ? tp_brief("((%s & -VECTOR) | j)", first)
-                               : tp_brief("%s + j * %s", first, tp_source_step(source, access));
+    return a->pattern == TP_DENSE ? tp_brief("((%s & -VECTOR) | j)", first)
+                                  : tp_brief("%s + j * %s", first, tp_source_step(source, access));
 }
 
 static void write_lane(tp_source *source, int i) {
@@ -112,10 +113,10 @@ static void write_lane(tp_source *source, int i) {
             tp_brief("at%d[%s + j * %s]", x->access, tp_source_pitch(source, x), tp_source_step(source, x->access));
     switch (x->kind) {
     case TP_DO_LOAD:
-        if (access_of(source, x)->walk == TP_ACROSS)
+        if (access_of(source, x)->pattern == TP_ACROSS)
             element = tp_brief("*tile%d.at(k * HEIGHT + y, x * VECTOR + j)", x->access);
         else
-            element = tp_brief("in%d[k].get(%s)", i, access_of(source, x)->walk == TP_SAME ? "0" : "j");
+            element = tp_brief("in%d[k].get(%s)", i, access_of(source, x)->pattern == TP_SAME ? "0" : "j");
         break;
     case TP_DO_INDEX: element = index_at_lane(source, x->access); break;
     case TP_DO_GATHER:
@@ -149,7 +150,7 @@ static void write_lane(tp_source *source, int i) {
 static void write_store(tp_source *source, int i) {
     const tp_instruction *x = instruction_at(source, i);
     if (packs(source, x)) tp_line(source, "tp_pack_%s(out%d, wide%d);", tp_dtype_name(x->dtype), i, i);
-    if (access_of(source, x)->walk == TP_ACROSS)
+    if (access_of(source, x)->pattern == TP_ACROSS)
         tp_line(source, "out%d.store(tile%d.at(k * HEIGHT + y, x * VECTOR), tile%d.STEP);", i, x->access, x->access);
     else
         tp_line(source, "%sout%d.store(at%d%s);", source->kernel->schedule.kind == TP_ROW ? "if (live) " : "", i,
@@ -162,7 +163,7 @@ static void write_work(tp_source *source) {
     for (int i = 0; i < count; i++) {
         const tp_instruction *x = instruction_at(source, i);
         if (!source->needed[i] || x->access < 0 || x->kind == TP_DO_LOAD || x->kind == TP_DO_REDUCE) continue;
-        if (access_of(source, x)->walk != TP_ACROSS)
+        if (access_of(source, x)->pattern != TP_ACROSS)
             tp_line(source, "const auto at%d = %s;", x->access, address(source, x->access));
         if (gathers_vectors(source, x)) tp_line(source, "%s in%d;", vector_type(x->dtype, "VECTOR"), i);
         if (x->kind == TP_DO_STORE) tp_line(source, "%s out%d;", vector_type(x->dtype, "VECTOR"), i);
@@ -185,7 +186,7 @@ static void move_tiles(tp_source *source, bool out) {
     bool any = false;
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
-        if (access->walk != TP_ACROSS || access->written != out) continue;
+        if (access->pattern != TP_ACROSS || access->written != out) continue;
         if (!any && (out || kernel->schedule.persistent || kernel->in_order || kernel->col_results))
             tp_line(source, "__syncthreads();");
         any = true;
@@ -212,7 +213,7 @@ static int declare_shared(tp_source *source) {
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
         const char *type = tp_dtype_name(access->dtype);
-        if (access->walk == TP_ACROSS)
+        if (access->pattern == TP_ACROSS)
             tp_line(source, "__shared__ tp_tile<tp_%s, HEIGHT * ITEMS, WIDTH * VECTOR, VECTOR> tile%d;", type, i);
         if (!access->cached) continue;
         tp_line(source, "tp_%s *const cache%d = (tp_%s *)(shared + %d);", type, i, type, bytes);
@@ -238,7 +239,7 @@ static void prefetch_next_row(tp_source *source) {
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
         if (access->value < 0 || access->written || access->indirect || !access->by_row.rank ||
-            access->walk == TP_STRIDED)
+            access->pattern == TP_STRIDED)
             continue;
         tp_source_offset(source, tp_brief("r%d", i), i, false);
         tp_line(source, "tp_prefetch(%s);", address(source, i));
@@ -331,20 +332,21 @@ static void write_entry(tp_source *source, const tp_module *module) {
             "constexpr int WIDTH = %d, HEIGHT = %d, THREADS = WIDTH * HEIGHT, VECTOR = %d, ITEMS = %d, ACROSS = %d;\n",
             schedule->width, schedule->height, schedule->vector, schedule->items ? schedule->items : LOOP_ITEMS,
             schedule->across_vector);
-    tp_line(source, "extern \"C\" __global__ void __launch_bounds__(THREADS%s) %s(const tp_words<%d> words) {",
+    tp_line(source, "extern \"C\" __global__ void __launch_bounds__(THREADS%s) %s(const tp_arguments<%d> arguments) {",
             schedule->cached_cols && schedule->width < 1024 ? ", 2" : "", module->name,
-            kernel->listed ? 2 : kernel->word_count);
+            kernel->listed ? 2 : kernel->argument_count);
     if (kernel->listed) {
-        tp_line(source, "const tp_long *const table = TP_GLOBAL(const tp_long, words.at[0]);");
-        tp_line(source, "const int member = tp_list_member(table, (int)words.at[1], blockIdx.x);");
-        tp_line(source, "const tp_long *const w = table + words.at[1] + (tp_long)member * %d;", kernel->word_count);
+        tp_line(source, "const tp_long *const table = TP_GLOBAL(const tp_long, arguments.at[0]);");
+        tp_line(source, "const int subkernel = tp_list_subkernel(table, (int)arguments.at[1], blockIdx.x);");
+        tp_line(source, "const tp_long *const w = table + arguments.at[1] + (tp_long)subkernel * %d;",
+                kernel->argument_count);
     } else {
-        tp_line(source, "const auto &w = words.at;");
+        tp_line(source, "const auto &w = arguments.at;");
     }
-    tp_line(source, "const index_t block = blockIdx.x%s;", kernel->listed ? " - table[member]" : "");
+    tp_line(source, "const index_t block = blockIdx.x%s;", kernel->listed ? " - table[subkernel]" : "");
     tp_line(source, "const int x = threadIdx.x %% WIDTH, y = HEIGHT == 1 ? 0 : threadIdx.x / WIDTH;");
     tp_source_declare(source);
-    if (kernel->raises) tp_line(source, "tp_long *const flags = TP_GLOBAL(tp_long, w[%d]);", TP_WORD_FLAGS);
+    if (kernel->raises) tp_line(source, "tp_long *const flags = TP_GLOBAL(tp_long, w[%d]);", TP_ARG_FLAGS);
 }
 
 tp_status tp_cuda_generate(const tp_kernel *kernel, tp_module *module) {

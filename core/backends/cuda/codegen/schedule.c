@@ -18,7 +18,7 @@ enum {
 
 /* Whether the access moves a different element at every position. */
 static bool streams(const tp_kernel *kernel, const tp_access *access) {
-    return access->value >= 0 && (access->walk != TP_SAME &&
+    return access->value >= 0 && (access->pattern != TP_SAME &&
                                   (kernel->rows == 1 || access->by_row.rank || access->indirect || !access->split));
 }
 
@@ -61,12 +61,13 @@ static void choose_vector(tp_kernel *kernel, Traffic traffic) {
     int vector = kernel->schedule.vector = tp_kernel_widest(kernel, most);
     for (int i = 0; i < kernel->accesses.count; i++) {
         tp_access *access = &kernel->accesses.at[i];
-        if (access->walk == TP_DENSE && !tp_access_aligned(access, &access->by_col, vector)) access->walk = TP_STRIDED;
+        if (access->pattern == TP_DENSE && !tp_access_aligned(access, &access->by_col, vector))
+            access->pattern = TP_STRIDED;
     }
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         tp_access *access = x->kind == TP_DO_GATHER ? &kernel->accesses.at[x->access] : NULL;
-        if (access && access->walk == TP_DENSE && x->number.whole % vector) access->walk = TP_STRIDED;
+        if (access && access->pattern == TP_DENSE && x->number.whole % vector) access->pattern = TP_STRIDED;
     }
 }
 
@@ -86,7 +87,7 @@ static void cache_long_row(tp_kernel *kernel, const tp_cuda_target *target) {
         const tp_instruction *x = &kernel->instructions.at[i];
         tp_access *access = x->kind == TP_DO_LOAD ? &kernel->accesses.at[x->access] : NULL;
         int size = tp_dtype_size(x->dtype);
-        if (!access || access->walk != TP_DENSE || !streams(kernel, access) || size * schedule->vector < 16 ||
+        if (!access || access->pattern != TP_DENSE || !streams(kernel, access) || size * schedule->vector < 16 ||
             bytes + cols * size > room)
             continue;
         access->cached = true;
@@ -134,10 +135,10 @@ static int find_transposed(tp_kernel *kernel) {
         tp_access *access = &kernel->accesses.at[i];
         const tp_map *by_row = &access->by_row;
         int size = tp_dtype_size(access->dtype);
-        bool across = access->value >= 0 && !access->indirect && access->walk == TP_STRIDED && by_row->rank &&
+        bool across = access->value >= 0 && !access->indirect && access->pattern == TP_STRIDED && by_row->rank &&
                       by_row->stride[by_row->rank - 1] == 1 && by_row->size[by_row->rank - 1] >= 16;
         if (!across || (bytes += size) > 8) continue;
-        access->walk = TP_ACROSS;
+        access->pattern = TP_ACROSS;
         narrowest = narrowest ? (int)tp_min(narrowest, size) : size;
     }
     return narrowest;
@@ -148,7 +149,7 @@ static void schedule_tiles(tp_kernel *kernel, int narrowest) {
     int bytes = 0, across = 16 / narrowest;
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
-        if (access->walk != TP_ACROSS) continue;
+        if (access->pattern != TP_ACROSS) continue;
         bytes += tp_dtype_size(access->dtype);
         while (access->by_row.size[access->by_row.rank - 1] % across ||
                !tp_access_aligned(access, &access->by_row, across))

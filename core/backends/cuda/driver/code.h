@@ -16,7 +16,7 @@ typedef struct {
     int arch;
     bool specific;              /* for sm_90a and the like, which run on that very architecture alone */
     bool exact;                 /* no FMA contraction */
-    bool hasty;                 /* never run, so it may be optimised less */
+    bool fast_compile;          /* never run, so it may be optimised less */
     const char *const *options; /* more for NVRTC, ending in NULL; or NULL */
 
     /* Set by tp_cuda_build. `log` owns the memory of all three. */
@@ -66,7 +66,7 @@ tp_status tp_cuda_driver_symbol(const char *name, void *target);
 /* The entries of tp_backend. A module's `function` is a tp_cuda_function, or NULL on TP_CUDA_OFFLINE. */
 tp_status tp_cuda_compile_modules(tp_device device, int count, tp_module *const *modules);
 void tp_cuda_unload_module(tp_device device, tp_module *module);
-tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64_t blocks, const int64_t *words,
+tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64_t blocks, const int64_t *arguments,
                                 int count);
 /* The module of a routine's own kernel, which stays loaded. */
 const tp_module *tp_cuda_builtin(tp_device device, const char *source, const char *name, int threads);

@@ -96,26 +96,26 @@ typedef struct Ticket {
 
 enum { TICKETS_AT_ONCE = 256 };
 
-static Ticket *spare_tickets[TP_DEVICES_PER_TYPE];
+static Ticket *free_tickets[TP_DEVICES_PER_TYPE];
 
 static void give_back(tp_device device, Ticket *ticket) {
-    ticket->next = spare_tickets[device - TP_CUDA];
-    spare_tickets[device - TP_CUDA] = ticket;
+    ticket->next = free_tickets[device - TP_CUDA];
+    free_tickets[device - TP_CUDA] = ticket;
 }
 
 tp_status tp_cuda_fetch_begin(tp_device device, const void *data, int bytes, void **ticket) {
     TP_ON_DEVICE(device);
-    if (!spare_tickets[device - TP_CUDA]) {
+    if (!free_tickets[device - TP_CUDA]) {
         void *more = NULL;
         TP_TRY(TP_DRIVER(cuMemAllocHost, &more, TICKETS_AT_ONCE * sizeof(Ticket)));
         memset(more, 0, TICKETS_AT_ONCE * sizeof(Ticket));
         for (int i = 0; i < TICKETS_AT_ONCE; i++) give_back(device, (Ticket *)more + i);
     }
-    Ticket *spare = spare_tickets[device - TP_CUDA];
+    Ticket *spare = free_tickets[device - TP_CUDA];
     if (!spare->arrived) TP_TRY(TP_DRIVER(cuEventCreate, &spare->arrived, CU_EVENT_DISABLE_TIMING));
     TP_TRY(start_download(device, spare->bytes, data, bytes));
     TP_TRY(TP_DRIVER(cuEventRecord, spare->arrived, tp_gpu_of(device)->stream));
-    spare_tickets[device - TP_CUDA] = spare->next;
+    free_tickets[device - TP_CUDA] = spare->next;
     *ticket = spare;
     return TP_OK;
 }

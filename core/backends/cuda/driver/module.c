@@ -32,7 +32,7 @@ tp_status tp_cuda_compile_modules(tp_device device, int count, tp_module *const 
     if (!codes) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < count; i++) {
         codes[i] = tp_cuda_code_of(device, modules[i]);
-        codes[i].hasty = device == TP_CUDA_OFFLINE && tp_rehearsing();
+        codes[i].fast_compile = device == TP_CUDA_OFFLINE && tp_cross_compiling();
         modules[i]->function = NULL;
     }
     tp_status status = tp_cuda_build(count, codes);
@@ -51,13 +51,13 @@ void tp_cuda_unload_module(tp_device device, tp_module *module) {
     module->function = NULL;
 }
 
-tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64_t blocks, const int64_t *words,
+tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64_t blocks, const int64_t *arguments,
                                 int count) {
     (void)count;
     if (device == TP_CUDA_OFFLINE) return tp_fail(TP_UNAVAILABLE, "cuda: a target without a GPU cannot run kernels");
     if (blocks > INT32_MAX) return tp_fail(TP_INVALID, "cuda: %" PRId64 " blocks are too many for one launch", blocks);
     tp_cuda_shape shape = {{(unsigned)blocks}, {(unsigned)module->threads}, .shared_bytes = module->shared_bytes};
-    return blocks > 0 ? tp_cuda_launch(module->function, &shape, (void *[]){(void *)words}) : TP_OK;
+    return blocks > 0 ? tp_cuda_launch(module->function, &shape, (void *[]){(void *)arguments}) : TP_OK;
 }
 
 const tp_module *tp_cuda_builtin(tp_device device, const char *source, const char *name, int threads) {

@@ -90,7 +90,7 @@ static int list_options(const tp_cuda_code *code, const char **options) {
     if (wants_cubin(code)) options[count++] = "--ptxas-options=-v";
     bool recent = known.major * 100 + known.minor >= 1209;
     if (recent) options[count++] = "--no-cache"; /* a hit there has no log */
-    if (recent && code->hasty) options[count++] = "--Ofast-compile=mid";
+    if (recent && code->fast_compile) options[count++] = "--Ofast-compile=mid";
     for (int i = 0; code->options && code->options[i]; i++) {
         if (i == MOST_OPTIONS) return -1;
         options[count++] = code->options[i];

@@ -12,7 +12,7 @@ static struct {
 } pools[TP_DEVICES_PER_TYPE];
 
 /* Work that a fused region still holds comes first. */
-static tp_status settle(const char *op, tp_device device) {
+static tp_status flush_region(const char *op, tp_device device) {
     if (tp_tracing()) return tp_fail(TP_INVALID, "cuda: %s cannot be part of a compiled function; do it outside", op);
     TP_TRY(tp_cuda_ready(device));
     return tp_record_flush();
@@ -34,7 +34,7 @@ tp_status tp_cuda_stream_new(tp_device device, void **stream) {
 }
 
 tp_status tp_cuda_stream_wait(tp_device device, void *waiter, void *stream) {
-    TP_TRY(settle("waiting for a stream", device));
+    TP_TRY(flush_region("waiting for a stream", device));
     if (waiter == stream) return TP_OK;
     TP_ON_DEVICE(device);
     CUevent *handover = &pools[device - TP_CUDA].handover;
@@ -44,7 +44,7 @@ tp_status tp_cuda_stream_wait(tp_device device, void *waiter, void *stream) {
 }
 
 tp_status tp_cuda_set_stream(tp_device device, void *stream) {
-    TP_TRY(settle("changing the stream", device));
+    TP_TRY(flush_region("changing the stream", device));
     if (!stream || stream == CU_STREAM_LEGACY)
         return tp_fail(TP_INVALID, "cuda: the legacy stream cannot be the current one, as graphs cannot capture it");
     TP_TRY(tp_cuda_stream_wait(device, stream, tp_gpu_of(device)->stream));
@@ -53,7 +53,7 @@ tp_status tp_cuda_set_stream(tp_device device, void *stream) {
 }
 
 tp_status tp_cuda_stream_synchronize(tp_device device, void *stream) {
-    TP_TRY(settle("waiting for a stream", device));
+    TP_TRY(flush_region("waiting for a stream", device));
     TP_ON_DEVICE(device);
     return tp_cuda_check(tp_driver.cuStreamSynchronize(stream), "waiting for a stream");
 }
@@ -85,7 +85,7 @@ void tp_cuda_event_free(tp_cuda_event *event) {
 
 tp_status tp_cuda_event_record(tp_cuda_event *event) {
     /* A profiler records events between the launches of a region that is already being run. */
-    if (!tp_observer) TP_TRY(settle("recording an event", event->device));
+    if (!tp_observer) TP_TRY(flush_region("recording an event", event->device));
     TP_ON_DEVICE(event->device);
     TP_TRY(TP_DRIVER(cuEventRecord, event->handle, tp_gpu_of(event->device)->stream));
     event->recorded = true;

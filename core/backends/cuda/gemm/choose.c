@@ -42,9 +42,10 @@ static tp_gemm_config fitted(tp_gemm_config config, const tp_cuda_product *produ
     return config;
 }
 
-/* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for ports. */
-static tp_gemm_config pingpong(const tp_cuda_product *product, int ports) {
-    bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && ports <= 3;
+/* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for operands.
+ */
+static tp_gemm_config pingpong(const tp_cuda_product *product, int operands) {
+    bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && operands <= 3;
     return fitted((tp_gemm_config){.tile = {promotes(product) ? 64 : 128, wide ? 192 : 128},
                                    .cluster = {wide ? 1 : 2, wide ? 2 : 1, 1},
                                    .schedule = TP_GEMM_TMA_PINGPONG,
@@ -63,8 +64,8 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
     TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
     bool known_faster =
         aligned && k <= SHORT_K && fills(call->device, product) && !promotes(product) && tp_dtype_size(out->dtype) == 2;
-    *ours =
-        winner == TP_GEMM_UNTUNED ? known_faster && call->lasting && !settings.only_tuned : winner == TP_GEMM_OURS_WON;
+    *ours = winner == TP_GEMM_UNTUNED ? known_faster && call->specialize && !settings.only_tuned
+                                      : winner == TP_GEMM_OURS_WON;
     if (config->epilogue_schedule && !aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
     return TP_OK;
 }
@@ -85,7 +86,7 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
-tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports) {
+tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int operands) {
     bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
-    return given ? fitted(settings.epilogue_config, product) : pingpong(product, ports);
+    return given ? fitted(settings.epilogue_config, product) : pingpong(product, operands);
 }

@@ -7,8 +7,8 @@ enum { STEP_BYTES = 128, SLOT_ALIGNMENT = 1024, MOST_STAGES = 12, MOST_SLOTS = 4
 
 static bool is_fp8(tp_dtype dtype) { return dtype == TP_E4M3 || dtype == TP_E5M2; }
 static bool is_half(tp_dtype dtype) { return dtype == TP_BFLOAT16 || dtype == TP_FLOAT16; }
-static bool is_matrix(const struct tp_gemm_port *port) {
-    return port->kind == TP_PORT_INPUT || port->kind == TP_PORT_OUTPUT;
+static bool is_matrix(const struct tp_gemm_operand *operand) {
+    return operand->kind == TP_OPERAND_INPUT || operand->kind == TP_OPERAND_OUTPUT;
 }
 
 static tp_status check_operands(const tp_gemm_config *config) {
@@ -58,12 +58,12 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
 }
 
 /* Decides whether matrices are staged, and lays out one slot of inputs and one of outputs. */
-static tp_status place_ports(tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
+static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     int widest = 2, matrices = 0;
     for (int i = 0; i < epilogue->count; i++) {
-        int size = design->ports[i].size = tp_dtype_size(epilogue->ports[i].dtype);
-        design->folds_columns |= epilogue->ports[i].kind == TP_PORT_COLUMNS;
-        if (!is_matrix(&epilogue->ports[i])) continue;
+        int size = design->operands[i].size = tp_dtype_size(epilogue->operands[i].dtype);
+        design->folds_columns |= epilogue->operands[i].kind == TP_OPERAND_COLUMNS;
+        if (!is_matrix(&epilogue->operands[i])) continue;
         widest = (int)tp_max(widest, size);
         matrices++;
     }
@@ -72,17 +72,17 @@ static tp_status place_ports(tp_gemm_design *design, const tp_gemm_epilogue *epi
     if (*schedule == TP_GEMM_AUTO) *schedule = stageable ? TP_GEMM_EPILOGUE_TMA : TP_GEMM_EPILOGUE_DIRECT;
     if (*schedule == TP_GEMM_EPILOGUE_TMA && !stageable)
         return unbuilt("the tma epilogue takes up to %d matrices, with rows aligned to 16 bytes", TP_GEMM_MAPS);
-    design->port_count = epilogue->count;
+    design->operand_count = epilogue->count;
     design->paired = epilogue->paired;
     design->patch_n = 128 / widest;
     for (int i = 0, maps = 0; i < epilogue->count; i++) {
-        bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && is_matrix(&epilogue->ports[i]);
-        design->ports[i].map = staged ? maps++ : -1;
+        bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && is_matrix(&epilogue->operands[i]);
+        design->operands[i].map = staged ? maps++ : -1;
         if (!staged) continue;
-        bool input = epilogue->ports[i].kind == TP_PORT_INPUT;
+        bool input = epilogue->operands[i].kind == TP_OPERAND_INPUT;
         int *slot = input ? &design->input_slot_bytes : &design->output_slot_bytes;
-        int bytes = PATCH_M * design->patch_n * design->ports[i].size;
-        design->ports[i].offset = *slot;
+        int bytes = PATCH_M * design->patch_n * design->operands[i].size;
+        design->operands[i].offset = *slot;
         *slot += (int)tp_round_up(bytes, SLOT_ALIGNMENT);
         if (input) design->input_bytes += bytes;
     }
@@ -121,6 +121,6 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
     TP_TRY(check_operands(config));
     *design = (tp_gemm_design){.config = *config};
     TP_TRY(assign_warpgroups(design));
-    TP_TRY(place_ports(design, epilogue));
+    TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);
 }

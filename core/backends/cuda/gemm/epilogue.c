@@ -3,11 +3,11 @@
 
 #include <stdio.h>
 
-int tp_gemm_add_port(tp_gemm_epilogue *epilogue, tp_port_kind kind, tp_dtype dtype, int64_t alignment) {
-    if (epilogue->count == TP_GEMM_PORTS) return -1;
-    if (kind == TP_PORT_INPUT || kind == TP_PORT_OUTPUT) epilogue->stageable &= alignment % 16 == 0;
+int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment) {
+    if (epilogue->count == TP_GEMM_OPERANDS) return -1;
+    if (kind == TP_OPERAND_INPUT || kind == TP_OPERAND_OUTPUT) epilogue->stageable &= alignment % 16 == 0;
     epilogue->paired &= alignment % (2LL * tp_dtype_size(dtype)) == 0;
-    epilogue->ports[epilogue->count] = (struct tp_gemm_port){kind, dtype};
+    epilogue->operands[epilogue->count] = (struct tp_gemm_operand){kind, dtype};
     return epilogue->count++;
 }
 
@@ -23,32 +23,33 @@ tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool kee
         tp_print(&epilogue.prepare, "        scale = 1;\n");
         for (int i = 0; i < TP_GEMM_SCALES; i++)
             if (scale_of(product, i))
-                tp_print(&epilogue.prepare, "        scale *= __ldg((float *)words[%d]);\n", TP_GEMM_SCALE_WORD + i);
+                tp_print(&epilogue.prepare, "        scale *= __ldg((float *)args[%d]);\n", TP_GEMM_SCALE_ARG + i);
         tp_print(&epilogue.apply, "        product *= scale;\n");
     }
     if (bias) {
-        int port = tp_gemm_add_port(&epilogue, TP_PORT_VECTOR, bias->dtype, bias->alignment);
-        tp_print(&epilogue.apply, "        product += tp_decode_%s(port%d[i]);\n", tp_dtype_name(bias->dtype), port);
+        int operand = tp_gemm_add_operand(&epilogue, TP_OPERAND_VECTOR, bias->dtype, bias->alignment);
+        tp_print(&epilogue.apply, "        product += tp_decode_%s(operand%d[i]);\n", tp_dtype_name(bias->dtype),
+                 operand);
         snprintf(epilogue.name, sizeof epilogue.name, "_bias");
     }
     if (keeps) {
         int64_t alignment = out->alignment | out->strides[1] * tp_dtype_size(out->dtype);
-        int port = tp_gemm_add_port(&epilogue, TP_PORT_OUTPUT, out->dtype, alignment);
-        tp_print(&epilogue.apply, "        port%d.set(i, product);\n", port);
+        int operand = tp_gemm_add_operand(&epilogue, TP_OPERAND_OUTPUT, out->dtype, alignment);
+        tp_print(&epilogue.apply, "        operand%d.set(i, product);\n", operand);
     }
     return epilogue;
 }
 
-int tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words) {
+int tp_gemm_epilogue_args(const tp_cuda_product *product, bool keeps, tp_long *args) {
     for (int i = 0; i < TP_GEMM_SCALES; i++)
-        if (scale_of(product, i)) words[TP_GEMM_SCALE_WORD + i] = (intptr_t)scale_of(product, i)->data;
+        if (scale_of(product, i)) args[TP_GEMM_SCALE_ARG + i] = (intptr_t)scale_of(product, i)->data;
     if (product->bias) {
-        words[0] = (intptr_t)product->bias->data;
-        words += 2;
+        args[0] = (intptr_t)product->bias->data;
+        args += 2;
     }
     if (keeps) {
-        words[0] = (intptr_t)product->out->data;
-        words[1] = product->out->strides[1];
+        args[0] = (intptr_t)product->out->data;
+        args[1] = product->out->strides[1];
     }
     return (product->bias != NULL) + keeps;
 }

@@ -8,7 +8,7 @@
 
 /* ---- Accesses ---- */
 
-/* How an access reaches the epilogue: through a port of some kind, or as one of these. */
+/* How an access reaches the epilogue: through an operand of some kind, or as one of these. */
 enum { UNFIT = -1, PRODUCT = -2, SCALAR = -3 };
 
 static int64_t row_stride(const tp_access *access) { return access->by_row.rank ? access->by_row.stride[0] : 0; }
@@ -17,44 +17,44 @@ static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
     const tp_access *access = &fused->kernel->accesses.at[x->access];
     if (x->access == fused->access) return PRODUCT;
     if (tp_is_side_output(x))
-        return x->type != TP_FLOAT32 ? UNFIT : x->axis == TP_TOTAL ? TP_PORT_TOTAL : TP_PORT_COLUMNS;
+        return x->type != TP_FLOAT32 ? UNFIT : x->axis == TP_TOTAL ? TP_OPERAND_TOTAL : TP_OPERAND_COLUMNS;
     if ((x->kind != TP_DO_LOAD && x->kind != TP_DO_STORE) || !access->split) return UNFIT;
     if (x->kind == TP_DO_LOAD && x->level == TP_UNIFORM) return SCALAR;
-    if (tp_dtype_size(access->dtype) > 4 || access->by_col.rank != 1 || access->walk != TP_DENSE) return UNFIT;
-    if (x->kind == TP_DO_LOAD && !access->by_row.rank) return TP_PORT_VECTOR;
+    if (tp_dtype_size(access->dtype) > 4 || access->by_col.rank != 1 || access->pattern != TP_DENSE) return UNFIT;
+    if (x->kind == TP_DO_LOAD && !access->by_row.rank) return TP_OPERAND_VECTOR;
     if (access->by_row.rank != 1 || row_stride(access) < fused->kernel->cols) return UNFIT;
-    return x->kind == TP_DO_LOAD ? TP_PORT_INPUT : TP_PORT_OUTPUT;
+    return x->kind == TP_DO_LOAD ? TP_OPERAND_INPUT : TP_OPERAND_OUTPUT;
 }
 
-/* Ports and scalars are numbered in the order of their instructions, here and in the text and the words below. */
-static bool add_ports(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
+/* Operands and scalars are numbered in the order of their instructions, here and in the text and the args below. */
+static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
     const tp_kernel *kernel = fused->kernel;
-    for (int i = 0, word = TP_GEMM_FREE_WORD; i < kernel->instructions.count; i++) {
+    for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         if (x->access < 0) continue;
         const tp_access *access = &kernel->accesses.at[x->access];
         int route = route_of(fused, x);
-        if (route == UNFIT || (route == SCALAR && ++word > TP_GEMM_WORDS)) return false;
+        if (route == UNFIT || (route == SCALAR && ++arg > TP_GEMM_ARGS)) return false;
         if (route < 0) continue;
         int64_t alignment =
             access->alignment | (access->map.offset | row_stride(access)) * tp_dtype_size(access->dtype);
         tp_dtype dtype = tp_is_side_output(x) ? TP_FLOAT32 : access->dtype;
-        if (tp_gemm_add_port(epilogue, (tp_port_kind)route, dtype, alignment) < 0) return false;
+        if (tp_gemm_add_operand(epilogue, (tp_gemm_operand_kind)route, dtype, alignment) < 0) return false;
     }
     return true;
 }
 
-void tp_gemm_fused_words(const tp_epilogue *fused, int first_port, tp_long *words) {
+void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *args) {
     const tp_kernel *kernel = fused->kernel;
-    tp_long *port = words + 2L * first_port, *scalar = words + TP_GEMM_FREE_WORD;
-    words[TP_GEMM_FLAGS_WORD] = fused->words[TP_WORD_FLAGS];
+    tp_long *operand = args + 2L * first_operand, *scalar = args + TP_GEMM_FREE_ARG;
+    args[TP_GEMM_FLAGS_ARG] = fused->arguments[TP_ARG_FLAGS];
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         int route = x->access < 0 ? UNFIT : route_of(fused, x);
-        if (route == SCALAR) *scalar++ = fused->words[kernel->accesses.at[x->access].word];
+        if (route == SCALAR) *scalar++ = fused->arguments[kernel->accesses.at[x->access].argument];
         if (route < 0) continue;
-        *port++ = fused->words[kernel->accesses.at[x->access].word];
-        *port++ = row_stride(&kernel->accesses.at[x->access]);
+        *operand++ = fused->arguments[kernel->accesses.at[x->access].argument];
+        *operand++ = row_stride(&kernel->accesses.at[x->access]);
     }
 }
 
@@ -64,31 +64,31 @@ static const char *rounded(const char *value, tp_dtype dtype) {
     return dtype == TP_FLOAT32 ? value : tp_brief("%s::round(%s)", tp_gemm_rounding(dtype), value);
 }
 
-static void print_port(tp_source *source, tp_gemm_epilogue *epilogue, int i, int port) {
+static void print_operand(tp_source *source, tp_gemm_epilogue *epilogue, int i, int operand) {
     const tp_instruction *x = &source->kernel->instructions.at[i];
     if (x->kind == TP_DO_LOAD) {
-        tp_source_define(source, i, tp_brief("port%d[i]", port));
+        tp_source_define(source, i, tp_brief("operand%d[i]", operand));
     } else if (x->kind == TP_DO_STORE) {
         const char *value = tp_dtype_size(x->dtype) == 2 ? tp_brief("v%d", x->args[0]) : tp_source_stored(source, x);
-        tp_line(source, "port%d.set(i, %s);", port, value);
+        tp_line(source, "operand%d.set(i, %s);", operand, value);
     } else {
         tp_print(&epilogue->prelude,
                  "struct Fold%d {\n    TP_METHOD static float identity() { return %s; }\n"
                  "    TP_METHOD static float fold(float a, float b) { return %s(a, b); }\n};\n",
-                 port, tp_source_identity(x), tp_source_folder(x));
-        tp_line(source, "port%d.add(at, i, v%d);", port, x->args[0]);
+                 operand, tp_source_identity(x), tp_source_folder(x));
+        tp_line(source, "operand%d.add(at, i, v%d);", operand, x->args[0]);
     }
 }
 
-static void print_scalar(tp_source *source, tp_gemm_epilogue *epilogue, int i, int word) {
+static void print_scalar(tp_source *source, tp_gemm_epilogue *epilogue, int i, int arg) {
     const char *dtype = tp_dtype_name(source->kernel->instructions.at[i].dtype);
     tp_print(&epilogue->members, "    tp_%s scalar%d;\n", dtype, i);
-    tp_print(&epilogue->prepare, "        scalar%d = __ldg((tp_%s *)words[%d]);\n", i, dtype, word);
+    tp_print(&epilogue->prepare, "        scalar%d = __ldg((tp_%s *)args[%d]);\n", i, dtype, arg);
     tp_source_define(source, i, tp_brief("scalar%d", i));
 }
 
 /* The product is rounded to its dtype, as if it had been through memory, so that fusing changes no result. */
-static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int port) {
+static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int operand) {
     const tp_kernel *kernel = fused->kernel;
     tp_source text, *source = &text;
     tp_module module = {0};
@@ -99,9 +99,8 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     epilogue->prelude = source->text;
     source->text = epilogue->apply;
     source->indent = 2;
-    if (kernel->raises)
-        tp_line(source, "tp_long *const flags = (tp_long *)at.arguments.words[%d];", TP_GEMM_FLAGS_WORD);
-    for (int i = 0, word = TP_GEMM_FREE_WORD; i < kernel->instructions.count; i++) {
+    if (kernel->raises) tp_line(source, "tp_long *const flags = (tp_long *)at.arguments.args[%d];", TP_GEMM_FLAGS_ARG);
+    for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         const char *dtype = tp_dtype_name(x->dtype);
         if (x->kind == TP_DO_ROUND && tp_dtype_size(x->dtype) == 2) {
@@ -112,9 +111,9 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
             tp_line(source, "const float v%d = %s;", i, rounded("product", x->dtype));
             tp_line(source, "const tp_%s e%d = tp_encode_%s(product);", dtype, i, dtype);
         } else if (route_of(fused, x) == SCALAR) {
-            print_scalar(source, epilogue, i, word++);
+            print_scalar(source, epilogue, i, arg++);
         } else {
-            print_port(source, epilogue, i, port++);
+            print_operand(source, epilogue, i, operand++);
         }
     }
     epilogue->apply = source->text;
@@ -134,8 +133,8 @@ static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
 
 static tp_status take(tp_call *call, const tp_cuda_product *product, tp_gemm_epilogue *epilogue) {
     tp_kernel *kernel = call->epilogue->kernel;
-    int first_port = epilogue->count;
-    if (kernel->word_count > TP_MOST_WORDS || !add_ports(epilogue, call->epilogue)) return TP_OK;
+    int first_operand = epilogue->count;
+    if (kernel->argument_count > TP_MAX_ARGUMENTS || !add_operands(epilogue, call->epilogue)) return TP_OK;
     tp_gemm_config config = tp_gemm_choose_fused(product, epilogue->count);
     tp_gemm_design design;
     if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, kernel)) return TP_OK;
@@ -143,12 +142,12 @@ static tp_status take(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);
     kernel->col_blocks = 4 * tp_ceil_div(kernel->cols, config.tile[1]);
-    TP_TRY(print_kernel(epilogue, call->epilogue, first_port));
+    TP_TRY(print_kernel(epilogue, call->epilogue, first_operand));
     call->epilogue->function = tp_gemm_function_for(call->device, &design, epilogue);
     return call->epilogue->function ? TP_OK : tp_failure();
 }
 
-tp_status tp_gemm_product_take(tp_call *call, const tp_cuda_product *product) {
+tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
     tp_kernel *kernel = call->epilogue->kernel;
     int64_t n = product->out->shape[2];
     if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->folds_rows || kernel->scatters ||

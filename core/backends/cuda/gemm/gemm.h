@@ -17,43 +17,50 @@ tp_status tp_gemm_smem_limit(int arch, int64_t *bytes);
 
 /* ---- Epilogues (epilogue.c) ---- */
 
-/* The ports of kernels/gemm/ports.h. */
-typedef enum { TP_PORT_INPUT, TP_PORT_VECTOR, TP_PORT_OUTPUT, TP_PORT_COLUMNS, TP_PORT_TOTAL } tp_port_kind;
+/* The operands of kernels/gemm/operands.h. */
+typedef enum {
+    TP_OPERAND_INPUT,
+    TP_OPERAND_VECTOR,
+    TP_OPERAND_OUTPUT,
+    TP_OPERAND_COLUMNS,
+    TP_OPERAND_TOTAL
+} tp_gemm_operand_kind;
 
-/* Port i is the member port<i> of the generated struct. Its address is word 2 i and its row stride word 2 i + 1. Then
- * come the addresses of the scales and of the device's flags, and words for the epilogue's own text. */
-enum { TP_GEMM_PORTS = 16, TP_GEMM_SCALES = 3 };
+/* Operand i is the member operand<i> of the generated struct. Its address is arg 2 i and its row stride arg 2 i + 1.
+ * Then come the addresses of the scales and of the device's flags, and args for the epilogue's own text. */
+enum { TP_GEMM_OPERANDS = 16, TP_GEMM_SCALES = 3 };
 enum {
-    TP_GEMM_SCALE_WORD = 2 * TP_GEMM_PORTS,
-    TP_GEMM_FLAGS_WORD = TP_GEMM_SCALE_WORD + TP_GEMM_SCALES,
-    TP_GEMM_FREE_WORD
+    TP_GEMM_SCALE_ARG = 2 * TP_GEMM_OPERANDS,
+    TP_GEMM_FLAGS_ARG = TP_GEMM_SCALE_ARG + TP_GEMM_SCALES,
+    TP_GEMM_FREE_ARG
 };
 
 typedef struct {
     int count;
-    struct tp_gemm_port {
-        tp_port_kind kind;
+    struct tp_gemm_operand {
+        tp_gemm_operand_kind kind;
         tp_dtype dtype;
-    } ports[TP_GEMM_PORTS];
+    } operands[TP_GEMM_OPERANDS];
     bool stageable; /* the rows of every matrix start at multiples of 16 bytes */
-    bool paired;    /* n is even, and every port's pairs of elements are aligned */
+    bool paired;    /* n is even, and every operand's pairs of elements are aligned */
     char name[40];  /* ends the kernel's name */
 
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
-    tp_text prepare; /* statements that run before each tile's elements, with `words` */
+    tp_text prepare; /* statements that run before each tile's elements, with `args` */
     tp_text apply;   /* statements for element `i` of the Patch `at`, whose value is `product` */
 } tp_gemm_epilogue;
 
 /* Starts an epilogue with what belongs to the product itself: its scales, its bias, and if it `keeps`, its output. */
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps);
-/* Sets the words of that much, and returns its count of ports. */
-int tp_gemm_epilogue_words(const tp_cuda_product *product, bool keeps, tp_long *words);
-/* Adds a port whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full. */
-int tp_gemm_add_port(tp_gemm_epilogue *epilogue, tp_port_kind kind, tp_dtype dtype, int64_t alignment);
+/* Sets the args of that much, and returns its count of operands. */
+int tp_gemm_epilogue_args(const tp_cuda_product *product, bool keeps, tp_long *args);
+/* Adds an operand whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full.
+ */
+int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment);
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue);
-/* Sets the words of a fuser's kernel (fused.c). */
-void tp_gemm_fused_words(const tp_epilogue *fused, int first_port, tp_long *words);
+/* Sets the args of a fuser's kernel (fused.c). */
+void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *args);
 
 /* ---- Designs (design.c, source.c) ---- */
 
@@ -64,11 +71,11 @@ typedef struct {
     bool promote, paired, folds_columns;
     int patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
     int shared_bytes;
-    int port_count; /* as in the epilogue */
+    int operand_count; /* as in the epilogue */
     struct {
         int size;        /* of an element */
         int map, offset; /* a staged matrix's tensor map and place in its slot; else -1 and 0 */
-    } ports[TP_GEMM_PORTS];
+    } operands[TP_GEMM_OPERANDS];
 } tp_gemm_design;
 
 /* Fails if the config breaks a rule or is not one that we build. */
@@ -76,7 +83,7 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
 /* Fills in the module's source, which the caller frees, and its name and needs. */
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module);
 
-/* The struct of ports.h that rounds to a 16-bit dtype. */
+/* The struct of operands.h that rounds to a 16-bit dtype. */
 const char *tp_gemm_rounding(tp_dtype dtype);
 
 static inline int tp_gemm_cluster_size(const tp_gemm_config *config) { return config->cluster[0] * config->cluster[1]; }
@@ -93,7 +100,7 @@ typedef struct {
 /* Shares a problem out among at most `workers` clusters. */
 tp_gemm_work tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers);
 int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_gemm_work *work);
-/* Fills in everything but the words, which the caller has set, and Stream-K's memory. */
+/* Fills in everything but the args, which the caller has set, and Stream-K's memory. */
 tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_problem *problem, int workers,
                                  tp_gemm_arguments *arguments);
 
@@ -102,7 +109,7 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
 /* Whether our kernel serves a readable product that has no epilogue, and with which config. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
-tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int ports);
+tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int operands);
 
 /* ---- Kernels (launch.c) ---- */
 
@@ -114,7 +121,7 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
 /* A function that lasts as long as the process, and may not be loaded yet. */
 tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue);
 bool tp_gemm_is_kernel(const void *plan);
-/* The two halves of a routine. The function becomes the call's plan, and `arguments` comes with its words set. */
+/* The two halves of a routine. The function becomes the call's plan, and `arguments` comes with its args set. */
 tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product);
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments);
 

@@ -63,7 +63,7 @@ static tp_hash kernel_key(tp_device device, const tp_gemm_design *design, const 
     tp_hash key = {0};
     tp_hash_word(&key, (uint64_t)device << 1 | design->paired);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
-    tp_hash_bytes(&key, epilogue->ports, (size_t)epilogue->count * sizeof *epilogue->ports);
+    tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->prepare, &epilogue->apply};
     for (int i = 0; i < TP_LENGTH(texts); i++) tp_hash_text(&key, texts[i]->at ? texts[i]->at : "");
     return key;
@@ -108,7 +108,7 @@ static tp_status count_workers(Kernel *kernel) {
 
 tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product) {
     if (!function) return tp_failure();
-    if (call->lasting && !function->loaded) return call->awaited = function, TP_OK;
+    if (call->specialize && !function->loaded) return call->to_load = function, TP_OK;
     TP_TRY(tp_functions_load(1, &function));
     Kernel *kernel = call->plan = function;
     if (call->device == TP_CUDA_OFFLINE) return TP_OK;

@@ -24,8 +24,8 @@ tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product)
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product) {
     if (!tp_gemm_is_kernel(call->plan)) return tp_cuda_product_run(call, product);
     tp_gemm_arguments arguments = {0};
-    int ports = tp_gemm_epilogue_words(product, !call->epilogue || call->epilogue->keeps, arguments.words);
-    if (call->epilogue) tp_gemm_fused_words(call->epilogue, ports, arguments.words);
+    int operands = tp_gemm_epilogue_args(product, !call->epilogue || call->epilogue->keeps, arguments.args);
+    if (call->epilogue) tp_gemm_fused_args(call->epilogue, operands, arguments.args);
     return tp_gemm_kernel_run(call, product, &arguments);
 }
 

@@ -11,6 +11,6 @@ extern const tp_routine tp_gemm_with_config, tp_gemm_with_cublaslt;
 tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product);
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product);
 /* For a routine's `take`. The other two then run the epilogue as well. */
-tp_status tp_gemm_product_take(tp_call *call, const tp_cuda_product *product);
+tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product);
 
 #endif

@@ -50,17 +50,17 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
 
 const char *tp_gemm_rounding(tp_dtype dtype) { return dtype == TP_BFLOAT16 ? "Rounded<true>" : "Rounded<false>"; }
 
-static const char *port_type(const tp_gemm_design *design, const struct tp_gemm_port *port, int index) {
-    const char *dtype = tp_dtype_name(port->dtype);
-    const char *place = tp_brief("%d, %d, %d", 2 * index, design->ports[index].map, design->ports[index].offset);
-    switch (port->kind) {
-    case TP_PORT_INPUT: return tp_brief("Input<tp_%s, %s>", dtype, place);
-    case TP_PORT_VECTOR: return tp_brief("Vector<tp_%s, %d>", dtype, 2 * index);
-    case TP_PORT_COLUMNS: return tp_brief("Columns<Fold%d, %d>", index, 2 * index);
-    case TP_PORT_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
+static const char *operand_type(const tp_gemm_design *design, const struct tp_gemm_operand *operand, int index) {
+    const char *dtype = tp_dtype_name(operand->dtype);
+    const char *place = tp_brief("%d, %d, %d", 2 * index, design->operands[index].map, design->operands[index].offset);
+    switch (operand->kind) {
+    case TP_OPERAND_INPUT: return tp_brief("Input<tp_%s, %s>", dtype, place);
+    case TP_OPERAND_VECTOR: return tp_brief("Vector<tp_%s, %d>", dtype, 2 * index);
+    case TP_OPERAND_COLUMNS: return tp_brief("Columns<Fold%d, %d>", index, 2 * index);
+    case TP_OPERAND_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
     default:
-        return design->ports[index].size == 2 ? tp_brief("Output<%s, %s>", tp_gemm_rounding(port->dtype), place)
-                                              : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
+        return design->operands[index].size == 2 ? tp_brief("Output<%s, %s>", tp_gemm_rounding(operand->dtype), place)
+                                                 : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
     }
 }
 
@@ -69,12 +69,12 @@ static const char *text_of(const tp_text *text) { return text->at ? text->at : "
 static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     tp_print(text, "%s\nstruct Epilogue {\n", text_of(&epilogue->prelude));
     for (int i = 0; i < epilogue->count; i++)
-        tp_print(text, "    %s port%d;\n", port_type(design, &epilogue->ports[i], i), i);
+        tp_print(text, "    %s operand%d;\n", operand_type(design, &epilogue->operands[i], i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
-    tp_print(text, "    TP_METHOD void prepare(const tp_long *words) {\n%s    }\n", text_of(&epilogue->prepare));
+    tp_print(text, "    TP_METHOD void prepare(const tp_long *args) {\n%s    }\n", text_of(&epilogue->prepare));
     tp_print(text, "    TP_METHOD void apply(const Patch &at, int i, float product) {\n%s", text_of(&epilogue->apply));
-    tp_print(text, "    }\n};\n#define TP_EACH_PORT(epilogue, event) ((void)0");
-    for (int i = 0; i < epilogue->count; i++) tp_print(text, ", epilogue.port%d.event", i);
+    tp_print(text, "    }\n};\n#define TP_EACH_OPERAND(epilogue, event) ((void)0");
+    for (int i = 0; i < epilogue->count; i++) tp_print(text, ", epilogue.operand%d.event", i);
     tp_print(text, ")\n");
     text->failed |=
         epilogue->prelude.failed || epilogue->members.failed || epilogue->prepare.failed || epilogue->apply.failed;
@@ -91,7 +91,7 @@ tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue 
     tp_print(&text, "#pragma nv_diag_suppress declared_but_not_referenced\n");
     tp_print(&text, "#define TP_GEMM_NAME %s\n", module->name);
     print_constants(&text, design);
-    tp_print(&text, "\n#include \"gemm/ports.h\"\n");
+    tp_print(&text, "\n#include \"gemm/operands.h\"\n");
     print_epilogue(&text, design, epilogue);
     tp_print(&text, "\n#include \"gemm/gemm.cu\"\n");
     if (text.failed) return free(text.at), TP_OUT_OF_MEMORY;

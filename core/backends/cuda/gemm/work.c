@@ -70,12 +70,12 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1], config->cluster[0]);
     TP_TRY(tp_cuda_map_encode(problem->device, &a, &arguments->a));
     TP_TRY(tp_cuda_map_encode(problem->device, &b, &arguments->b));
-    const tp_long *words = arguments->words;
-    for (int i = 0; i < design->port_count; i++, words += 2) {
-        if (design->ports[i].map < 0) continue;
-        char *data = (char *)words[0]; /* NOLINT(performance-no-int-to-ptr) */
-        tp_cuda_boxes patches = {data, design->ports[i].size, problem->n, problem->m, words[1], design->patch_n, 16};
-        TP_TRY(tp_cuda_map_encode(problem->device, &patches, &arguments->maps[design->ports[i].map]));
+    const tp_long *args = arguments->args;
+    for (int i = 0; i < design->operand_count; i++, args += 2) {
+        if (design->operands[i].map < 0) continue;
+        char *data = (char *)args[0]; /* NOLINT(performance-no-int-to-ptr) */
+        tp_cuda_boxes patches = {data, design->operands[i].size, problem->n, problem->m, args[1], design->patch_n, 16};
+        TP_TRY(tp_cuda_map_encode(problem->device, &patches, &arguments->maps[design->operands[i].map]));
     }
     return TP_OK;
 }

@@ -1,11 +1,11 @@
-/* The parts that an epilogue is made of. A port moves one operand between memory and the layout of the sums.
+/* The parts that an epilogue is made of. An operand moves one operand between memory and the layout of the sums.
  *
  * A warp finishes its rows of a tile patch by patch: 16 rows by PATCH_N columns, PATCH_SUMS elements a lane, numbered
- * as mma numbers them. The generated `struct Epilogue` has ports as members, which TP_EACH_PORT visits, and
+ * as mma numbers them. The generated `struct Epilogue` has operands as members, which TP_EACH_OPERAND visits, and
  * `apply` to compute element i. With STAGED, matrices pass through the warp's own slots of shared memory and the copy
  * engine, so that warps never wait for one another; without, lanes read and write device memory themselves.
  *
- * A port finds its address in words[WORD] and, if it has rows, their stride in elements in words[WORD + 1]. PAIRED says
+ * An operand finds its address in args[ARG] and, if it has rows, their stride in elements in args[ARG + 1]. PAIRED says
  * that n and all such strides are even, and the addresses aligned to two elements. */
 #include "dtypes.h"
 #include "work.h"
@@ -31,13 +31,13 @@ struct Patch {
     TP_METHOD int column_of(int i) const { return column + lane_column(i); }
     TP_METHOD bool has_row(int i) const { return row_of(i) < arguments.work.m; }
     TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < arguments.work.n; }
-    template <class T> TP_METHOD T *address(int word, int i) const {
-        return (T *)arguments.words[word] + row_of(i) * arguments.words[word + 1] + column_of(i);
+    template <class T> TP_METHOD T *address(int arg, int i) const {
+        return (T *)arguments.args[arg] + row_of(i) * arguments.args[arg + 1] + column_of(i);
     }
 };
 
-/* Every event in a port's life, in order. Those that take an mbarrier, and `send`, run in one lane. */
-struct Port {
+/* Every event in an operand's life, in order. Those that take an mbarrier, and `send`, run in one lane. */
+struct Operand {
     TP_METHOD void begin_tile(const Patch &) {}
     TP_METHOD void prefetch(const Patch &) {}
     TP_METHOD void request(const Patch &, unsigned) {}
@@ -104,7 +104,7 @@ template <class T> struct Pairs : Bits<sizeof(T)> {
 /* ---- Inputs ---- */
 
 /* An (m, n) matrix. MAP is its tensor map, and OFFSET its place in a slot. */
-template <class T, int WORD, int MAP, int OFFSET> struct Input : Port, Pairs<T> {
+template <class T, int ARG, int MAP, int OFFSET> struct Input : Operand, Pairs<T> {
     using P = Pairs<T>;
     typename P::Two pairs[PATCH_PAIRS];
 
@@ -116,7 +116,7 @@ template <class T, int WORD, int MAP, int OFFSET> struct Input : Port, Pairs<T> 
 #pragma unroll
         for (int p = 0; p < PATCH_PAIRS; p++) {
             if constexpr (!STAGED)
-                pairs[p] = P::load(at.address<typename P::One>(WORD, 2 * p), at.has(2 * p), at.has(2 * p + 1));
+                pairs[p] = P::load(at.address<typename P::One>(ARG, 2 * p), at.has(2 * p), at.has(2 * p + 1));
             else if constexpr (sizeof(T) != 2)
                 pairs[p] = P::staged(at.slot + OFFSET, p);
             else if (p % 4 == 0)
@@ -127,7 +127,7 @@ template <class T, int WORD, int MAP, int OFFSET> struct Input : Port, Pairs<T> 
 };
 
 /* An (n) vector. The warp holds the tile's share of it from before the product, spread over its lanes. */
-template <class T, int WORD> struct Vector : Port, Pairs<T> {
+template <class T, int ARG> struct Vector : Operand, Pairs<T> {
     using P = Pairs<T>;
     typename P::Two held[TILE_N / 64], pairs[PATCH_N / 8];
 
@@ -135,7 +135,7 @@ template <class T, int WORD> struct Vector : Port, Pairs<T> {
 #pragma unroll
         for (int j = 0; j < TILE_N / 64; j++) {
             int column = at.column + 64 * j + 2 * lane(), n = at.arguments.work.n;
-            held[j] = P::load((const typename P::One *)at.arguments.words[WORD] + column, column < n, column + 1 < n);
+            held[j] = P::load((const typename P::One *)at.arguments.args[ARG] + column, column < n, column + 1 < n);
         }
     }
     TP_METHOD void begin_columns(const Patch &at) {
@@ -168,7 +168,7 @@ template <bool BRAIN> struct Rounded : Pairs<unsigned short> {
 };
 
 /* An (m, n) matrix. */
-template <class P, int WORD, int MAP, int OFFSET> struct Output : Port {
+template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
     typename P::Value low;
     typename P::Two pairs[PATCH_PAIRS];
 
@@ -180,7 +180,7 @@ template <class P, int WORD, int MAP, int OFFSET> struct Output : Port {
 #pragma unroll
         for (int p = 0; p < PATCH_PAIRS; p++) {
             if constexpr (!STAGED)
-                P::store(at.address<typename P::One>(WORD, 2 * p), pairs[p], at.has(2 * p), at.has(2 * p + 1));
+                P::store(at.address<typename P::One>(ARG, 2 * p), pairs[p], at.has(2 * p), at.has(2 * p + 1));
             else if constexpr (P::WIDTH != 16)
                 P::staged(at.slot + OFFSET, p) = pairs[p];
             else if (p % 4 == 0)
@@ -195,7 +195,7 @@ template <class P, int WORD, int MAP, int OFFSET> struct Output : Port {
 /* ---- Side outputs. `Fold` has `identity()` and `fold(a, b)`, on floats. A later kernel finishes them. ---- */
 
 /* Folds each column over a warpgroup's rows, into row (first row / GROUP_M) of a float32 matrix of n columns. */
-template <class Fold, int WORD> struct Columns : Port {
+template <class Fold, int ARG> struct Columns : Operand {
     static constexpr int KEPT = PATCH_N / 32;
     float running[PATCH_N / 4], kept[TILE_N / 32];
 
@@ -233,7 +233,7 @@ template <class Fold, int WORD> struct Columns : Port {
         }
         warpgroup_sync(group);
         const tp_gemm_work &work = at.arguments.work;
-        float *partial = (float *)at.arguments.words[WORD] + (tp_long)(at.row / GROUP_M) * work.n + at.column;
+        float *partial = (float *)at.arguments.args[ARG] + (tp_long)(at.row / GROUP_M) * work.n + at.column;
 #pragma unroll
         for (int from = 0; from < TILE_N; from += 128) {
             int column = from + 32 * warp + lane();
@@ -249,7 +249,7 @@ template <class Fold, int WORD> struct Columns : Port {
 };
 
 /* Folds each warp's part of a tile, into a float32 matrix with the rows of Columns and four columns for each tile. */
-template <class Fold, int WORD> struct Total : Port {
+template <class Fold, int ARG> struct Total : Operand {
     float running;
 
     TP_METHOD void begin_columns(const Patch &at) {
@@ -264,6 +264,6 @@ template <class Fold, int WORD> struct Total : Port {
         const tp_gemm_work &work = at.arguments.work;
         tp_long tile = (tp_long)(at.row / GROUP_M) * ((work.n + TILE_N - 1) / TILE_N) + at.column / TILE_N;
         if (lane() == 0 && at.row - 16 * warp < work.m && at.column < work.n)
-            ((float *)at.arguments.words[WORD])[4 * tile + warp] = running;
+            ((float *)at.arguments.args[ARG])[4 * tile + warp] = running;
     }
 };
