@@ -67,7 +67,7 @@ testing.each_device(function()
     end
 
     local function results(loss_of, x, weight, bias, targets, options)
-      local loss = loss_of(x, weight, targets, require("taper.internal.check").merged(options, { bias = bias }))
+      local loss = loss_of(x, weight, targets, require("taper.internal.arguments").merged(options, { bias = bias }))
       return loss:detach(), unpack(tp.grad(3 * loss, weight.requires_grad and { x, weight, bias } or { x }))
     end
 

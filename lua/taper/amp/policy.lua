@@ -79,11 +79,6 @@ function policy.spelled_out(role, given)
   return arguments.options("recipe: " .. role, given, OPERAND)
 end
 
-local function positive_count(op, what, value)
-  if arguments.integer(op, what, value) < 1 then raise("%s: %s must be positive, not %d", op, what, value) end
-  return value
-end
-
 local function settle_scaling(op, role, given, result)
   local format = result.format
   local block = given.block or format.block
@@ -101,7 +96,7 @@ local function settle_scaling(op, role, given, result)
   local seldom = scaling == "power_of_two"
   result.scale = given.scale and scales.check_positive(op, "the scale", given.scale)
   result.rule = given.scale_rule or format.scale_rule or (seldom or scaling == "block") and "power_of_two" or "exact"
-  result.interval = positive_count(op, "the interval", given.interval or seldom and 10 or 1)
+  result.interval = arguments.positive(op, "the interval", given.interval or seldom and 10 or 1)
   if scaling == "block" then
     result.block = scales.check_block(op, block or role == "weight" and { 128, 128 } or 128)
   end
@@ -109,7 +104,7 @@ local function settle_scaling(op, role, given, result)
   if seldom or scaling == "delayed" then scaling = role == "weight" and "current" or "delayed" end
   if scaling == "delayed" then
     local length = given.history or seldom and 1 or format.name == "hif8" and 64 or 1024
-    result.fields = delayed.fields(positive_count(op, "the history", length))
+    result.fields = delayed.fields(arguments.positive(op, "the history", length))
   end
   result.scaling = scaling
   result.folds = scales.check_rule(op, result.rule) ~= "exact"

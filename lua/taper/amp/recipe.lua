@@ -5,7 +5,6 @@ local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
 local linear = require "taper.amp.linear"
 local modes = require "taper.tensor.modes"
-local overlaid = require("taper.internal.check").merged
 local policy = require "taper.amp.policy"
 local state = require "taper.amp.state"
 
@@ -71,10 +70,10 @@ local function merged(given, inherited)
   if type(given) == "string" then given = { base = given } end
   arguments.options("recipe", given, OPTIONS)
   local under = given.base and built_in(given.base) or inherited
-  local result = overlaid(under, given)
+  local result = arguments.merged(under, given)
   for _, role in ipairs(policy.ROLES) do
     local below, own = policy.spelled_out(role, under[role]), policy.spelled_out(role, given[role])
-    result[role] = given[role] == nil and below or own and overlaid(below or {}, own)
+    result[role] = given[role] == nil and below or own and arguments.merged(below or {}, own)
   end
   return result
 end
@@ -151,7 +150,8 @@ local function site_named(self, name, is_head)
       break
     end
   end
-  return setmetatable(overlaid(chosen or UNCOVERED, { name = name, recipe = self, covered = chosen and true }), Site)
+  local site = arguments.merged(chosen or UNCOVERED, { name = name, recipe = self, covered = chosen and true })
+  return setmetatable(site, Site)
 end
 
 ---A weight that comes again, as in a loop, is the same site.

@@ -1,7 +1,6 @@
 -- Ops over the ranks of a job. Every rank must call the same ones in the same order, with the same shapes. Each gives a
 -- new tensor, has a gradient, and can be part of a compiled step.
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -43,7 +42,7 @@ local function gather(x) return exchange(C.TP_ALL_GATHER, x:expand({ dist.size()
 
 local function reducer_of(name, options)
   local op = arguments.options(name, options, { op = "sum" }).op
-  check.choice(name, "op", op, REDUCERS)
+  arguments.choice(name, "op", op, REDUCERS)
   return op
 end
 
@@ -121,7 +120,7 @@ function dist.reduce_scatter(x, options)
   if handle.Tensor.dim(x) == 0 or x:size(1) == 0 or x:size(1) % dist.size() ~= 0 then
     core.raise(
       "reduce_scatter: the first dimension of %s does not split among %d ranks",
-      check.shape_text(x),
+      arguments.shape_text(x),
       dist.size()
     )
   end

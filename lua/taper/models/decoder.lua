@@ -1,6 +1,5 @@
 -- What the decoder-only language models share: presets, the stack of blocks, the head and the cache's position.
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local core = require "taper.internal.core"
 local nn = require "taper.nn"
 local tp = require "taper.tensor"
@@ -19,14 +18,14 @@ local Decoder = nn.Module:extend("Decoder")
 ---@return table<string, any>
 function Decoder:configure(config, overrides, defaults)
   local op = self.class_name
-  if type(config) ~= "table" then config = check.choice(op, "preset", config, self.presets) end
-  local given = check.merged(config, overrides)
+  if type(config) ~= "table" then config = arguments.choice(op, "preset", config, self.presets) end
+  local given = arguments.merged(config, overrides)
   for _, key in ipairs({ "vocab", "context", "layers", "width", "heads" }) do
-    defaults[key] = check.positive(op, key, given[key])
+    defaults[key] = arguments.positive(op, key, given[key])
   end
   defaults.std, defaults.dropout, defaults.attention_dropout, defaults.recompute = 0.02, 0, 0, false
   defaults.hidden = arguments.OPTIONAL
-  self.config = check.layer_options(op, given, defaults)
+  self.config = arguments.layer_options(op, given, defaults)
   return self.config
 end
 
@@ -36,14 +35,14 @@ end
 function Decoder:build(block)
   local config = self.config
   local shared = { "hidden", "activation", "eps", "bias", "std", "dropout", "attention_dropout" }
-  block = check.merged(check.pass_on(config, unpack(shared)), block)
-  self.embed = nn.Embedding(config.vocab, config.width, check.pass_on(config, "std"))
+  block = arguments.merged(arguments.pass_on(config, unpack(shared)), block)
+  self.embed = nn.Embedding(config.vocab, config.width, arguments.pass_on(config, "std"))
   self.dropout = nn.Dropout(config.dropout)
   self.blocks = nn.Sequential()
   for _ = 1, config.layers do
     self.blocks:append(nn.TransformerLayer(config.width, config.heads, block):set_recompute(config.recompute))
   end
-  local head = check.pass_on(config, "std")
+  local head = arguments.pass_on(config, "std")
   head.head, head.bias, head.weight = true, false, config.tied and self.embed.weight or nil
   self.head = nn.Linear(config.width, config.vocab, head)
 end
@@ -54,7 +53,7 @@ end
 ---@return taper.Tensor
 function Decoder:features(ids, cache)
   if not tp.is_tensor(ids) or ids:dim() ~= 2 then
-    local given = tp.is_tensor(ids) and check.shape_text(ids) or arguments.describe(ids)
+    local given = tp.is_tensor(ids) and arguments.shape_text(ids) or arguments.describe(ids)
     core.raise("%s: expected ids of shape (batch, length), got %s", self.class_name, given)
   end
   local x, length, device = self.embed(ids), ids:size(2), ids:device()

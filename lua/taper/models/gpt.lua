@@ -1,6 +1,6 @@
 -- GPT-2 (Radford et al., 2019): learned positions, layer norms, GELU and a head tied to the embedding.
 local Decoder = require "taper.models.decoder"
-local check = require "taper.internal.check"
+local arguments = require "taper.internal.arguments"
 local nn = require "taper.nn"
 
 ---`GPT("tiny")`, `GPT("gpt2", {vocab = 50257})`, or a table of `vocab`, `context`, `layers`, `width` and `heads`.
@@ -22,9 +22,9 @@ GPT.batch_sizes = { tiny = 16, small = 64, gpt2 = 32 }
 function GPT:init(config, overrides)
   config = self:configure(config, overrides, { activation = "gelu_tanh", eps = 1e-5, bias = true, tied = true })
   config.hidden = config.hidden or 4 * config.width
-  self.positions = nn.Embedding(config.context, config.width, check.pass_on(config, "std"))
+  self.positions = nn.Embedding(config.context, config.width, arguments.pass_on(config, "std"))
   self:build({ norm = "layer" })
-  self.norm = nn.LayerNorm(config.width, check.pass_on(config, "eps", "bias"))
+  self.norm = nn.LayerNorm(config.width, arguments.pass_on(config, "eps", "bias"))
 end
 
 return GPT

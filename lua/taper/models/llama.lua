@@ -1,7 +1,6 @@
 -- Llama (Touvron et al., 2023): rotary positions, RMS norms, SwiGLU and grouped-query attention.
 local Decoder = require "taper.models.decoder"
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local nn = require "taper.nn"
 
 ---`Llama("tiny")`, or a table of `vocab`, `context`, `layers`, `width` and `heads`.
@@ -35,7 +34,7 @@ function Llama:init(config, overrides)
   config.kv_heads = config.kv_heads or config.heads
   local rotary = { base = config.rope_base, scaling = config.rope_scaling }
   self:build({ norm = "rms", rotary = rotary, kv_heads = config.kv_heads, head_size = config.head_size })
-  self.norm = nn.RMSNorm(config.width, check.pass_on(config, "eps"))
+  self.norm = nn.RMSNorm(config.width, arguments.pass_on(config, "eps"))
 end
 
 return Llama

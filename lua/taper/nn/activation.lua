@@ -1,7 +1,6 @@
 -- Activations and dropout.
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local tp = require "taper.tensor"
@@ -103,7 +102,7 @@ nn.Tanh = layer("Tanh", nn.tanh)
 ---@return taper.Tensor
 function nn.dropout(x, p, options)
   handle.peek("dropout", x)
-  p = check.fraction("dropout", "the probability", p or 0.5)
+  p = arguments.fraction("dropout", "the probability", p or 0.5)
   if p == 0 or not arguments.options("dropout", options, { training = true }).training then return x end
   local scale = p < 1 and 1 / (1 - p) or 0
   return tp.fuse(function() return tp.where(tp.rand(x:shape(), { device = x:device() }):ge(p), x * scale, 0) end)
@@ -115,7 +114,7 @@ end
 nn.Dropout = Module:extend("Dropout")
 
 ---@param p? number 0.5 by default
-function nn.Dropout:init(p) self.p = check.fraction("Dropout", "the probability", p or 0.5) end
+function nn.Dropout:init(p) self.p = arguments.fraction("Dropout", "the probability", p or 0.5) end
 
 ---@param x taper.Tensor
 ---@return taper.Tensor

@@ -2,7 +2,6 @@
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.internal.check"
 local class = require "taper.nn.class"
 local composed = require "taper.nn.composed_attention"
 local core = require "taper.internal.core"
@@ -11,7 +10,7 @@ local linear = require "taper.nn.linear"
 local rotary = require "taper.nn.rotary"
 local tp = require "taper.tensor"
 
-local raise, shape_text, OPTIONAL = core.raise, check.shape_text, arguments.OPTIONAL
+local raise, shape_text, OPTIONAL = core.raise, arguments.shape_text, arguments.OPTIONAL
 
 local nn = {}
 
@@ -68,9 +67,9 @@ function nn.scaled_dot_product_attention(q, k, v, options)
   q, k, v = lowered(q), lowered(k), lowered(v)
   check_shapes(q, k, v)
   if options.mask then check_mask(options.mask, q, k) end
-  check.fraction("attention", "dropout", options.dropout)
+  arguments.fraction("attention", "dropout", options.dropout)
   options.scale = options.scale or q:size(4) ^ -0.5
-  if check.on_gpu(q) then
+  if arguments.on_gpu(q) then
     local output, why = fused(q, k, v, options)
     if output then return output end
     core.warn("attention is composed of ordinary ops, which is slower. The fused kernel cannot serve: %s", why)
@@ -81,7 +80,7 @@ end
 -- ---- Generation ----
 
 local function new_cache(meta, length)
-  return setmetatable({ length = check.positive("KVCache", "the length", length), layers = {} }, meta)
+  return setmetatable({ length = arguments.positive("KVCache", "the length", length), layers = {} }, meta)
 end
 
 ---The keys and values of up to `length` positions, for every attention layer that it is passed to. Its shapes are fixed
@@ -152,22 +151,22 @@ nn.MultiheadAttention = Module:extend("MultiheadAttention")
 ---@param options? taper.nn.AttentionOptions
 function nn.MultiheadAttention:init(width, heads, options)
   local op = "MultiheadAttention"
-  local chosen = check.layer_options(op, options, {
+  local chosen = arguments.layer_options(op, options, {
     causal = false,
-    kv_heads = check.positive(op, "the heads", heads),
-    head_size = check.positive(op, "the width", width) / heads,
+    kv_heads = arguments.positive(op, "the heads", heads),
+    head_size = arguments.positive(op, "the width", width) / heads,
     rotary = OPTIONAL,
     dropout = 0,
     bias = true,
     std = OPTIONAL,
   })
   if chosen.head_size % 1 ~= 0 then raise("%s: %d heads do not divide the width %d", op, heads, width) end
-  if heads % check.positive(op, "kv_heads", chosen.kv_heads) ~= 0 then
+  if heads % arguments.positive(op, "kv_heads", chosen.kv_heads) ~= 0 then
     raise("%s: %d key heads do not divide the %d heads", op, chosen.kv_heads, heads)
   end
   self.heads, self.kv_heads, self.head_size = heads, chosen.kv_heads, chosen.head_size
-  self.causal, self.dropout = chosen.causal, check.fraction(op, "dropout", chosen.dropout)
-  local part = check.pass_on(chosen, "bias", "std")
+  self.causal, self.dropout = chosen.causal, arguments.fraction(op, "dropout", chosen.dropout)
+  local part = arguments.pass_on(chosen, "bias", "std")
   self.qkv = linear.Linear(width, (heads + 2 * self.kv_heads) * self.head_size, part)
   self.out = linear.Linear(heads * self.head_size, width, part)
   if chosen.rotary then self.rotary = rotary.RotaryEmbedding(chosen.rotary ~= true and chosen.rotary or nil) end

@@ -1,7 +1,6 @@
 -- A model's head and its cross-entropy as one op that never holds all the logits. Each chunk's gradients are made at
 -- once, for a sum of losses, and backward only scales them. So no product runs twice.
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local cross_entropy = require("taper.nn.loss").cross_entropy
@@ -88,8 +87,8 @@ function nn.linear_cross_entropy(x, weight, targets, options)
     reduction = "mean",
     label_smoothing = 0,
   })
-  check.positive(OP, "chunks", options.chunks)
-  check.choice(OP, "reduction", options.reduction, { mean = true, sum = true })
+  arguments.positive(OP, "chunks", options.chunks)
+  arguments.choice(OP, "reduction", options.reduction, { mean = true, sum = true })
   handle.peek(OP, x)
   handle.peek(OP, weight)
   handle.peek(OP, targets)
@@ -97,7 +96,7 @@ function nn.linear_cross_entropy(x, weight, targets, options)
   local leading = x:shape()
   local width = table.remove(leading)
   if not width or table.concat(leading, " ") ~= table.concat(targets:shape(), " ") then
-    core.raise("%s: the input %s does not fit targets %s", OP, check.shape_text(x), check.shape_text(targets))
+    core.raise("%s: the input %s does not fit targets %s", OP, arguments.shape_text(x), arguments.shape_text(targets))
   end
   local count = targets:numel()
   return chunked(x:reshape({ count, width }), weight, options.bias, targets:reshape({ count }), options)

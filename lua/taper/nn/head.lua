@@ -1,12 +1,12 @@
 -- The linear map of a model's output layer, which recipes leave out by default.
-local check = require "taper.internal.check"
+local arguments = require "taper.internal.arguments"
 local modes = require "taper.tensor.modes"
 local tp = require "taper.tensor"
 
 -- A GPU's product is several times slower when a size is no multiple of 8, as with GPT-2's 50,257 tokens.
 local function padded_linear(x, weight, bias)
   local rows = weight:size(1)
-  if rows % 8 == 0 or not check.on_gpu(weight) or x:numel() < 64 * weight:size(2) then
+  if rows % 8 == 0 or not arguments.on_gpu(weight) or x:numel() < 64 * weight:size(2) then
     return tp.linear(x, weight, bias)
   end
   local extra = -rows % 64

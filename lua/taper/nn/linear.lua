@@ -2,7 +2,6 @@
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.internal.check"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local head_linear = require "taper.nn.head"
@@ -23,9 +22,9 @@ nn.Linear = Module:extend("Linear")
 ---@param out_features integer
 ---@param options? {bias?: boolean, head?: boolean, std?: number, weight?: taper.Tensor}
 function nn.Linear:init(in_features, out_features, options)
-  options = check.layer_options("Linear", options, { bias = true, head = false, std = OPTIONAL, weight = OPTIONAL })
-  self.in_features = check.positive("Linear", "in_features", in_features)
-  self.out_features = check.positive("Linear", "out_features", out_features)
+  options = arguments.layer_options("Linear", options, { bias = true, head = false, std = OPTIONAL, weight = OPTIONAL })
+  self.in_features = arguments.positive("Linear", "in_features", in_features)
+  self.out_features = arguments.positive("Linear", "out_features", out_features)
   self.head = options.head
   local tied = options.weight
   if not tied then
@@ -60,7 +59,9 @@ end
 function nn.embedding(ids, weight)
   handle.peek("embedding", ids)
   handle.peek("embedding", weight)
-  if weight:dim() ~= 2 then core.raise("embedding: the weight must be a matrix, not %s", check.shape_text(weight)) end
+  if weight:dim() ~= 2 then
+    core.raise("embedding: the weight must be a matrix, not %s", arguments.shape_text(weight))
+  end
   if ids:is_floating_point() then core.raise("embedding: ids must be integers, not %s", ids:dtype()) end
   local shape, width = ids:shape(), weight:size(2)
   shape[#shape + 1] = width
@@ -79,8 +80,9 @@ nn.Embedding = Module:extend("Embedding")
 ---@param width integer
 ---@param options? {std?: number}
 function nn.Embedding:init(count, width, options)
-  options = check.layer_options("Embedding", options, { std = 1 })
-  local shape = { check.positive("Embedding", "the count", count), check.positive("Embedding", "the width", width) }
+  options = arguments.layer_options("Embedding", options, { std = 1 })
+  local shape =
+    { arguments.positive("Embedding", "the count", count), arguments.positive("Embedding", "the width", width) }
   self.weight = init.normal_(init.parameter(shape, options), 0, options.std)
 end
 

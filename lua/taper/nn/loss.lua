@@ -1,7 +1,6 @@
 -- Losses. They compute in float32, and give float32 for 16-bit inputs too.
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -21,7 +20,7 @@ local REDUCTIONS = {
 local function options_of(op, given, defaults)
   defaults.reduction = "mean"
   local options = arguments.options(op, given, defaults)
-  check.choice(op, "reduction", options.reduction, REDUCTIONS)
+  arguments.choice(op, "reduction", options.reduction, REDUCTIONS)
   return options
 end
 
@@ -78,7 +77,7 @@ local cross_entropy = tp.custom_op({
 function nn.cross_entropy(logits, targets, options)
   local op = "cross_entropy"
   options = options_of(op, options, { ignore_index = -100, label_smoothing = 0 })
-  check.fraction(op, "label_smoothing", options.label_smoothing)
+  arguments.fraction(op, "label_smoothing", options.label_smoothing)
   handle.peek(op, logits)
   handle.peek(op, targets)
   if not logits:is_floating_point() or targets:is_floating_point() or targets:dtype() == "bool" then
@@ -89,8 +88,8 @@ function nn.cross_entropy(logits, targets, options)
     core.raise(
       "%s: logits %s do not fit targets %s; the classes are the last dimension",
       op,
-      check.shape_text(logits),
-      check.shape_text(targets)
+      arguments.shape_text(logits),
+      arguments.shape_text(targets)
     )
   end
   return cross_entropy(logits, targets, options)
@@ -102,8 +101,8 @@ local function by_element(op, x, target, options, loss)
   options = options_of(op, options, {})
   handle.peek(op, x)
   handle.peek(op, target)
-  if check.shape_text(x) ~= check.shape_text(target) then
-    core.raise("%s: the shapes differ, %s and %s", op, check.shape_text(x), check.shape_text(target))
+  if arguments.shape_text(x) ~= arguments.shape_text(target) then
+    core.raise("%s: the shapes differ, %s and %s", op, arguments.shape_text(x), arguments.shape_text(target))
   end
   return tp.fuse(function() return REDUCTIONS[options.reduction](loss(widen(x), widen(target)), x:numel()) end)
 end

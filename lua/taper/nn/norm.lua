@@ -3,7 +3,6 @@
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -67,12 +66,13 @@ local normalize = tp.custom_op({
 local function check_operands(op, x, ...)
   handle.peek(op, x)
   if x:dim() == 0 or not x:is_floating_point() then
-    core.raise("%s: the input must be floating and have a dimension, not %s %s", op, x:dtype(), check.shape_text(x))
+    core.raise("%s: the input must be floating and have a dimension, not %s %s", op, x:dtype(), arguments.shape_text(x))
   end
   for i, name in ipairs({ "weight", "bias" }) do
     local vector = select(i, ...)
     if vector and handle.peek(op, vector) and (vector:dim() ~= 1 or vector:size(1) ~= x:size(-1)) then
-      core.raise("%s: the %s %s does not fit the input %s", op, name, check.shape_text(vector), check.shape_text(x))
+      core.raise("%s: the %s %s does not fit the input %s",
+        op, name, arguments.shape_text(vector), arguments.shape_text(x))
     end
   end
 end
@@ -104,8 +104,8 @@ local function norm_class(name, defaults)
   local Norm = Module:extend(name)
 
   function Norm:init(width, options)
-    options = check.layer_options(name, options, defaults)
-    self.width, self.eps = check.positive(name, "the width", width), options.eps
+    options = arguments.layer_options(name, options, defaults)
+    self.width, self.eps = arguments.positive(name, "the width", width), options.eps
     if not options.elementwise_affine then return end
     self.weight = init.ones_(init.parameter({ width }, options))
     self.bias = options.bias and init.zeros_(init.parameter({ width }, options)) or nil
@@ -151,11 +151,11 @@ nn.BatchNorm2d = nn.BatchNorm:extend("BatchNorm2d")
 ---@param options? {eps?: number, momentum?: number, affine?: boolean}
 function nn.BatchNorm:init(channels, options)
   local op = self.class_name
-  options = check.layer_options(op, options, { eps = 1e-5, momentum = 0.1, affine = true })
-  local shape = { check.positive(op, "the channels", channels) }
-  self.eps, self.momentum = options.eps, check.fraction(op, "the momentum", options.momentum)
-  self.running_mean = members.Buffer(tp.zeros(shape, check.pass_on(options)))
-  self.running_var = members.Buffer(tp.ones(shape, check.pass_on(options)))
+  options = arguments.layer_options(op, options, { eps = 1e-5, momentum = 0.1, affine = true })
+  local shape = { arguments.positive(op, "the channels", channels) }
+  self.eps, self.momentum = options.eps, arguments.fraction(op, "the momentum", options.momentum)
+  self.running_mean = members.Buffer(tp.zeros(shape, arguments.pass_on(options)))
+  self.running_var = members.Buffer(tp.ones(shape, arguments.pass_on(options)))
   self.num_batches_tracked = members.Buffer(tp.zeros({}, { dtype = "int64", device = options.device }))
   if options.affine then
     self.weight, self.bias = init.ones_(init.parameter(shape, options)), init.zeros_(init.parameter(shape, options))
@@ -190,7 +190,7 @@ function nn.BatchNorm:forward(x)
       self.class_name,
       channels,
       x:dtype(),
-      check.shape_text(x)
+      arguments.shape_text(x)
     )
   end
   return tp.fuse(function()

@@ -1,7 +1,6 @@
 -- Rotary position embeddings (Su et al., 2021). Feature i turns with feature i + size / 2, as in Llama's weights.
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -23,7 +22,7 @@ local SCALINGS = {
 }
 
 local function scaling_of(scaling)
-  return check.choice("rotary", "scaling", scaling and (scaling.rope_type or scaling.type) or "default", SCALINGS)
+  return arguments.choice("rotary", "scaling", scaling and (scaling.rope_type or scaling.type) or "default", SCALINGS)
 end
 
 ---The cosines (..., 1, size / 2) and the sines (..., 2, size / 2), negated for the first half.
@@ -59,7 +58,7 @@ local rotate = tp.custom_op({
 function nn.rotary(x, positions, options)
   handle.peek("rotary", x)
   if x:dim() < 2 or x:size(-1) % 2 ~= 0 then
-    core.raise("rotary: expected (..., length, size) with an even size, got %s", check.shape_text(x))
+    core.raise("rotary: expected (..., length, size) with an even size, got %s", arguments.shape_text(x))
   end
   positions = positions or tp.arange(0, x:size(-2), { device = x:device() })
   handle.peek("rotary", positions)

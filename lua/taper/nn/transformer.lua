@@ -3,11 +3,10 @@ local Module = require "taper.nn.module"
 local activation = require "taper.nn.activation"
 local arguments = require "taper.internal.arguments"
 local attention = require "taper.nn.attention"
-local check = require "taper.internal.check"
 local linear = require "taper.nn.linear"
 local norm = require "taper.nn.norm"
 
-local OPTIONAL, pass_on = arguments.OPTIONAL, check.pass_on
+local OPTIONAL, pass_on = arguments.OPTIONAL, arguments.pass_on
 
 local nn = {}
 
@@ -35,12 +34,12 @@ local GATED = { geglu = true, swiglu = true }
 
 local function options_of(op, given, defaults)
   defaults.norm, defaults.eps, defaults.bias, defaults.std = OPTIONAL, 1e-5, true, OPTIONAL
-  return check.layer_options(op, given, defaults)
+  return arguments.layer_options(op, given, defaults)
 end
 
 local function new_norm(op, width, options)
   local choice = options.norm or "layer"
-  return type(choice) == "string" and check.choice(op, "norm", choice, NORMS)(width, options) or choice(width)
+  return type(choice) == "string" and arguments.choice(op, "norm", choice, NORMS)(width, options) or choice(width)
 end
 
 ---A norm, then a linear map.
@@ -77,9 +76,9 @@ function nn.LayerNormMLP:init(width, hidden, options)
   local op = "LayerNormMLP"
   options = options_of(op, options, { activation = OPTIONAL })
   local choice, part = options.activation or "gelu", pass_on(options, "bias", "std")
-  self.activation = type(choice) == "string" and check.choice(op, "activation", choice, ACTIVATIONS) or choice
+  self.activation = type(choice) == "string" and arguments.choice(op, "activation", choice, ACTIVATIONS) or choice
   self.norm = new_norm(op, width, options)
-  self.up = linear.Linear(width, check.positive(op, "the hidden width", hidden) * (GATED[choice] and 2 or 1), part)
+  self.up = linear.Linear(width, arguments.positive(op, "the hidden width", hidden) * (GATED[choice] and 2 or 1), part)
   self.down = linear.Linear(hidden, width, part)
 end
 
@@ -99,7 +98,7 @@ nn.TransformerLayer = Module:extend("TransformerLayer")
 function nn.TransformerLayer:init(width, heads, options)
   local op = "TransformerLayer"
   options = options_of(op, options, {
-    hidden = 4 * check.positive(op, "the width", width),
+    hidden = 4 * arguments.positive(op, "the width", width),
     activation = OPTIONAL,
     causal = true,
     kv_heads = OPTIONAL,

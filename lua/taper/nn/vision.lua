@@ -1,7 +1,6 @@
 -- Convolution and pooling over (batch, channels, height, width). Sizes are one number, or {down, across}.
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -35,19 +34,19 @@ end
 function nn.conv2d(x, weight, bias, options)
   local op = "conv2d"
   options = arguments.options(op, options, conv_defaults())
-  local groups = check.positive(op, "groups", options.groups)
+  local groups = arguments.positive(op, "groups", options.groups)
   handle.peek(op, weight)
   if weight:dim() ~= 4 or weight:size(1) % groups ~= 0 then
     raise(
       "%s: the weight must be (out, in, height, width) with out a multiple of %d, not %s",
       op,
       groups,
-      check.shape_text(weight)
+      arguments.shape_text(weight)
     )
   end
   return windows.map(op, x, windows.geometry(op, { weight:size(3), weight:size(4) }, options), 0, function(patches)
     if patches:size(6) ~= weight:size(2) * groups then
-      raise("%s: the input %s must have %d channels", op, check.shape_text(x), weight:size(2) * groups)
+      raise("%s: the input %s must have %d channels", op, arguments.shape_text(x), weight:size(2) * groups)
     end
     if groups == 1 then return convolve(patches, weight, bias) end
     local parts, weights, biases = patches:chunk(groups, 6), weight:chunk(groups), bias and bias:chunk(groups) or {}
@@ -70,10 +69,10 @@ nn.Conv2d = Module:extend("Conv2d")
 function nn.Conv2d:init(in_channels, out_channels, kernel, options)
   local op, defaults = "Conv2d", conv_defaults()
   defaults.bias, defaults.std = true, OPTIONAL
-  options = check.layer_options(op, options, defaults)
-  local geometry, groups = windows.geometry(op, kernel, options), check.positive(op, "groups", options.groups)
-  check.positive(op, "in_channels", in_channels)
-  check.positive(op, "out_channels", out_channels)
+  options = arguments.layer_options(op, options, defaults)
+  local geometry, groups = windows.geometry(op, kernel, options), arguments.positive(op, "groups", options.groups)
+  arguments.positive(op, "in_channels", in_channels)
+  arguments.positive(op, "out_channels", out_channels)
   if in_channels % groups ~= 0 or out_channels % groups ~= 0 then
     raise("%s: %d groups do not divide %d and %d channels", op, groups, in_channels, out_channels)
   end
@@ -148,7 +147,7 @@ function nn.adaptive_avg_pool2d(x, size)
   local op = "adaptive_avg_pool2d"
   local height, width = unpack(windows.geometry(op, size, {}).kernel)
   if handle.Tensor.dim(x) < 3 then
-    raise("%s: expected (batch, channels, height, width), got %s", op, check.shape_text(x))
+    raise("%s: expected (batch, channels, height, width), got %s", op, arguments.shape_text(x))
   end
   return composite.widely(x:dtype(), function(wide) return averaged_to(averaged_to(wide, -2, height), -1, width) end, x)
 end

@@ -1,7 +1,6 @@
 -- Sliding windows over images, which convolutions and pooling share. Here channels come last, so that a window's rows
 -- are contiguous; the layers give (batch, channels, height, width) views of such memory, and so need no transposing.
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -107,12 +106,13 @@ function windows.map(op, x, geometry, fill, fn)
   handle.peek(op, x)
   if x:dim() == 3 then return windows.map(op, x:unsqueeze(1), geometry, fill, fn)[1] end
   if x:dim() ~= 4 or not x:is_floating_point() then
-    core.raise("%s: expected floating (batch, channels, height, width), got %s %s", op, x:dtype(), check.shape_text(x))
+    core.raise("%s: expected floating (batch, channels, height, width), got %s %s",
+      op, x:dtype(), arguments.shape_text(x))
   end
   for axis = 1, 2 do
     if x:size(axis + 2) + 2 * geometry.padding[axis] < extent(geometry, axis) then
       local spans = ("%d x %d"):format(extent(geometry, 1), extent(geometry, 2))
-      core.raise("%s: a window of %s does not fit the padded input %s", op, spans, check.shape_text(x))
+      core.raise("%s: a window of %s does not fit the padded input %s", op, spans, arguments.shape_text(x))
     end
   end
   return tp.scope(function() return fn(unfold(x:permute({ 1, 3, 4, 2 }), geometry, fill)):permute({ 1, 4, 2, 3 }) end)

@@ -1,6 +1,6 @@
 -- The built-in optimisers, written as a user would write one.
 local Optimizer = require "taper.optim.optimizer"
-local check = require "taper.internal.check"
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local tp = require "taper.tensor"
 
@@ -87,7 +87,7 @@ optim.Muon = optim.AdamW:extend("Muon", {
 function optim.Muon:update(p, grad, state, hyper)
   if hyper.adamw then return optim.AdamW.update(self, p, grad, state, hyper) end
   if p:dim() < 2 then
-    core.raise("Muon: a parameter of shape %s is no matrix; give it a group with adamw = true", check.shape_text(p))
+    core.raise("Muon: a parameter of shape %s is no matrix; give it a group with adamw = true", arguments.shape_text(p))
   end
   local velocity = moment(state, "momentum", p):lerp_(grad, 1 - hyper.momentum)
   local direction = (hyper.nesterov and grad:lerp(velocity, hyper.momentum) or velocity):reshape({ p:size(1), -1 })

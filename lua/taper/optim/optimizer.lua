@@ -1,7 +1,6 @@
 -- optim.Optimizer, which does all but the arithmetic of an update.
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local check = require "taper.internal.check"
 local class = require "taper.nn.class"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
@@ -11,7 +10,7 @@ local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local tp = require "taper.tensor"
 
-local raise, is_tensor, merged = core.raise, tp.is_tensor, check.merged
+local raise, is_tensor, merged = core.raise, tp.is_tensor, arguments.merged
 
 ---Make a class with `optim.Optimizer:extend(name, defaults)` and give it `update`. Call the class with a list of
 ---parameters, or of groups such as `{params = list, lr = 0.1}`, and options.

@@ -1,7 +1,6 @@
 -- Learning-rate schedules. Each is a function from the count of applied steps, a scalar on the device that starts at 0,
 -- to the factor on the rate. So a skipped step does not advance it, and it runs inside a compiled step.
 local arguments = require "taper.internal.arguments"
-local check = require "taper.internal.check"
 local core = require "taper.internal.core"
 local tp = require "taper.tensor"
 
@@ -18,8 +17,8 @@ end
 
 local function decaying(op, options, curve)
   options = arguments.options(op, options, { steps = arguments.OPTIONAL, warmup = 0, hold = 0, floor = 0 })
-  local start, floor = options.warmup + options.hold, check.fraction(op, "the floor", options.floor)
-  local span = math.max(check.positive(op, "steps", options.steps) - start, 1)
+  local start, floor = options.warmup + options.hold, arguments.fraction(op, "the floor", options.floor)
+  local span = math.max(arguments.positive(op, "steps", options.steps) - start, 1)
   local function decay(applied) return floor + (1 - floor) * curve(((applied - start) / span):clamp(0, 1)) end
   return warmed_up(op, options.warmup, decay)
 end
@@ -50,7 +49,7 @@ end
 ---@return taper.optim.Schedule
 function schedules.step(options)
   options = arguments.options("step", options, { every = arguments.OPTIONAL, gamma = 0.1, warmup = 0 })
-  local every = check.positive("step", "every", options.every)
+  local every = arguments.positive("step", "every", options.every)
   return warmed_up("step", options.warmup, function(applied) return options.gamma ^ applied:floor_divide(every) end)
 end
 

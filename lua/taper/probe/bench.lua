@@ -123,7 +123,7 @@ local function bench(fn, ...)
   if options.repeats then common.count("bench", "repeats", options.repeats, 1) end
   if options.dtype then arguments.dtype("bench", options.dtype) end
   for _, name in ipairs({ "seconds", "bytes", "flops" }) do
-    if options[name] then common.positive("bench", name, options[name]) end
+    if options[name] then arguments.positive_number("bench", name, options[name]) end
   end
   return tp.scope(run, fn, args, options)
 end

@@ -53,17 +53,6 @@ end
 ---@param op string
 ---@param name string
 ---@param value any
----@return number
-function common.positive(op, name, value)
-  if type(value) ~= "number" or not (value > 0 and value < math.huge) then
-    core.raise("%s: %s must be a positive number, not %s", op, name, arguments.describe(value))
-  end
-  return value
-end
-
----@param op string
----@param name string
----@param value any
 ---@param least integer
 ---@return integer
 function common.count(op, name, value, least)

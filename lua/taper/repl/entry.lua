@@ -89,7 +89,7 @@ local function twin_entry(path, name, fn)
   local in_place = name:match("^(.*)_$")
   local method = handle.Tensor[in_place or name]
   local made_here = debug.getinfo(fn, "S").source:find("taper/tensor/")
-  if not method or method == fn or not made_here then return nil end
+  if not method or arguments.original(method) == fn or not made_here then return nil end
   local found = entry.of("Tensor:" .. (in_place or name), method)
   local parameters = found.signature:match("%((.*)%)")
   if not path:find(":") then parameters = parameters == "" and "x" or "x, " .. parameters end
@@ -120,6 +120,7 @@ local function class_entry(path, name, class)
   if block and block.overload and not rawget(class, "init") then
     found.params, found.signature = block.overload, call_text(path, block.overload)
   elseif type(init) == "function" then
+    init = arguments.original(init)
     local constructor = make("function", "", (block_above(init)))
     found.params, found.signature = constructor.params, call_text(path, constructor.params, init)
     if rawget(class, "init") then found.text = (found.text .. "\n" .. constructor.text):match("^\n*(.-)\n*$") end
@@ -132,7 +133,10 @@ end
 ---@return taper.Entry
 function entry.of(path, value)
   local name = path:match("[%w_]*$")
-  if type(value) == "function" then return op_entry(path, name, value) or function_entry(path, name, value) end
+  if type(value) == "function" then
+    value = arguments.original(value)
+    return op_entry(path, name, value) or function_entry(path, name, value)
+  end
   if type(value) == "table" then
     local is_class = rawget(value, "class_name") or name:find("^%u") and getmetatable(value)
     if is_class then return class_entry(path, name, value) end

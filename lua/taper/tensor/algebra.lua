@@ -1,7 +1,6 @@
 -- Products composed from matmul.
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
-local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
 local scope = require "taper.tensor.scope"
 
@@ -15,7 +14,8 @@ local algebra = {}
 local function check_ranks(op, rank, a, b)
   handle.peek(op, b)
   if a:dim() ~= rank or b:dim() ~= rank then
-    raise("%s: expected two tensors of %d dimensions, got shapes %s and %s", op, rank, dims.text(a), dims.text(b))
+    raise("%s: expected two tensors of %d dimensions, got shapes %s and %s",
+      op, rank, arguments.shape_text(a), arguments.shape_text(b))
   end
 end
 
@@ -119,7 +119,7 @@ local function parse_term(text, x, position, sizes)
   handle.peek("einsum", x)
   local letters = text:gsub("%.%.%.", DIGITS:sub(#DIGITS + 1 - math.max(x:dim() - #text + 3, 0)), 1)
   if #letters ~= x:dim() or letters:find("%W") then
-    raise("einsum: %q does not fit operand %d, of shape %s", text, position, dims.text(x))
+    raise("einsum: %q does not fit operand %d, of shape %s", text, position, arguments.shape_text(x))
   end
   for d, size in ipairs(x:shape()) do
     local letter = letters:sub(d, d)

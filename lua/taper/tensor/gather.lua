@@ -45,7 +45,9 @@ composite.in_place("scatter_add")
 local function spread(op, x, dim, index)
   dim = dims.position(op, x, dim)
   handle.peek(op, index)
-  if index:dim() > 1 then core.raise("%s: the index must be a vector, not shape %s", op, dims.text(index)) end
+  if index:dim() > 1 then
+    core.raise("%s: the index must be a vector, not shape %s", op, arguments.shape_text(index))
+  end
   local shape, lone = dims.spliced(x:shape(), dim, dim, { index:numel() }), {}
   for d = 1, #shape do
     lone[d] = d == dim and shape[d] or 1
@@ -62,8 +64,9 @@ function Tensor:index_select(dim, index) return self:gather(dim, spread("index_s
 local function scatter_slices(op, x, dim, index, source, add)
   index = spread(op, x, dim, index)
   handle.peek(op, source)
-  if dims.text(source) ~= dims.text(index) then
-    core.raise("%s: the source must have shape %s, not %s", op, dims.text(index), dims.text(source))
+  if arguments.shape_text(source) ~= arguments.shape_text(index) then
+    core.raise("%s: the source must have shape %s, not %s",
+      op, arguments.shape_text(index), arguments.shape_text(source))
   end
   return scatter(op, x, dim, index, source, add)
 end

@@ -141,7 +141,7 @@ handle.Pointers = Pointers
 ---@return integer, ffi.cdata*
 function handle.pointers(op, list)
   if type(list) ~= "table" then raise("%s: expected a list of tensors, got %s", op, arguments.describe(list)) end
-  local pointers = Pointers(#list)
+  local pointers = Pointers(arguments.list(op, "the tensors", list))
   for i = 1, #list do
     pointers[i - 1] = pointer(op, list[i])
   end

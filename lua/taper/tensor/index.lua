@@ -44,7 +44,9 @@ local function apply_views(x, key)
     end
     spare = spare - (entry == "..." and 0 or is_mask(entry) and entry:dim() or 1)
   end
-  if spare < 0 then raise("index: the key takes %d dimensions, but the shape is %s", x:dim() - spare, dims.text(x)) end
+  if spare < 0 then
+    raise("index: the key takes %d dimensions, but the shape is %s", x:dim() - spare, arguments.shape_text(x))
+  end
   local view, dim, picks = x, 1, {}
   for _, entry in ipairs(entries) do
     if type(entry) == "number" then
@@ -66,7 +68,8 @@ end
 local function check_mask_fits(view, pick)
   local covered = { unpack(view:shape(), pick.dim, pick.dim + pick.index:dim() - 1) }
   if pick.index:dim() == 0 or table.concat(covered, ", ") ~= table.concat(pick.index:shape(), ", ") then
-    raise("index: a mask of shape %s does not fit dimensions (%s)", dims.text(pick.index), table.concat(covered, ", "))
+    raise("index: a mask of shape %s does not fit dimensions (%s)",
+      arguments.shape_text(pick.index), table.concat(covered, ", "))
   end
 end
 

@@ -1,6 +1,7 @@
 -- Loads every tensor method, and gathers the functions of this layer. `tp` offers them all, and the layers between
 -- require this module under that name.
 local algebra = require "taper.tensor.algebra"
+local arguments = require "taper.internal.arguments"
 local autograd = require "taper.tensor.autograd"
 local control = require "taper.tensor.control"
 local create = require "taper.tensor.create"
@@ -80,4 +81,5 @@ for name in pairs(pointwise.rows) do
   functions[name] = pointwise.ops[name]
 end
 
-return functions
+arguments.strict(handle.Tensor)
+return arguments.strict(functions)

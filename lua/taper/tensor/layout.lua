@@ -151,11 +151,6 @@ end
 
 -- ---- Shapes as lists ----
 
----"(2, 3)".
----@param x taper.Tensor
----@return string
-function dims.text(x) return "(" .. table.concat(x:shape(), ", ") .. ")" end
-
 ---The product of the sizes from `first` to `last`; by default of all.
 ---@param shape integer[]
 ---@param first? integer
@@ -196,7 +191,7 @@ function dims.broadcast(op, tensors)
       local at = #shape - #sizes + d
       if shape[at] == 1 then shape[at] = size end
       if size ~= 1 and size ~= shape[at] then
-        core.raise("%s: shapes (%s) and %s do not broadcast", op, before, dims.text(x))
+        core.raise("%s: shapes (%s) and %s do not broadcast", op, before, arguments.shape_text(x))
       end
     end
   end

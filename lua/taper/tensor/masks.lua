@@ -70,7 +70,7 @@ end
 composite.in_place("nan_to_num")
 
 local function triangle(op, compare, x, diagonal)
-  if x:dim() < 2 then raise("%s: expected at least 2 dimensions, got shape %s", op, dims.text(x)) end
+  if x:dim() < 2 then raise("%s: expected at least 2 dimensions, got shape %s", op, arguments.shape_text(x)) end
   diagonal = arguments.integer(op, "the diagonal", diagonal or 0)
   return scope.fuse(function()
     local rows, columns = composite.positions(x, x:dim() - 1), composite.positions(x, x:dim())
@@ -158,5 +158,5 @@ function Tensor:allclose(other, options) return self:isclose(other, options):all
 ---@return boolean
 function Tensor:equal(other)
   handle.peek("equal", other)
-  return dims.text(self) == dims.text(other) and self:eq(other):all():item()
+  return arguments.shape_text(self) == arguments.shape_text(other) and self:eq(other):all():item()
 end

@@ -1,5 +1,6 @@
 -- A method, an in-place method and a function for each row of the core's op table.
 local ffi = require "ffi"
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 
@@ -19,9 +20,9 @@ pointwise.rows = {}
 
 local function operands(name, arity, a, b, c, d)
   if type(a) ~= "cdata" and type(b) ~= "cdata" and type(c) ~= "cdata" then handle.peek(name, a) end
-  local extra = arity == 1 and b or arity == 2 and c or arity == 3 and d
-  if type(extra) == "table" or type(extra) == "number" then -- a tensor may be the second result of max or sort
-    core.raise("%s: takes no options, and %d operand%s", name, arity, arity > 1 and "s" or "")
+  if arity < 4 and type(d) ~= "nil" or arity < 3 and type(c) ~= "nil" or arity < 2 and type(b) ~= "nil" then
+    local takes = ("no options, and %d operand%s"):format(arity, arity > 1 and "s" or "")
+    arguments.no_more(name, takes, select(arity, b, c, d))
   end
   return operand(name, a),
     arity > 1 and operand(name, b) or nil,

@@ -1,7 +1,7 @@
 -- Tensors as text, laid out as PyTorch does.
 local ffi = require "ffi"
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
-local dims = require "taper.tensor.layout"
 local modes = require "taper.tensor.modes"
 local scope = require "taper.tensor.scope"
 local views = require "taper.tensor.views"
@@ -87,7 +87,7 @@ return function(x)
   local traced = core.C.tp_tracing()
   local parts = { traced and "<traced>" or x:numel() == 0 and "{}" or scope.scope(modes.no_grad, nested, x) }
   local function note(wanted, text) parts[#parts + 1] = wanted and text or nil end
-  note(traced or x:numel() == 0 or x:numel() > SUMMARISE_ABOVE, "shape=" .. dims.text(x))
+  note(traced or x:numel() == 0 or x:numel() > SUMMARISE_ABOVE, "shape=" .. arguments.shape_text(x))
   note(traced or not IMPLIED_DTYPES[x:dtype()], "dtype=" .. x:dtype())
   note(x:stored_dtype() ~= x:dtype(), "stored=" .. x:stored_dtype())
   note(x:device() ~= "cpu", "device=" .. x:device())

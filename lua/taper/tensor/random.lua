@@ -89,7 +89,7 @@ function Tensor:multinomial(count, options)
   local replacement = arguments.options("multinomial", options, { replacement = false }).replacement
   composite.result_dtype("multinomial", self)
   if self:dim() < 1 or self:dim() > 2 then
-    raise("multinomial: expected 1 or 2 dimensions, got shape %s", dims.text(self))
+    raise("multinomial: expected 1 or 2 dimensions, got shape %s", arguments.shape_text(self))
   end
   local classes = self:size(-1)
   if

@@ -206,11 +206,11 @@ end
 function shapes.stack(list, dim)
   if type(list) ~= "table" or #list == 0 then raise("stack: expected a list of at least one tensor") end
   dim = dims.one("stack", list[1], dim or 1, 1) + 1
-  local parts, shape = {}, dims.text(list[1])
+  local parts, shape = {}, arguments.shape_text(list[1])
   for i, x in ipairs(list) do
     handle.peek("stack", x)
-    if dims.text(x) ~= shape then
-      raise("stack: tensor %d has shape %s, but the first has %s", i, dims.text(x), shape)
+    if arguments.shape_text(x) ~= shape then
+      raise("stack: tensor %d has shape %s, but the first has %s", i, arguments.shape_text(x), shape)
     end
     parts[i] = x:unsqueeze(dim)
   end

@@ -32,7 +32,7 @@ end
 function Tensor:sort(dim, options)
   dim, options = dims.reduction("sort", self, dim, options, { descending = false })
   local positions = order("sort", self, dim, options.descending)
-  return self:gather(dim or -1, positions), positions
+  return self:gather(dim or -1, positions), arguments.extra_result(positions)
 end
 
 ---The `k` largest values along `dim`, the last by default, largest first, and their positions.
@@ -48,7 +48,7 @@ function Tensor:topk(k, dim, options)
   end
   return scope.fuse(function()
     local positions = order("topk", self, dim, options.largest):narrow(dim, 1, k):clone()
-    return self:gather(dim, positions), positions
+    return self:gather(dim, positions), arguments.extra_result(positions)
   end)
 end
 
@@ -62,7 +62,8 @@ function Tensor:searchsorted(values, options)
   handle.peek("searchsorted", values)
   local function batch(x) return table.concat(x:shape(), ", ", 1, x:dim() - 1) end
   if self:dim() == 0 or self:dim() > 1 and batch(self) ~= batch(values) then
-    raise("searchsorted: rows of shape %s do not fit values of shape %s", dims.text(self), dims.text(values))
+    raise("searchsorted: rows of shape %s do not fit values of shape %s",
+      arguments.shape_text(self), arguments.shape_text(values))
   end
   return scope.fuse(function()
     local rows, wanted, size = self:detach(), self:dim() == 1 and values:flatten() or values, self:size(-1)

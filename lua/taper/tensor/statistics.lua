@@ -118,7 +118,9 @@ end
 
 local function position_of(op, fold, x, dim, options)
   dim, options = dims.reduction(op, x, dim, options, KEEPDIM)
-  if folded(op, x, dim) == 0 then core.raise("%s: no elements to choose from in shape %s", op, dims.text(x)) end
+  if folded(op, x, dim) == 0 then
+    core.raise("%s: no elements to choose from in shape %s", op, arguments.shape_text(x))
+  end
   return scope.fuse(function()
     local values = dim and x:detach() or x:detach():flatten()
     local along = dims.position(op, values, dim or 1)
@@ -153,8 +155,8 @@ local function extreme(op, fold, pairwise, x, dim, options)
   return scope.fuse(function()
     local positions = position_of(op, fold, x, dim, KEEP)
     local values = x.requires_grad and x:gather(dim, positions) or fold(x, dim, KEEP) -- only that one gets a gradient
-    if options.keepdim then return values, positions end
-    return values:squeeze(dim), positions:squeeze(dim)
+    if options.keepdim then return values, arguments.extra_result(positions) end
+    return values:squeeze(dim), arguments.extra_result(positions:squeeze(dim))
   end)
 end
 

@@ -3,7 +3,6 @@ local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
-local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
 
 local compare = {}
@@ -58,8 +57,8 @@ end
 ---@param excess fun(got: number, wanted: number, offset: integer): number
 ---@return string? difference
 function compare.elements(actual, expected, rule, excess)
-  if dims.text(actual) ~= dims.text(expected) then
-    return ("the shape is %s, but %s was expected"):format(dims.text(actual), dims.text(expected))
+  if arguments.shape_text(actual) ~= arguments.shape_text(expected) then
+    return ("the shape is %s, but %s was expected"):format(arguments.shape_text(actual), arguments.shape_text(expected))
   end
   local got, wanted, failures, worst, worst_at = compare.numbers(actual), compare.numbers(expected), 0, 1, 0
   for i = 0, actual:numel() - 1 do
