@@ -21,7 +21,7 @@ return function()
 
   on({ "file", "start" }, function(file)
     started, before = core.C.tp_clock(), counts()
-    io.write(("%-52s"):format(file.name))
+    io.write(("%-51s "):format(file.name))
   end)
 
   on({ "file", "end" }, function()
