@@ -91,10 +91,11 @@ local function sampler(options, tokenizer)
   return function(model)
     local drawn = models.generate(model, ids, settings)
     if tokenizer then return (options.prompt or "") .. tokenizer:decode(drawn) end
+    local bytes = {}
     for i, id in ipairs(drawn) do
-      drawn[i] = string.char(id)
+      bytes[i] = string.char(id)
     end
-    return (options.prompt or "") .. table.concat(drawn)
+    return (options.prompt or "") .. table.concat(bytes)
   end
 end
 
