@@ -1,8 +1,8 @@
 -- taper eval: measures a language model's perplexity on a text, in any precision.
 local command = require "taper.cli.model_options"
 local core = require "taper.internal.core"
+local text = require "taper.internal.text"
 local tp = require "taper"
-local utf8 = require "taper.internal.utf8"
 
 local CALIBRATED = "hif8-calibrated"
 
@@ -48,13 +48,13 @@ return function(args)
   local scales = given.calibration
     and tp.models.calibrate(model, read_ids(given.calibration, given.calibration_tokens, model, tokenizer), window)
   print(("%d tokens on %s"):format(ids:numel(), model.embed.weight:device()))
-  print(("%-16s %10s %8s"):format("precision", "perplexity", "loss"))
+  local rows = { { "precision", "perplexity", "loss" } }
   for _, precision in ipairs(precisions) do
     if precision.name == CALIBRATED then precision = tp.precision.setup(tp.precision.calibrated(scales)) end
     local perplexity = command.within(precision, tp.models.perplexity, model, ids, window)
-    print(("%-16s %10.3f %8.4f"):format(utf8.printable(precision.name), perplexity, math.log(perplexity)))
-    io.flush()
+    rows[#rows + 1] = { precision.name, ("%.3f"):format(perplexity), ("%.4f"):format(math.log(perplexity)) }
   end
+  print(text.grid("lrr", rows))
   if given.save then tp.models.save(given.save, tp.models.to_hif8(model, scales), { tokenizer = tokenizer }) end
   return 0
 end

@@ -3,6 +3,8 @@ local utf8 = require "taper.internal.utf8"
 
 local text = {}
 
+local PREFIXES = { "", "k", "M", "G", "T" }
+
 ---Three significant digits, without an exponent.
 ---@param value number
 ---@return string
@@ -30,7 +32,25 @@ end
 ---@return string
 function text.flops(count)
   local power = math.min(math.floor(math.log10(count) / 3), 4)
-  return text.figure(count / 1000 ^ power) .. " " .. ({ "", "k", "M", "G", "T" })[power + 1] .. "FLOP"
+  return text.figure(count / 1000 ^ power) .. " " .. PREFIXES[power + 1] .. "FLOP"
+end
+
+---A count such as "1.2M".
+---@param count number
+---@return string
+function text.short(count)
+  local power = math.max(0, math.min(math.floor(math.log10(count) / 3), 4))
+  count = count / 1000 ^ power
+  return (count < 100 and power > 0 and "%.1f%s" or "%.0f%s"):format(count, PREFIXES[power + 1])
+end
+
+---A duration as "2:05" or "1:02:05".
+---@param seconds number
+---@return string
+function text.clock(seconds)
+  local minutes = math.floor(seconds / 60)
+  if minutes < 60 then return ("%d:%02d"):format(minutes, seconds % 60) end
+  return ("%d:%02d:%02d"):format(minutes / 60, minutes % 60, seconds % 60)
 end
 
 ---"1 kernel", "2 kernels".
@@ -38,6 +58,8 @@ end
 ---@param noun string
 ---@return string
 function text.count(count, noun) return ("%d %s%s"):format(count, noun, count == 1 and "" or "s") end
+
+local function characters(cell) return select(2, cell:gsub("[^\128-\191]", "")) end
 
 ---Rows of cells in aligned columns. `alignment` has an "l" or an "r" for each.
 ---@param alignment string
@@ -47,14 +69,14 @@ function text.grid(alignment, rows)
   local widths, lines = {}, {}
   for _, row in ipairs(rows) do
     for i, cell in ipairs(row) do
-      widths[i] = math.max(widths[i] or 0, #utf8.printable(tostring(cell)))
+      widths[i] = math.max(widths[i] or 0, characters(utf8.printable(tostring(cell))))
     end
   end
   for r, row in ipairs(rows) do
     local cells = {}
     for i, cell in ipairs(row) do
       cell = utf8.printable(tostring(cell))
-      local padding = (" "):rep(widths[i] - #cell)
+      local padding = (" "):rep(widths[i] - characters(cell))
       cells[i] = alignment:sub(i, i) == "r" and padding .. cell or cell .. padding
     end
     lines[r] = table.concat(cells, "  "):gsub(" +$", "")

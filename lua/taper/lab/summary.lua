@@ -1,5 +1,5 @@
 -- The figures that `taper compare` gives for each precision, over its seeds.
-local utf8 = require "taper.internal.utf8"
+local text = require "taper.internal.text"
 
 local summary = {}
 
@@ -53,23 +53,7 @@ end
 ---The same as a table for the terminal.
 ---@param trials taper.Trial[]
 ---@return string
-function summary.tabulate(trials)
-  local rows, widths, lines = summary.cells(trials), {}, {}
-  for _, row in ipairs(rows) do
-    for column, cell in ipairs(row) do
-      row[column] = utf8.printable(cell)
-      widths[column] = math.max(widths[column] or 0, #row[column])
-    end
-  end
-  for i, row in ipairs(rows) do
-    for column, cell in ipairs(row) do
-      local gap = (" "):rep(widths[column] - #cell)
-      row[column] = column == 1 and cell .. gap or gap .. cell
-    end
-    lines[i] = table.concat(row, "  ")
-  end
-  return table.concat(lines, "\n")
-end
+function summary.tabulate(trials) return text.grid("lrrrrrr", summary.cells(trials)) end
 
 ---A list of {step, loss}: the mean over the runs of their `history` or `validation`, and over as many neighbouring
 ---steps as leaves at most `points` of them. Losses that are not finite are left out.

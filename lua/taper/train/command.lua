@@ -1,6 +1,5 @@
 -- A language model's training run from command-line options: what `taper train` and `taper compare` share.
 local GPT = require "taper.models.gpt"
-local Progress = require "taper.train.progress"
 local core = require "taper.internal.core"
 local data = require "taper.data"
 local dist = require "taper.dist"
@@ -11,6 +10,7 @@ local hub = require "taper.io.hub"
 local models = require "taper.models"
 local modes = require "taper.tensor.modes"
 local optim = require "taper.optim"
+local text = require "taper.internal.text"
 local tokenizers = require "taper.tokenizer"
 local tp = require "taper.tensor"
 local utf8 = require "taper.internal.utf8"
@@ -125,10 +125,10 @@ end
 
 local function announce(options, model, corpus)
   local ranks = dist.size() > 1 and (" x %d ranks"):format(dist.size()) or ""
-  local size, sequences = Progress.count(model:num_parameters()), options.batch * options.accumulate * dist.size()
+  local size, sequences = text.short(model:num_parameters()), options.batch * options.accumulate * dist.size()
   local form = "%s (%s parameters) in %s on %s%s; %s tokens of data, %d x %d a step"
   print(utf8.printable(form:format(options.init or options.model, size, options.precision, modes.get("device"), ranks,
-    Progress.count(corpus:count()), sequences, options.length)))
+    text.short(corpus:count()), sequences, options.length)))
   io.stdout:flush()
 end
 

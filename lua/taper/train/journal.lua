@@ -1,12 +1,13 @@
 -- Where the records of a run go: the terminal, a JSON Lines log and TensorBoard.
-local Progress = require "taper.train.progress"
+local Progress = require "taper.internal.progress"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local fs = require "taper.io.fs"
 local json = require "taper.io.json"
+local text = require "taper.internal.text"
 
 ---@class taper.train.Journal
----@field progress? taper.train.Progress
+---@field progress? taper.Progress
 ---@field path? string
 ---@field log? file*
 ---@field cut? boolean the log ends in part of a line
@@ -38,7 +39,7 @@ end
 function Journal.open(settings, resumed_at)
   local self = setmetatable({ path = settings.log }, Journal)
   if dist.rank() > 0 then return self end
-  self.progress = not settings.quiet and Progress.new(settings.steps) or nil
+  self.progress = not settings.quiet and Progress.new(io.stdout, settings.steps) or nil
   self.log = settings.log and open_log(settings.log, resumed_at)
   self.events = settings.tensorboard and require("taper.io.tensorboard").open(settings.tensorboard)
   return self
@@ -48,6 +49,15 @@ end
 ---@param ... any
 function Journal:note(format, ...)
   if self.progress then self.progress:note(format:format(...)) end
+end
+
+local function describe(record, steps)
+  local parts = { ("step %" .. #tostring(steps) .. "d/%d  loss %.4f"):format(record.step, steps, record.loss) }
+  if record.tokens_per_s then parts[#parts + 1] = text.short(record.tokens_per_s) .. " tokens/s" end
+  if record.ms and not record.tokens_per_s then parts[#parts + 1] = ("%.1f ms/step"):format(record.ms) end
+  parts[#parts + 1] = text.bytes(record.peak_bytes)
+  if record.ms then parts[#parts + 1] = text.clock((steps - record.step) * record.ms / 1000) .. " left" end
+  return table.concat(parts, "  ")
 end
 
 -- A line that a full disk cut short must not swallow the next one.
@@ -75,7 +85,7 @@ end
 ---@param record taper.train.Record
 ---@param logged boolean whether the files get it too
 function Journal:add(record, logged)
-  if self.progress then self.progress:show(record) end
+  if self.progress then self.progress:show(record.step, describe, record, self.progress.total) end
   if record.val_loss then self:note("step %d: validation loss %.4f", record.step, record.val_loss) end
   if record.sample then self:note("step %d: sample\n%s\n", record.step, record.sample) end
   if logged and self.log then add_line(self, record) end

@@ -7,6 +7,7 @@ local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local fs = require "taper.io.fs"
 local monitor = require "taper.amp.monitor"
+local stats = require "taper.internal.stats"
 local tp = require "taper.tensor"
 local utf8 = require "taper.internal.utf8"
 
@@ -215,11 +216,6 @@ function Run:advance(last)
   if pausing then self.read_at = C.tp_clock() end
 end
 
-local function median(list)
-  table.sort(list)
-  return list[math.ceil(#list / 2)]
-end
-
 ---Trains until the last step or a signal, and gives the result and that signal, or 0.
 ---@return taper.train.Result, integer
 function Run:train()
@@ -241,7 +237,7 @@ function Run:train()
     self.journal:note("saved step %d in %s", self.step, utf8.printable(settings.out))
   end
   result.step, result.peak_bytes = self.step, result.peak_bytes or self:peak()
-  result.step_ms = self.times[1] and 1000 * median(self.times)
+  result.step_ms = self.times[1] and 1000 * stats.median(self.times)
   return result, signal
 end
 
