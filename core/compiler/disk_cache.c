@@ -130,29 +130,18 @@ char *tp_cache_load(tp_hash key, size_t *bytes) {
     return NULL;
 }
 
-static bool write_all(int file, const char *contents, size_t bytes) {
-    while (bytes) {
-        ssize_t written = write(file, contents, bytes);
-        if (written < 0) return false;
-        contents += written;
-        bytes -= (size_t)written;
-    }
-    return true;
-}
-
-/* Returns an errno. */
+/* Returns an errno. It does not wait for the disk: the checksum rejects an entry that a power cut has damaged. */
 static int write_entry(tp_hash key, const void *contents, size_t bytes) {
-    char path[PATH_MAX], draft[PATH_MAX];
+    char path[PATH_MAX];
     tp_cache_path(key, path);
-    tp_remove_drafts(cache.folder, "draft-??????");
-    snprintf(draft, sizeof draft, "%s/draft-XXXXXX", cache.folder);
-    int file = mkostemp(draft, O_CLOEXEC);
-    if (file < 0) return errno;
+    tp_remove_drafts(cache.folder, "draft-??????"); /* what Taper 0.1.0 called them */
     tp_hash sum = checksum(key, contents, bytes);
-    int error = write_all(file, contents, bytes) && write_all(file, (const char *)&sum, sizeof sum) ? 0 : errno;
-    if (close(file) && !error) error = errno;
-    if (!error && rename(draft, path)) error = errno;
-    if (error) unlink(draft);
+    tp_draft draft;
+    int error = tp_draft_open(&draft, path, S_IRUSR | S_IWUSR);
+    if (!error) error = tp_write_all(draft.descriptor, contents, bytes);
+    if (!error) error = tp_write_all(draft.descriptor, &sum, sizeof sum);
+    if (!error) error = tp_draft_commit(&draft, false);
+    tp_draft_close(&draft);
     return error;
 }
 
