@@ -63,7 +63,8 @@ testing.each_device(function()
   describe("linear_cross_entropy", function()
     local function whole(x, weight, targets, options)
       local rest = { ignore_index = 1, reduction = options.reduction, label_smoothing = options.label_smoothing }
-      return nn.cross_entropy(tp.linear(x, weight, options.bias), targets, rest)
+      local logits, cap = tp.linear(x, weight, options.bias), options.softcap
+      return nn.cross_entropy(cap and (logits / cap):tanh() * cap or logits, targets, rest)
     end
 
     local function results(loss_of, x, weight, bias, targets, options)
@@ -81,6 +82,7 @@ testing.each_device(function()
         { 5, true, { chunks = 3 } },
         { 1, true, { reduction = "sum", label_smoothing = 0.1 } },
         { 5, false, { chunks = 1 } },
+        { 5, true, { softcap = 1.5, label_smoothing = 0.1 } },
         { 0, true, {} },
       }) do
         local x, weight, bias, targets = operands(case[1], case[2])
@@ -109,14 +111,36 @@ testing.each_device(function()
       end
     end)
 
+    for name, mode in pairs({
+      float16 = { dtype = "float16" },
+      ["a recipe with no scales"] = {
+        recipe = tp.amp.recipe({ grad = { format = "e5m2", scaling = "none" }, head = true }),
+      },
+    }) do
+      it("keeps the gradients of unlikely classes under a loss scale, in " .. name, function()
+        local x, targets = tp.ones({ 4, 1 }), labels({ 0, 0, 0, 0 })
+        local function gradient(loss_of, weight)
+          return tp.grad(tp.amp.autocast(mode, loss_of, x, weight, targets, {}) * 2 ^ 15, weight)[1] / 2 ^ 15
+        end
+        local weight = tp.tensor({ { 0 }, { -18 }, { -16 } }, { requires_grad = true })
+        local expected = gradient(whole, weight)
+        assert.close(expected[2], { math.exp(-18) }, { rtol = 0.15, atol = 0 })
+        for _, run in ipairs({ gradient, tp.compile(gradient) }) do
+          assert.close(run(nn.linear_cross_entropy, weight), expected, { rtol = 2 ^ -10, atol = 0 })
+        end
+      end)
+    end
+
     it("holds one chunk's logits and gradients at a time when compiled", function()
       local rows, classes = 256, 512
-      local step = tp.compile(function(x, weight, targets)
-        return tp.grad(nn.linear_cross_entropy(x, weight, targets), { x, weight })
+      local step = tp.compile(function(x, weight, targets, mode)
+        return tp.grad(tp.amp.autocast(mode, nn.linear_cross_entropy, x, weight, targets), { x, weight })
       end)
       local leaf = { requires_grad = true }
-      step(tp.randn({ rows, 32 }, leaf), tp.randn({ classes, 32 }, leaf), tp.randint(0, classes, { rows }))
-      assert.is_true(step:stats().arena_bytes < rows * classes * 4 * 0.6)
+      for _, mode in ipairs({ { enabled = false }, { dtype = "float16" } }) do
+        step(tp.randn({ rows, 32 }, leaf), tp.randn({ classes, 32 }, leaf), tp.randint(0, classes, { rows }), mode)
+        assert.is_true(step:stats().arena_bytes < rows * classes * 4 * 0.6, step:stats().arena_bytes)
+      end
     end)
 
     it("refuses what does not fit", function()

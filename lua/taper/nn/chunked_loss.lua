@@ -1,12 +1,14 @@
--- A model's head and its cross-entropy as one op that never holds all the logits. Each chunk's gradients are made at
--- once, for a sum of losses, and backward only scales them. So no product runs twice.
+-- A model's head and its cross-entropy as one op that never holds all the logits. Where it can, it makes each chunk's
+-- gradients in the forward pass and only scales them in backward, so that no product runs twice.
 local arguments = require "taper.internal.arguments"
+local autocast = require "taper.amp.autocast"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local cross_entropy = require("taper.nn.loss").cross_entropy
 local handle = require "taper.tensor.handle"
 local head_linear = require "taper.nn.head"
 local modes = require "taper.tensor.modes"
+local report_targets = require("taper.nn.targets").report
 local tp = require "taper.tensor"
 
 local widen = composite.widen
@@ -16,14 +18,27 @@ local nn = {}
 local OP = "linear_cross_entropy"
 local X, WEIGHT, BIAS = 1, 2, 3
 
+local function each_chunk(x, targets, chunks, fn)
+  local count = #targets
+  local size = math.max(math.ceil(count / chunks), 1)
+  for first = 1, math.max(count, 1), size do
+    local length = math.min(size, count - first + 1)
+    fn(x:narrow(1, first, length), targets:narrow(1, first, length))
+  end
+end
+
+local function chunk_loss(x, weight, bias, targets, options)
+  return cross_entropy(head_linear(x, weight, bias), targets, options)
+end
+
 ---One chunk's summed loss, and its gradients by position, where `wanted`.
-local function chunk_loss(operands, wanted, targets, options)
+local function loss_and_gradients(operands, wanted, targets, options)
   local leaves, asked, grads = {}, {}, {}
   for i = X, BIAS do
     leaves[i] = operands[i] and operands[i]:detach():requires_grad_(wanted[i] == true)
     asked[#asked + 1] = wanted[i] and leaves[i] or nil
   end
-  local loss = cross_entropy(head_linear(leaves[X], leaves[WEIGHT], leaves[BIAS]), targets, options)
+  local loss = chunk_loss(leaves[X], leaves[WEIGHT], leaves[BIAS], targets, options)
   local found = asked[1] and tp.grad(loss, asked)
   for i = X, BIAS do
     grads[i] = wanted[i] and table.remove(found, 1) or nil
@@ -32,7 +47,7 @@ local function chunk_loss(operands, wanted, targets, options)
 end
 
 local function add_chunk(sums, operands, wanted, targets, options)
-  local loss, grads = modes.enable_grad(chunk_loss, operands, wanted, targets, options)
+  local loss, grads = modes.enable_grad(loss_and_gradients, operands, wanted, targets, options)
   sums.loss = sums.loss and sums.loss:add_(loss) or loss:clone()
   sums.rows[#sums.rows + 1] = grads[X]
   for i = WEIGHT, BIAS do
@@ -42,28 +57,40 @@ local function add_chunk(sums, operands, wanted, targets, options)
   return sums
 end
 
-local chunked = tp.custom_op({
-  forward = function(saved, x, weight, bias, targets, options)
-    local each = { reduction = "sum", ignore_index = options.ignore_index, label_smoothing = options.label_smoothing }
-    local count, sums = #targets, { rows = {} }
-    local size = math.max(math.ceil(count / options.chunks), 1)
-    for first = 1, math.max(count, 1), size do
-      local length = math.min(size, count - first + 1)
-      local operands = { x:narrow(1, first, length), weight, bias }
-      tp.scope(add_chunk, sums, operands, saved.needs_grad, targets:narrow(1, first, length), each)
-    end
+local sum_with_early_gradients = tp.custom_op({
+  forward = function(saved, x, weight, bias, targets, chunks, options)
+    local sums = { rows = {} }
+    each_chunk(x, targets, chunks, function(rows, labels)
+      tp.scope(add_chunk, sums, { rows, weight, bias }, saved.needs_grad, labels, options)
+    end)
     saved.sums = { sums.rows[1] and tp.cat(sums.rows, 1) or false, sums[WEIGHT] or false, sums[BIAS] or false }
-    saved.divisor = options.reduction == "mean" and targets:ne(options.ignore_index):sum():clamp_min(1) or 1
-    return sums.loss / saved.divisor
+    return sums.loss
   end,
   backward = function(saved, grad)
-    local factor, grads = grad / saved.divisor, {}
+    local grads = {}
     for i = X, BIAS do
-      grads[i] = saved.sums[i] and saved.sums[i] * factor or nil
+      grads[i] = saved.sums[i] and saved.sums[i] * grad or nil
     end
     return unpack(grads, X, BIAS)
   end,
 })
+
+local function sum_with_recompute(x, weight, bias, targets, chunks, options)
+  local sum
+  each_chunk(x, targets, chunks, function(rows, labels)
+    local loss = tp.recompute(chunk_loss, rows, weight, bias, labels, options)
+    sum = sum and sum + loss or loss
+  end)
+  return sum
+end
+
+---Whether the logits' gradient is rounded to a format of narrow range. It must then carry the loss scale, which only
+---backward knows: without it, small probabilities vanish, and an overflow stays however far the scale backs off.
+local function needs_loss_scale(x, weight)
+  local recipe = modes.get("recipe")
+  return autocast.activation_dtype(x) == "float16"
+    or recipe and modes.with("product_role", "head", recipe.site, recipe, weight).covered
+end
 
 ---@class taper.nn.ChunkedLossOptions
 ---@field bias? taper.Tensor (classes)
@@ -71,6 +98,7 @@ local chunked = tp.custom_op({
 ---@field ignore_index? integer this and the rest are as in nn.cross_entropy
 ---@field reduction? "mean"|"sum"
 ---@field label_smoothing? number
+---@field softcap? number
 
 ---`cross_entropy(linear(x, weight, bias), targets)` for a model's head, with only one of `chunks` parts of the
 ---logits in memory at a time.
@@ -86,6 +114,7 @@ function nn.linear_cross_entropy(x, weight, targets, options)
     ignore_index = -100,
     reduction = "mean",
     label_smoothing = 0,
+    softcap = arguments.OPTIONAL,
   })
   arguments.positive(OP, "chunks", options.chunks)
   arguments.choice(OP, "reduction", options.reduction, { mean = true, sum = true })
@@ -98,8 +127,19 @@ function nn.linear_cross_entropy(x, weight, targets, options)
   if not width or table.concat(leading, " ") ~= table.concat(targets:shape(), " ") then
     core.raise("%s: the input %s does not fit targets %s", OP, arguments.shape_text(x), arguments.shape_text(targets))
   end
+  if targets:is_floating_point() then core.raise("%s: the targets must be integers, not %s", OP, targets:dtype()) end
   local count = targets:numel()
-  return chunked(x:reshape({ count, width }), weight, options.bias, targets:reshape({ count }), options)
+  x, targets = x:reshape({ count, width }), targets:reshape({ count })
+  local sum = needs_loss_scale(x, weight) and sum_with_recompute or sum_with_early_gradients
+  local loss = sum(x, weight, options.bias, targets, options.chunks, {
+    reduction = "sum",
+    ignore_index = options.ignore_index,
+    label_smoothing = options.label_smoothing,
+    softcap = options.softcap,
+  })
+  if options.reduction == "sum" then return loss end
+  report_targets(targets, options.ignore_index)
+  return loss / targets:long():ne(options.ignore_index):sum():clamp_min(1)
 end
 
 return nn

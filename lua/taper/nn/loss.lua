@@ -4,9 +4,11 @@ local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
+local report_targets = require("taper.nn.targets").report
+local softplus = require("taper.nn.activation").softplus
 local tp = require "taper.tensor"
 
-local widen = composite.widen
+local widen, shape_text = composite.widen, arguments.shape_text
 
 local nn = {}
 
@@ -16,6 +18,7 @@ local REDUCTIONS = {
   sum = function(losses) return losses:sum() end,
   none = function(losses) return losses end,
 }
+local KL_REDUCTIONS = { batchmean = true, mean = false, sum = false, none = false }
 
 local function options_of(op, given, defaults)
   defaults.reduction = "mean"
@@ -32,13 +35,15 @@ local function is_target(logits, labels)
   return tp.arange(0, logits:size(-1), { dtype = "int32", device = logits:device() }):eq(labels)
 end
 
+local function capped(logits, cap) return cap and (widen(logits) * (1 / cap)):tanh() * cap or widen(logits) end
+
 local function entropy(logits, targets, options)
   local classes, smoothing = logits:size(-1), options.label_smoothing
   local column = targets:unsqueeze(-1):to("int64")
   local valid = column:ne(options.ignore_index)
   local unchecked = tp.where(valid, column, 0)
   local labels = handle.make(core.C.tp_check_index, handle.pointer("cross_entropy", unchecked), classes):to("int32")
-  local x = widen(logits)
+  local x = capped(logits, options.softcap)
   local peak = x:amax(-1, KEEP)
   local shifted = x - peak
   local sum = shifted:exp():sum(-1, KEEP)
@@ -50,12 +55,15 @@ local function entropy(logits, targets, options)
 end
 
 local function entropy_gradient(saved, grad)
-  local logits, rows, smoothing = saved.logits, saved.rows, saved.options.label_smoothing
-  local weight = saved.options.reduction == "mean" and grad / rows.count or grad:unsqueeze(-1)
-  weight = tp.where(rows.valid, weight, 0) -- all that can be is worked out once a row: arithmetic limits this kernel
-  local result = (widen(logits) - rows.peak):exp() * (weight / rows.sum)
+  local logits, rows, options = saved.logits, saved.rows, saved.options
+  local x, smoothing = capped(logits, options.softcap), options.label_smoothing
+  -- This kernel is limited by arithmetic, so every factor that a row shares is computed once for the row.
+  local weight = tp.where(rows.valid, options.reduction == "mean" and grad / rows.count or grad:unsqueeze(-1), 0)
+  local result = (x - rows.peak):exp() * (weight / rows.sum)
   if smoothing > 0 then result = result - weight * (smoothing / logits:size(-1)) end
-  return (result - tp.where(is_target(logits, rows.labels), weight * (1 - smoothing), 0)):to(logits:dtype())
+  result = result - tp.where(is_target(logits, rows.labels), weight * (1 - smoothing), 0)
+  if options.softcap then result = result * (1 - x:square() * options.softcap ^ -2) end
+  return result:to(logits:dtype())
 end
 
 local cross_entropy = tp.custom_op({
@@ -68,41 +76,64 @@ local cross_entropy = tp.custom_op({
   backward = function(saved, grad) return tp.fuse(entropy_gradient, saved, grad) end,
 })
 
----The cross-entropy of `logits` (..., classes) against `targets` (...), which count from 0. Targets equal to
----`ignore_index` (-100) are left out of the mean; if all are, the loss and the gradient are 0.
+local function soft_entropy(logits, probabilities, options)
+  local smoothing, wanted = options.label_smoothing, widen(probabilities)
+  if smoothing > 0 then wanted = wanted * (1 - smoothing) + smoothing / logits:size(-1) end
+  local losses = -(wanted * capped(logits, options.softcap):log_softmax(-1)):sum(-1)
+  return REDUCTIONS[options.reduction](losses, losses:numel())
+end
+
+local function entropy_options(op, given)
+  local options = options_of(op, given, { ignore_index = -100, label_smoothing = 0, softcap = arguments.OPTIONAL })
+  arguments.integer(op, "ignore_index", options.ignore_index)
+  arguments.fraction(op, "label_smoothing", options.label_smoothing)
+  if options.softcap then arguments.positive_number(op, "softcap", options.softcap) end
+  return options
+end
+
+---@class taper.nn.CrossEntropyOptions
+---@field ignore_index? integer -100 by default
+---@field reduction? "mean"|"sum"|"none"
+---@field label_smoothing? number
+---@field softcap? number the logits become softcap * tanh(logits / softcap) first
+
+---The cross-entropy of `logits` (..., classes) against `targets`: classes (...) that count from 0, or probabilities
+---(..., classes). Classes equal to `ignore_index` are left out of the mean; if all are, the loss and gradient are 0.
 ---@param logits taper.Tensor
 ---@param targets taper.Tensor
----@param options? {ignore_index?: integer, reduction?: "mean"|"sum"|"none", label_smoothing?: number}
+---@param options? taper.nn.CrossEntropyOptions
 ---@return taper.Tensor
 function nn.cross_entropy(logits, targets, options)
   local op = "cross_entropy"
-  options = options_of(op, options, { ignore_index = -100, label_smoothing = 0 })
-  arguments.fraction(op, "label_smoothing", options.label_smoothing)
+  options = entropy_options(op, options)
   handle.peek(op, logits)
   handle.peek(op, targets)
-  if not logits:is_floating_point() or targets:is_floating_point() or targets:dtype() == "bool" then
-    core.raise("%s: expected floating logits and integer targets, got %s and %s", op, logits:dtype(), targets:dtype())
+  local shape, soft = logits:shape(), targets:is_floating_point()
+  local fits = #shape > 0 and (soft or table.remove(shape))
+    and table.concat(shape, " ") == table.concat(targets:shape(), " ")
+  if not logits:is_floating_point() or targets:dtype() == "bool" or soft and not fits then
+    core.raise("%s: expected floating logits, and integer targets or probabilities of the logits' shape; got %s %s and "
+      .. "%s %s", op, logits:dtype(), shape_text(logits), targets:dtype(), shape_text(targets))
   end
-  local leading = logits:shape()
-  if not table.remove(leading) or table.concat(leading, " ") ~= table.concat(targets:shape(), " ") then
-    core.raise(
-      "%s: logits %s do not fit targets %s; the classes are the last dimension",
-      op,
-      arguments.shape_text(logits),
-      arguments.shape_text(targets)
-    )
+  if not fits then
+    core.raise("%s: logits %s do not fit targets %s; the classes are the last dimension",
+      op, shape_text(logits), shape_text(targets))
   end
+  if soft then
+    if options.ignore_index >= 0 then core.raise("%s: ignore_index needs integer targets", op) end
+    return tp.fuse(soft_entropy, logits, targets, options)
+  end
+  if options.reduction == "mean" then report_targets(targets, options.ignore_index) end
   return cross_entropy(logits, targets, options)
 end
 
 -- ---- Losses by element ----
 
 local function by_element(op, x, target, options, loss)
-  options = options_of(op, options, {})
   handle.peek(op, x)
   handle.peek(op, target)
-  if arguments.shape_text(x) ~= arguments.shape_text(target) then
-    core.raise("%s: the shapes differ, %s and %s", op, arguments.shape_text(x), arguments.shape_text(target))
+  if shape_text(x) ~= shape_text(target) then
+    core.raise("%s: the shapes differ, %s and %s", op, shape_text(x), shape_text(target))
   end
   return tp.fuse(function() return REDUCTIONS[options.reduction](loss(widen(x), widen(target)), x:numel()) end)
 end
@@ -113,7 +144,8 @@ end
 ---@param options? {reduction?: "mean"|"sum"|"none"}
 ---@return taper.Tensor
 function nn.mse_loss(x, target, options)
-  return by_element("mse_loss", x, target, options, function(a, b) return (a - b):square() end)
+  local op = "mse_loss"
+  return by_element(op, x, target, options_of(op, options, {}), function(a, b) return (a - b):square() end)
 end
 
 ---The mean of the absolute differences.
@@ -122,21 +154,76 @@ end
 ---@param options? {reduction?: "mean"|"sum"|"none"}
 ---@return taper.Tensor
 function nn.l1_loss(x, target, options)
-  return by_element("l1_loss", x, target, options, function(a, b) return (a - b):abs() end)
+  local op = "l1_loss"
+  return by_element(op, x, target, options_of(op, options, {}), function(a, b) return (a - b):abs() end)
+end
+
+---The mean of half the squared differences, which go on as straight lines beyond `delta` (1).
+---@param x taper.Tensor
+---@param target taper.Tensor of the same shape
+---@param options? {reduction?: "mean"|"sum"|"none", delta?: number}
+---@return taper.Tensor
+function nn.huber_loss(x, target, options)
+  local op = "huber_loss"
+  options = options_of(op, options, { delta = 1 })
+  local delta = arguments.positive_number(op, "delta", options.delta)
+  return by_element(op, x, target, options, function(a, b)
+    local distance = (a - b):abs()
+    local near = distance:clamp_max(delta)
+    return near * (distance - 0.5 * near)
+  end)
+end
+
+---The cross-entropy of sigmoid(logits) against probabilities. `weight` multiplies each loss, and `pos_weight` the part
+---of the positive class; both broadcast.
+---@param logits taper.Tensor
+---@param target taper.Tensor of the same shape
+---@param options? {reduction?: "mean"|"sum"|"none", weight?: taper.Tensor, pos_weight?: taper.Tensor}
+---@return taper.Tensor
+function nn.binary_cross_entropy_with_logits(logits, target, options)
+  local op, factor = "binary_cross_entropy_with_logits", arguments.optional("tensor", "number")
+  options = options_of(op, options, { weight = factor, pos_weight = factor })
+  return by_element(op, logits, target, options, function(x, y)
+    local losses = (options.pos_weight or 1) * y * softplus(-x) + (1 - y) * softplus(x)
+    return options.weight and losses * options.weight or losses
+  end)
+end
+
+---The Kullback-Leibler divergence of `target` from the distribution whose logarithm is `x`, by element. The reduction
+---"batchmean" divides the sum by the first size, which is the divergence proper; "mean" divides by every element.
+---@param x taper.Tensor log-probabilities
+---@param target taper.Tensor probabilities, or with `log_target` their logarithms
+---@param options? {reduction?: "mean"|"batchmean"|"sum"|"none", log_target?: boolean}
+---@return taper.Tensor
+function nn.kl_div(x, target, options)
+  local op = "kl_div"
+  options = arguments.options(op, options, { reduction = "mean", log_target = false })
+  local by_batch = arguments.choice(op, "reduction", options.reduction, KL_REDUCTIONS)
+  local loss = by_element(op, x, target, by_batch and { reduction = "sum" } or options, function(a, b)
+    if options.log_target then return b:exp() * (b - a) end
+    return b * (tp.where(b:eq(0), 1, b):log() - a)
+  end)
+  return by_batch and x:dim() > 0 and loss / x:size(1) or loss
 end
 
 local function layer(name, fn)
   local Loss = Module:extend(name)
 
-  function Loss:init(options) self.options = options end
+  function Loss:init(options) self.options = options and arguments.typed(name, "the options", options, "table") end
 
   function Loss:forward(x, target) return fn(x, target, self.options) end
 
   return Loss
 end
 
+---nn.binary_cross_entropy_with_logits as a layer, with that function's options.
+nn.BCEWithLogitsLoss = layer("BCEWithLogitsLoss", nn.binary_cross_entropy_with_logits)
 ---nn.cross_entropy as a layer, with that function's options.
 nn.CrossEntropyLoss = layer("CrossEntropyLoss", nn.cross_entropy)
+---nn.huber_loss as a layer, with that function's options.
+nn.HuberLoss = layer("HuberLoss", nn.huber_loss)
+---nn.kl_div as a layer, with that function's options.
+nn.KLDivLoss = layer("KLDivLoss", nn.kl_div)
 ---nn.l1_loss as a layer, with that function's options.
 nn.L1Loss = layer("L1Loss", nn.l1_loss)
 ---nn.mse_loss as a layer, with that function's options.
