@@ -2,6 +2,8 @@
  * library is opened at the first collective that needs it, and never without a launcher. A process that has used MPI
  * and exits with a non-zero status ends the whole job. */
 
+/* Fails if the environment shows a job of several ranks, but does not give this process its rank and their number. */
+tp_status tp_dist_check_launcher(void);
 /* These four read the launcher's environment. Without one: false, 0, 1 and 0. */
 bool tp_dist_launched(void);
 int tp_dist_rank(void);

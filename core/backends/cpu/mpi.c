@@ -1,5 +1,5 @@
-/* MPI, through the binary interface of Open MPI or of MPICH and its relatives, so that a build needs neither. Handles
- * are addresses in the first and ints in the second; both travel as one word. */
+/* Collectives on the CPU, through MPI. The library is opened at run time, so a build needs no MPI. Open MPI's handles
+ * are addresses and those of MPICH and its relatives are ints; both are passed as one machine word. */
 #include "backends/cpu/cpu.h"
 #include "base/library.h"
 
@@ -37,7 +37,8 @@ static struct {
 
 static tp_status load(void) {
     static const char *const OPEN_MPI_FIRST[] = {"libmpi.so.40", "libmpi.so.12", "libmpich.so.12", NULL};
-    void *library = tp_library_open(OPEN_MPI_FIRST + (getenv("MPI_LOCALRANKID") != NULL),
+    bool from_mpich = getenv("MPI_LOCALRANKID") || (getenv("PMI_SIZE") && !getenv("SLURM_STEP_NUM_TASKS"));
+    void *library = tp_library_open(OPEN_MPI_FIRST + from_mpich,
                                     "a job of several processes needs MPI: install openmpi-bin, or put your "
                                     "launcher's libmpi on LD_LIBRARY_PATH");
     if (!library) return tp_failure();
@@ -62,7 +63,7 @@ static tp_status check(int code, const char *what) {
     return code ? tp_fail(TP_FAILED, "MPI failed to %s, with code %d", what, code) : TP_OK;
 }
 
-/* Finalizing waits for the other ranks, which after a failure here are waiting in a collective. */
+/* Runs at exit. After a failure it aborts the job: MPI_Finalize would wait for ranks that are waiting for this one. */
 static void leave(int status, void *unused) {
     (void)unused;
     (void)fflush(NULL);
@@ -104,7 +105,7 @@ static tp_status reduce(const tp_collective *request, const tp_array *buffer, in
     return TP_OK;
 }
 
-/* It finishes here: without a progress thread, MPI would do a started collective's work only in the wait. */
+/* Runs the whole collective. MPI has no progress thread, so a non-blocking one would overlap with nothing. */
 static tp_status start(tp_device device, const tp_collective *request, const tp_array *buffer) {
     (void)device;
     bool reduces = tp_collective_reduces(request->collective);

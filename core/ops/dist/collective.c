@@ -21,6 +21,7 @@ static const tp_routine WAIT = {"wait", .run = run_wait, .has_effects = true};
 
 static tp_status emit(const tp_routine *routine, tp_tensor *buffer, tp_collective request) {
     if (!tp_is_contiguous(buffer)) return tp_fail(TP_INVALID, "%s: the buffer must be contiguous", routine->name);
+    TP_TRY(tp_dist_check_launcher());
     if (!tp_dist_launched() || !tp_numel(buffer)) return TP_OK;
     TP_TRY(transport_of(buffer->layout.device)->open(buffer->layout.device));
     tp_tensor *flat = tp_view(tp_detach(buffer), 1, (int64_t[]){-1});

@@ -10,17 +10,22 @@ local C = core.C
 
 local dist = {}
 
+local function from_launcher(read)
+  if C.tp_dist_check_launcher() ~= 0 then core.fail() end
+  return read()
+end
+
 ---This process's number in the job, from 0. Without a launcher, 0.
 ---@return integer
-function dist.rank() return C.tp_dist_rank() end
+function dist.rank() return from_launcher(C.tp_dist_rank) end
 
 ---How many processes the job has. Without a launcher, 1.
 ---@return integer
-function dist.size() return C.tp_dist_size() end
+function dist.size() return from_launcher(C.tp_dist_size) end
 
 ---This process's number among those on its machine, from 0.
 ---@return integer
-function dist.local_rank() return C.tp_dist_local_rank() end
+function dist.local_rank() return from_launcher(C.tp_dist_local_rank) end
 
 local function exchange(collective, buffer, argument)
   core.check(C.tp_dist_start, collective, handle.pointer("dist", buffer), argument)

@@ -141,7 +141,7 @@ return function(model, options)
     core.raise("parallel: expected a module with parameters, got %s", arguments.describe(model))
   end
   local self = setmetatable({ parameters = model:parameters(), bucket_bytes = options.bucket_bytes }, Parallel)
-  if not C.tp_dist_launched() then return self end
+  if collectives.size() == 1 and not C.tp_dist_launched() then return self end
 
   local state = model:state_dict()
   for _, name in ipairs(arguments.sorted_keys(state)) do
