@@ -1,4 +1,4 @@
-/* Ctrl-C as an error from the next op. */
+/* Turns Ctrl-C into an error from the next op. */
 #include "base/base.h"
 
 #include <errno.h>
@@ -17,7 +17,8 @@ static void on_fatal_interrupt(int number) {
     timer_settime(watchdog, 0, &(struct itimerspec){.it_value.tv_sec = 1}, NULL);
 }
 
-/* On a thread of its own. Code that runs no op, such as a plain loop or a blocked read, would never stop. */
+/* Ends the process if no op has taken the interrupt after a second: a plain loop or a blocked read runs none. The
+ * timer calls it on a thread of its own. */
 static void on_timeout(union sigval unused) {
     (void)unused;
     if (!tp_take_interrupt()) return;
@@ -36,7 +37,8 @@ tp_status tp_catch_interrupts(bool fatal) {
             return tp_fail(TP_FAILED, "cannot make a timer: %s", strerror(errno));
         watchdog_made = true;
         action.sa_handler = on_fatal_interrupt;
-        action.sa_flags = (int)(SA_RESETHAND | SA_RESTART); /* or a script would take it for the end of its input */
+        /* Without SA_RESTART an interrupted read would look like the end of the input. */
+        action.sa_flags = (int)(SA_RESETHAND | SA_RESTART);
     }
     sigaction(SIGINT, &action, NULL);
     return TP_OK;

@@ -1,4 +1,4 @@
-/* What Lua's io library lacks: folders, kinds of file, flushing to disk, and mapped files. */
+/* What Lua's io library lacks: folders, kinds of file, flushing to disk, locks, and mapped files. */
 #include "base/base.h"
 
 #include <dirent.h>
@@ -7,6 +7,7 @@
 #include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -76,6 +77,22 @@ tp_status tp_path_sync(const char *path) {
     tp_status status = fsync(descriptor) && errno != EINVAL ? refused("write", path) : TP_OK;
     close(descriptor);
     return status;
+}
+
+int tp_path_lock(const char *path) {
+    int descriptor = open(path, O_WRONLY | O_CLOEXEC); /* NFS locks only files that are open to write */
+    if (descriptor < 0) descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return -errno;
+    if (!flock(descriptor, LOCK_EX | LOCK_NB)) return descriptor;
+    int error = errno;
+    close(descriptor);
+    return -error;
+}
+
+void tp_path_unlock(int descriptor) { close(descriptor); }
+
+tp_status tp_path_truncate(const char *path, int64_t bytes) {
+    return truncate(path, bytes) ? refused("write", path) : TP_OK;
 }
 
 const void *tp_file_map(const char *path, int64_t bytes) {

@@ -1,7 +1,8 @@
 /* The process and its surroundings: signals, the terminal, and the file system. */
 
-/* Between these two, SIGINT and SIGTERM only leave a note for tp_stop_signal. Ctrl-C pressed again a second or more
- * later ends the process at once. The handlers that were there before come back at the end. */
+/* Between these two, SIGINT and SIGTERM only leave a note for tp_stop_signal. So do SIGHUP, SIGPIPE, SIGUSR1, SIGUSR2
+ * and SIGXCPU, unless they are ignored or handled. Ctrl-C pressed again a second or more later ends the process at
+ * once. The handlers that were there before come back at the end. */
 void tp_stop_watch_begin(void);
 void tp_stop_watch_end(void);
 /* The number of the signal that arrived since tp_stop_watch_begin, or 0. */
@@ -31,6 +32,12 @@ tp_status tp_folder_make(const char *path);
 tp_status tp_path_remove(const char *path);
 /* Waits until a file's contents, or a folder's entries, are on the disk. */
 tp_status tp_path_sync(const char *path);
+/* Takes an exclusive lock on a file or a folder without waiting, and gives a descriptor for tp_path_unlock, or minus
+ * the errno: EWOULDBLOCK if another process has it. The lock also ends with the process. */
+int tp_path_lock(const char *path);
+void tp_path_unlock(int descriptor);
+/* Cuts a file to its first `bytes`. */
+tp_status tp_path_truncate(const char *path, int64_t bytes);
 
 /* A file of `bytes` bytes as read-only memory, which the system reads in as it is touched. */
 const void *tp_file_map(const char *path, int64_t bytes);

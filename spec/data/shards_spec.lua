@@ -42,7 +42,7 @@ describe("token shards", function()
     for bytes, cause in pairs({
       [SMALL:sub(1, -2)] = "promises 3 tokens of 2 bytes, but the file has 1029 bytes",
       [SMALL:sub(1, 8)] = "but the file has 8 bytes",
-      [header(20240520, 1, -1)] = "promises %-1 tokens",
+      [header(20240520, 1, -1)] = "promises 4294967295 tokens",
       [header(20240520, 2, 0)] = "version 2",
       ["\1\2\3"] = "3 bytes are not bare uint16",
       ["\31\139\8\0"] = "gunzip it",

@@ -4,10 +4,11 @@ local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
 
-local SIGINT, SIGKILL, SIGTERM = 2, 9, 15
+local SIGHUP, SIGINT, SIGKILL, SIGUSR1, SIGTERM = 1, 2, 9, 10, 15
 
 local function command(settings)
-  return ("%s spec/train/fixtures/run.lua %s"):format(support.command, support.quote(json.encode(settings)))
+  local line = support.join({ support.command, "spec/train/fixtures/run.lua", json.encode(settings) })
+  return "env --default-signal=HUP " .. line
 end
 
 local function run(settings, expected)
@@ -42,7 +43,7 @@ describe("a checkpoint", function()
       run({ out = unbroken })
     end)
 
-    for name, signal in pairs({ ["Ctrl-C"] = SIGINT, SIGTERM = SIGTERM }) do
+    for name, signal in pairs({ ["Ctrl-C"] = SIGINT, SIGTERM = SIGTERM, SIGHUP = SIGHUP, SIGUSR1 = SIGUSR1 }) do
       it("is saved on " .. name, function()
         local folder = support.folder()
         assert.matches("saved step 7", run({ out = folder, signal = signal, signal_at = 7 }, 128 + signal))
@@ -50,6 +51,19 @@ describe("a checkpoint", function()
         same_bytes(unbroken, folder)
       end)
     end
+
+    it("is not stopped by a hang-up that nohup ignores", function()
+      local folder = support.folder()
+      support.succeed((command({ out = folder, signal = SIGHUP, signal_at = 7 }):gsub("default", "ignore", 1)))
+      same_bytes(unbroken, folder)
+    end)
+
+    it("is saved when on_record fails", function()
+      local folder = support.folder()
+      assert.matches("cannot convert", run({ out = folder, signal = "no number", signal_at = 7 }, 1))
+      run({ out = folder, resume = folder })
+      same_bytes(unbroken, folder)
+    end)
 
     it("goes on after a kill, with each step once in the log", function()
       local folder, steps = support.folder(), {}

@@ -155,6 +155,10 @@ describe("train.fit", function()
       ["one element, not shape %(16, 16%)"] = { loss = function(output) return output end },
       ["loss or objective, not both"] = { objective = print },
       ["save_every needs a folder"] = { save_every = 2 },
+      ["notes needs a folder"] = { notes = {} },
+      ["eval_batches needs validation"] = { eval_batches = 2 },
+      ["sample_every needs a function"] = { sample_every = 2 },
+      ["log_every needs log or tensorboard"] = { log_every = 2 },
       ['unknown precision "fp7"'] = { precision = "fp7" },
       ["cannot make the folder /dev/null"] = { log = "/dev/null/log" },
     }) do

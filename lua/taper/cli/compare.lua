@@ -1,4 +1,5 @@
 -- taper compare: trains the same model in several precisions, and shows how they differ.
+local Outputs = require "taper.io.outputs"
 local argparse = require "argparse"
 local command = require "taper.train.command"
 local core = require "taper.internal.core"
@@ -10,7 +11,7 @@ local tp = require "taper"
 local utf8 = require "taper.internal.utf8"
 
 local LEFT_OUT = { "precision", "log", "log_every", "tensorboard", "sample", "sample_every", "prompt", "monitor", "out",
-  "save_every", "resume", "stop_at" }
+  "save_every", "resume", "allow_changes", "stop_at" }
 
 local function count(text)
   if text:find("^[1-9]%d*$") then return tonumber(text) end
@@ -33,17 +34,27 @@ local function parse(args)
   return parser:parse(args)
 end
 
+local function has_mark(pattern)
+  return function(path) return fs.read(path, 512):find(pattern) ~= nil end
+end
+
 ---Whatever would stop the comparison at its end stops it now.
 local function plan(options)
   local trials = {}
-  for name in options.precision:gmatch("[^,]+") do
+  for name in (options.precision .. ","):gmatch("([^,]*),") do
     trials[#trials + 1] = { precision = tp.precision.setup(name).name, given = name, runs = {} }
   end
-  if #trials == 0 then core.raise("--precision names nothing to compare") end
   for _, path in ipairs({ options.html, options.json }) do
     local folder = path:match("^(.*/)") or "."
     if fs.kind(folder) ~= "folder" then core.raise("cannot write %s: there is no folder %s", path, folder) end
     if fs.kind(path) == "folder" then core.raise("cannot write %s: it is a folder", path) end
+  end
+  options.outputs = Outputs.new({
+    { option = "--html", path = options.html, is_earlier = has_mark("<title>Precisions compared") },
+    { option = "--json", path = options.json, is_earlier = has_mark('^%[%s*{%s*"given"') },
+  })
+  for _, trial in ipairs(trials) do
+    if trial.given:find("%.lua$") then options.outputs:spare("--precision", trial.given) end
   end
   return trials
 end

@@ -1,6 +1,7 @@
 -- taper generate: continues a text with a language model.
 local command = require "taper.cli.model_options"
 local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 local tp = require "taper"
 
 local function parse(args)
@@ -15,11 +16,16 @@ local function parse(args)
   return parser:parse(args)
 end
 
----An empty prompt is the start of a text.
+---The ids of a prompt. An empty one becomes the token that starts a text.
 local function prompt_ids(text, tokenizer)
   if not tokenizer then return tp.frombytes(text ~= "" and text or "\n", "uint8", nil, { device = "cpu" }):totable() end
   local ids = tokenizer:encode(text)
   return ids[1] and ids or { tokenizer.bos or tokenizer.eos }
+end
+
+local function emit(text)
+  local fault = fs.attempt(io.stdout, "write", text) or fs.attempt(io.stdout, "flush")
+  if fault then core.raise("cannot write to standard output: %s", fs.cause(fault)) end
 end
 
 return function(args)
@@ -29,7 +35,7 @@ return function(args)
   local model, tokenizer = command.open(given)
   local ids = prompt_ids(text, tokenizer)
   tp.seed(given.seed or math.floor(core.C.tp_clock() * 1e6))
-  io.write(text)
+  emit(text)
   command.within(precision, tp.models.generate, model, ids, {
     tokens = given.tokens,
     temperature = given.temperature,
@@ -37,11 +43,8 @@ return function(args)
     top_p = given.top_p,
     vocab = tokenizer and tokenizer.size or 256,
     stop = tokenizer and tokenizer.eos,
-    on_token = function(id)
-      io.write(tokenizer and tokenizer:decode({ id }) or string.char(id))
-      io.flush()
-    end,
+    on_token = function(id) emit(tokenizer and tokenizer:decode({ id }) or string.char(id)) end,
   })
-  io.write("\n")
+  emit("\n")
   return 0
 end

@@ -1,9 +1,12 @@
 -- The taper command: the REPL, a file or a line of Lua, or the module of a subcommand.
+local ffi = require "ffi"
 local annotations = require "taper.repl.annotations"
 local core = require "taper.internal.core"
 local errors = require "taper.repl.errors"
 
-local C = core.C
+local C, plain_exit = core.C, os.exit
+
+ffi.cdef 'int tp_stream_error(void *stream) asm("ferror");'
 
 local FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 local COMMANDS = { "train", "compare", "eval", "generate", "bench", "doctor" }
@@ -73,6 +76,16 @@ local function run_file(path, args)
   return run_chunk(chunk, problem, unpack(args))
 end
 
+---Ends the process, with a failure if any of its standard output was not written.
+local function exit(status, close)
+  local flushed, _, code = io.stdout:flush()
+  if flushed and ffi.C.tp_stream_error(io.stdout) == 0 then return plain_exit(status, close) end
+  if status ~= 0 and status ~= true and status ~= nil then return plain_exit(status, close) end
+  local cause = code and ": " .. ffi.string(C.tp_system_cause(code)) or ""
+  io.stderr:write("taper: cannot write to standard output", cause, "\n")
+  return plain_exit(FAILED, close)
+end
+
 local function main(args)
   local interactive, session, status = #args == 0, require("taper.repl.session").new(), nil
   while args[1] and (status or 0) == 0 do
@@ -91,7 +104,7 @@ local function main(args)
     elseif word:find("^%-.") then
       return misuse("unknown option %s", word)
     elseif command_file(word) then
-      return run_command(word, args)
+      return interactive and misuse("-i cannot go with the command %s", word) or run_command(word, args)
     else
       status = run_file(word, args)
       break
@@ -100,4 +113,5 @@ local function main(args)
   return interactive and require("taper.repl").run(session) or status
 end
 
+os.exit = exit -- luacheck: ignore 122 (scripts and argparse end the process through it)
 os.exit(main({ unpack(arg) }), true)

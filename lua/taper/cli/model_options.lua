@@ -1,6 +1,7 @@
 -- What taper generate and taper eval share: the model, the device and the tokenizer that their arguments name.
 local argparse = require "argparse"
 local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 local hub = require "taper.io.hub"
 local tp = require "taper"
 
@@ -35,6 +36,9 @@ end
 ---@return taper.models.Decoder, taper.Tokenizer?
 function command.open(given)
   local device = given.device or tp.device_count("cuda") > 0 and "cuda" or "cpu"
+  if given.revision ~= "main" and fs.kind(given.model) then
+    core.raise("--revision picks a version on the hub, but %s is a folder here", given.model)
+  end
   local model = tp.models.load(given.model, { device = device, revision = given.revision })
   if given.tokenizer == "bytes" then return model end
   if not given.tokenizer and not hub.open(given.model, given.revision):find("tokenizer.json") then

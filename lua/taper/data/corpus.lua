@@ -3,6 +3,7 @@ local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
+local gzip = require "taper.data.gzip"
 
 local raise = core.raise
 
@@ -16,21 +17,23 @@ local raise = core.raise
 ---@class taper.Corpus
 ---@field package pieces taper.Piece[]
 ---@field package starts integer[] where each piece starts, from 0; then the total
----@field package held_out? taper.Corpus
+---@field held_out? taper.Corpus the shards that are named for validation
 ---@field kind "bytes"|"tokenized"|"shards"
+---@field files string[] the paths that it was read from
 local Corpus = {}
 Corpus.__index = Corpus
 
 ---@param kind "bytes"|"tokenized"|"shards"
 ---@param pieces taper.Piece[]
+---@param files string[]
 ---@param held_out? taper.Corpus files that were set aside for validation
 ---@return taper.Corpus
-function Corpus.new_(kind, pieces, held_out)
+function Corpus.new_(kind, pieces, files, held_out)
   local starts = { 0 }
   for i, piece in ipairs(pieces) do
     starts[i + 1] = starts[i] + piece.count
   end
-  return setmetatable({ kind = kind, pieces = pieces, starts = starts, held_out = held_out }, Corpus)
+  return setmetatable({ kind = kind, pieces = pieces, starts = starts, files = files, held_out = held_out }, Corpus)
 end
 
 ---How many tokens there are.
@@ -72,6 +75,21 @@ function Corpus:prefetch_(at, count)
   end)
 end
 
+local BLOCK, SAMPLED_BLOCKS = 2 ^ 12, 2 ^ 12
+
+---A checksum of the ids. Shards may be larger than memory, so of a long one it reads 2^24 ids, evenly spread.
+---@return integer
+function Corpus:checksum_()
+  local total, ids, sum = self:count(), ffi.new("int32_t[?]", BLOCK), 0
+  local stride = self.kind == "shards" and math.max(BLOCK, math.ceil(total / SAMPLED_BLOCKS)) or BLOCK
+  for at = 0, total - 1, stride do
+    local count = math.min(BLOCK, total - at)
+    self:read_(at, count, ids)
+    sum = gzip.crc32(sum, ids, 4 * count)
+  end
+  return sum
+end
+
 local function range(op, corpus, first, count)
   first = arguments.integer(op, "the first position", first or 1)
   count = arguments.integer(op, "the count", count or corpus:count() - first + 1)
@@ -102,7 +120,7 @@ function Corpus:narrow(first, count)
   self:each_part(at, length, function(piece, offset, part)
     pieces[#pieces + 1] = { ids = piece.ids + offset, count = part, owner = piece.owner, mapped = piece.mapped }
   end)
-  return Corpus.new_(self.kind, pieces)
+  return Corpus.new_(self.kind, pieces, self.files)
 end
 
 ---A part to train on and a part to validate on: the shards whose names say so if there are any, else the last
@@ -119,4 +137,4 @@ function Corpus:split(fraction)
   return self:narrow(1, kept), self:narrow(kept + 1)
 end
 
-return Corpus
+return arguments.strict(Corpus)

@@ -1,4 +1,4 @@
--- Reading files that may be compressed with gzip.
+-- zlib: reading files that may be compressed with gzip, and its checksum.
 local ffi = require "ffi"
 local core = require "taper.internal.core"
 local fs = require "taper.io.fs"
@@ -10,6 +10,7 @@ void *gzopen(const char *path, const char *mode);
 int gzread(void *file, void *buffer, unsigned size);
 const char *gzerror(void *file, int *code);
 int gzclose(void *file);
+unsigned long crc32_z(unsigned long sum, const void *bytes, size_t count);
 ]]
 
 local gzip = {}
@@ -39,5 +40,12 @@ function gzip.read(path)
   end
   return core.finally(function() C.gzclose(file) end, drain, file, path)
 end
+
+---Continues the CRC-32 `sum`, which starts at 0, over more bytes.
+---@param sum integer
+---@param bytes string|ffi.cdata*
+---@param count integer
+---@return integer
+function gzip.crc32(sum, bytes, count) return tonumber(C.crc32_z(sum, bytes, count)) --[[@as integer]] end
 
 return gzip

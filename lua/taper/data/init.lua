@@ -5,6 +5,7 @@ local Loader = require "taper.data.loader"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
+local gzip = require "taper.data.gzip"
 local handle = require "taper.tensor.handle"
 local idx = require "taper.data.idx"
 local modes = require "taper.tensor.modes"
@@ -16,6 +17,8 @@ local text = require "taper.data.text"
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 
 local data = { documents = text.documents, fashion_mnist = idx.fashion_mnist, idx = idx.read, save_shard = shards.save }
+
+local CHECKSUM_PART = 2 ^ 22 -- elements copied to the host at once
 
 local Bytes, Words = ffi.typeof("const uint8_t *"), ffi.typeof("const int32_t *")
 
@@ -32,6 +35,7 @@ end
 
 ---@class taper.CorpusOptions: taper.TextOptions
 ---@field tokenizer? table from tp.tokenizer.load; without one, the tokens of a text are its bytes
+---@field token_type? "uint16"|"uint32"|"int64" of the ids in .bin files that have no header; uint16 by default
 
 ---The tokens at a path: text as tp.data.documents reads it, or token shards, which stay on the disk. Each document ends
 ---with a line end, or with the tokenizer's end-of-text token.
@@ -39,15 +43,20 @@ end
 ---@param options? taper.CorpusOptions
 ---@return taper.Corpus
 function data.open(path, options)
-  local defaults = { tokenizer = OPTIONAL, field = "text", encoding = OPTIONAL }
-  local settings = arguments.options("data.open", options, defaults)
-  local corpus = shards.open(path)
-  if not corpus then
+  local defaults = { tokenizer = arguments.optional("table"), token_type = arguments.optional("string") }
+  local settings = arguments.options("data.open", options, arguments.merged(text.DEFAULTS, defaults))
+  local files = text.files(path, settings.exclude)
+  local corpus = shards.open(files, settings.token_type)
+  if corpus and (settings.field ~= "text" or settings.encoding) then
+    raise("%s holds token shards, so it takes no %s", path, settings.encoding and "encoding" or "field")
+  elseif not corpus and settings.token_type then
+    raise("%s holds no .bin file of token ids, so it takes no token type", path)
+  elseif not corpus then
     local pieces, tokenizer = {}, settings.tokenizer
-    for _, document in ipairs(text.documents(path, { field = settings.field, encoding = settings.encoding })) do
+    for _, document in ipairs(text.read(path, files, settings)) do
       if document ~= "" then pieces[#pieces + 1] = (tokenizer and as_tokens or as_bytes)(document, tokenizer) end
     end
-    corpus = Corpus.new_(tokenizer and "tokenized" or "bytes", pieces)
+    corpus = Corpus.new_(tokenizer and "tokenized" or "bytes", pieces, files)
   end
   if corpus:count() == 0 then raise("%s: there is no text and no token in it", path) end
   return corpus
@@ -91,7 +100,8 @@ function data.windows(corpus, options)
     return create.frombytes(ffi.string(ids, ffi.sizeof(ids)), "int32", { #picks, length }, { device = settings.device })
   end
 
-  local examples = { count = count, tokens = length }
+  local examples = { count = count, tokens = length, files = source.files }
+  function examples.checksum() return source:checksum_() end
   function examples.fetch(picks) return gather(picks, 0), gather(picks, 1) end
   examples.prefetch = source.kind == "shards" and function(picks)
     for _, pick in ipairs(picks) do
@@ -108,7 +118,9 @@ end
 function data.batches(tensors, options)
   local op = "data.batches"
   local settings = arguments.options(op, options, { batch = OPTIONAL, shuffle = true, seed = 0 })
-  if type(tensors) ~= "table" or #tensors == 0 then raise("%s: expected a list of tensors", op) end
+  if type(tensors) ~= "table" or arguments.list(op, "the tensors", tensors) == 0 then
+    raise("%s: expected a list of tensors", op)
+  end
   for i, x in ipairs(tensors) do
     handle.peek(op, x)
     if #x ~= #tensors[1] then raise("%s: tensor %d has %d rows, but the first has %d", op, i, #x, #tensors[1]) end
@@ -126,7 +138,19 @@ function data.batches(tensors, options)
     end
     return unpack(batch)
   end
-  return Loader.new_(op, { count = #tensors[1], fetch = fetch }, settings)
+
+  local function checksum()
+    local sum, count = 0, #tensors[1]
+    for _, x in ipairs(tensors) do
+      local rows = math.max(1, math.floor(CHECKSUM_PART * count / math.max(x:numel(), 1)))
+      for first = 1, count, rows do
+        local bytes = scope.scope(function() return x:narrow(1, first, math.min(rows, count - first + 1)):tobytes() end)
+        sum = gzip.crc32(sum, bytes, #bytes)
+      end
+    end
+    return sum
+  end
+  return Loader.new_(op, { count = #tensors[1], fetch = fetch, checksum = checksum }, settings)
 end
 
-return data
+return arguments.strict(data, "data.")

@@ -1,6 +1,8 @@
--- Token shards: llm.c's and modded-nanogpt's, with a header of 256 int32, and nanoGPT's bare uint16.
+-- Token shards: llm.c's and modded-nanogpt's, with a header of 256 int32, and bare ids such as nanoGPT's.
 local ffi = require "ffi"
 local Corpus = require "taper.data.corpus"
+local Outputs = require "taper.io.outputs"
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local fs = require "taper.io.fs"
 
@@ -14,24 +16,52 @@ local FORMATS = {
   { magic = 20240801, version = 7, width = 4, pointer = ffi.typeof("uint32_t *") },
 }
 
+local BARE = { uint16 = FORMATS[1], uint32 = FORMATS[2], int64 = { width = 8, pointer = ffi.typeof("int64_t *") } }
+
+---Whether bare ids look wider than 16 bits: read as uint16, every second one is the high half of an id, and so is
+---zero, or is tiny beside ids that are not.
+local function looks_wide(path, size)
+  local head = fs.read(path, 2 ^ 16)
+  local halves, low, high = ffi.cast("const uint16_t *", head), 0, 0
+  for i = 0, math.floor(#head / 4) - 1 do
+    low, high = math.max(low, halves[2 * i]), math.max(high, halves[2 * i + 1])
+  end
+  return size % 4 == 0 and #head >= 64 and (high == 0 and low > 0 or high < 16 and low >= 2 ^ 15)
+end
+
+local function bare_format(path, size, token_type)
+  if fs.read(path, 3) == "\31\139\8" then raise("%s: a token shard cannot be compressed; gunzip it", path) end
+  if not token_type and looks_wide(path, size) then
+    raise("%s: it has no shard header, and its ids look like uint32 or wider, not uint16; say which with "
+      .. "--token-type (the option token_type)", path)
+  end
+  token_type = token_type or "uint16"
+  local format = arguments.choice("data.open", "token type", token_type, BARE)
+  if size % format.width ~= 0 then
+    raise("%s: it has no shard header, and %d bytes are not bare %s tokens", path, size, token_type)
+  end
+  return format
+end
+
 local function header_of(path)
-  local words, head = ffi.new("int32_t[3]"), fs.read(path, 12)
+  local words, head = ffi.new("uint32_t[3]"), fs.read(path, 12)
   ffi.copy(words, head, #head)
   for _, format in ipairs(FORMATS) do
     if words[0] == format.magic then return format, words[1], words[2] end
   end
 end
 
-local function map(path)
+local function map(path, token_type)
   local size, format, version, count = assert(fs.stat(path)).size, header_of(path)
   local skip = format and HEADER or 0
   if not format then
-    if fs.read(path, 3) == "\31\139\8" then raise("%s: a token shard cannot be compressed; gunzip it", path) end
-    if size % 2 == 1 then raise("%s: it has no shard header, and %d bytes are not bare uint16 tokens", path, size) end
-    format, count = FORMATS[1], size / 2
+    format = bare_format(path, size, token_type)
+    count = size / format.width
+  elseif token_type and BARE[token_type] ~= format then
+    raise("%s: its header says that the ids are uint%d, not %s", path, 8 * format.width, token_type)
   elseif version ~= format.version then
     raise("%s: the shard has version %d, but only %d is known", path, version, format.version)
-  elseif count < 0 or size ~= HEADER + count * format.width then
+  elseif size ~= HEADER + count * format.width then
     raise("%s: the header promises %d tokens of %d bytes, but the file has %d bytes", path, count, format.width, size)
   end
   if count == 0 then return nil end
@@ -47,15 +77,17 @@ local function role(path)
   end
 end
 
----The shards at a path, or nil if it holds text. A .bin file among other files counts if it has a header, or is named
----for training or validation.
----@param path string
+---The shards among some files, or nil if those are text. A .bin file among other files counts if it has a header, is
+---named for training or validation, or has a stated token type.
+---@param files string[]
+---@param token_type? string
 ---@return taper.Corpus?
-function shards.open(path)
-  local files, found, certain = fs.files(path), {}, false
+function shards.open(files, token_type)
+  local found, certain = {}, token_type ~= nil
   for _, file in ipairs(files) do
-    local is_bin = file:find("%.bin$")
-    local has_header = (is_bin or #files == 1) and header_of(file)
+    local is_file = fs.kind(file) == "file" -- looking into a pipe would use up its start
+    local is_bin = is_file and file:find("%.bin$")
+    local has_header = (is_bin or is_file and #files == 1) and header_of(file)
     if is_bin or has_header then found[#found + 1] = file end
     if has_header or is_bin and role(file) then certain = true end
   end
@@ -63,11 +95,11 @@ function shards.open(path)
   local groups = { train = {}, validation = {}, test = {} }
   for _, file in ipairs(found) do
     local group = groups[role(file) or "train"]
-    group[#group + 1] = map(file)
+    group[#group + 1] = map(file, token_type)
   end
-  local held_out = #groups.validation > 0 and Corpus.new_("shards", groups.validation) or nil
-  if #groups.train > 0 then return Corpus.new_("shards", groups.train, held_out) end
-  return held_out or Corpus.new_("shards", groups.test)
+  local held_out = #groups.validation > 0 and Corpus.new_("shards", groups.validation, found) or nil
+  if #groups.train > 0 then return Corpus.new_("shards", groups.train, found, held_out) end
+  return held_out or Corpus.new_("shards", groups.test, found)
 end
 
 ---Writes a corpus as a token shard in llm.c's format, so that a large text is tokenized only once.
@@ -75,6 +107,7 @@ end
 ---@param corpus taper.Corpus
 function shards.save(path, corpus)
   if getmetatable(corpus) ~= Corpus then raise("save_shard: expected a corpus from tp.data.open") end
+  Outputs.new({ { option = "save_shard", path = path } }):spare("the corpus", corpus.files)
   local count, largest = corpus:count(), 0
   if count >= 2 ^ 28 then raise("save_shard: %d tokens are too many for one shard; save parts with narrow", count) end
   local ids = ffi.new("int32_t[?]", count)

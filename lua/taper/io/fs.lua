@@ -30,6 +30,7 @@ function fs.stat(path)
   return { kind = KINDS[info.kind], size = tonumber(info.size), id = tostring(info.device) .. tostring(info.inode) }
 end
 
+---What is at a path, or nil.
 ---@param path string
 ---@return "file"|"folder"|"other"|nil
 function fs.kind(path)
@@ -79,6 +80,36 @@ function fs.remove(path) core.attempt(C.tp_path_remove, checked(path)) end
 ---@param path string
 function fs.sync(path) core.attempt(C.tp_path_sync, checked(path)) end
 
+---Cuts a file to its first `bytes`.
+---@param path string
+---@param bytes integer
+function fs.truncate(path, bytes)
+  core.attempt(C.tp_path_truncate, checked(path), arguments.integer("truncate", "the size", bytes))
+end
+
+local EWOULDBLOCK, held = 11, {}
+
+---Calls `fn(...)` while this process alone holds an existing file or folder, and refuses if another process holds it.
+---A process that is killed holds nothing. Calls may nest.
+---@param path string
+---@param fn function
+---@param ... any
+---@return any ...
+function fs.holding(path, fn, ...)
+  local info, why = fs.stat(path)
+  if not info then raise("%s", why) end
+  if held[info.id] or info.kind == "other" then return fn(...) end
+  local lock = C.tp_path_lock(path)
+  if lock == -EWOULDBLOCK then file_io.refuse(path, "another run is using it; wait for that one, or choose another") end
+  if lock < 0 then core.warn("cannot lock %s (%s), so let no other run use it", path, fs.cause(-lock)) end
+  held[info.id] = true
+  return core.finally(function()
+    held[info.id] = nil
+    if lock >= 0 then C.tp_path_unlock(lock) end
+  end, fn, ...)
+end
+
+---Moves a file, in place of any at `to`.
 ---@param from string
 ---@param to string
 function fs.rename(from, to)
@@ -86,6 +117,7 @@ function fs.rename(from, to)
   if not ok then raise("cannot write %s: %s", to, fs.cause(code)) end
 end
 
+---io.open, with an error in place of nil.
 ---@param path string
 ---@param mode? openmode "rb" by default
 ---@return file*
@@ -104,7 +136,8 @@ function fs.attempt(stream, method, ...)
   local _, _, code = stream[method](stream, ...)
   return code
 end
-jit.off(fs.attempt) -- compiled code repeats a call that fails, and the second succeeds, since the buffer was dropped
+-- The JIT repeats a call that fails, and the second call succeeds because the first dropped the buffer.
+jit.off(fs.attempt)
 
 ---A file's bytes, or the first `limit` of them.
 ---@param path string
@@ -113,9 +146,9 @@ jit.off(fs.attempt) -- compiled code repeats a call that fails, and the second s
 function fs.read(path, limit)
   local file = fs.open(path)
   local _, why = file:read(0)
-  local bytes = file:read(limit or "*a")
+  local bytes, later = file:read(limit or "*a")
   file:close()
-  if why then raise("cannot read %s: %s", path, why) end
+  if why or later then raise("cannot read %s: %s", path, why or later) end
   return bytes or ""
 end
 

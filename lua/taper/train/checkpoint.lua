@@ -33,7 +33,7 @@ function checkpoint.path(folder) return folder .. "/checkpoint.safetensors" end
 
 local function streams(device) return { cpu = tp.random_state("cpu"), device = tp.random_state(device) } end
 
----Every rank must call it; the first writes.
+---Replaces the folder's checkpoint. Every rank must call it; the first writes.
 ---@param folder string
 ---@param parts table the model, optimizer, precision and data, and their device
 ---@param header {step: integer, skipped: integer, notes: table?}
@@ -84,10 +84,12 @@ local function restore_streams(saved, device)
   end
 end
 
+---Loads a folder's checkpoint into the parts of a run.
 ---@param folder string
 ---@param parts table as for checkpoint.save
+---@param allow_changes boolean go on even if the data is not what it was
 ---@return taper.train.Header
-function checkpoint.restore(folder, parts)
+function checkpoint.restore(folder, parts, allow_changes)
   local dicts = { model = {}, optimizer = {}, precision = {}, random = {} }
   local header = scan(folder, function(names, read)
     local x = read("cpu")
@@ -100,7 +102,7 @@ function checkpoint.restore(folder, parts)
     if header.precision ~= parts.precision.name then
       raise("it was trained in %s, not %s", header.precision, parts.precision.name)
     end
-    parts.data:load_state_dict(header.data)
+    parts.data:load_state_dict(header.data, allow_changes and { allow_changes = true } or nil)
     for _, part in ipairs(PARTS) do
       parts[part]:load_state_dict(dicts[part])
     end

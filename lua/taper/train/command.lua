@@ -3,6 +3,8 @@ local GPT = require "taper.models.gpt"
 local core = require "taper.internal.core"
 local data = require "taper.data"
 local dist = require "taper.dist"
+local file = require "taper.io.file"
+local files = require "taper.train.files"
 local fit = require("taper.train").fit
 local flags = require "taper.train.flags"
 local fs = require "taper.io.fs"
@@ -10,6 +12,7 @@ local hub = require "taper.io.hub"
 local models = require "taper.models"
 local modes = require "taper.tensor.modes"
 local optim = require "taper.optim"
+local signals = require "taper.train.signals"
 local text = require "taper.internal.text"
 local tokenizers = require "taper.tokenizer"
 local tp = require "taper.tensor"
@@ -141,34 +144,64 @@ local function fill_defaults(options, model)
 end
 
 local PASSED_ON = {
-  "steps", "precision", "accumulate", "eval_every", "eval_batches", "sample_every", "monitor", "anomaly", "log",
-  "log_every", "tensorboard", "quiet", "out", "resume", "stop_at",
+  "steps", "precision", "accumulate", "monitor", "anomaly", "log", "tensorboard", "quiet", "out", "resume",
+  "allow_changes", "stop_at",
 }
 
-local function run(options, device)
+local function is_same(a, b) return a and b and fs.kind(a) and fs.kind(b) and fs.stat(a).id == fs.stat(b).id end
+
+local function spare_inputs(options, outputs, corpus)
+  outputs:spare("--data", corpus.files)
+  outputs:spare("--init", options.init and (file.split(hub.open(options.init, "main"):need("config.json"))))
+  if options.precision:find("%.lua$") then outputs:spare("--precision", options.precision) end
+  -- The tokenizer may come from the run's own folder, since saving it there again changes nothing.
+  local tokenizer = options.tokenizer and options.tokenizer ~= "bytes" and options.tokenizer
+  if tokenizer and fs.kind(tokenizer) ~= "file" then tokenizer = hub.open(tokenizer, "main"):need("tokenizer.json") end
+  local folder = tokenizer and file.split(tokenizer) .. "."
+  if is_same(folder, options.out) then outputs = files.outputs({ log = options.log }, true) end
+  outputs:spare("--tokenizer", tokenizer and (tokenizer == options.tokenizer and tokenizer or folder) or nil)
+end
+
+local function train_and_save(options, settings, tokenizer)
+  local result = fit(settings)
+  local stopped_early = signals.pending() ~= 0 and result.step < options.steps
+  if options.out and dist.rank() == 0 and not stopped_early then
+    models.save(options.out, settings.model, { tokenizer = tokenizer })
+  end
+  return result
+end
+
+local function run(options, given, device)
   tp.set_default_device(device)
   tp.seed(options.seed)
   local tokenizer = tokenizer_for(options)
+  local outputs = given.outputs or files.outputs(options, true)
   local reading = { tokenizer = tokenizer, field = options.field, encoding = options.encoding }
+  reading.token_type, reading.exclude = options.token_type, outputs:own()
   local corpus = data.open(options.data, reading)
+  if corpus.held_out and (given.val_fraction or 0) > 0 then
+    raise("--val-fraction cannot go with %s, which has validation shards of its own", options.data)
+  end
   local model = options.init and loaded_model(options) or new_model(options, corpus, tokenizer)
   check_vocab(options, model, corpus, tokenizer)
   fill_defaults(options, model)
+  spare_inputs(options, outputs, corpus)
 
   local settings = { model = model, optimizer = optimizer_for(model, options) }
-  settings.notes = { options = flags.remembered(options) }
+  settings.notes = options.out and { options = flags.remembered(options) }
   for _, key in ipairs(PASSED_ON) do
     settings[key] = options[key]
   end
   settings.data, settings.validation = loaders(options, corpus)
   settings.clip = options.clip > 0 and options.clip or nil
   settings.sample = options.sample > 0 and sampler(options, tokenizer) or nil
+  settings.sample_every = settings.sample and options.sample_every
+  settings.eval_every = (settings.validation or options.monitor) and options.eval_every
+  settings.eval_batches = settings.validation and options.eval_batches
+  settings.log_every = (options.log or options.tensorboard) and options.log_every
   settings.save_every = options.out and options.save_every
   if not options.quiet and dist.rank() == 0 then announce(options, model, corpus) end
-
-  local result = fit(settings)
-  if options.out and dist.rank() == 0 then models.save(options.out, model, { tokenizer = tokenizer }) end
-  return result
+  return signals.deferred(files.holding, options, train_and_save, options, settings, tokenizer)
 end
 
 ---Trains as `taper train` does, from the table that its parser gives.
@@ -177,14 +210,14 @@ end
 function command.run(given)
   local options = flags.resolve(given)
   if not options.data then raise("there is nothing to train on; give --data PATH") end
-  if options.out and not options.resume and fs.kind(options.out .. "/config.json") then
+  if options.out and not is_same(options.out, options.resume) and fs.kind(options.out .. "/config.json") then
     raise("%s holds a model already; resume it, remove it, or choose another folder", options.out)
   end
   if not options.init then options.model = options.model or "tiny" end
   local device = options.device or tp.device_count("cuda") > 0 and "cuda" or "cpu"
   options.precision = options.precision or device == "cpu" and "fp32" or "bf16"
   local repeatable = options.deterministic or tp.deterministic()
-  return modes.with("repeatable", repeatable, modes.with, "device", modes.get("device"), run, options, device)
+  return modes.with("repeatable", repeatable, modes.with, "device", modes.get("device"), run, options, given, device)
 end
 
 return command

@@ -20,12 +20,14 @@ local COUNT, WHOLE = number_from(1, 2 ^ 53, true), number_from(0, 2 ^ 53, true)
 local AMOUNT, FRACTION = number_from(0, math.huge), number_from(0, 1)
 
 -- A `fixed` option defines the run, so a resumed run cannot change it. One that is `once` is not remembered. An option
--- without a word for its value is a switch.
+-- without a word for its value is a switch. One that `needs` others does nothing unless one of those is set.
 local GROUPS = {
   { "Data",
     { "data PATH", "text, JSON Lines (gzipped or not), token shards, or a folder of them", path = true },
     { "field NAME", "the field of JSON records that holds the text", default = "text", fixed = true },
     { "encoding NAME", "of text that is not UTF-8, such as latin1", fixed = true },
+    { "token-type TYPE", "of the ids in .bin files without a header: uint16 (the default), uint32 or int64",
+      choices = { "uint16", "uint32", "int64" } },
     { "tokenizer MODEL", "a folder, a model name or bytes; by default that of --init", fixed = true, path = true },
     { "val-fraction X", "the share at the end that is held out", FRACTION, default = 0.05, fixed = true },
   },
@@ -57,21 +59,22 @@ local GROUPS = {
   },
   { "Watching",
     { "log FILE", "write a line of JSON for each step", path = true, output = true },
-    { "log-every N", "steps between those lines", COUNT, default = 1 },
+    { "log-every N", "steps between those lines", COUNT, default = 1, needs = { "log", "tensorboard" } },
     { "tensorboard DIR", "write event files", path = true, output = true },
     { "eval-every N", "steps between validations; there is always one at the end", COUNT, default = 500 },
     { "eval-batches N", "batches in a validation", COUNT, default = 20 },
     { "sample N", "print a sample of N tokens at the end", WHOLE, default = 0 },
-    { "sample-every N", "and at these intervals", COUNT },
-    { "prompt TEXT", "what samples start from" },
+    { "sample-every N", "and at these intervals", COUNT, needs = { "sample" } },
+    { "prompt TEXT", "what samples start from", needs = { "sample" } },
     { "monitor", "show each layer's range, underflow and clipping at validations" },
     { "anomaly", "stop at the first op that gives inf or NaN, and name it", once = true },
     { "quiet", "print nothing", once = true },
   },
   { "Checkpoints",
-    { "out DIR", "save a checkpoint here at the end and on Ctrl-C or SIGTERM, and then the model", once = true },
-    { "save-every N", "and at these intervals", COUNT, default = 1000 },
+    { "out DIR", "save a checkpoint here at the end or on a signal, and then the model", once = true },
+    { "save-every N", "and at these intervals", COUNT, default = 1000, needs = { "out" } },
     { "resume DIR", "go on from that folder's checkpoint, with the options that it remembers", once = true },
+    { "allow-changes", "resume even if the data is not what it was", once = true, needs = { "resume" } },
     { "stop-at N", "end early at this step, as an interruption would", COUNT, once = true },
   },
 }
@@ -105,7 +108,7 @@ function flags.declare(parser, without)
   end
 end
 
--- A run may be resumed from another folder. A model's name is no path, and stays as it is.
+-- Makes a path absolute, since a run may be resumed from another folder. A model's name on the hub stays as it is.
 local function anchored(key, value)
   local is_name = (key == "init" or key == "tokenizer") and not fs.kind(value)
   return (is_name or value:find("^/") or not os.getenv("PWD")) and value or os.getenv("PWD") .. "/" .. value
@@ -126,7 +129,8 @@ local function is_among(value, choices)
   return false
 end
 
--- A checkpoint may be damaged or come from elsewhere, so it gets the checks of a command line, and creates no files.
+-- An option's value from a checkpoint. That may be damaged or come from elsewhere, so the value is checked as a typed
+-- one is, and an output is kept only if it still exists.
 local function recalled(row, value, folder)
   if value == nil or row.once then return nil end
   local fits = type(value) == (row[3] and "number" or row.value == "" and "boolean" or "string")
@@ -134,6 +138,13 @@ local function recalled(row, value, folder)
     core.raise("%s: the option --%s is damaged", checkpoint.path(folder), row.flag)
   end
   return (not row.output or fs.kind(value)) and value or nil
+end
+
+local function is_needed(row, options)
+  for _, key in ipairs(row.needs) do
+    if options[key] and options[key] ~= 0 then return true end
+  end
+  return false
 end
 
 ---The options in force: those given, else those of the checkpoint to resume, else the defaults.
@@ -152,6 +163,11 @@ function flags.resolve(given)
     options[key] = value or before or row.default
   end
   options.out = options.out or options.resume
+  for key, row in pairs(ROWS) do
+    if row.needs and given[key] and not is_needed(row, options) then
+      core.raise("--%s does nothing without --%s", row.flag, table.concat(row.needs, " or --"))
+    end
+  end
   return options
 end
 

@@ -1,18 +1,15 @@
--- The training helper.
-local ffi = require "ffi"
+-- tp.train.fit: its options and their checks.
 local Run = require "taper.train.run"
 local arguments = require "taper.internal.arguments"
 local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
-local fs = require "taper.io.fs"
+local files = require "taper.train.files"
 local modes = require "taper.tensor.modes"
 local setup = require "taper.amp.setup"
+local signals = require "taper.train.signals"
 
-local C, raise, OPTIONAL = core.C, core.raise, arguments.OPTIONAL
-
-ffi.cdef "int raise(int signal);"
-local SIGTERM = 15
+local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 
 local train = { checkpoint_header = checkpoint.header }
 
@@ -39,9 +36,10 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field tensorboard? string a folder for event files
 ---@field on_record? fun(record: taper.train.Record) called for each step, a few steps late on a GPU
 ---@field quiet? boolean prints nothing
----@field out? string a folder for the checkpoint, which is saved at the end, and on Ctrl-C or SIGTERM
+---@field out? string a folder for the checkpoint, which is saved at the end, and before a signal ends the run
 ---@field save_every? integer
 ---@field resume? string a folder whose checkpoint to go on from
+---@field allow_changes? boolean resumes even if the data is not what it was
 ---@field stop_at? integer ends early at this step, as an interruption would
 ---@field notes? table stored in the checkpoint as JSON
 
@@ -54,6 +52,7 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field step_ms? number the median
 ---@field peak_bytes integer
 ---@field monitor? table[] the latest statistics
+---@field write_error? string why the log or TensorBoard lacks some records
 
 local KINDS = {
   model = "table", data = "table", optimizer = "table", validation = "table", notes = "table", compile = "table",
@@ -66,7 +65,7 @@ local COUNTS = {
 
 local function parse(options)
   local defaults = { precision = OPTIONAL, monitor = false, anomaly = false, quiet = false, accumulate = 1 }
-  defaults.log_every = 1
+  defaults.allow_changes = false
   for _, name in ipairs(COUNTS) do
     defaults[name] = defaults[name] or OPTIONAL
   end
@@ -96,6 +95,17 @@ local function need_method(settings, name, method, purpose)
   end
 end
 
+-- An option, in words what it needs, and the options of which one must be set.
+local NEEDS = {
+  { "save_every", "a folder in out", "out" },
+  { "notes", "a folder in out", "out" },
+  { "allow_changes", "a folder in resume", "resume" },
+  { "eval_every", "validation or monitor", "validation", "monitor" },
+  { "eval_batches", "validation", "validation" },
+  { "sample_every", "a function in sample", "sample" },
+  { "log_every", "log or tensorboard", "log", "tensorboard" },
+}
+
 local function check(settings)
   need_method(settings, "model", "parameters", "of a module")
   need_method(settings, "optimizer", "applied_steps", "of an optimiser")
@@ -105,38 +115,37 @@ local function check(settings)
   if settings.resume then need_method(settings, "data", "load_state_dict", "for checkpoints") end
   if dist.size() > 1 then need_method(settings, "data", "split", "to run on several ranks") end
   if settings.loss and settings.objective then raise("fit: give loss or objective, not both") end
-  if settings.save_every and not settings.out then raise("fit: save_every needs a folder in out") end
-  local present = settings.out and fs.stat(checkpoint.path(settings.out))
-  local resumed = settings.resume and fs.stat(checkpoint.path(settings.resume))
-  if present and not (resumed and resumed.id == present.id) then
-    raise("%s holds a checkpoint already; resume it, remove it, or choose another folder", settings.out)
+  for _, need in ipairs(NEEDS) do
+    local option, met = need[1], false
+    for i = 3, #need do
+      met = met or settings[need[i]]
+    end
+    if settings[option] and not met then raise("fit: %s needs %s", option, need[2]) end
   end
 end
 
 local function run(settings)
+  files.spare_checkpoint(settings)
   local current = Run.new(settings, setup.setup(settings.precision or "fp32"))
-  C.tp_stop_watch_begin()
-  return core.finally(function()
-    C.tp_stop_watch_end()
-    current.journal:close()
-  end, current.train, current)
+  local result = core.finally(function() current.journal:close() end, current.train, current)
+  result.write_error = current.journal.write_error
+  return result
 end
 
 ---Trains a model. Each step is one compiled function that never waits for the host, and a step whose loss or gradient
----is not finite changes nothing. Under mpirun or srun the ranks share the work. Ctrl-C and SIGTERM take effect after
----the step, once the checkpoint is saved.
+---is not finite changes nothing. Under mpirun or srun the ranks share the work. Ctrl-C, SIGTERM, SIGHUP and a closed
+---pipe take effect after the step, once the checkpoint is saved.
 ---@param options taper.train.Options
 ---@return taper.train.Result
 function train.fit(options)
   local settings = parse(options)
   check(settings)
+  files.spare_inputs(settings)
+  settings.log_every = settings.log_every or 1
   settings.device = settings.optimizer:parameters()[1]:device()
   settings.model:train()
   settings.optimizer:zero_grad()
-  local result, signal = modes.with("device", settings.device, run, settings)
-  if signal == SIGTERM then ffi.C.raise(SIGTERM) end
-  if signal ~= 0 then raise("interrupted") end
-  return result
+  return signals.deferred(files.holding, settings, modes.with, "device", settings.device, run, settings)
 end
 
-return train
+return arguments.strict(train)

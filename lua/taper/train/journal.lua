@@ -12,23 +12,40 @@ local text = require "taper.internal.text"
 ---@field log? file*
 ---@field cut? boolean the log ends in part of a line
 ---@field events? table
+---@field write_error? string the first reason that a record was not written
 local Journal = {}
 Journal.__index = Journal
 
--- A resumed run repeats the steps after its checkpoint, so their lines go, with a last line that a kill cut short.
-local function open_log(path, resumed_at)
-  local folder = path:match("^(.+)/")
-  if folder then fs.mkdir(folder) end
-  if resumed_at == 0 or fs.kind(path) ~= "file" then return fs.open(path, "wb") end
-  local kept = {}
-  for line in fs.read(path):gmatch("[^\n]*\n?") do
-    if line:byte(-1) ~= 10 then break end
-    local record = json.parse(line)
+---Whether a file is empty or starts as the log of a run does.
+---@param path string
+---@return boolean
+function Journal.is_log(path)
+  local stream = fs.open(path)
+  local line = stream:read("*l")
+  stream:close()
+  local record = line and json.parse(line)
+  return not line or type(record) == "table" and type(record.step) == "number" and record.peak_bytes ~= nil
+end
+
+---How much of a log a resumed run keeps. It repeats the steps after its checkpoint, so their lines go, and so does a
+---last line that a kill cut short.
+local function kept_bytes(path, resumed_at)
+  local kept = 0
+  for line in fs.read(path):gmatch("\n*[^\n]+\n?") do
+    local record, whole = json.parse(line), line:byte(-1) == 10
     local step = type(record) == "table" and tonumber(record.step)
-    if not step and not kept[1] then core.raise("%s is not the log of a run; name another file", path) end
-    if not step or step <= resumed_at then kept[#kept + 1] = line end
+    if kept == 0 and not step and (whole or line:sub(1, 1) ~= "{") then
+      core.raise("%s is not the log of a run; name another file", path)
+    end
+    if not whole or step and step > resumed_at then break end
+    kept = kept + #line
   end
-  fs.write(path, table.concat(kept))
+  return kept
+end
+
+local function open_log(path, resumed_at)
+  if resumed_at == 0 or fs.kind(path) ~= "file" then return fs.open(path, "wb") end
+  fs.truncate(path, kept_bytes(path, resumed_at))
   return fs.open(path, "ab")
 end
 
@@ -60,14 +77,19 @@ local function describe(record, steps)
   return table.concat(parts, "  ")
 end
 
--- A line that a full disk cut short must not swallow the next one.
+local function report_loss(self, format, ...)
+  self.write_error = self.write_error or format:format(...)
+  core.warn(format, ...)
+end
+
+-- After a line that a full disk cut short, the next one starts on a line of its own.
 local function add_line(self, record)
   local size = self.log:seek("end")
   local unwritten = fs.attempt(self.log, "write", self.cut and "\n" or "", json.encode(record), "\n")
   local unflushed = fs.attempt(self.log, "flush")
   local fault = unwritten or unflushed
   self.cut = fault and (self.cut or self.log:seek("end") ~= size)
-  if fault then core.warn("the log %s is losing lines: %s", self.path, fs.cause(fault)) end
+  if fault then report_loss(self, "the log %s is losing lines: %s", self.path, fs.cause(fault)) end
 end
 
 -- TensorBoard shows text as Markdown, in which an indented block stays as it is.
@@ -92,15 +114,17 @@ function Journal:add(record, logged)
   if logged and self.events then
     local written, why = pcall(add_events, self.events, record)
     if written then return end
-    core.warn("TensorBoard gets no more of this run: %s", why) -- its readers stop at a record that was cut short
+    report_loss(self, "TensorBoard gets no more of this run: %s", why) -- its readers stop at a broken record
     pcall(self.events.close, self.events)
     self.events = nil
   end
 end
 
+---Ends the bar and closes the files.
 function Journal:close()
   if self.progress then self.progress:close() end
-  if self.log then self.log:close() end
+  local fault = self.log and fs.attempt(self.log, "close")
+  if fault and not self.write_error then report_loss(self, "the log %s lost lines: %s", self.path, fs.cause(fault)) end
   if self.events then self.events:close() end
 end
 

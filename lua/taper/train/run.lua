@@ -5,8 +5,8 @@ local anomaly = require "taper.precision.anomaly"
 local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
-local fs = require "taper.io.fs"
 local monitor = require "taper.amp.monitor"
+local signals = require "taper.train.signals"
 local stats = require "taper.internal.stats"
 local tp = require "taper.tensor"
 local utf8 = require "taper.internal.utf8"
@@ -48,12 +48,14 @@ function Run.new(settings, precision)
   self.parts = { model = settings.model, optimizer = settings.optimizer, data = settings.data, precision = precision }
   self.parts.device = settings.device
   if dist.size() > 1 then settings.data:split(dist.rank(), dist.size()) end
-  local header = settings.resume and tp.scope(checkpoint.restore, settings.resume, self.parts)
+  local header = settings.resume and tp.scope(checkpoint.restore, settings.resume, self.parts, settings.allow_changes)
+  if header and header.step > settings.steps then
+    raise("the checkpoint is at step %d, beyond the %d steps asked for", header.step, settings.steps)
+  end
   self.first, self.not_finite = header and header.step or 0, 0
   self.step, self.saved_at = self.first, settings.resume == settings.out and self.first
   self.result = { history = {}, validation = {}, skipped = header and header.skipped or 0 }
   self.applied_offset = settings.optimizer:applied_steps():item() + self.result.skipped - self.step
-  if settings.out then fs.mkdir(settings.out) end
   self.journal = Journal.open(settings, self.step)
   if header then self.journal:note("resumed at step %d of %d", self.step, settings.steps) end
   return self
@@ -80,9 +82,9 @@ end
 ---@package
 function Run:peak() return tp.memory(self.settings.device).peak end
 
--- The first step compiles, and so has no time.
+---Adds the speed to a record. The first step compiles, and is not timed.
 ---@package
-function Run:add_pace(record)
+function Run:add_speed(record)
   local now, times, settings = C.tp_clock(), self.times, self.settings
   if self.read_at then times[#times + 1] = now - self.read_at end
   self.read_at = now
@@ -106,7 +108,7 @@ function Run:receive()
   end
   if record.applied then record.skipped, record.applied = record.step + self.applied_offset - record.applied, nil end
   record.peak_bytes = self:peak()
-  self:add_pace(record)
+  self:add_speed(record)
   return record
 end
 
@@ -117,7 +119,8 @@ function Run:publish(record)
   history[#history + 1] = { step = record.step, loss = record.loss }
   local special = record.val_loss or record.sample or record.monitor or record.step == settings.steps
   self.journal:add(record, special or record.step % settings.log_every == 0)
-  if settings.on_record then settings.on_record(record) end
+  local called, fault = pcall(settings.on_record or type, record)
+  if not called then self:abandon(fault) end
   self:check_health(record, stuck)
 end
 
@@ -130,7 +133,7 @@ function Run:due(every) return self.step == self.settings.steps or every ~= nil 
 function Run:launch(detailed)
   local optimizer, reads, through = self.settings.optimizer, {}, self.settings.anomaly and anomaly.detect_anomaly
   if self.monitor and self:due(self.settings.eval_every) then
-    -- Watching takes memory that training does not.
+    -- The monitor needs extra memory, so the peak is read before it first runs.
     if self.step > self.first + 1 then self.result.peak_bytes = self.result.peak_bytes or self:peak() end
     through = function(...) return self.monitor:watch(...) end
   end
@@ -144,7 +147,7 @@ function Run:launch(detailed)
   self.queue[#self.queue + 1] = { step = self.step, reads = reads }
 end
 
----Adds what takes the model away from training to the record of the latest step.
+---Adds the validation loss, a sample and the monitor's rows, where they are due, to the latest step's record.
 ---@package
 function Run:inspect(record)
   local settings, stepper, result = self.settings, self.stepper, self.result
@@ -177,23 +180,27 @@ function Run:try_saving()
   if not saved then core.warn("step %d was not saved: %s", self.step, why) end
 end
 
----A fault in validating or sampling leaves the model sound, so its training is kept. Other ranks would not join a save.
+---Saves, and raises an error that came from validating, sampling or `on_record`, which leave the model sound. With
+---several ranks there is no save, since the others would not join it.
 ---@package
 function Run:abandon(fault)
   if self.settings.out and dist.size() == 1 then self:try_saving() end
   error(fault, 0)
 end
 
----The signal that asks the run to stop. Ranks vote, and count the votes a step later so that none waits.
+---Whether a signal asks the run to stop. All ranks must stop at one step, so they vote, and read the result a step
+---later so that none waits for it.
 ---@package
-function Run:stop_signal()
-  if dist.size() == 1 then return C.tp_stop_signal() end
+function Run:must_stop()
+  if dist.size() == 1 then return signals.pending() ~= 0 end
   local earlier = self.vote
   self.vote = tp.scope(function()
-    local own = tp.tensor(C.tp_stop_signal(), { device = self.settings.device })
+    local own = tp.tensor(signals.pending(), { device = self.settings.device })
     return dist.all_reduce(own, { op = "max" }):item_async()
   end)
-  return earlier and earlier:get() or 0
+  local signal = earlier and earlier:get() or 0
+  signals.adopt(signal)
+  return signal ~= 0
 end
 
 ---@package
@@ -216,14 +223,14 @@ function Run:advance(last)
   if pausing then self.read_at = C.tp_clock() end
 end
 
----Trains until the last step or a signal, and gives the result and that signal, or 0.
----@return taper.train.Result, integer
+---Trains until the last step or a signal.
+---@return taper.train.Result
 function Run:train()
-  local settings, result, signal = self.settings, self.result, 0
+  local settings, result = self.settings, self.result
   local last = math.min(settings.steps, settings.stop_at or math.huge)
-  while self.step < last and signal == 0 do
+  while self.step < last do
     self:advance(last)
-    signal = self:stop_signal()
+    if self:must_stop() then break end
   end
   while self.queue[1] do
     self:publish(self:receive())
@@ -238,7 +245,7 @@ function Run:train()
   end
   result.step, result.peak_bytes = self.step, result.peak_bytes or self:peak()
   result.step_ms = self.times[1] and 1000 * stats.median(self.times)
-  return result, signal
+  return result
 end
 
 return Run
