@@ -4,6 +4,7 @@
 
 #include "taper.h"
 
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -75,31 +76,42 @@ typedef struct {
 } tp_text;
 
 void tp_print(tp_text *text, const char *format, ...) TP_PRINTF(2);
-/* Text for use within one statement or message: the 32 latest results stay valid. At most 255 bytes. */
+void tp_vprint(tp_text *text, const char *format, va_list args) __attribute__((format(printf, 2, 0)));
+/* Formats text of any length for use within one statement or message: a thread's 32 latest results stay valid. If
+ * there is no memory for a long text, the result says so instead. */
 const char *tp_brief(const char *format, ...) TP_PRINTF(1);
 /* "(2, 3)", with tp_brief's lifetime. */
 const char *tp_shape_text(int rank, const int64_t *shape);
 
 /* ---- Hashing ---- */
 
-/* Starts zeroed. At 128 bits, equal hashes are taken for equal contents. */
+/* An XXH3 hash. Starts zeroed. At 128 bits, equal hashes are taken for equal contents. */
 typedef struct {
     uint64_t low, high;
 } tp_hash;
 
-static inline void tp_hash_word(tp_hash *hash, uint64_t word) {
-    uint64_t low = (hash->low ^ word) * 0x9E3779B97F4A7C15U + 1;
-    uint64_t high = (hash->high + word + 1) * 0xC2B2AE3D27D4EB4FU;
-    hash->low = (low ^ low >> 29) + high;
-    hash->high = (high ^ high >> 32) + (hash->low << 17 | hash->low >> 47);
-}
+tp_hash tp_hash_of(uint64_t word);
+/* Both add to a hash. Where one call ends and the next begins is part of what is hashed. */
+void tp_hash_word(tp_hash *hash, uint64_t word);
 void tp_hash_bytes(tp_hash *hash, const void *bytes, size_t count);
-static inline tp_hash tp_hash_of(uint64_t word) {
-    tp_hash hash = {0};
-    tp_hash_word(&hash, word);
-    return hash;
-}
+static inline void tp_hash_text(tp_hash *hash, const char *text) { tp_hash_bytes(hash, text, strlen(text)); }
 static inline bool tp_hash_equal(tp_hash a, tp_hash b) { return a.low == b.low && a.high == b.high; }
+
+/* Gathers words and hashes them in bulk, which is several times quicker than one by one. Starts zeroed. */
+typedef struct {
+    size_t count;
+    uint64_t words[16];
+} tp_hasher;
+
+tp_hash tp_hasher_digest(const tp_hasher *hasher);
+static inline void tp_hasher_add(tp_hasher *hasher, uint64_t word) {
+    if (hasher->count == TP_LENGTH(hasher->words)) {
+        tp_hash so_far = tp_hasher_digest(hasher);
+        memcpy(hasher->words, &so_far, sizeof so_far);
+        hasher->count = sizeof so_far / sizeof word;
+    }
+    hasher->words[hasher->count++] = word;
+}
 
 /* A map from hashes to non-zero words. Starts zeroed; the owner frees `slots`. */
 typedef struct {

@@ -4,3 +4,6 @@ LIBS += $(HEAP_CALLS:%=-Wl,--wrap=%)
 
 # The pool's threads run this library's code until the process ends, so it must never be unloaded.
 LIBS += -Wl,-z,nodelete
+
+# xxHash is inlined from its header, so nothing is linked.
+PACKAGES += libxxhash-dev

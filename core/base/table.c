@@ -1,18 +1,31 @@
 /* Hashing, and an open-addressed table with linear probing. */
 #include "base/base.h"
 
-void tp_hash_bytes(tp_hash *hash, const void *bytes, size_t count) {
-    const char *at = bytes;
-    uint64_t word = 0;
-    size_t done = 0;
-    for (; done + sizeof word <= count; done += sizeof word) {
-        memcpy(&word, at + done, sizeof word);
-        tp_hash_word(hash, word);
-    }
-    word = 0;
-    if (count > done) memcpy(&word, at + done, count - done);
-    tp_hash_word(hash, word);
-    tp_hash_word(hash, count);
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+/* Flattened, so that xxHash's choice by length is made at compile time wherever the length is known. */
+#define FLATTENED __attribute__((flatten))
+
+static tp_hash xxh3(const void *bytes, size_t count) {
+    XXH128_hash_t hash = XXH3_128bits(bytes, count);
+    return (tp_hash){hash.low64, hash.high64};
+}
+
+FLATTENED tp_hash tp_hash_of(uint64_t word) { return xxh3(&word, sizeof word); }
+
+FLATTENED void tp_hash_word(tp_hash *hash, uint64_t word) {
+    uint64_t words[] = {hash->low, hash->high, word};
+    *hash = xxh3(words, sizeof words);
+}
+
+FLATTENED void tp_hash_bytes(tp_hash *hash, const void *bytes, size_t count) {
+    tp_hash both[] = {*hash, xxh3(bytes, count)};
+    *hash = xxh3(both, sizeof both);
+}
+
+FLATTENED tp_hash tp_hasher_digest(const tp_hasher *hasher) {
+    return xxh3(hasher->words, hasher->count * sizeof *hasher->words);
 }
 
 static size_t home(const tp_table *table, tp_hash key) { return (key.low ^ key.high >> 20) & (table->room - 1); }

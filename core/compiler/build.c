@@ -70,12 +70,6 @@ tp_status tp_source_rejected(const char *compiler, const char *name, const char 
     return TP_FAILED;
 }
 
-void tp_hash_text(tp_hash *key, const char *text) {
-    size_t length = strlen(text);
-    tp_hash_word(key, length);
-    tp_hash_bytes(key, text, length);
-}
-
 /* Errors are per thread, so the first one is carried over to the caller's. */
 typedef struct {
     atomic_int status;

@@ -10,9 +10,6 @@ char *tp_source_expand(const char *source);
 /* Fails with the compiler's log and the source, its lines numbered. */
 tp_status tp_source_rejected(const char *compiler, const char *name, const char *log, const char *source);
 
-/* Adds text to a key, so that ("ab", "c") and ("a", "bc") differ. */
-void tp_hash_text(tp_hash *key, const char *text);
-
 /* Calls task(context, i) for each i below `count` on all threads, and reports the first failure. It opens the disk
  * cache first. */
 tp_status tp_compile_each(int count, tp_status (*task)(void *context, int index), void *context);

@@ -1,6 +1,6 @@
 /* Runs one node at once. A loop is a kernel like any other, found by its signature with no graph or plan around it. */
+#include "compiler/eager_cache.h"
 #include "compiler/passes.h"
-#include "compiler/recent.h"
 
 static const tp_node *running;
 
@@ -51,7 +51,7 @@ static tp_status reduce_in_parts(tp_device device, tp_kernel *kernel, char *cons
     return status;
 }
 
-static tp_status run_loop(tp_device device, const tp_node *node) {
+static tp_status run_loop(tp_device device, const tp_node *node, const tp_op_key *op_key) {
     const tp_backend *backend = tp_backend_of(device);
     char *data[TP_MAX_ARITY + 1] = {0};
     for (int i = 0; i <= node->input_count; i++)
@@ -63,9 +63,15 @@ static tp_status run_loop(tp_device device, const tp_node *node) {
         observe(device, NULL, NULL, true);
         return TP_OK;
     }
-    bool memorable = node->kind == TP_MAP && !tp_observer;
-    const tp_recent *recent = memorable ? tp_recent_find(device, node) : NULL;
-    if (recent) return tp_recent_launch(recent, data);
+    bool cacheable = node->kind == TP_MAP && !tp_observer;
+    tp_op_key key = op_key ? *op_key : (tp_op_key){0};
+    if (cacheable && !op_key) {
+        key.hash = tp_node_key(device, node);
+        const tp_cached_launch *cached = tp_cached_launch_find(key.hash);
+        tp_element numbers[TP_MAX_ARITY];
+        for (int i = 0; i < node->input_count; i++) numbers[i] = node->operands[i].number;
+        if (cached) return tp_cached_launch_run(cached, data, numbers);
+    }
 
     tp_kernel *kernel = tp_lower_node(node, data);
     if (!kernel) return tp_failure();
@@ -73,7 +79,7 @@ static tp_status run_loop(tp_device device, const tp_node *node) {
     if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW && tp_kernel_parts(kernel, node->axis) > 1)
         return reduce_in_parts(device, kernel, data);
     const tp_function *function = loaded_function(device, kernel);
-    if (function && memorable) tp_recent_add(device, node, function, kernel, data);
+    if (function && cacheable) TP_TRY(tp_cached_launch_add(&key, node, function, kernel));
     return function ? launch(device, function, kernel, data) : tp_failure();
 }
 
@@ -121,11 +127,11 @@ static tp_status run_call(tp_device device, const tp_node *node) {
     return status;
 }
 
-tp_status tp_run_node(tp_device device, const tp_node *node) {
+tp_status tp_run_node(tp_device device, const tp_node *node, const tp_op_key *key) {
     for (int i = 0; i < node->input_count + node->output_count; i++) {
         tp_storage *storage = node->operands[i].storage;
         if (storage && storage->deferred) TP_TRY(storage->graphed ? tp_graph_escaped() : tp_storage_allocate(storage));
     }
     running = node;
-    return node->kind == TP_CALL ? run_call(device, node) : run_loop(device, node);
+    return node->kind == TP_CALL ? run_call(device, node) : run_loop(device, node, key);
 }

@@ -112,6 +112,10 @@ static int64_t *put_dimensions(const tp_map *map, int64_t *arguments) {
     return arguments;
 }
 
+int64_t tp_constant_argument(tp_element number, tp_dtype type) {
+    return type == TP_FLOAT32 ? tp_bits((float)number.real) : number.whole;
+}
+
 void tp_kernel_arguments(const tp_kernel *kernel, char *const *addresses, const int64_t *flags, int64_t *arguments) {
     arguments[TP_ARG_FLAGS] = (intptr_t)flags;
     arguments[TP_ARG_ROWS] = kernel->rows;
@@ -131,9 +135,9 @@ void tp_kernel_arguments(const tp_kernel *kernel, char *const *addresses, const 
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *instruction = &kernel->instructions.at[i];
         if (!instruction->argument) continue;
-        bool single = instruction->kind == TP_DO_CONSTANT && instruction->type == TP_FLOAT32;
-        arguments[instruction->argument] =
-            single ? tp_bits((float)instruction->number.real) : instruction->number.whole;
+        arguments[instruction->argument] = instruction->kind == TP_DO_CONSTANT
+                                               ? tp_constant_argument(instruction->number, instruction->type)
+                                               : instruction->number.whole;
     }
 }
 
@@ -145,21 +149,20 @@ static uint64_t stride_kinds(const tp_map *map) {
 }
 
 tp_hash tp_kernel_signature(const tp_kernel *kernel) {
-    tp_hash hash = {0};
-    tp_hash_bytes(&hash, &kernel->schedule, sizeof kernel->schedule);
-    tp_hash_word(&hash,
-                 (uint64_t)(kernel->exact | kernel->in_order << 1 | kernel->specialized << 2 | kernel->listed << 3));
-    if (kernel->specialized)
-        tp_hash_bytes(&hash, (int64_t[]){kernel->rows, kernel->cols, kernel->col_blocks}, 3 * sizeof(int64_t));
+    tp_hasher hasher = {0};
+    tp_hasher_add(&hasher,
+                  (uint64_t)(kernel->exact | kernel->in_order << 1 | kernel->specialized << 2 | kernel->listed << 3));
+    int64_t sizes[] = {kernel->rows, kernel->cols, kernel->col_blocks};
+    for (int i = 0; kernel->specialized && i < TP_LENGTH(sizes); i++) tp_hasher_add(&hasher, (uint64_t)sizes[i]);
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *a = &kernel->accesses.at[i];
         uint64_t traits = (uint64_t)(a->dtype << 8 | (int)a->pattern << 4 | (a->value < 0) << 3 | a->written << 2 |
                                      a->split << 1 | a->cached);
-        tp_hash_word(&hash, stride_kinds(&a->by_row) << 40 | stride_kinds(&a->by_col) << 16 | traits);
+        tp_hasher_add(&hasher, stride_kinds(&a->by_row) << 40 | stride_kinds(&a->by_col) << 16 | traits);
         if (!kernel->specialized) continue;
         tp_map map = a->map;
         if (a->value >= 0) map.offset = 0;
-        tp_map_hash(&map, &hash);
+        tp_map_hash(&map, &hasher);
     }
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
@@ -167,9 +170,11 @@ tp_hash tp_kernel_signature(const tp_kernel *kernel) {
                      (uint64_t)(x->kind << 16 | (unsigned)(x->type << 12 | x->dtype << 8 | x->per_row << 4) | x->axis),
                  args = 0;
         for (int k = 0; k < x->arg_count; k++) args = args << 16 | (uint64_t)x->args[k];
-        tp_hash_word(&hash, (uint64_t)(x->access + 1) << 44 | (uint64_t)(x->op + 1) << 24 | head);
-        tp_hash_word(&hash, args);
-        if (kernel->specialized) tp_hash_word(&hash, (uint64_t)x->number.whole);
+        tp_hasher_add(&hasher, (uint64_t)(x->access + 1) << 44 | (uint64_t)(x->op + 1) << 24 | head);
+        tp_hasher_add(&hasher, args);
+        if (kernel->specialized) tp_hasher_add(&hasher, (uint64_t)x->number.whole);
     }
+    tp_hash hash = tp_hasher_digest(&hasher);
+    tp_hash_bytes(&hash, &kernel->schedule, sizeof kernel->schedule);
     return hash;
 }

@@ -60,6 +60,7 @@ typedef struct {
     int per_row; /* a store that happens once a row */
     int access, arg_count, args[TP_MAX_ARITY];
     tp_element number;
+    int node, input; /* where in the graph a constant comes from */
 
     int level;    /* TP_BY_ROW | TP_BY_COL */
     int phase;    /* how many row reductions, one after another, it waits for */
@@ -148,6 +149,8 @@ int64_t tp_kernel_transposed_cols(const tp_kernel *kernel);
  * uniform is left out, and with `by_rows` also what changes only by row. False if that leaves nothing. */
 bool tp_kernel_phase(const tp_kernel *kernel, int phase, bool by_rows, bool *needed);
 
+/* A constant of a compute dtype, as the argument that passes it. */
+int64_t tp_constant_argument(tp_element number, tp_dtype type);
 tp_hash tp_kernel_signature(const tp_kernel *kernel);
 /* Fills argument_count arguments. addresses[v] is the start of value v; with NULL, address arguments are 0. */
 void tp_kernel_arguments(const tp_kernel *kernel, char *const *addresses, const int64_t *flags, int64_t *arguments);

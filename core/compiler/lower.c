@@ -117,8 +117,11 @@ static int computed(Lowering *lowering, const tp_operand *operand, const tp_map 
 static int lower_input(Lowering *lowering, const tp_node *node, int input, const tp_map *map, tp_dtype type) {
     const tp_operand *operand = &node->operands[input];
     if (operand->kind == TP_CONSTANT)
-        return add(lowering, (tp_instruction){TP_DO_CONSTANT, .type = type, .dtype = type, .access = -1,
-                                              .number = tp_element_convert(operand->number, operand->dtype, type)});
+        return add(lowering,
+                   (tp_instruction){TP_DO_CONSTANT, .type = type, .dtype = type, .access = -1,
+                                    .number = tp_element_convert(operand->number, operand->dtype, type),
+                                    .node = lowering->fusion ? (int)(node - lowering->fusion->graph->nodes.at) : 0,
+                                    .input = input});
     int x = computed(lowering, operand, map);
     if (x < 0)
         x = add(lowering, (tp_instruction){operand->kind == TP_INDEX ? TP_DO_INDEX : TP_DO_LOAD, 0,

@@ -29,17 +29,22 @@ static void describe_arrays(const tp_plan *plan, const tp_node *node, const tp_c
     }
 }
 
+static tp_call call_of(const tp_plan *plan, const tp_node *node, tp_array *arrays) {
+    tp_call call = {plan->device,
+                    node->routine,
+                    node->input_count,
+                    node->output_count,
+                    arrays,
+                    arrays + node->input_count,
+                    .settings = node->settings};
+    describe_arrays(plan, node, &call);
+    return call;
+}
+
 tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call) {
     tp_array *arrays = tp_plan_allocate(plan, (size_t)node->input_count + (size_t)node->output_count, sizeof *arrays);
     if (!arrays) return TP_OUT_OF_MEMORY;
-    *call = (tp_call){plan->device,
-                      node->routine,
-                      node->input_count,
-                      node->output_count,
-                      arrays,
-                      arrays + node->input_count,
-                      .settings = node->settings};
-    describe_arrays(plan, node, call);
+    *call = call_of(plan, node, arrays);
     return TP_OK;
 }
 
@@ -129,15 +134,46 @@ tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options) {
     return NULL;
 }
 
-void tp_plan_free(tp_plan *plan) {
-    if (!plan) return;
+void tp_plan_detach(tp_plan *plan) {
     for (int s = 0; s < plan->steps.count; s++) {
         tp_step *step = &plan->steps.at[s];
-        tp_function_release(step->function);
-        if (step->prepared && node_of(plan, step)->routine->finish) node_of(plan, step)->routine->finish(&step->call);
+        if (step->prepared && step->call.routine->finish) step->call.routine->finish(&step->call);
+        step->prepared = false;
     }
-    for (int i = 0; i < plan->owned.count; i++) free(plan->owned.at[i]);
     tp_deallocate(plan->table);
+    plan->table = NULL;
+    plan->graph = NULL;
+}
+
+static void take_constants(const tp_graph *graph, const tp_kernel *kernel) {
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        tp_instruction *x = &kernel->instructions.at[i];
+        if (x->kind != TP_DO_CONSTANT) continue;
+        const tp_operand *operand = &graph->nodes.at[x->node].operands[x->input];
+        x->number = tp_element_convert(operand->number, operand->dtype, x->type);
+    }
+}
+
+bool tp_plan_attach(tp_plan *plan, const tp_graph *graph) {
+    plan->graph = graph;
+    memset(plan->addresses, 0, (size_t)plan->buffers.count * sizeof *plan->addresses); /* as prepare expects */
+    for (int s = 0; s < plan->steps.count; s++) {
+        tp_step *step = &plan->steps.at[s];
+        for (int i = 0; i < step->subkernel_count; i++) take_constants(graph, &step->subkernels[i]->kernel);
+        if (step->kind != TP_STEP_CALL) continue;
+        step->call = call_of(plan, node_of(plan, step), step->call.inputs);
+        step->prepared = !step->call.routine->prepare || !step->call.routine->prepare(&step->call);
+        int64_t reserved = step->workspace < 0 ? 0 : plan->buffers.at[step->workspace].bytes;
+        if (!step->prepared || step->call.workspace_bytes > reserved) return false;
+    }
+    return true;
+}
+
+void tp_plan_free(tp_plan *plan) {
+    if (!plan) return;
+    tp_plan_detach(plan);
+    for (int s = 0; s < plan->steps.count; s++) tp_function_release(plan->steps.at[s].function);
+    for (int i = 0; i < plan->owned.count; i++) free(plan->owned.at[i]);
     free(plan->owned.at);
     free(plan->steps.at);
     free(plan->buffers.at);

@@ -10,11 +10,12 @@ typedef struct {
     tp_device offline; /* if not 0, plans and compiles for this device instead, and the plan cannot run */
 } tp_plan_options;
 
-/* A loaded function, shared by the kernels of one signature (modules.c). */
+/* A loaded function, shared by the kernels of one signature (functions.c). */
 struct tp_function {
     int references;
     tp_device device;
     tp_hash key;
+    bool permanent; /* it stays loaded even with no references */
     bool loaded, loading;
     tp_module module;
 };
@@ -77,19 +78,29 @@ tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options);
 /* Sets the addresses for later runs: one per slot, and an arena of the size in the plan's stats. Not capturable. */
 tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena);
 tp_status tp_plan_run(tp_plan *plan);
+/* Lets go of the graph, of device memory and of what the calls prepared, so that the plan can be kept for later. */
+void tp_plan_detach(tp_plan *plan);
+/* Gives a detached plan, which is not specialized, a graph with the same structure: takes its constants and prepares
+ * its calls. False if a call fails or now needs more workspace; the plan can then only be freed. */
+bool tp_plan_attach(tp_plan *plan, const tp_graph *graph);
 void tp_plan_free(tp_plan *plan);
 /* The generated function's name, the routine's, or the op's. */
 const char *tp_step_name(const tp_plan *plan, const tp_step *step);
 
-/* Runs one node whose operands name storages, giving memory to those that it makes (eager.c). */
-tp_status tp_run_node(tp_device device, const tp_node *node);
 /* A call node's operand as a routine sees it, in a storage that starts at `data` and has that alignment. */
 tp_array tp_array_of(const tp_operand *operand, char *data, int alignment);
 
 /* Loops this short run faster in a backend's evaluator than it can start a kernel. */
 enum { TP_EVALUATE_UP_TO = 8192 };
 
-/* ---- Functions (modules.c) ---- */
+/* ---- The kernel cache (functions.c) ---- */
+
+/* Writes a new function's module. Its source is on the heap, and the cache frees it. */
+typedef tp_status tp_generator(const void *context, tp_function *function);
+/* The permanent function for `key`, perhaps not yet loaded. The first time, it is made at the start of `bytes` zeroed
+ * bytes, where the caller may keep more, and passed to `generate`. */
+tp_function *tp_function_cached(tp_device device, tp_hash key, size_t bytes, tp_generator *generate,
+                                const void *context);
 
 /* A counted function for the kernel's signature, with source but perhaps not yet loaded. */
 tp_function *tp_function_for(tp_device device, const tp_kernel *kernel);

@@ -77,11 +77,12 @@ static tp_status find_addresses(tp_program *program, tp_hash *hash) {
         if (binding->kind == TP_BIND_NOTHING) continue;
         if (binding->kind == TP_BIND_FRESH) TP_TRY(make_storage(binding, device));
         if (binding->storage->deferred) return tp_graph_escaped();
+        if (!program->plan->slot_used[i]) continue;
         bool staged = binding->staged_at >= 0 && program->staging;
         program->addresses[i] =
             staged ? tp_block_data(program->staging) + binding->staged_at : binding->storage->data + binding->start;
-        if (program->plan->slot_used[i]) tp_hash_word(hash, (uintptr_t)program->addresses[i]);
     }
+    tp_hash_bytes(hash, program->addresses, (size_t)program->graph.slots.count * sizeof *program->addresses);
     return TP_OK;
 }
 

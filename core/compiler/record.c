@@ -1,8 +1,6 @@
 /* Where ops go: into a trace, into a fused region, or straight to the device. */
 #include "compiler/record.h"
 
-#include "compiler/plan.h"
-
 static struct {
     tp_trace *trace;
     tp_graph *traced;
@@ -42,20 +40,6 @@ tp_status tp_record_report(tp_device device) {
 
 /* ---- Fused regions ---- */
 
-static tp_status run_plan(tp_graph *graph, tp_plan *plan) {
-    int64_t bytes = plan->stats.arena_bytes;
-    tp_block *arena = bytes ? tp_allocate(graph->device, bytes) : NULL;
-    if (bytes && !arena) return tp_failure();
-    char **addresses = tp_calloc((size_t)graph->slots.count, sizeof *addresses);
-    tp_status status = addresses ? TP_OK : TP_OUT_OF_MEMORY;
-    for (int i = 0; !status && i < graph->slots.count; i++) addresses[i] = graph->slots.at[i].storage->data;
-    if (!status) status = tp_plan_bind(plan, addresses, arena ? tp_block_data(arena) : NULL);
-    if (!status) status = tp_plan_run(plan);
-    free(addresses);
-    tp_deallocate(arena);
-    return status;
-}
-
 tp_status tp_record_flush(void) {
     tp_graph *graph = &now.region;
     if (!graph->slots.count) return TP_OK;
@@ -65,11 +49,7 @@ tp_status tp_record_flush(void) {
         if (slot->wanted) TP_TRY(tp_storage_allocate(slot->storage));
     }
     tp_device device = graph->device;
-    bool small = tp_backend_of(device)->evaluate;
-    for (int i = 0; i < graph->nodes.count; i++) small &= graph->nodes.at[i].count <= TP_EVALUATE_UP_TO;
-    tp_plan *plan = tp_plan_build(graph, &(tp_plan_options){.exact = true, .unfused = small});
-    tp_status status = plan ? run_plan(graph, plan) : tp_failure();
-    tp_plan_free(plan);
+    tp_status status = tp_run_region(graph);
     if (status == TP_OUT_OF_MEMORY) return status;
     tp_graph_clear(graph);
     return status ? status : tp_record_report(device);
@@ -161,20 +141,20 @@ tp_operand tp_operand_of(tp_tensor *x, const tp_layout *layout) {
     return (tp_operand){TP_BUFFER, layout->stored, .storage = x->storage, .map = tp_map_of(layout)};
 }
 
-tp_status tp_emit(tp_device device, const tp_node *node) {
+tp_status tp_emit_keyed(tp_device device, const tp_node *node, const tp_op_key *key) {
     TP_TRY(tp_check_interrupt());
     tp_graph *graph = open_graph();
     if (graph) TP_TRY(move_to(graph, device));
-    TP_TRY(graph ? tp_graph_record(graph, node) : tp_run_node(device, node));
+    TP_TRY(graph ? tp_graph_record(graph, node) : tp_run_node(device, node, key));
     if (!graph) TP_TRY(tp_record_report(device));
     return tp_emit_observer ? tp_emit_observer(node) : TP_OK;
 }
 
 bool tp_emit_is_plain(void) { return !open_graph() && !tp_observer && !tp_emit_observer; }
 
-tp_status tp_emit_again(const tp_recent *launch, char *const *data) {
+tp_status tp_emit_cached(const tp_cached_launch *launch, char *const *data, const tp_element *numbers) {
     TP_TRY(tp_check_interrupt());
-    TP_TRY(tp_recent_launch(launch, data));
+    TP_TRY(tp_cached_launch_run(launch, data, numbers));
     return tp_record_report(launch->device);
 }
 

@@ -2,16 +2,17 @@
 #ifndef TP_RECORD_H
 #define TP_RECORD_H
 
-#include "compiler/recent.h"
+#include "compiler/eager_cache.h"
 
 /* `x` seen through `layout`, as the operand of a loop. A number becomes a constant. */
 tp_operand tp_operand_of(tp_tensor *x, const tp_layout *layout);
 
 /* Runs or records a loop node whose operands name storages. A deferred output gets its memory here. */
-tp_status tp_emit(tp_device device, const tp_node *node);
-/* Whether a node would run at once, with nothing watching. Only then may tp_emit_again stand for tp_emit. */
+tp_status tp_emit_keyed(tp_device device, const tp_node *node, const tp_op_key *key);
+static inline tp_status tp_emit(tp_device device, const tp_node *node) { return tp_emit_keyed(device, node, NULL); }
+/* Whether a node would run at once, with nothing watching. Only then may an op give a key, or use tp_emit_cached. */
 bool tp_emit_is_plain(void);
-tp_status tp_emit_again(const tp_recent *launch, char *const *data);
+tp_status tp_emit_cached(const tp_cached_launch *launch, char *const *data, const tp_element *numbers);
 
 typedef struct {
     const tp_routine *routine;

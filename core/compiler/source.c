@@ -1,21 +1,23 @@
 #include "compiler/source.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 
 static const char *const REDUCERS[] = {"sum", "prod", "amax", "amin"};
 static const int FOLDS[] = {TP_OP_add, TP_OP_mul, TP_OP_maximum, TP_OP_minimum};
 
 void tp_line(tp_source *source, const char *format, ...) {
-    char line[2048];
+    tp_text line = {0};
     va_list args;
     va_start(args, format);
-    int length = vsnprintf(line, sizeof line, format, args);
+    tp_vprint(&line, format, args);
     va_end(args);
-    source->indent -= line[0] == '}';
-    tp_print(&source->text, "%*s%s\n", line[0] == '#' ? 0 : 4 * source->indent, "", line);
-    source->indent += length > 0 && length < (int)sizeof line && line[length - 1] == '{';
+    source->text.failed |= line.failed;
+    if (line.failed) return;
+    source->indent -= line.at[0] == '}';
+    tp_print(&source->text, "%*s%s\n", line.at[0] == '#' ? 0 : 4 * source->indent, "", line.at);
+    source->indent += line.count && line.at[line.count - 1] == '{';
+    free(line.at);
 }
 
 const char *tp_source_type(tp_dtype dtype) {

@@ -36,6 +36,7 @@ typedef struct {
     tp_array *inputs, *outputs; /* never empty, and outputs never overlap inputs */
     const void *settings;
     void *plan;              /* set by prepare, for run */
+    tp_function *function;   /* or this, if run launches a kernel from the kernel cache */
     int64_t workspace_bytes; /* set by prepare */
     char *workspace;         /* scratch for this run, aligned to 256 bytes */
     tp_epilogue *epilogue;   /* or NULL */

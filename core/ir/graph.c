@@ -75,18 +75,28 @@ static bool covers(const tp_operand *operand, int64_t bytes) {
     return tp_map_is_identity(&operand->map) && tp_map_count(&operand->map) * tp_dtype_size(operand->dtype) == bytes;
 }
 
-static tp_hash hash_node(const tp_node *node) {
-    tp_hash hash = {0};
-    int64_t head[] = {node->kind,  node->op,   node->compute, node->count, node->cols,
-                      node->pitch, node->axis, node->cast,    node->epoch, tp_node_output(node)->dtype};
-    tp_hash_bytes(&hash, head, sizeof head);
-    for (int i = 0; i < node->input_count; i++) {
-        const tp_operand *input = &node->operands[i];
-        tp_hash_word(&hash, (uint64_t)input->value << 16 | (uint64_t)input->dtype << 8 | input->kind);
-        tp_hash_word(&hash, (uint64_t)input->number.whole);
-        tp_map_hash(&input->map, &hash);
+void tp_node_hash(const tp_node *node, int operand_count, tp_hasher *hasher) {
+    tp_hasher_add(hasher, (uint64_t)node->epoch << 32 | (uint64_t)(node->op + 1) << 16 | (uint64_t)node->compute << 8 |
+                              node->kind << 4 | node->axis << 2 | (unsigned)node->cast << 1);
+    tp_hasher_add(hasher, (uint64_t)node->count);
+    if (node->kind != TP_MAP) {
+        tp_hasher_add(hasher, (uint64_t)node->cols);
+        tp_hasher_add(hasher, (uint64_t)node->pitch);
     }
-    return hash;
+    for (const tp_operand *operand = node->operands; operand < node->operands + operand_count; operand++) {
+        tp_hasher_add(hasher, (uint64_t)operand->value << 16 | (uint64_t)operand->dtype << 8 | operand->kind);
+        if (operand->kind != TP_CONSTANT) tp_map_hash(&operand->map, hasher);
+    }
+}
+
+/* Equal for loop nodes that compute the same values. */
+static tp_hash result_key(const tp_node *node) {
+    tp_hasher hasher = {0};
+    tp_node_hash(node, node->input_count, &hasher);
+    tp_hasher_add(&hasher, (uint64_t)tp_node_output(node)->dtype);
+    for (int i = 0; i < node->input_count; i++)
+        if (node->operands[i].kind == TP_CONSTANT) tp_hasher_add(&hasher, (uint64_t)node->operands[i].number.whole);
+    return tp_hasher_digest(&hasher);
 }
 
 /* A value that already holds what a whole, pure loop node would make; else -1, with `hash` set if it is one. */
@@ -97,7 +107,7 @@ static int known_value(const tp_graph *graph, const tp_node *node, tp_hash *hash
     bool plain_copy = node->kind == TP_MAP && node->op == TP_OP_copy && input->kind == TP_BUFFER;
     if (plain_copy && input->dtype == output->dtype && covers(input, graph->values.at[input->value].bytes))
         return input->value;
-    *hash = hash_node(node);
+    *hash = result_key(node);
     return (int)tp_table_get(&graph->known, *hash) - 1;
 }
 

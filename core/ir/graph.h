@@ -105,6 +105,8 @@ tp_status tp_graph_record(tp_graph *graph, const tp_node *node);
 tp_status tp_graph_escaped(void);
 
 static inline tp_operand *tp_node_output(const tp_node *node) { return &node->operands[node->input_count]; }
+/* Hashes what the node does to its first `operand_count` operands, leaving out the numbers in its constants. */
+void tp_node_hash(const tp_node *node, int operand_count, tp_hasher *hasher);
 /* A short name, such as "add", "sum" or "matmul". */
 const char *tp_node_name(const tp_node *node);
 

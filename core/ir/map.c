@@ -59,14 +59,6 @@ bool tp_map_equal(const tp_map *a, const tp_map *b) {
     return true;
 }
 
-void tp_map_hash(const tp_map *map, tp_hash *hash) {
-    tp_hash_word(hash, (uint64_t)map->offset * 16 + (uint64_t)map->rank);
-    for (int d = 0; d < map->rank; d++) {
-        tp_hash_word(hash, (uint64_t)map->size[d]);
-        tp_hash_word(hash, (uint64_t)map->stride[d]);
-    }
-}
-
 /* Each dimension of `inner` must move whole digits of `outer`, and together they must never carry. */
 typedef struct {
     const tp_map *outer;

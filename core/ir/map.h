@@ -28,7 +28,13 @@ bool tp_map_is_identity(const tp_map *map);
 /* Whether neighbouring positions lie apart. */
 static inline bool tp_map_transposes(const tp_map *map) { return map->rank > 1 && map->stride[map->rank - 1] > 1; }
 bool tp_map_equal(const tp_map *a, const tp_map *b);
-void tp_map_hash(const tp_map *map, tp_hash *hash);
+static inline void tp_map_hash(const tp_map *map, tp_hasher *hasher) {
+    tp_hasher_add(hasher, (uint64_t)map->offset * 16 + (uint64_t)map->rank);
+    for (int d = 0; d < map->rank; d++) {
+        tp_hasher_add(hasher, (uint64_t)map->size[d]);
+        tp_hasher_add(hasher, (uint64_t)map->stride[d]);
+    }
+}
 
 /* result(i) = outer(inner(i)); false if that is no map. */
 bool tp_map_compose(const tp_map *outer, const tp_map *inner, tp_map *result);

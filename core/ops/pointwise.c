@@ -1,6 +1,6 @@
 /* Applying a row of the op table: broadcasting, promotion and the gradient. */
+#include "compiler/cache.h"
 #include "ops/ops.h"
-#include "ops/shortcut.h"
 
 /* ---- Promotion ---- */
 
@@ -97,9 +97,11 @@ static tp_tensor *record(int op, tp_tensor *const *operands, tp_tensor *y) {
 
 /* ---- Applying ---- */
 
+static bool compares(int op) { return tp_op_table[op].result == TP_BOOL; }
+
 /* Comparing with a number compares with its nearest value of the tensor's dtype. Integers may need a wider type. */
 static void fit_constant(tp_node *node, tp_operand *operand, tp_dtype dtype) {
-    if (tp_op_table[node->op].result == TP_BOOL && tp_dtype_is_float(dtype)) {
+    if (compares(node->op) && tp_dtype_is_float(dtype)) {
         int64_t room = 0;
         tp_element_store(&room, 0, dtype, tp_element_convert(operand->number, operand->dtype, dtype));
         operand->number = tp_element_load(&room, 0, dtype);
@@ -130,7 +132,7 @@ static tp_operand expanded_operand(tp_tensor *x, const tp_layout *shape) {
     return tp_operand_of(x, &layout);
 }
 
-/* The result, with no history yet. With a `key`, it leaves a shortcut for the next call like it. */
+/* The result, with no history yet. With a `key`, its launch is cached for the next call like it. */
 static tp_tensor *compute(int op, int arity, tp_tensor *const *operands, const tp_hash *key) {
     const tp_op_row *row = &tp_op_table[op];
     tp_tensor *first = NULL;
@@ -160,9 +162,46 @@ static tp_tensor *compute(int op, int arity, tp_tensor *const *operands, const t
         if (!operands[i]->storage) fit_constant(&node, &views[i], dtype);
     }
     views[arity] = tp_operand_of(y, &shape);
-    if (node.count && tp_emit(shape.device, &node)) return NULL;
-    if (key) tp_shortcut_add(*key, &node, &shape);
-    return y;
+    return node.count && tp_emit_keyed(shape.device, &node, key ? &(tp_op_key){*key, &shape} : NULL) ? NULL : y;
+}
+
+/* Hashes all that `compute` depends on, or is false if the op must make its node, as when that is recorded. Of a number
+ * that is only whether it fits 32 bits, except in a comparison, where fit_constant may round it. */
+static bool key_of(int op, int arity, tp_tensor *const *operands, tp_hash *key) {
+    if (!tp_emit_is_plain()) return false;
+    tp_hasher hasher = {0};
+    tp_hasher_add(&hasher, (uint64_t)op << 16 | (uint64_t)tp_cross_compiling() << 8 | TP_KEY_OP);
+    for (int i = 0; i < arity; i++) {
+        const tp_tensor *x = operands[i];
+        const tp_layout *layout = &x->layout;
+        if (x->storage && x->storage->deferred) return false;
+        uint64_t misalignment = x->storage ? (uintptr_t)x->storage->data % 16 : UINT8_MAX;
+        tp_hasher_add(&hasher, (uint64_t)layout->device << 32 | (uint64_t)layout->dtype << 24 |
+                                   (uint64_t)layout->stored << 16 | (uint64_t)layout->rank << 8 | misalignment);
+        tp_hasher_add(&hasher, (uint64_t)(x->storage     ? layout->offset
+                                          : compares(op) ? x->number.whole
+                                                         : x->number.whole == (int32_t)x->number.whole));
+        for (int d = 0; d < layout->rank; d++) {
+            tp_hasher_add(&hasher, (uint64_t)layout->shape[d]);
+            tp_hasher_add(&hasher, (uint64_t)layout->strides[d]);
+        }
+    }
+    *key = tp_hasher_digest(&hasher);
+    return true;
+}
+
+/* Operands with the key of an earlier call pass the same checks and give the same layout, so none of that is redone. */
+static tp_tensor *compute_cached(int op, int arity, tp_tensor *const *operands, const tp_cached_launch *launch) {
+    tp_tensor *y = tp_result(&launch->result);
+    if (!y || tp_storage_allocate(y->storage)) return NULL;
+    char *data[TP_MAX_ARITY + 1];
+    tp_element numbers[TP_MAX_ARITY];
+    for (int i = 0; i < arity; i++) {
+        data[i] = operands[i]->storage ? operands[i]->storage->data : NULL;
+        numbers[i] = operands[i]->number;
+    }
+    data[arity] = y->storage->data;
+    return tp_emit_cached(launch, data, compares(op) ? NULL : numbers) ? NULL : y;
 }
 
 tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor *d) {
@@ -173,10 +212,10 @@ tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor 
     for (int i = 0; i < arity; i++)
         if (!operands[i]) return NULL;
     tp_hash key;
-    bool keyed = tp_shortcut_key(op, arity, operands, &key);
-    const tp_shortcut *shortcut = keyed ? tp_shortcut_find(key) : NULL;
+    bool keyed = key_of(op, arity, operands, &key);
+    const tp_cached_launch *launch = keyed ? tp_cached_launch_find(key) : NULL;
     tp_tensor *y =
-        shortcut ? tp_shortcut_take(shortcut, arity, operands) : compute(op, arity, operands, keyed ? &key : NULL);
+        launch ? compute_cached(op, arity, operands, launch) : compute(op, arity, operands, keyed ? &key : NULL);
     return y ? record(op, operands, y) : NULL;
 }
 

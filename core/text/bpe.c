@@ -69,11 +69,7 @@ static inline tp_hash bytes_key(const char *bytes, int length) {
     return key;
 }
 
-static tp_hash pair_key(int32_t left, int32_t right) {
-    tp_hash key = {0};
-    tp_hash_word(&key, (uint64_t)left << 32 | (uint32_t)right);
-    return key;
-}
+static tp_hash pair_key(int32_t left, int32_t right) { return tp_hash_of((uint64_t)left << 32 | (uint32_t)right); }
 
 int tp_bpe_add_token(tp_bpe *bpe, const char *bytes, int length, int id) {
     if (!TP_PUSH(bpe->tokens, (token){id, length})) return -1;

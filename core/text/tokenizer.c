@@ -71,11 +71,7 @@ tp_status tp_tokenizer_add_merge(tp_tokenizer *tokenizer, int left, int right, i
     return tp_bpe_add_merge(tokenizer->bpe, left, right, merged);
 }
 
-static tp_hash edge_key(uintptr_t node, char byte) {
-    tp_hash key = {0};
-    tp_hash_word(&key, node << 8 | (uint8_t)byte);
-    return key;
-}
+static tp_hash edge_key(uintptr_t node, char byte) { return tp_hash_of(node << 8 | (uint8_t)byte); }
 
 tp_status tp_tokenizer_add_literal(tp_tokenizer *tokenizer, const char *text, int length, int id, bool special,
                                    bool late) {

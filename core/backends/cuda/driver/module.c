@@ -1,6 +1,7 @@
 /* Kernels that take one struct of 64-bit words, on a grid of one dimension. */
 #include "backends/cuda/driver/code.h"
 #include "compiler/cache.h"
+#include "compiler/plan.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -60,25 +61,20 @@ tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64
     return blocks > 0 ? tp_cuda_launch(module->function, &shape, (void *[]){(void *)arguments}) : TP_OK;
 }
 
+static tp_status copy_module(const void *module, tp_function *function) {
+    function->module = *(const tp_module *)module;
+    function->module.source = strdup(function->module.source);
+    return function->module.source ? TP_OK : tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
+}
+
 const tp_module *tp_cuda_builtin(tp_device device, const char *source, const char *name, int threads) {
-    static tp_table loaded;
-    tp_hash key = {0};
-    tp_hash_word(&key, (uint64_t)device << 32 | (uint64_t)tp_cuda_target_of(device)->arch);
+    tp_module module = {(char *)source, .exact = true, .threads = threads};
+    snprintf(module.name, sizeof module.name, "%s", name);
+    tp_hash key = tp_hash_of((uint64_t)tp_cuda_target_of(device)->arch);
     tp_hash_text(&key, source);
     tp_hash_text(&key, name);
-    tp_module *module = (tp_module *)tp_table_get(&loaded, key);
-    if (module) return module;
-
-    module = tp_calloc(1, sizeof *module);
-    if (!module) return NULL;
-    *module = (tp_module){(char *)source, .exact = true, .threads = threads};
-    snprintf(module->name, sizeof module->name, "%s", name);
-    tp_status status = tp_cuda_compile_modules(device, 1, &module);
-    module->source = NULL;
-    if (!status && !tp_table_put(&loaded, key, (uintptr_t)module)) return module;
-    tp_cuda_unload_module(device, module);
-    free(module);
-    return NULL;
+    tp_function *function = tp_function_cached(device, key, sizeof *function, copy_module, &module);
+    return function && !tp_functions_load(1, &function) ? &function->module : NULL;
 }
 
 tp_status tp_cuda_launch_empty(tp_device device, int64_t count) {

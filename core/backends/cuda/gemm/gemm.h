@@ -120,8 +120,7 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
 
 /* A function that lasts as long as the process, and may not be loaded yet. */
 tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue);
-bool tp_gemm_is_kernel(const void *plan);
-/* The two halves of a routine. The function becomes the call's plan, and `arguments` comes with its args set. */
+/* The two halves of a routine. The function becomes the call's, and `arguments` comes with its args set. */
 tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product);
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments);
 

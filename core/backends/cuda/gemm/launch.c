@@ -1,8 +1,6 @@
 /* The kernels in memory, and their launches. */
 #include "backends/cuda/gemm/gemm.h"
 
-#include "compiler/cache.h"
-
 enum { LARGEST_SIZE = 1 << 30, MOST_WARPS = 12 };
 
 typedef struct {
@@ -11,7 +9,6 @@ typedef struct {
     int workers; /* the clusters that run at once */
 } Kernel;
 
-static tp_table by_key, by_address;
 /* Stream-K's flags, per device. Each kernel leaves them all lowered, and a device runs one of our kernels at a time. */
 static void *posted[TP_DEVICES_PER_TYPE];
 
@@ -51,17 +48,8 @@ static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *produ
 
 /* ---- Kernels ---- */
 
-static tp_hash address_key(const void *address) {
-    tp_hash key = {0};
-    tp_hash_word(&key, (uintptr_t)address);
-    return key;
-}
-
-bool tp_gemm_is_kernel(const void *plan) { return tp_table_get(&by_address, address_key(plan)); }
-
-static tp_hash kernel_key(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    tp_hash key = {0};
-    tp_hash_word(&key, (uint64_t)device << 1 | design->paired);
+static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
+    tp_hash key = tp_hash_of(design->paired);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
     tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->prepare, &epilogue->apply};
@@ -69,20 +57,20 @@ static tp_hash kernel_key(tp_device device, const tp_gemm_design *design, const 
     return key;
 }
 
+typedef struct {
+    const tp_gemm_design *design;
+    const tp_gemm_epilogue *epilogue;
+} Request;
+
+static tp_status generate(const void *context, tp_function *function) {
+    const Request *request = context;
+    ((Kernel *)function)->design = *request->design;
+    return tp_gemm_generate(request->design, request->epilogue, &function->module);
+}
+
 tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    tp_hash key = kernel_key(device, design, epilogue);
-    Kernel *kernel = (Kernel *)tp_table_get(&by_key, key); /* NOLINT(performance-no-int-to-ptr) */
-    if (kernel) return &kernel->function;
-    kernel = tp_calloc(1, sizeof *kernel);
-    if (!kernel) return NULL;
-    *kernel = (Kernel){.function = {.references = 1, .device = device, .key = key}, .design = *design};
-    if (!tp_gemm_generate(design, epilogue, &kernel->function.module) &&
-        !tp_table_put(&by_address, address_key(kernel), 1) && !tp_table_put(&by_key, key, (uintptr_t)kernel))
-        return &kernel->function;
-    tp_table_remove(&by_address, address_key(kernel));
-    free(kernel->function.module.source);
-    free(kernel);
-    return NULL;
+    return tp_function_cached(device, kernel_key(design, epilogue), sizeof(Kernel), generate,
+                              &(Request){design, epilogue});
 }
 
 static tp_status make_flags(tp_device device) {
@@ -110,7 +98,8 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
     if (!function) return tp_failure();
     if (call->specialize && !function->loaded) return call->to_load = function, TP_OK;
     TP_TRY(tp_functions_load(1, &function));
-    Kernel *kernel = call->plan = function;
+    call->function = function;
+    Kernel *kernel = (Kernel *)function;
     if (call->device == TP_CUDA_OFFLINE) return TP_OK;
     if (!kernel->workers) TP_TRY(count_workers(kernel));
     tp_gemm_problem problem = problem_of(call->device, product);
@@ -121,7 +110,7 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
 }
 
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments) {
-    const Kernel *kernel = call->plan;
+    const Kernel *kernel = (const Kernel *)call->function;
     tp_gemm_problem problem = problem_of(call->device, product);
     TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
     arguments->partials = (float *)call->workspace;

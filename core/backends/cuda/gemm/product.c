@@ -22,7 +22,7 @@ tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product)
 }
 
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product) {
-    if (!tp_gemm_is_kernel(call->plan)) return tp_cuda_product_run(call, product);
+    if (!call->function) return tp_cuda_product_run(call, product);
     tp_gemm_arguments arguments = {0};
     int operands = tp_gemm_epilogue_args(product, !call->epilogue || call->epilogue->keeps, arguments.args);
     if (call->epilogue) tp_gemm_fused_args(call->epilogue, operands, arguments.args);

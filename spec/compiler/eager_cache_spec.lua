@@ -1,4 +1,5 @@
--- An eager op that is like a recent one goes straight to its launch. A fused region never does, so it is the reference.
+-- An eager op that is like a recent one goes straight to its launch, and a fused region reuses its plan. They have
+-- separate keys, so each is the reference for the other.
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -23,6 +24,7 @@ testing.each_device(function()
         function() return matrix("bfloat16"), tp.hif8.cast(matrix()) end,
         function() return matrix("int32"), 1 end,
         function() return matrix("int32"), 2 end,
+        function() return matrix("int32"), 2 ^ 40 end,
         function() return matrix("int32"), 5e-324 end, -- the bits of the integer 1
         function() return 1, matrix("int32") end,
         function() return matrix("bool"), 1 end,
@@ -30,7 +32,7 @@ testing.each_device(function()
       }
       for _ = 1, 2 do
         for _, operands in ipairs(calls) do
-          for _, op in ipairs({ tp.add, tp.maximum }) do
+          for _, op in ipairs({ tp.add, tp.maximum, tp.gt }) do
             local a, b = operands()
             assert.identical(op(a, b), tp.fuse(op, a, b))
           end
@@ -66,6 +68,63 @@ testing.each_device(function()
         error("stop")
       end)
       assert.error_matches(function() escaped:neg() end, "in a tp.fuse that failed, and has no values")
+    end)
+  end)
+
+  describe("a repeated fused region", function()
+    local function check(fn, ...) assert.identical(tp.fuse(fn, ...), fn(...)) end
+
+    it("takes each call's numbers, also when some of them were equal before", function()
+      local function step(x, rate, decay) return (x * rate + x * decay):to("bfloat16") - rate end
+      for _, x in ipairs({ matrix(), tp.randn({ 3 }), matrix("int32"), matrix("float64") }) do
+        for _, numbers in ipairs({ { 0.5, 0.5 }, { 0.1, 0.3 }, { 0.7, 0.2 }, { 3, 4 }, { 5, 2 ^ 40 }, { 6, 7 } }) do
+          check(step, x, unpack(numbers))
+        end
+        assert.identical(tp.full(x:shape(), 2.5), x:abs():clamp_max(0):to("float32") + 2.5)
+        assert.identical(tp.full(x:shape(), 3.5), x:abs():clamp_max(0):to("float32") + 3.5)
+      end
+    end)
+
+    it("tells operands that share memory from those that do not", function()
+      local function update(a, b) return a:add_(1) * b end
+      for _ = 1, 2 do
+        local a, b = matrix(), matrix()
+        local apart, shared = (a + 1) * b, (b + 1) * (b + 1)
+        assert.identical(tp.fuse(update, a, b), apart)
+        assert.identical(tp.fuse(update, b, b), shared)
+      end
+    end)
+
+    it("tells offsets and strides apart, and which results are wanted", function()
+      local function both(x)
+        local half = x / 2
+        return half + 1, half
+      end
+      local long = tp.randn({ N * N + 4 })
+      for _, first in ipairs({ 1, 2, 5, 1 }) do
+        local x = long:narrow(1, first, N * N):view({ N, N })
+        for _, view in ipairs({ x, x:t() }) do
+          check(function(y) return (both(y)) end, view)
+          assert.identical(select(2, tp.fuse(both, view)), view / 2)
+        end
+      end
+    end)
+
+    it("runs its calls with their own settings", function()
+      local x = matrix()
+      for _, descending in ipairs({ false, true, false }) do
+        check(function() return (x + 1):argsort(2, { descending = descending }) end)
+        check(function(y) return (y + 1):matmul(x) * 2 end, matrix())
+      end
+    end)
+
+    it("stays right while the cache overflows", function()
+      local x = tp.arange(1200)
+      for _ = 1, 2 do
+        for length = 1, 1200 do
+          assert.equal(2 * length, tp.fuse(function() return tp.ones_like(x:narrow(1, 1, length)):sum() * 2 end):item())
+        end
+      end
     end)
   end)
 end)
