@@ -85,6 +85,7 @@ tp_status tp_copy(tp_tensor *target, tp_tensor *source) {
     if (!tp_layout_distinct(&target->layout))
         return tp_fail(TP_INVALID,
                        "copy_: cannot write a tensor whose elements overlap, such as an expanded one; clone it first");
+    TP_TRY(tp_check_number("copy_", target->layout.stored, source));
     if (source->storage) source = tp_to_device(source, target->layout.device);
     if (source && condition()) source = conditional(target, source);
     if (!source) return tp_failure();

@@ -10,7 +10,7 @@ static tp_tensor *fresh(const char *op, int rank, const int64_t *shape, tp_dtype
 tp_tensor *tp_full(int rank, const int64_t *shape, tp_tensor *value, tp_dtype dtype, tp_device device) {
     tp_tensor *y = value ? fresh("full", rank, shape, dtype, device) : NULL;
     if (y && value->storage) return tp_refuse("full: the value must be a number");
-    return !y || tp_write(y, value, false) ? NULL : y;
+    return !y || tp_check_number("full", dtype, value) || tp_write(y, value, false) ? NULL : y;
 }
 
 tp_tensor *tp_full_like(const tp_layout *like, double value, tp_dtype dtype) {

@@ -22,6 +22,8 @@ tp_tensor *tp_from_numbers(const double *numbers, int rank, const int64_t *shape
     tp_layout layout;
     if (tp_layout_make(&layout, rank, shape, dtype, device)) return NULL;
     int64_t count = tp_layout_count(&layout);
+    for (int64_t i = 0; i < count && dtype != TP_FLOAT64; i++)
+        if (tp_dtype_check("tensor", dtype, numbers[i])) return NULL;
     void *bytes = tp_calloc((size_t)count, (size_t)tp_dtype_size(dtype));
     if (!bytes) return NULL;
     for (int64_t i = 0; i < count; i++)

@@ -100,6 +100,7 @@ tp_tensor *tp_scatter(tp_tensor *x, int dim, tp_tensor *index, tp_tensor *source
     const char *op = add ? "scatter_add" : "scatter";
     index = source ? checked(op, x, dim, index) : NULL;
     if (!index || (source->storage && !tp_same_device(op, x, source))) return NULL;
+    if (tp_check_number(op, x->layout.dtype, source)) return NULL;
     for (int d = 0; source && source->storage && d < index->layout.rank; d++) {
         if (source->layout.rank != index->layout.rank || source->layout.shape[d] < index->layout.shape[d])
             return tp_refuse("%s: a source of shape %s does not cover an index of shape %s", op, TP_SHAPE_TEXT(source),

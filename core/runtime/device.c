@@ -33,9 +33,9 @@ const char *tp_device_name(tp_device device) {
 }
 
 int tp_device_count(const char *type) {
-    for (int i = 0; i < TP_LENGTH(apis); i++)
+    for (int i = 0; type && i < TP_LENGTH(apis); i++)
         if (!strcmp(type, apis[i]->type)) return apis[i]->count();
-    tp_set_error(TP_INVALID, "unknown device type '%s'", type);
+    tp_set_error(TP_INVALID, "unknown device type '%s'", type ? type : "");
     return 0;
 }
 

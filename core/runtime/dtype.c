@@ -4,6 +4,8 @@
 #include "dtypes.h"
 #include "float8.h"
 
+#include <math.h>
+
 #define WHOLE_DTYPES(X) X(BOOL, bool, int) X(UINT8, uint8, int) X(INT32, int32, int) X(INT64, int64, tp_long)
 #define REAL_DTYPES(X)                                                                                                 \
     X(E4M3, e4m3, float)                                                                                               \
@@ -72,4 +74,23 @@ tp_element tp_element_convert(tp_element value, tp_dtype from, tp_dtype to) {
     if (to == TP_FLOAT64) return real ? value : (tp_element){.real = (double)value.whole};
     if (!real) return (tp_element){.real = (float)value.whole};
     return (tp_element){.real = to == TP_FLOAT32 ? (float)value.real : tp_narrow(value.real)};
+}
+
+double tp_dtype_round(tp_dtype dtype, double number) {
+    int64_t room = 0;
+    tp_element_store(&room, 0, dtype, tp_element_convert((tp_element){.real = number}, TP_FLOAT64, dtype));
+    return tp_element_convert(tp_element_load(&room, 0, dtype), tp_dtype_compute(dtype), TP_FLOAT64).real;
+}
+
+bool tp_dtype_holds(tp_dtype dtype, double number) {
+    double stored = tp_dtype_round(dtype, number);
+    if (tp_dtype_is_float(dtype)) return isfinite(stored) || stored == number || isnan(number);
+    return dtype == TP_BOOL || stored == trunc(number);
+}
+
+tp_status tp_dtype_check(const char *op, tp_dtype dtype, double number) {
+    if (tp_dtype_holds(dtype, number)) return TP_OK;
+    bool has_infinity = isinf(tp_dtype_round(dtype, INFINITY));
+    return tp_fail(TP_INVALID, "%s: %s cannot hold %.17g%s", op, tp_dtype_name(dtype), number,
+                   has_infinity ? "; for an infinity, write math.huge" : "");
 }

@@ -98,6 +98,16 @@ bool tp_given_dim(const char *op, const tp_tensor *x, int dim);
 /* Whether two tensors share a device; sets the error if not. */
 bool tp_same_device(const char *op, const tp_tensor *a, const tp_tensor *b);
 
+/* The value of a number from tp_scalar, tp_integer or tp_boolean. */
+static inline double tp_number_of(const tp_tensor *x) {
+    return x->layout.dtype == TP_FLOAT64 ? x->number.real : (double)x->number.whole;
+}
+
+/* tp_dtype_check if `x` is a number; TP_OK for a tensor. */
+static inline tp_status tp_check_number(const char *op, tp_dtype dtype, const tp_tensor *x) {
+    return x->storage ? TP_OK : tp_dtype_check(op, dtype, tp_number_of(x));
+}
+
 /* TP_OK for a tensor, else the last failure. */
 static inline tp_status tp_made(const tp_tensor *x) { return x ? TP_OK : tp_failure(); }
 
@@ -138,6 +148,9 @@ tp_layout tp_layout_permuted(const tp_layout *layout, const int *order);
 
 /* The dtype that kernels hold such values in: int32, int64, float32 or float64. */
 tp_dtype tp_dtype_compute(tp_dtype dtype);
+
+/* tp_dtype_check without the error. Fractions count as held by integer dtypes, which truncate them. */
+bool tp_dtype_holds(tp_dtype dtype, double number);
 
 tp_element tp_element_load(const void *data, int64_t index, tp_dtype dtype);
 void tp_element_store(void *data, int64_t index, tp_dtype dtype, tp_element value);

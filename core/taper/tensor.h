@@ -21,6 +21,10 @@ int tp_dtype_size(tp_dtype dtype);
 bool tp_dtype_is_float(tp_dtype dtype);
 /* PyTorch's promotion of two dtypes. */
 tp_dtype tp_dtype_promote(tp_dtype a, tp_dtype b);
+/* What `number` becomes when it is stored as `dtype`. */
+double tp_dtype_round(tp_dtype dtype, double number);
+/* Fails, naming `op`, if `number` is outside the dtype's range: it would wrap round, or become infinite or NaN. */
+tp_status tp_dtype_check(const char *op, tp_dtype dtype, double number);
 
 enum { TP_MAX_RANK = 8 };
 
@@ -64,7 +68,7 @@ tp_tensor *tp_integer(int64_t value);
 tp_tensor *tp_boolean(bool value);
 /* Copies row-major host memory that holds elements of `dtype`. */
 tp_tensor *tp_from_bytes(const void *bytes, int rank, const int64_t *shape, tp_dtype dtype, tp_device device);
-/* Copies row-major host numbers, rounding them to `dtype`. */
+/* Copies row-major host numbers, rounding them to `dtype`. Refuses one that is outside its range. */
 tp_tensor *tp_from_numbers(const double *numbers, int rank, const int64_t *shape, tp_dtype dtype, tp_device device);
 /* A tensor over memory that someone else owns. `release(owner)`, if given, runs when the last view goes. */
 tp_tensor *tp_adopt(void *data, const tp_layout *layout, void (*release)(void *owner), void *owner);

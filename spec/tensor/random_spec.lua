@@ -43,6 +43,20 @@ describe("random tensors", function()
       assert.is_true(tp.empty({ N }, { dtype = "bfloat16" }):uniform_():max():item() < 1)
     end)
 
+    it("stays within its bounds in every dtype, and reaches the values next to them", function()
+      local function ends(x) return { x:float():min():item(), x:float():max():item() } end
+      local function uniform(dtype, ...) return ends(tp.empty({ N }, { dtype = dtype }):uniform_(...)) end
+      assert.same({ 1, 2 - 2 ^ -7 }, uniform("bfloat16", 1, 2))
+      assert.same({ -2, -1 - 2 ^ -10 }, uniform("float16", -2, -1))
+      assert.same({ -0.09375, 0.09375 }, uniform("e4m3", -0.1, 0.1))
+      assert.same({ 0.3125, 0.875 }, uniform("e5m2", 0.26, 1))
+      assert.same({ 2 ^ 24, 2 ^ 24 + 2 }, uniform("float32", 2 ^ 24, 2 ^ 24 + 4))
+      assert.is_true(tp.empty({ N }):uniform_(-3e38, 3e38):abs():max():item() <= 3e38)
+      assert.same({ 1, 1.875 }, ends(tp.hif8.cast(tp.ones({ N })):uniform_(1, 2)))
+      assert.same({ 260, 996 }, ends(tp.randint(259, 1000, { N }, { dtype = "bfloat16" })))
+      assert.same({ 0, 255 }, ends(tp.randint(0, 256, { N }, { dtype = "uint8" })))
+    end)
+
     it("permutes", function()
       local order = tp.randperm(1000)
       assert.identical(order:sort(), tp.arange(0, 1000))

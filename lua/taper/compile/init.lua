@@ -241,4 +241,5 @@ function compile.compile(fn, options)
   )
 end
 
-return compile
+arguments.strict(Compiled)
+return arguments.strict(compile)

@@ -2,6 +2,7 @@
 local control = require "taper.tensor.control"
 local create = require "taper.tensor.create"
 local ops = require("taper.tensor.pointwise").ops
+local random = require "taper.tensor.random"
 
 ---@class taper.Grid
 ---@field values number[] rising
@@ -60,7 +61,7 @@ local GOES_UP = {
   away = function(below, above, x) return ops.where(x:lt(0), above:lt(below), above:le(below)) end,
   zero = function(below, above, x) return x:lt(0):logical_and(below:gt(0)):logical_and(above:gt(0)) end,
   stochastic = function(below, above, x)
-    return (create.rand(x:shape(), { device = x:device() }) * (below + above)):lt(below)
+    return (random.rand(x:shape(), { device = x:device() }) * (below + above)):lt(below)
   end,
 }
 

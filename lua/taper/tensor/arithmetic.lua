@@ -9,6 +9,7 @@ local ops = require("taper.tensor.pointwise").ops
 local Tensor = handle.Tensor
 
 local GELUS = { none = ops.gelu_erf, tanh = ops.gelu_tanh }
+local VALUE = { value = arguments.optional("number", "tensor") }
 
 ---x times the normal distribution function of x, or that function's tanh approximation.
 ---@param options? {approximate?: "none"|"tanh"}
@@ -26,7 +27,7 @@ end
 ---@param options? {value?: taper.Operand} 1 by default
 ---@return taper.Tensor
 function Tensor:addcmul(a, b, options)
-  return ops.add_product(self, a, b, arguments.options("addcmul", options, { value = arguments.OPTIONAL }).value or 1)
+  return ops.add_product(self, a, b, arguments.options("addcmul", options, VALUE).value or 1)
 end
 composite.in_place("addcmul")
 
@@ -36,6 +37,6 @@ composite.in_place("addcmul")
 ---@param options? {value?: taper.Operand} 1 by default
 ---@return taper.Tensor
 function Tensor:addcdiv(a, b, options)
-  return ops.add_quotient(self, a, b, arguments.options("addcdiv", options, { value = arguments.OPTIONAL }).value or 1)
+  return ops.add_quotient(self, a, b, arguments.options("addcdiv", options, VALUE).value or 1)
 end
 composite.in_place("addcdiv")

@@ -23,7 +23,8 @@ function handle.setters.grad(x, grad)
 end
 function handle.getters.requires_grad(x) return C.tp_requires_grad(peek("requires_grad", x)) end
 function handle.setters.requires_grad(x, on)
-  core.check(C.tp_set_requires_grad, pointer("requires_grad", x), on and true or false)
+  on = arguments.typed("requires_grad", "the value", on or false, "boolean")
+  core.check(C.tp_set_requires_grad, pointer("requires_grad", x), on)
 end
 function handle.getters.data(x) return x:detach() end
 
@@ -40,7 +41,7 @@ function Tensor:detach() return handle.make(C.tp_detach, pointer("detach", self)
 ---@param on? boolean true by default
 ---@return taper.Tensor self
 function Tensor:requires_grad_(on)
-  self.requires_grad = on ~= false
+  self.requires_grad = type(on) == "nil" or on
   return self
 end
 
@@ -148,7 +149,10 @@ end
 ---@param grad? taper.Tensor|{retain_graph: boolean} needed unless the tensor has one element
 ---@param options? {retain_graph: boolean}
 function Tensor:backward(grad, options)
-  if type(grad) == "table" then return self:backward(nil, grad) end
+  if type(grad) == "table" then
+    arguments.no_more("backward", "its options last", options)
+    grad, options = nil, grad
+  end
   run_pass({ self }, { grad }, {}, arguments.options("backward", options, { retain_graph = false }).retain_graph)
 end
 
@@ -165,9 +169,14 @@ function autograd.grad(outputs, inputs, options)
     options,
     { grad_outputs = arguments.OPTIONAL, retain_graph = false, allow_unused = false }
   )
-  inputs = listed(inputs)
-  if #inputs == 0 then raise("grad: no inputs were given") end
-  local grads = run_pass(listed(outputs), listed(options.grad_outputs), inputs, options.retain_graph)
+  local seeds = listed(options.grad_outputs)
+  outputs, inputs = listed(outputs), listed(inputs)
+  if arguments.list("grad", "the inputs", inputs) == 0 then raise("grad: no inputs were given") end
+  if arguments.list("grad", "the outputs", outputs) == 0 then raise("grad: no outputs were given") end
+  for key in pairs(seeds) do -- a nil is allowed here, for an output with one element
+    if not outputs[key] then raise("grad: there is no output for grad_outputs[%s]", arguments.describe(key)) end
+  end
+  local grads = run_pass(outputs, seeds, inputs, options.retain_graph)
   for i = 1, options.allow_unused and 0 or #inputs do
     if not grads[i] then raise("grad: the outputs do not depend on input %d; pass allow_unused = true for a nil", i) end
   end

@@ -169,6 +169,8 @@ function Pending:get()
   return number[0]
 end
 
+arguments.strict(Pending)
+
 ---Starts reading a one-element tensor without stalling the device.
 ---@return taper.Pending
 function Tensor:item_async()

@@ -31,25 +31,26 @@ function create.with_options(op, options, dtype, build)
   return x
 end
 
-local function flatten(data, shape, depth, numbers, count)
+---Copies nested lists into `flat.numbers`, and notes in `flat.any_number` whether one is not a boolean.
+local function flatten(data, shape, depth, flat)
   if depth > #shape then
     if type(data) ~= "number" and type(data) ~= "boolean" then
       raise("tensor: expected a number at depth %d, got %s", depth - 1, arguments.describe(data))
     end
-    numbers[count] = data
-    return count + 1
+    flat.numbers[flat.count], flat.count = data, flat.count + 1
+    flat.any_number = flat.any_number or type(data) == "number"
+    return
   end
-  if type(data) ~= "table" or #data ~= shape[depth] then
+  if type(data) ~= "table" or arguments.list("tensor", "the data", data) ~= shape[depth] then
     local got = type(data) == "table" and "one of " .. #data or arguments.describe(data)
     raise("tensor: the table is ragged: expected a list of %d at depth %d, got %s", shape[depth], depth, got)
   end
   for i = 1, #data do
-    count = flatten(data[i], shape, depth + 1, numbers, count)
+    flatten(data[i], shape, depth + 1, flat)
   end
-  return count
 end
 
----A tensor from a number or nested lists: float32 by default, or bool for booleans.
+---A tensor from a number or nested lists: float32 by default, or bool if all are booleans.
 ---@param data number|boolean|table
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
@@ -59,14 +60,14 @@ function create.tensor(data, options)
     if #shape == C.TP_MAX_RANK then raise("tensor: a tensor has at most %d dimensions", C.TP_MAX_RANK) end
     shape[#shape + 1], count, first = #first, count * #first, first[1]
   end
-  local numbers = ffi.new("double[?]", count)
-  flatten(data, shape, 1, numbers, 0)
+  local flat = { numbers = ffi.new("double[?]", count), count = 0, any_number = count == 0 }
+  flatten(data, shape, 1, flat)
   local rank, sizes = arguments.sizes("tensor", shape)
   return create.with_options(
     "tensor",
     options,
-    type(first) == "boolean" and "bool" or "float32",
-    function(dtype, device) return make(C.tp_from_numbers, numbers, rank, sizes, dtype, device) end
+    flat.any_number and "float32" or "bool",
+    function(dtype, device) return make(C.tp_from_numbers, flat.numbers, rank, sizes, dtype, device) end
   )
 end
 
@@ -141,6 +142,16 @@ function create.zeros(shape, options) return filled("zeros", shape, 0, options) 
 ---@return taper.Tensor
 function create.ones(shape, options) return filled("ones", shape, 1, options) end
 
+---Refuses a range of values whose ends are outside the dtype's.
+---@param op string
+---@param dtype integer
+---@param first number
+---@param last number
+function create.check_ends(op, dtype, first, last)
+  core.check(C.tp_dtype_check, op, dtype, first)
+  core.check(C.tp_dtype_check, op, dtype, last)
+end
+
 ---first, first + step, ... up to but without `limit`: int64 if all three are whole, else float32. With one number,
 ---from 0 up to that.
 ---@param first number
@@ -149,8 +160,16 @@ function create.ones(shape, options) return filled("ones", shape, 1, options) en
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function create.arange(first, limit, step, options)
-  if step == nil and (limit == nil or type(limit) == "table") then return create.arange(0, first, 1, limit) end
-  if type(step) == "table" then return create.arange(first, limit, 1, step) end
+  if type(limit) == "table" then
+    arguments.no_more("arange", "its options last", step, options)
+    limit, options = nil, limit
+  elseif type(step) == "table" then
+    arguments.no_more("arange", "its options last", options)
+    step, options = nil, step
+  end
+  if not limit and not step then
+    first, limit = 0, first
+  end
   step = step or 1
   if type(first) ~= "number" or type(limit) ~= "number" or type(step) ~= "number" or step == 0 then
     raise("arange: expected a first value, a limit, and perhaps a step that is not 0")
@@ -162,6 +181,7 @@ function create.arange(first, limit, step, options)
     options,
     whole and limit % 1 == 0 and "int64" or "float32",
     function(dtype, device)
+      if count > 0 then create.check_ends("arange", dtype, first, first + (count - 1) * step) end
       return scope.fuse(function()
         local x = make(C.tp_iota, count, device)
         if first ~= 0 or step ~= 1 then x = (whole and x or x:to("float64")) * step + first end
@@ -183,6 +203,7 @@ function create.linspace(first, last, count, options)
   end
   local step = (last - first) / math.max(count - 1, 1)
   return create.with_options("linspace", options, "float32", function(dtype, device)
+    if count > 0 then create.check_ends("linspace", dtype, first, count > 1 and last or first) end
     return scope.fuse(function() -- each half counts from its own end, so both ends are exact
       local at = make(C.tp_iota, count, device):to("float64")
       return at:lt(count / 2):where(first + at * step, last - (count - 1 - at) * step):to(arguments.dtype_names[dtype])
@@ -196,7 +217,10 @@ end
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function create.eye(rows, columns, options)
-  if type(columns) == "table" then return create.eye(rows, rows, columns) end
+  if type(columns) == "table" then
+    arguments.no_more("eye", "its options last", options)
+    columns, options = nil, columns
+  end
   local _, sizes = arguments.sizes("eye", { rows, columns or rows })
   return create.with_options("eye", options, "float32", function(dtype, device)
     return scope.fuse(function()
@@ -204,63 +228,6 @@ function create.eye(rows, columns, options)
       return down:unsqueeze(2):eq(across):to(arguments.dtype_names[dtype])
     end)
   end)
-end
-
-local function drawn(op, shape, options, dtype, combine)
-  local rank, sizes = arguments.sizes(op, shape)
-  return create.with_options(op, options, dtype, function(code, device)
-    if dtype == "float32" and not C.tp_dtype_is_float(code) then raise("%s: the dtype must be floating", op) end
-    return scope.fuse(function()
-      local function draw(bits) return make(C.tp_random, rank, sizes, bits, device) end
-      return combine(draw, arguments.dtype_names[code]):to(arguments.dtype_names[code])
-    end)
-  end)
-end
-
-local PRECISION = { bfloat16 = 8, float16 = 11, e4m3 = 4, e5m2 = 3 }
-
----Uniform in [0, 1). A seed gives the same values on every device.
----@param shape integer[]
----@param options? taper.TensorOptions
----@return taper.Tensor
-function create.rand(shape, options)
-  return drawn("rand", shape, options, "float32", function(draw, dtype)
-    local steps = PRECISION[dtype] and 2 ^ PRECISION[dtype] -- rounding to nearest could give 1
-    return steps and (draw(false) * steps):floor() / steps or draw(false)
-  end)
-end
-
----Normal with mean 0 and variance 1, by the Box-Muller transform.
----@param shape integer[]
----@param options? taper.TensorOptions
----@return taper.Tensor
-function create.randn(shape, options)
-  return drawn(
-    "randn",
-    shape,
-    options,
-    "float32",
-    function(draw) return ((1 - draw(false)):log() * -2):sqrt() * (draw(false) * (2 * math.pi)):cos() end
-  )
-end
-
----Whole numbers from `low` up to but without `high`; int64 by default.
----@param low integer
----@param high integer
----@param shape integer[]
----@param options? taper.TensorOptions
----@return taper.Tensor
-function create.randint(low, high, shape, options)
-  if arguments.integer("randint", "low", low) >= arguments.integer("randint", "high", high) then
-    raise("randint: low must be below high, got %d and %d", low, high)
-  end
-  return drawn(
-    "randint",
-    shape,
-    options,
-    "int64",
-    function(draw) return (draw(true):bitwise_right_shift(1) * 2 ^ 32 + draw(true)) % (high - low) + low end
-  )
 end
 
 ---The device's random stream, as an int64 tensor {seed, offset}: save it with clone, restore it with copy_.

@@ -17,13 +17,15 @@ local raise, is_tensor = core.raise, handle.is_tensor
 local function is_mask(entry) return is_tensor(entry) and entry:dtype() == "bool" end
 
 local function range(x, dim, entry)
-  if #entry == 0 and not next(entry) then return x end
-  if #entry > 3 or entry[1] == nil then raise("index: a range is {first, last, step}, or {} for a whole dimension") end
+  local given = arguments.list("index", "a range", entry)
+  if given == 0 then return x end
+  if given > 3 then raise("index: a range is {first, last, step}, or {} for a whole dimension") end
   local size, step = x:size(dim), arguments.integer("index", "a range's step", entry[3] or 1)
   if step < 1 then raise("index: a range's step must be positive, not %d; flip reverses", step) end
   local first, last = entry[1], entry[2] or entry[1]
   -- An empty range may lie just outside the dimension, as {1, 0} and {size + 1, size} do.
   if first ~= size + 1 or not entry[2] then first = arguments.position("index", "index", first, size) end
+  if size == 0 and last == -1 then last = 0 end
   if last ~= 0 then last = arguments.position("index", "index", last, size) end
   return x:narrow(dim, first, math.max(0, math.floor((last - first) / step) + 1), step)
 end
@@ -39,7 +41,7 @@ local function apply_views(x, key)
   local entries = type(key) == "table" and key or { key }
   local spare = x:dim()
   for at, entry in pairs(entries) do
-    if type(at) ~= "number" or at > 1 and type(entries[at - 1]) == "nil" then
+    if type(at) ~= "number" or at ~= 1 and type(entries[at - 1]) == "nil" then
       raise("index: a key is a list with no gaps; write {} for a whole dimension")
     end
     spare = spare - (entry == "..." and 0 or is_mask(entry) and entry:dim() or 1)
@@ -54,6 +56,9 @@ local function apply_views(x, key)
     elseif type(entry) == "table" then
       view, dim = range(view, dim, entry), dim + 1
     elseif is_tensor(entry) then
+      if is_mask(entry) and entry:dim() == 0 then -- as in NumPy, it masks a new dimension of size 1
+        view, entry = view:unsqueeze(dim), entry:unsqueeze(1)
+      end
       picks[#picks + 1] = { dim = dim, index = entry:device() == "cpu" and entry:to(x:device()) or entry }
       dim = dim + (is_mask(entry) and entry:dim() or 1)
     elseif entry == "..." then
@@ -67,7 +72,7 @@ end
 
 local function check_mask_fits(view, pick)
   local covered = { unpack(view:shape(), pick.dim, pick.dim + pick.index:dim() - 1) }
-  if pick.index:dim() == 0 or table.concat(covered, ", ") ~= table.concat(pick.index:shape(), ", ") then
+  if table.concat(covered, ", ") ~= table.concat(pick.index:shape(), ", ") then
     raise("index: a mask of shape %s does not fit dimensions (%s)",
       arguments.shape_text(pick.index), table.concat(covered, ", "))
   end

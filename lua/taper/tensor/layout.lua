@@ -109,9 +109,16 @@ end
 ---@return integer
 function dims.position(op, x, dim) return dims.one(op, x, dim) + 1 end
 
+---One value or a list of them, as a list.
+---@param op string
+---@param what string
 ---@param value integer|integer[]
 ---@return integer[]
-function dims.listed(value) return type(value) == "table" and value or { value } end
+function dims.listed(op, what, value)
+  if type(value) ~= "table" then return { value } end
+  arguments.list(op, what, value)
+  return value
+end
 
 ---One dimension, a list of them, or nil for all, as C's bit mask.
 ---@param op string
@@ -121,7 +128,7 @@ function dims.listed(value) return type(value) == "table" and value or { value }
 function dims.mask(op, x, dim)
   if dim == nil then return 2 ^ layout(op, x).rank - 1 end
   local mask = 0
-  for _, each in ipairs(dims.listed(dim)) do
+  for _, each in ipairs(dims.listed(op, "the dimensions", dim)) do
     local flag = bit.lshift(1, dims.one(op, x, each))
     if bit.band(mask, flag) ~= 0 then core.raise("%s: dimension %d is given twice", op, each) end
     mask = mask + flag

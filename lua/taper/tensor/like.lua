@@ -2,6 +2,7 @@
 local composite = require "taper.tensor.composite"
 local create = require "taper.tensor.create"
 local handle = require "taper.tensor.handle"
+local random = require "taper.tensor.random"
 
 local like = {}
 
@@ -41,12 +42,12 @@ end
 ---@param x taper.Tensor
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
-function like.rand_like(x, options) return create.rand(shape_of("rand_like", x), composite.like(x, options)) end
+function like.rand_like(x, options) return random.rand(shape_of("rand_like", x), composite.like(x, options)) end
 
 ---Standard normal values, shaped like `x`.
 ---@param x taper.Tensor
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
-function like.randn_like(x, options) return create.randn(shape_of("randn_like", x), composite.like(x, options)) end
+function like.randn_like(x, options) return random.randn(shape_of("randn_like", x), composite.like(x, options)) end
 
 return like

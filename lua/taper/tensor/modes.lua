@@ -61,7 +61,7 @@ function modes.enable_grad(fn, ...) return modes.with("grad", true, fn, ...) end
 function modes.is_grad_enabled() return current.grad end
 
 local function switch(op, mode, on)
-  if on ~= nil and type(on) ~= "boolean" then
+  if type(on) ~= "nil" and type(on) ~= "boolean" then
     core.raise("%s: expected true or false, got %s", op, arguments.describe(on))
   end
   if on ~= nil then current[mode] = on end
@@ -89,10 +89,10 @@ end
 function modes.get_default_device() return modes.get("device") end
 
 ---How many devices of a type ("cuda" by default) there are; with none, also the reason.
----@param type? string
+---@param kind? string
 ---@return integer, string?
-function modes.device_count(type)
-  local count = C.tp_device_count(type or "cuda")
+function modes.device_count(kind)
+  local count = C.tp_device_count(arguments.typed("device_count", "the type", kind or "cuda", "string"))
   return count, count == 0 and ffi.string(C.tp_last_error()) or nil
 end
 

@@ -8,28 +8,105 @@ local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
 local scope = require "taper.tensor.scope"
 
-local raise = core.raise
+local C, raise, make = core.C, core.raise, handle.make
 
 ---@class taper.Tensor
 local Tensor = handle.Tensor
 
 local random = {}
 
+local function sample(op, shape, options, dtype, combine)
+  local rank, sizes = arguments.sizes(op, shape)
+  return create.with_options(op, options, dtype, function(code, device)
+    if dtype == "float32" and not C.tp_dtype_is_float(code) then raise("%s: the dtype must be floating", op) end
+    return scope.fuse(function()
+      local function draw(bits) return make(C.tp_random, rank, sizes, bits, device) end
+      return combine(draw, arguments.dtype_names[code]):to(arguments.dtype_names[code])
+    end)
+  end)
+end
+
+---The value of the dtype that is nearest to `bound` on one side (1 for above), or equal to it if `inclusive`.
+local function held_beside(dtype, bound, side, inclusive)
+  local held, gap = C.tp_dtype_round(dtype, bound), math.max(math.abs(bound) * 2 ^ -53, 2 ^ -1074)
+  while (held - bound) * side < 0 or held == bound and not inclusive do
+    held, gap = C.tp_dtype_round(dtype, bound + side * gap), 2 * gap
+  end
+  return held
+end
+
+---The least and greatest values of the dtype from `low` to `high`. Random values are clamped to them, since rounding
+---to the dtype could otherwise leave the range.
+---@param op string
+---@param dtype integer
+---@param low number
+---@param high number
+---@param with_high boolean whether `high` itself is in the range
+---@return number, number
+local function held_within(op, dtype, low, high, with_high)
+  create.check_ends(op, dtype, low, high)
+  local least, most = held_beside(dtype, low, 1, true), held_beside(dtype, high, -1, with_high)
+  if least > most or most ~= most then
+    raise("%s: %s has no value from %.17g to %.17g", op, arguments.dtype_names[dtype], low, high)
+  end
+  return least, most
+end
+
+local PRECISION = { bfloat16 = 8, float16 = 11, e4m3 = 4, e5m2 = 3 }
+
+---Uniform in [0, 1). A seed gives the same values on every device.
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function random.rand(shape, options)
+  return sample("rand", shape, options, "float32", function(draw, dtype)
+    local steps = PRECISION[dtype] and 2 ^ PRECISION[dtype] -- rounding to nearest could give 1
+    return steps and (draw(false) * steps):floor() / steps or draw(false)
+  end)
+end
+
+---Normal with mean 0 and variance 1, by the Box-Muller transform.
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function random.randn(shape, options)
+  return sample(
+    "randn",
+    shape,
+    options,
+    "float32",
+    function(draw) return ((1 - draw(false)):log() * -2):sqrt() * (draw(false) * (2 * math.pi)):cos() end
+  )
+end
+
+---Whole numbers from `low` up to but without `high`; int64 by default.
+---@param low integer
+---@param high integer
+---@param shape integer[]
+---@param options? taper.TensorOptions
+---@return taper.Tensor
+function random.randint(low, high, shape, options)
+  if arguments.integer("randint", "low", low) >= arguments.integer("randint", "high", high) then
+    raise("randint: low must be below high, got %d and %d", low, high)
+  end
+  return sample("randint", shape, options, "int64", function(draw, dtype)
+    local code, span = arguments.dtype("randint", dtype), ffi.cast("int64_t", high) - low
+    if dtype == "bool" and (low < 0 or high > 2) then raise("randint: bool holds only 0 and 1") end
+    local least, most = held_within("randint", code, low, high - 1, true)
+    local x = (draw(true):bitwise_right_shift(1) * 2 ^ 32 + draw(true)) % span + low
+    return (least ~= low or most ~= high - 1) and x:clamp(least, most) or x
+  end)
+end
+
 local function numbers(op, a, b)
-  if type(a) ~= "number" or type(b) ~= "number" then
-    raise("%s: expected numbers, got %s and %s", op, arguments.describe(a), arguments.describe(b))
+  if type(a) ~= "number" or type(b) ~= "number" or (b - a) * 0 ~= 0 then
+    raise("%s: expected finite numbers, got %s and %s", op, arguments.describe(a), arguments.describe(b))
   end
   return a, b
 end
 
-local function refill(op, x, draw, scale, shift)
+local function check_floating(op, x)
   if not x:is_floating_point() then raise("%s: not defined for %s", op, x:dtype()) end
-  scope.fuse(function()
-    -- Where nothing is scaled, drawing in x's own dtype keeps uniform values below 1.
-    local dtype = scale == 1 and shift == 0 and x:dtype() or composite.wide_dtype(x)
-    x:copy_(draw(x:shape(), composite.like(x, { dtype = dtype })) * scale + shift)
-  end)
-  return x
 end
 
 ---Fills the tensor from a normal distribution.
@@ -39,24 +116,38 @@ end
 function Tensor:normal_(mean, std)
   mean, std = numbers("normal_", mean or 0, std or 1)
   if std < 0 then raise("normal_: the standard deviation must not be negative, got %g", std) end
-  return refill("normal_", self, create.randn, std, mean)
+  check_floating("normal_", self)
+  scope.fuse(function()
+    local dtype = std == 1 and mean == 0 and self:dtype() or composite.wide_dtype(self)
+    self:copy_(random.randn(self:shape(), composite.like(self, { dtype = dtype })) * std + mean)
+  end)
+  return self
 end
 
----Fills the tensor uniformly between `low` and `high`.
+---Fills the tensor uniformly from `low` up to but without `high`.
 ---@param low? number 0 by default
 ---@param high? number 1 by default
 ---@return taper.Tensor self
 function Tensor:uniform_(low, high)
   low, high = numbers("uniform_", low or 0, high or 1)
   if low > high then raise("uniform_: low must not be above high, got %g and %g", low, high) end
-  return refill("uniform_", self, create.rand, high - low, low)
+  check_floating("uniform_", self)
+  if low == high then return self:fill_(low) end
+  local least, most = held_within("uniform_", C.tp_layout_of(self.ptr_).stored, low, high, false)
+  local dtype = high - low > 2 ^ 127 and "float64" or composite.wide_dtype(self)
+  if low == 0 and high == 1 then dtype = self:dtype() end -- the same values as tp.rand
+  scope.fuse(function()
+    local unit = random.rand(self:shape(), composite.like(self, { dtype = dtype }))
+    self:copy_((unit * (high - low) + low):clamp(least, most))
+  end)
+  return self
 end
 
 local function coin_flips(op, x, p)
   if type(p) == "number" and not (p >= 0 and p <= 1) then
     raise("%s: the probability must be in [0, 1], not %g", op, p)
   end
-  return create.rand(x:shape(), { device = x:device() }):lt(p)
+  return random.rand(x:shape(), { device = x:device() }):lt(p)
 end
 
 ---1 with the probability that each element gives, else 0.
@@ -76,7 +167,7 @@ end
 ---Uniform in (0, 1), in steps of 2^-32: float32's 2^-24 would overrate the rare classes of a large vocabulary.
 local function open_unit(shape, device)
   local rank, sizes = arguments.sizes("multinomial", shape)
-  local bits = handle.make(core.C.tp_random, rank, sizes, true, arguments.device("multinomial", device))
+  local bits = make(C.tp_random, rank, sizes, true, arguments.device("multinomial", device))
   return (bits:double() + 0.5) * 2 ^ -32
 end
 
@@ -111,7 +202,7 @@ function Tensor:multinomial(count, options)
     local sound = weights:ge(0):logical_and(weights:isfinite()):all(-1, { keepdim = true })
     local enough = weights:gt(0):sum(-1, { keepdim = true }):ge(replacement and 1 or count)
     local marked = sound:logical_and(enough):where(drawn, -1)
-    return handle.make(core.C.tp_check_index, handle.pointer("multinomial", marked), classes)
+    return make(C.tp_check_index, handle.pointer("multinomial", marked), classes)
   end)
 end
 
@@ -122,8 +213,13 @@ end
 function random.randperm(count, options)
   if arguments.integer("randperm", "the count", count) < 0 then raise("randperm: the count must not be negative") end
   return create.with_options("randperm", options, "int64", function(dtype, device)
+    for value = math.max(count - 2, 0), count - 1 do -- if two neighbours are exact, all below them are
+      if C.tp_dtype_round(dtype, value) ~= value then
+        raise("randperm: %s cannot hold %d", arguments.dtype_names[dtype], value)
+      end
+    end
     return scope.fuse(function()
-      local keys = create.randint(0, 2 ^ 53, { count }, { device = ffi.string(core.C.tp_device_name(device)) })
+      local keys = random.randint(0, 2 ^ 53, { count }, { device = ffi.string(C.tp_device_name(device)) })
       return keys:argsort():to(arguments.dtype_names[dtype])
     end)
   end)

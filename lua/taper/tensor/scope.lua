@@ -105,7 +105,8 @@ end
 ---@param bytes? integer
 function scope.set_memory_limit(device, bytes)
   local op = "set_memory_limit"
-  C.tp_memory_set_limit(arguments.device(op, device), arguments.integer(op, "the limit", bytes or 0))
+  if arguments.integer(op, "the limit", bytes or 0) < 0 then core.raise("%s: the limit must not be negative", op) end
+  C.tp_memory_set_limit(arguments.device(op, device), bytes or 0)
 end
 
 return scope

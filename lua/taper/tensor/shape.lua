@@ -204,7 +204,7 @@ end
 ---@param dim? integer
 ---@return taper.Tensor
 function shapes.stack(list, dim)
-  if type(list) ~= "table" or #list == 0 then raise("stack: expected a list of at least one tensor") end
+  if arguments.list("stack", "the tensors", list) == 0 then raise("stack: expected a list of at least one tensor") end
   dim = dims.one("stack", list[1], dim or 1, 1) + 1
   local parts, shape = {}, arguments.shape_text(list[1])
   for i, x in ipairs(list) do
@@ -226,7 +226,7 @@ end
 ---@return taper.Tensor
 function Tensor:roll(shift, dim)
   if dim == nil then return self:flatten():roll(shift, 1):view_as(self) end
-  local shifts, along = dims.listed(shift), dims.listed(dim)
+  local shifts, along = dims.listed("roll", "the shifts", shift), dims.listed("roll", "the dimensions", dim)
   if #shifts ~= #along then raise("roll: %d shifts but %d dimensions", #shifts, #along) end
   return scope.fuse(function()
     local x = self
@@ -272,9 +272,8 @@ end
 ---@return taper.Tensor
 function Tensor:pad(widths, options)
   options = arguments.options("pad", options, { mode = "constant", value = 0 })
-  if not BORDERS[options.mode] then
-    raise("pad: unknown mode %q (known: %s)", options.mode, table.concat(arguments.sorted_keys(BORDERS), ", "))
-  end
+  arguments.choice("pad", "mode", options.mode, BORDERS)
+  if options.mode ~= "constant" and options.value ~= 0 then raise('pad: only the mode "constant" takes a value') end
   if arguments.sizes("pad", widths) % 2 ~= 0 or #widths > 2 * self:dim() then
     raise("pad: expected two widths for each of at most %d dimensions, got %d", self:dim(), #widths)
   end

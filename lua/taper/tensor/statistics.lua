@@ -149,7 +149,7 @@ function Tensor:argmax(dim, options) return position_of("argmax", Tensor.amax, s
 function Tensor:argmin(dim, options) return position_of("argmin", Tensor.amin, self, dim, options) end
 
 local function extreme(op, fold, pairwise, x, dim, options)
-  if handle.is_tensor(dim) then return pairwise(x, dim) end
+  if handle.is_tensor(dim) then return pairwise(x, dim, options) end
   dim, options = dims.reduction(op, x, dim, options, KEEPDIM)
   if not dim then return fold(x, nil, options) end
   return scope.fuse(function()

@@ -50,7 +50,7 @@ end
 ---@param order integer[] the old dimension that each new one is
 ---@return taper.Tensor
 function Tensor:permute(order)
-  if type(order) ~= "table" or #order ~= self:dim() then
+  if arguments.list("permute", "the order", order) ~= self:dim() then
     raise("permute: expected a list of %d dimensions", self:dim())
   end
   local positions = ffi.new("int[?]", C.TP_MAX_RANK)

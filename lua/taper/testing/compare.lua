@@ -83,7 +83,8 @@ end
 ---@field atol? number allowed error on top of that
 ---@field ulps? number allowed error on top of those, in steps of the actual dtype at the expected value
 
-local TOLERANCE = { rtol = arguments.OPTIONAL, atol = arguments.OPTIONAL, ulps = arguments.OPTIONAL }
+local NUMBER = arguments.optional("number")
+local TOLERANCE = { rtol = NUMBER, atol = NUMBER, ulps = NUMBER }
 
 ---@param actual taper.Tensor|number|table
 ---@param expected taper.Tensor|number|boolean|table

@@ -62,6 +62,7 @@ end
 return function(fn, inputs, options)
   options, inputs =
     arguments.options("gradients_match", options, DEFAULTS), tree.pack(unpack(inputs, 1, table.maxn(inputs)))
+  arguments.positive("gradients_match", "samples", options.samples)
   local leaves, floating = tree.tensors(inputs), {}
   for i, x in ipairs(leaves) do
     if x:is_floating_point() then

@@ -11,6 +11,7 @@ local testing = {}
 
 local function leak(fn, options)
   local repeats = arguments.options("leaks_nothing", options, { repeats = 3 }).repeats
+  arguments.positive("leaks_nothing", "repeats", repeats)
   local function live_after(count)
     for _ = 1, count do
       fn()
@@ -109,4 +110,4 @@ if luassert then
   end
 end
 
-return testing
+return arguments.strict(testing)
