@@ -10,6 +10,15 @@
 #define TP_IS_REAL ((T)0.5 != 0)
 #define TP_IS_SINGLE (sizeof(T) == sizeof(float))
 
+/* Kahan's summation of high + low: moves `low` into `high`, and leaves in `low` what that addition rounded off. Once
+ * the sum is infinite or NaN, nothing is left. */
+#define TP_CARRY(type, high, low)                                                                                      \
+    do {                                                                                                               \
+        const type sum_ = (high) + (low), rest_ = (low) - (sum_ - (high));                                             \
+        (high) = sum_;                                                                                                 \
+        (low) = rest_ - rest_ == 0 ? rest_ : 0;                                                                        \
+    } while (0)
+
 /* ---- exp, log, tanh ---- */
 
 #if defined(__CUDA_ARCH__) && defined(TP_APPROXIMATE)

@@ -139,8 +139,12 @@ TP_INLINE void tp_fold_columns(const T (&x)[VECTOR], Finish finish) {
     TP_UNROLL for (int j = 0; j < VECTOR; j++) all[threadIdx.x * VECTOR + j] = x[j];
     __syncthreads();
     for (int col = threadIdx.x; col < WIDTH * VECTOR; col += WIDTH * HEIGHT) {
-        T total = all[col];
-        for (int y = 1; y < HEIGHT; y++) total = FOLD(total, all[y * WIDTH * VECTOR + col]);
+        T total{};
+        for (int first = 0; first < HEIGHT; first += 16) { /* in runs, which round less than one long chain */
+            T run = all[first * WIDTH * VECTOR + col];
+            for (int y = first + 1; y < first + 16 && y < HEIGHT; y++) run = FOLD(run, all[y * WIDTH * VECTOR + col]);
+            total = first ? FOLD(total, run) : run;
+        }
         finish(col, total);
     }
 }

@@ -85,8 +85,8 @@ tp_status tp_cached_launch_add(const tp_op_key *key, const tp_node *node, const 
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         if (x->kind == TP_DO_CONSTANT)
-            launch->constants[launch->constant_count++] =
-                (tp_patch){x->argument, x->input, node->operands[x->input].dtype, x->type};
+            launch->constants[launch->constant_count++] = (tp_patch){
+                x->argument, x->input, node->operands[x->input].dtype, x->type, node->operands[x->input].number};
     }
     return TP_OK;
 }
@@ -97,8 +97,9 @@ tp_status tp_cached_launch_run(const tp_cached_launch *launch, char *const *data
     for (const tp_patch *p = launch->addresses; p < launch->addresses + launch->address_count; p++)
         arguments[p->argument] += (intptr_t)data[p->operand];
     for (const tp_patch *p = launch->constants; numbers && p < launch->constants + launch->constant_count; p++)
-        arguments[p->argument] =
-            tp_constant_argument(tp_element_convert(numbers[p->operand], p->given, p->computed), p->computed);
+        if (numbers[p->operand].whole != p->number.whole)
+            arguments[p->argument] =
+                tp_constant_argument(tp_element_convert(numbers[p->operand], p->given, p->computed), p->computed);
     return tp_backend_of(launch->device)
         ->launch(launch->device, launch->module, launch->blocks, arguments, launch->argument_count);
 }

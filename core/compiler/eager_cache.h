@@ -15,6 +15,7 @@ enum { TP_KEY_OP, TP_KEY_NODE, TP_KEY_REGION };
 typedef struct {
     int argument, operand;
     tp_dtype given, computed; /* a constant's */
+    tp_element number;        /* that it had when the launch was added */
 } tp_patch;
 
 /* The launch of one pointwise node. */

@@ -95,6 +95,7 @@ typedef struct {
     int across_vector; /* rows that a thread moves at once in a TP_ACROSS access */
     int narrow;        /* positions fit 32 bits */
     int persistent;    /* as many blocks as the device runs at once share the rows, to keep partial results few */
+    int long_sums;     /* a thread adds so many terms to a side output that it compensates for rounding */
 } tp_schedule;
 
 enum { TP_ARG_FLAGS, TP_ARG_ROWS, TP_ARG_COLS, TP_ARG_ROW_BLOCKS, TP_ARG_COL_BLOCKS, TP_FIXED_ARGUMENTS };

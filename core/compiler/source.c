@@ -251,6 +251,11 @@ const char *tp_source_folder(const tp_instruction *reduction) {
     return tp_brief("%s_%s", tp_op_table[FOLDS[reduction->op]].info.name, tp_source_type(reduction->type));
 }
 
+void tp_source_carry(tp_source *source, int i, const char *index) {
+    const char *type = tp_source_type(source->kernel->instructions.at[i].type);
+    tp_line(source, "TP_CARRY(%s, high%d%s, v%d%s);", type, i, index, i, index);
+}
+
 const char *tp_source_result(const tp_source *source, const tp_instruction *reduction, const char *total) {
     tp_dtype dtype = source->kernel->accesses.at[reduction->access].dtype;
     return tp_brief("tp_encode_%s(%s)", tp_dtype_name(dtype), converted(total, reduction->type, dtype));

@@ -47,6 +47,14 @@ const char *tp_source_identity(const tp_instruction *reduction);
 const char *tp_source_folder(const tp_instruction *reduction);
 const char *tp_source_result(const tp_source *source, const tp_instruction *reduction, const char *total);
 
+/* A long sum of floats is kept in two parts, so that its error does not grow with its length: terms are added to v<i>,
+ * which every few terms is carried into high<i> (TP_CARRY in kernels/scalar.h). `index` is "" or a subscript of both.
+ */
+void tp_source_carry(tp_source *source, int i, const char *index);
+static inline bool tp_is_float_sum(const tp_instruction *x) {
+    return x->kind == TP_DO_REDUCE && x->op == TP_SUM && tp_dtype_is_float(x->type);
+}
+
 static inline bool tp_is_side_output(const tp_instruction *x) {
     return x->kind == TP_DO_REDUCE && x->axis != TP_PER_ROW;
 }

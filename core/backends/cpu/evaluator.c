@@ -54,6 +54,18 @@ static tp_element fold(int reducer, tp_dtype compute, tp_element a, tp_element b
     return tp_op_evaluate(ops[reducer], compute, (tp_element[TP_MAX_ARITY]){a, b}, NULL);
 }
 
+/* Folds `length` inputs, `step` apart, by halves: the error of a long sum then grows only with its logarithm. */
+static tp_element fold_run(const tp_node *node, char *const *data, tp_dtype wide, int64_t first, int64_t length,
+                           int64_t step) {
+    if (length > 16)
+        return fold(node->op, wide, fold_run(node, data, wide, first, length / 2, step),
+                    fold_run(node, data, wide, first + length / 2 * step, length - length / 2, step));
+    tp_element total = read_input(node, data, 0, first, node->compute);
+    for (int64_t k = 1; k < length; k++)
+        total = fold(node->op, wide, total, read_input(node, data, 0, first + k * step, node->compute));
+    return total;
+}
+
 /* Floats accumulate as doubles. */
 static void reduce(const tp_node *node, char *const *data) {
     tp_dtype wide = tp_dtype_is_float(node->compute) ? TP_FLOAT64 : node->compute;
@@ -62,9 +74,7 @@ static void reduce(const tp_node *node, char *const *data) {
     int64_t length = node->count / results, step = node->axis == TP_PER_COLUMN ? node->cols : 1;
     for (int64_t r = 0; r < results; r++) {
         int64_t first = node->axis == TP_PER_COLUMN ? r : r * length;
-        tp_element total = read_input(node, data, 0, first, node->compute);
-        for (int64_t k = 1; k < length; k++)
-            total = fold(node->op, wide, total, read_input(node, data, 0, first + k * step, node->compute));
+        tp_element total = fold_run(node, data, wide, first, length, step);
         write_at(node, data, locate(&tp_node_output(node)->map, r), total, wide);
     }
 }

@@ -5,9 +5,10 @@
 
 enum {
     BLOCK_ELEMENTS = 1 << 14,
-    TILE_COLS = 64,      /* of a transposing block: its strided lines stay in the first-level cache */
-    SUMMED_COLS = 4096,  /* column results that a block keeps on its stack */
-    MOST_ROW_BLOCKS = 64 /* with column results */
+    TILE_COLS = 64,       /* of a transposing block: its strided lines stay in the first-level cache */
+    SUMMED_COLS = 4096,   /* column results that a block keeps on its stack */
+    MOST_ROW_BLOCKS = 64, /* with column results */
+    CARRIED_ROWS = 32     /* a column sum is carried once in so many */
 };
 
 /* The longest run of columns along which every access is a plain stride. */
@@ -76,6 +77,12 @@ static bool folds_strips(const tp_source *source, int i) {
     return source->needed[i] && x->kind == TP_DO_REDUCE && x->axis != TP_PER_COLUMN;
 }
 
+static void start_reduction(tp_source *source, int i) {
+    const tp_instruction *x = &source->kernel->instructions.at[i];
+    tp_line(source, "%s v%d = %s;", tp_source_type(x->type), i, tp_source_identity(x));
+    if (tp_is_float_sum(x)) tp_line(source, "%s high%d = 0;", tp_source_type(x->type), i);
+}
+
 static void write_phase(tp_source *source, int phase) {
     const tp_kernel *kernel = source->kernel;
     const tp_instruction *all = kernel->instructions.at;
@@ -83,8 +90,7 @@ static void write_phase(tp_source *source, int phase) {
     tp_source_scalars(source, TP_BY_ROW, phase);
     if (!tp_kernel_phase(kernel, phase, true, source->needed)) return;
     for (int i = 0; i < count; i++)
-        if (folds_strips(source, i) && all[i].axis == TP_PER_ROW)
-            tp_line(source, "%s v%d = %s;", tp_source_type(all[i].type), i, tp_source_identity(&all[i]));
+        if (folds_strips(source, i) && all[i].axis == TP_PER_ROW) start_reduction(source, i);
     tp_line(source, "for (index_t first = col0; first < col1; first += TP_STRIP) {");
     tp_line(source, "const int count = (int)(col1 - first < TP_STRIP ? col1 - first : TP_STRIP);");
     for (int i = 0; i < count; i++)
@@ -96,31 +102,58 @@ static void write_phase(tp_source *source, int phase) {
         for (int i = 0; i < count; i++)
             if (source->needed[i] && (all[i].kind == TP_DO_STORE) == stores) write_element(source, i);
     tp_line(source, "}");
+    for (int i = 0; i < count; i++) {
+        if (!folds_strips(source, i)) continue;
+        if (tp_is_float_sum(&all[i])) { /* before the fold, so that a row of one strip skips it */
+            tp_line(source, "if (first > col0%s) {", all[i].axis == TP_TOTAL ? " || row > row0" : "");
+            tp_source_carry(source, i, "");
+            tp_line(source, "}");
+        }
+        tp_line(source, "TP_FOLD_STRIP(%s, %s, %s, v%d, strip%d, count);", tp_source_type(all[i].type),
+                tp_source_folder(&all[i]), tp_source_identity(&all[i]), i, i);
+    }
+    tp_line(source, "}");
     for (int i = 0; i < count; i++)
-        if (folds_strips(source, i))
-            tp_line(source, "TP_FOLD_STRIP(%s, %s, %s, v%d, strip%d, count);", tp_source_type(all[i].type),
-                    tp_source_folder(&all[i]), tp_source_identity(&all[i]), i, i);
+        if (folds_strips(source, i) && all[i].axis == TP_PER_ROW && tp_is_float_sum(&all[i]))
+            tp_line(source, "v%d += high%d;", i, i);
+}
+
+/* ---- Side outputs ---- */
+
+#define EACH_COLUMN "for (index_t j = 0; j < col1 - col0; j++)"
+
+static void start_side_output(tp_source *source, int i, const tp_instruction *x) {
+    const char *type = tp_source_type(x->type);
+    if (x->axis == TP_TOTAL) {
+        start_reduction(source, i);
+        return;
+    }
+    tp_line(source, "%s v%d[%d]; " EACH_COLUMN " v%d[j] = %s;", type, i, SUMMED_COLS, i, tp_source_identity(x));
+    if (tp_is_float_sum(x)) tp_line(source, "%s high%d[%d]; " EACH_COLUMN " high%d[j] = 0;", type, i, SUMMED_COLS, i);
+}
+
+static void carry_columns(tp_source *source, int i, const tp_instruction *x) {
+    if (x->axis != TP_PER_COLUMN || !tp_is_float_sum(x)) return;
+    tp_line(source, "if ((row + 1 - row0) %% %d == 0) " EACH_COLUMN " {", CARRIED_ROWS);
+    tp_source_carry(source, i, "[j]");
     tp_line(source, "}");
 }
 
-/* ---- The function ---- */
-
-static void write_side_outputs(tp_source *source, bool starting) {
-    for (int i = 0; i < source->kernel->instructions.count; i++) {
-        const tp_instruction *x = &source->kernel->instructions.at[i];
-        if (!tp_is_side_output(x)) continue;
-        const char *type = tp_source_type(x->type), *each = "for (index_t j = 0; j < col1 - col0; j++)";
-        if (x->axis == TP_TOTAL && starting)
-            tp_line(source, "%s v%d = %s;", type, i, tp_source_identity(x));
-        else if (x->axis == TP_TOTAL)
-            tp_line(source, "p%d[block] = %s;", x->access, tp_source_result(source, x, tp_brief("v%d", i)));
-        else if (starting)
-            tp_line(source, "%s v%d[%d]; %s v%d[j] = %s;", type, i, SUMMED_COLS, each, i, tp_source_identity(x));
-        else
-            tp_line(source, "%s p%d[block / col_blocks * cols + col0 + j] = %s;", each, x->access,
-                    tp_source_result(source, x, tp_brief("v%d[j]", i)));
-    }
+static void finish_side_output(tp_source *source, int i, const tp_instruction *x) {
+    const char *index = x->axis == TP_TOTAL ? "" : "[j]", *total = tp_brief("v%d%s", i, index);
+    if (tp_is_float_sum(x)) total = tp_brief("(high%d%s + %s)", i, index, total);
+    tp_line(source,
+            x->axis == TP_TOTAL ? "p%d[block] = %s;" : EACH_COLUMN " p%d[block / col_blocks * cols + col0 + j] = %s;",
+            x->access, tp_source_result(source, x, total));
 }
+
+static void each_side_output(tp_source *source, void (*write)(tp_source *source, int i, const tp_instruction *x)) {
+    const tp_instruction *all = source->kernel->instructions.at;
+    for (int i = 0; i < source->kernel->instructions.count; i++)
+        if (tp_is_side_output(&all[i])) write(source, i, &all[i]);
+}
+
+/* ---- The function ---- */
 
 tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module) {
     tp_source text, *source = &text;
@@ -135,13 +168,14 @@ tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module) {
     tp_line(source,
             "const index_t col0 = block %% col_blocks * width, col1 = col0 + width < cols ? col0 + width : cols;");
     tp_source_scalars(source, TP_UNIFORM, 0);
-    write_side_outputs(source, true);
+    each_side_output(source, start_side_output);
     tp_line(source, "for (index_t row = row0; row < row1; row++) {");
     for (int i = 0; i < kernel->accesses.count; i++) tp_source_offset(source, tp_brief("r%d", i), i, false);
     for (int phase = 0; phase <= kernel->phases; phase++) write_phase(source, phase);
     tp_source_row_stores(source);
+    each_side_output(source, carry_columns);
     tp_line(source, "}");
-    write_side_outputs(source, false);
+    each_side_output(source, finish_side_output);
     if (kernel->raises) tp_line(source, "tp_publish_flags(flags, TP_GLOBAL(tp_long, w[%d]));", TP_ARG_FLAGS);
     tp_line(source, "}");
     return tp_source_end(source, module);

@@ -248,6 +248,39 @@ static void prefetch_next_row(tp_source *source) {
     tp_line(source, "}");
 }
 
+/* ---- Long sums, which a thread keeps in two parts: see tp_source_carry ---- */
+
+static bool is_long_sum(const tp_source *source, const tp_instruction *x) {
+    const tp_schedule *schedule = &source->kernel->schedule;
+    return tp_is_float_sum(x) && (x->axis == TP_PER_ROW ? !schedule->items : schedule->long_sums);
+}
+
+/* Opens a loop over a thread's accumulators for one reduction, and gives the subscript of each. */
+static const char *open_accumulators(tp_source *source, const tp_instruction *x) {
+    if (x->axis != TP_PER_COLUMN) return tp_line(source, "{"), "";
+    tp_line(source, "TP_UNROLL for (int j = 0; j < %s * VECTOR; j++) {", stacks_items(source->kernel) ? "1" : "ITEMS");
+    return "[j / VECTOR][j % VECTOR]";
+}
+
+static void start_long_sum(tp_source *source, int i) {
+    if (is_long_sum(source, instruction_at(source, i))) tp_line(source, "decltype(v%d) high%d = {};", i, i);
+}
+
+static void carry_long_sums(tp_source *source) {
+    for (int i = 0; i < source->kernel->instructions.count; i++) {
+        if (!source->needed[i] || !is_long_sum(source, instruction_at(source, i))) continue;
+        tp_source_carry(source, i, open_accumulators(source, instruction_at(source, i)));
+        tp_line(source, "}");
+    }
+}
+
+static void finish_long_sum(tp_source *source, int i) {
+    if (!is_long_sum(source, instruction_at(source, i))) return;
+    const char *index = open_accumulators(source, instruction_at(source, i));
+    tp_line(source, "v%d%s += high%d%s;", i, index, i, index);
+    tp_line(source, "}");
+}
+
 /* ---- Schedules ---- */
 
 /* One pass over the thread's share of a row. A share held in registers is loaded before the first. */
@@ -257,6 +290,7 @@ static void write_pass(tp_source *source) {
     if (loops || source->kernel->schedule.kind != TP_ROW) write_loads(source);
     move_tiles(source, false);
     write_work(source);
+    carry_long_sums(source);
     move_tiles(source, true);
     if (loops) tp_line(source, "}");
 }
@@ -281,10 +315,13 @@ static void write_row(tp_source *source) {
             for (int i = 0; i < count; i++) {
                 const tp_instruction *x = instruction_at(source, i);
                 if (!source->needed[i] || x->kind != TP_DO_REDUCE || x->axis != TP_PER_ROW) continue;
-                if (step)
+                if (step) {
+                    finish_long_sum(source, i);
                     tp_line(source, "v%d = tp_fold_row<WIDTH, THREADS, %s>(v%d);", i, tp_source_folder(x), i);
-                else
+                } else {
                     tp_line(source, "%s v%d = %s;", tp_source_type(x->type), i, tp_source_identity(x));
+                    start_long_sum(source, i);
+                }
             }
             if (!step) write_pass(source);
         }
@@ -300,15 +337,17 @@ static void start_side_output(tp_source *source, int i) {
                *items = stacks_items(source->kernel) ? "1" : "ITEMS";
     if (x->axis == TP_TOTAL) {
         tp_line(source, "%s v%d = %s;", type, i, identity);
-        return;
+    } else {
+        tp_line(source, "%s v%d[%s][VECTOR];", type, i, items);
+        tp_line(source, "TP_UNROLL for (int j = 0; j < %s * VECTOR; j++) v%d[j / VECTOR][j %% VECTOR] = %s;", items, i,
+                identity);
     }
-    tp_line(source, "%s v%d[%s][VECTOR];", type, i, items);
-    tp_line(source, "TP_UNROLL for (int j = 0; j < %s * VECTOR; j++) v%d[j / VECTOR][j %% VECTOR] = %s;", items, i,
-            identity);
+    start_long_sum(source, i);
 }
 
 static void finish_side_output(tp_source *source, int i) {
     const tp_instruction *x = instruction_at(source, i);
+    finish_long_sum(source, i);
     if (x->axis == TP_TOTAL) {
         tp_line(source, "v%d = tp_fold_row<THREADS, THREADS, %s>(v%d);", i, tp_source_folder(x), i);
         tp_line(source, "if (threadIdx.x == 0) p%d[block] = %s;", x->access,

@@ -12,6 +12,7 @@ enum {
     ROW_REGISTERS = 96,    /* that a thread may fill with its share of a row */
     WIDEST_HELD_ROW = 512, /* threads */
     CACHE_STEP = 4096,     /* columns: rows of about one length share a function */
+    LONG_SUM = 256,        /* terms that a thread adds to a side output without compensation */
     TILE_BYTES = 128,      /* along each side of a tile: one cache line */
     MOST_TILE_BYTES = 40 << 10
 };
@@ -191,6 +192,14 @@ static bool fits_32_bits(const tp_kernel *kernel) {
     return largest < INT32_MAX - (1 << 26); /* a loop's counter runs a little past its end */
 }
 
+/* The most terms that a thread adds to a side output. A persistent grid keeps at least a block a multiprocessor. */
+static int64_t terms_per_thread(const tp_kernel *kernel, const tp_cuda_target *target) {
+    tp_kernel fewest = *kernel;
+    tp_kernel_limit_grid(&fewest, target->sm_count);
+    int64_t rows = tp_ceil_div(kernel->rows, fewest.row_blocks * kernel->schedule.height);
+    return kernel->totals ? rows * tp_ceil_div(kernel->cols, kernel->col_blocks * kernel->schedule.width) : rows;
+}
+
 void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
     tp_schedule *schedule = &kernel->schedule;
     bool fixed = kernel->folds_rows || kernel->col_results || kernel->scatters;
@@ -212,5 +221,7 @@ void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
         kernel->col_blocks =
             kernel->in_order ? 1 : tp_ceil_div(kernel->cols, (int64_t)THREADS * schedule->vector * schedule->items);
     }
-    schedule->persistent = (kernel->col_results || kernel->totals) && kernel->row_blocks > 1;
+    bool side_outputs = kernel->col_results || kernel->totals;
+    schedule->persistent = side_outputs && kernel->row_blocks > 1;
+    schedule->long_sums = side_outputs && terms_per_thread(kernel, tp_cuda_target_of(device)) > LONG_SUM;
 }
