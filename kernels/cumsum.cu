@@ -3,7 +3,7 @@
  * lines, with `lanes` threads along each. With several chunks, a first launch without `out` leaves each one's total. */
 enum { THREADS = 256, ITEMS = 8 };
 
-struct Words {
+struct Arguments {
     long long lines, length, inner, lanes, span, chunks;
     const Element *x;
     Element *out;
@@ -27,7 +27,7 @@ static __device__ Wide sum_before(Wide value, int side_by_side, Wide &total) {
     return thread >= side_by_side ? sums[thread - side_by_side] : 0;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) cumsum(const Words w) {
+extern "C" __global__ void __launch_bounds__(THREADS) cumsum(const Arguments w) {
     const int side_by_side = THREADS / (int)w.lanes, lane = threadIdx.x / side_by_side;
     const long long chunk = blockIdx.x % w.chunks;
     const long long line = blockIdx.x / w.chunks * side_by_side + threadIdx.x % side_by_side;

@@ -1,4 +1,4 @@
-/* What every part of the core uses: errors, growing arrays, text, hashing. */
+/* What every part of the core uses: errors, growing arrays, text, hashing. This folder uses no other. */
 #ifndef TP_BASE_H
 #define TP_BASE_H
 

@@ -1,4 +1,4 @@
-/* Sources on their way to a compiler, and the threads that take them there. */
+/* Expands a source's includes, reports a compiler's errors, and compiles in parallel. */
 #include "compiler/cache.h"
 
 #include <stdatomic.h>

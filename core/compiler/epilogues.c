@@ -1,5 +1,5 @@
-/* Offers a kernel to the products that it reads, as an epilogue. The pair then runs as one step, in the kernel's place,
- * and the product reaches memory only if something else reads it. */
+/* Finds the kernels that can run inside the matrix product that they read, as its epilogue. The pair is one step, in
+ * the kernel's place, and the product reaches memory only if something else reads it. */
 #include "compiler/passes.h"
 
 static int buffer_of(const tp_plan *plan, int value) { return plan->buffers.at[value].owner; }

@@ -1,5 +1,5 @@
-/* Merges roots into groups by dependency: a root joins the kernels that make what it reads, and those that read the
- * same. Large loops choose first, so that a merge of scalars cannot stand between two passes over a big tensor. */
+/* Decides which materialized nodes share a kernel. A node joins the groups that make what it reads, and those that
+ * read the same. Large loops choose first, so that a merge of scalars cannot stand between two passes over a tensor. */
 #include "compiler/passes.h"
 
 enum {
@@ -15,7 +15,7 @@ typedef struct {
     tp_fusion *fusion;
     int stamp;
     int found[2 * MOST_SEARCHED + 2], found_count;
-    int *reader; /* per value: the last root seen that reads it element for element, + 1 */
+    int *reader; /* per value: the last node seen that reads it element for element, + 1 */
     bool *tried; /* per node: hoisting it into a row kernel */
 } Grouping;
 
@@ -125,7 +125,8 @@ static int by_order(const void *a, const void *b, void *groups) {
 }
 static int ascending(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
-/* Deals the same positions out again: to the ancestors, the merged group, then the descendants (Pearce and Kelly). */
+/* Restores the topological order after a merge (Pearce and Kelly). The groups between the two keep the same set of
+ * positions, given to the ancestors, then the merged group, then the descendants. */
 static void reorder(Grouping *grouping, int ancestors, int first, int second) {
     tp_group *groups = grouping->fusion->groups;
     int *found = grouping->found, count = grouping->found_count, positions[TP_LENGTH(grouping->found)];
@@ -176,15 +177,15 @@ static const char *merge(Grouping *grouping, int a, int b) {
     return NULL;
 }
 
-static void try_merge(Grouping *grouping, int maker, int reader, bool reads) {
-    int a = tp_group_of(grouping->fusion, maker), b = tp_group_of(grouping->fusion, reader);
+static void try_merge(Grouping *grouping, int producer, int reader, bool reads) {
+    int a = tp_group_of(grouping->fusion, producer), b = tp_group_of(grouping->fusion, reader);
     const char *why = a == b ? NULL : merge(grouping, a, b);
     if (why && reads && !grouping->fusion->groups[a].why_unfused) grouping->fusion->groups[a].why_unfused = why;
 }
 
-/* ---- Choosing whom to try ---- */
+/* ---- Choosing the merges to try ---- */
 
-static int maker_of(const tp_fusion *fusion, const tp_node_info *reader, int read) {
+static int producer_of(const tp_fusion *fusion, const tp_node_info *reader, int read) {
     return fusion->graph->values.at[fusion->reads.at[reader->first_read + read].value].producer;
 }
 
@@ -194,11 +195,11 @@ static void hoist(Grouping *grouping, int n, int depth) {
     if (grouping->tried[n] || depth > MOST_NODES || !is_plain(&fusion->groups[tp_group_of(fusion, n)])) return;
     grouping->tried[n] = true;
     for (int i = 0; i < fusion->nodes[n].read_count; i++) {
-        int maker = maker_of(fusion, &fusion->nodes[n], i);
-        if (maker < 0) continue;
-        if (node_at(fusion, maker)->count == node_at(fusion, n)->count) hoist(grouping, maker, depth + 1);
-        if (fusion->groups[tp_group_of(fusion, maker)].count > node_at(fusion, n)->count)
-            try_merge(grouping, maker, n, true);
+        int producer = producer_of(fusion, &fusion->nodes[n], i);
+        if (producer < 0) continue;
+        if (node_at(fusion, producer)->count == node_at(fusion, n)->count) hoist(grouping, producer, depth + 1);
+        if (fusion->groups[tp_group_of(fusion, producer)].count > node_at(fusion, n)->count)
+            try_merge(grouping, producer, n, true);
     }
 }
 
@@ -207,14 +208,14 @@ static void attach(Grouping *grouping, int n) {
     const tp_node *node = node_at(fusion, n);
     const tp_node_info *info = &fusion->nodes[n];
     for (int i = 0; i < info->read_count; i++)
-        if (fusion->reads.at[info->first_read + i].repeat > 1 && maker_of(fusion, info, i) >= 0)
-            hoist(grouping, maker_of(fusion, info, i), 0);
-    /* One refusal can be mended by a later merge, as when two makers depend on each other. */
+        if (fusion->reads.at[info->first_read + i].repeat > 1 && producer_of(fusion, info, i) >= 0)
+            hoist(grouping, producer_of(fusion, info, i), 0);
+    /* Twice, since one merge can allow another that was refused, as when two producers depend on each other. */
     for (int pass = 0; pass < 2; pass++) {
         for (int i = 0; i < info->read_count; i++) {
-            int maker = maker_of(fusion, info, i);
-            if (maker >= 0 && fusion->groups[tp_group_of(fusion, maker)].count >= node->count)
-                try_merge(grouping, maker, n, pass);
+            int producer = producer_of(fusion, info, i);
+            if (producer >= 0 && fusion->groups[tp_group_of(fusion, producer)].count >= node->count)
+                try_merge(grouping, producer, n, pass);
         }
     }
     int base = node->disjoint ? fusion->graph->values.at[tp_node_output(node)->value].base : -1;
@@ -234,13 +235,13 @@ static int largest_first(const void *left, const void *right, void *fusion) {
     return more ? (more > 0) - (more < 0) : a - b;
 }
 
-static void merge_all(Grouping *grouping, int *roots) {
+static void merge_all(Grouping *grouping, int *materialized) {
     tp_fusion *fusion = grouping->fusion;
     int count = 0;
     for (int n = 0; n < fusion->graph->nodes.count; n++)
-        if (fusion->nodes[n].materialized) roots[count++] = n;
-    qsort_r(roots, (size_t)count, sizeof *roots, largest_first, fusion);
-    for (int i = 0; i < count; i++) attach(grouping, roots[i]);
+        if (fusion->nodes[n].materialized) materialized[count++] = n;
+    qsort_r(materialized, (size_t)count, sizeof *materialized, largest_first, fusion);
+    for (int i = 0; i < count; i++) attach(grouping, materialized[i]);
 }
 
 tp_status tp_find_groups(tp_fusion *fusion) {

@@ -1,4 +1,4 @@
-/* Whether a program still fits the world: its arguments, captured tensors and gradients are as its trace found them. */
+/* The guards of a program: it may run only if its arguments, captured tensors and gradients are as they were traced. */
 #include "compiler/program.h"
 #include "compiler/record.h"
 

@@ -1,10 +1,10 @@
-/* Turns versions back into memory. A write happens in place when everything that reads the old contents comes no later
- * in the graph; links then keep it so. Otherwise it goes to the arena, with a copy before or after. */
+/* Assigns values to buffers. A write happens in place when everything that reads the old contents comes no later in
+ * the graph; links then keep that order. Otherwise it goes to the arena, with a copy before or after. */
 #include "compiler/passes.h"
 
 typedef struct {
     tp_fusion *fusion;
-    int *last_reader; /* per value: the last root that needs it, as a base too; -1 if none */
+    int *last_reader; /* per value: the last materialized node that needs it, as a base too; -1 if none */
     int *overwriter;  /* per value: the one that takes over its memory, or -1 */
 } InPlace;
 
@@ -122,7 +122,7 @@ tp_status tp_assign_buffers(tp_fusion *fusion) {
     }
     find_last_readers(&pass);
     chain_partial_writes(&pass);
-    for (int inputs = 1; inputs >= 0; inputs--) /* state first: a result that equals it is the smaller loss to copy */
+    for (int inputs = 1; inputs >= 0; inputs--) /* inputs first: a result is cheaper to copy */
         for (int s = 0; s < graph->slots.count; s++)
             if (graph->slots.at[s].wanted && (graph->slots.at[s].first >= 0) == inputs) claim(&pass, s);
     for (int s = 0; s < graph->slots.count; s++)

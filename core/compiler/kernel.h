@@ -1,8 +1,7 @@
 /* A kernel: straight-line instructions over a loop of rows x cols, and the schedule that a backend chose for them.
  *
- * What the source depends on is the kernel's signature. Everything else (addresses, sizes, strides, constants) is in
- * its arguments, the one argument of the generated function, so kernels of one signature share a function, or even a
- * launch. */
+ * Its signature is all that its source depends on. Addresses, sizes, strides and constants are its arguments, passed as
+ * one array of 64-bit integers. So kernels of one signature share a function, or even a launch. */
 #ifndef TP_KERNEL_H
 #define TP_KERNEL_H
 

@@ -1,4 +1,4 @@
-/* Turns a group's roots, and the nodes inlined into them, into instructions. Equal instructions are made once. */
+/* Turns a group's nodes, and those inlined into them, into instructions. Equal instructions are made once. */
 #include "compiler/passes.h"
 
 typedef struct {
@@ -177,7 +177,7 @@ static void lower_scatter(Lowering *lowering, const tp_node *node, const tp_map 
     lowering->kernel->in_order = tp_mode.repeatable;
 }
 
-/* Returns the instruction that holds the root's result, if it has one. */
+/* Returns the instruction that holds the node's result, if it has one. */
 static int lower_materialized(Lowering *lowering, const tp_node *node, bool stored) {
     const tp_kernel *kernel = lowering->kernel;
     tp_map all = tp_map_identity(kernel->rows * kernel->cols), rows = tp_map_rows(kernel->rows, kernel->cols);

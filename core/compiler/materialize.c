@@ -2,14 +2,14 @@
  *
  * A pointwise node with one reader is inlined into it. One with several is inlined into each if that reads no more
  * bytes than loading its result would, which is how backward recomputes a float32 cast or a normalised value instead
- * of saving it. A root still reaches memory only if a reader ends up in another kernel. */
+ * of saving it. Even a materialized node reaches memory only if a reader ends up in another kernel. */
 #include "compiler/passes.h"
 
 enum { COSTLY = 8, RANDOM = 64, MOST_REPEATED = 40, MOST_BROADCAST = COSTLY - 1, MOST_INLINED = 400, MOST_LEAVES = 24 };
 
 typedef struct {
     int readers, last_reader;
-    bool broadcast, compared; /* read with repeats; searched for its extreme, which a gradient must find again */
+    bool broadcast, compared; /* read with repeats; read by amax or amin, whose gradient compares it again */
     bool fenced;              /* read beyond a fence, across which it must not hold more memory than its own */
     int leaf_count;           /* values in memory that computing it reads */
     struct {
@@ -141,7 +141,7 @@ static bool compose(const tp_operand *operand, const tp_map *map, tp_map *result
     return tp_map_compose(&operand->map, map, result) && result->rank < TP_MAP_RANK;
 }
 
-/* Makes a root of any node below `n` that cannot be computed at the positions its reader asks for. */
+/* Materializes any node below `n` that cannot be computed at the positions its reader asks for. */
 static void check_maps(tp_fusion *fusion, int n, const tp_map *map) {
     const tp_node *node = &fusion->graph->nodes.at[n];
     tp_map maps[TP_MAX_ARITY];
@@ -156,22 +156,23 @@ static void check_maps(tp_fusion *fusion, int n, const tp_map *map) {
     }
 }
 
-static tp_read describe_read(const tp_graph *graph, const tp_node *root, const tp_operand *operand, const tp_map *map) {
+static tp_read describe_read(const tp_graph *graph, const tp_node *reader, const tp_operand *operand,
+                             const tp_map *map) {
     const tp_value *value = &graph->values.at[operand->value];
-    const tp_operand *output = tp_node_output(root);
+    const tp_operand *output = tp_node_output(reader);
     int size = tp_dtype_size(operand->dtype);
-    int64_t elements = value->bytes / size, repeat = root->count / elements;
+    int64_t elements = value->bytes / size, repeat = reader->count / elements;
     tp_map rows = tp_map_rows(elements, tp_max(repeat, 1));
     bool recast =
         value->producer >= 0 && size > 1 && tp_node_output(&graph->nodes.at[value->producer])->dtype != operand->dtype;
     return (tp_read){operand->value, tp_map_equal(map, &rows) && !recast ? repeat : 0,
-                     root->kind <= TP_GATHER && tp_map_equal(map, &output->map) &&
+                     reader->kind <= TP_GATHER && tp_map_equal(map, &output->map) &&
                          size == tp_dtype_size(output->dtype)};
 }
 
-static void add_read(tp_fusion *fusion, int root, tp_read read) {
-    tp_node_info *info = &fusion->nodes[root];
-    for (int i = 0; i < info->read_count && fusion->graph->nodes.at[root].kind != TP_CALL; i++) {
+static void add_read(tp_fusion *fusion, int reader, tp_read read) {
+    tp_node_info *info = &fusion->nodes[reader];
+    for (int i = 0; i < info->read_count && fusion->graph->nodes.at[reader].kind != TP_CALL; i++) {
         tp_read *known = &fusion->reads.at[info->first_read + i];
         if (known->value != read.value) continue;
         if (known->repeat != read.repeat) known->repeat = 0;
@@ -184,27 +185,27 @@ static void add_read(tp_fusion *fusion, int root, tp_read read) {
         fusion->failed = true;
 }
 
-static void collect_reads(tp_fusion *fusion, int root, int n, const tp_map *map) {
+static void collect_reads(tp_fusion *fusion, int reader, int n, const tp_map *map) {
     const tp_graph *graph = fusion->graph;
     const tp_node *node = &graph->nodes.at[n];
     for (int i = 0; i < node->input_count; i++) {
         const tp_operand *operand = &node->operands[i];
         if (operand->kind != TP_BUFFER) continue;
         if (node->kind == TP_CALL || (node->kind == TP_GATHER && i == 0)) {
-            add_read(fusion, root, (tp_read){.value = operand->value});
+            add_read(fusion, reader, (tp_read){.value = operand->value});
             continue;
         }
         tp_map composed;
         compose(operand, map, &composed);
         int inlined = tp_inlined(fusion, operand);
         if (inlined >= 0)
-            collect_reads(fusion, root, inlined, &composed);
+            collect_reads(fusion, reader, inlined, &composed);
         else
-            add_read(fusion, root, describe_read(graph, &graph->nodes.at[root], operand, &composed));
+            add_read(fusion, reader, describe_read(graph, &graph->nodes.at[reader], operand, &composed));
     }
 }
 
-/* Calls that read a flag stay between the nodes that raise it, and urgent calls stay in order. */
+/* Calls that read a flag stay between the nodes that raise it, and calls with effects stay in order. */
 static void order_effects(tp_fusion *fusion) {
     const tp_graph *graph = fusion->graph;
     for (int effect = 0; effect <= TP_FLAG_COUNT; effect++) {

@@ -1,5 +1,5 @@
-/* Compiling for a GPU that is not there: tracing CPU tensors as a GPU would have them traced, to explain a function,
- * and compiling for a GPU whatever runs on the CPU, to check the kernels. */
+/* Compiles for a GPU that is not there. tp_imitate_gpu traces CPU tensors as a GPU's would be traced, for tp.explain.
+ * tp_rehearse cross-compiles whatever runs on the CPU, so that specs check the CUDA kernels without a GPU. */
 #include "compiler/passes.h"
 
 static bool tracing_for_gpu, cross_compiling;
@@ -17,7 +17,7 @@ bool tp_cross_compiling(void) { return cross_compiling; }
 
 tp_status tp_cross_compile_graph(const tp_graph *graph, const tp_plan_options *options) {
     if (!cross_compiling || graph->device != TP_CPU) return TP_OK;
-    /* A region is unfused only to spare the CPU a compile. */
+    /* A region is unfused only so that the CPU need not compile it. */
     tp_plan_options offline = {options->exact, options->unfused && options->specialize, options->specialize,
                                TP_CUDA_OFFLINE};
     tp_plan *plan = tp_plan_build(graph, &offline);

@@ -1,6 +1,6 @@
-/* Puts the groups in order as steps. Steps follow the program's own order, with three exceptions: an urgent call and
- * the kernels that feed it go as soon as they can; tiny kernels, and those that finish side outputs, wait until one is
- * needed; and a kernel takes along the others of its signature that are ready, as one list. */
+/* Puts the groups in order as steps. Steps follow the program's own order, with three exceptions: a call with effects
+ * and the kernels that feed it go as soon as they can; tiny kernels, and those that finish side outputs, wait until one
+ * is needed; and ready kernels of one signature are launched together, as a list. */
 #include "compiler/passes.h"
 
 /* Output that a kernel may make early although it reads less than that, such as a fill. */
@@ -172,7 +172,8 @@ static int copied_base(const tp_plan *plan, const tp_node *node, int i) {
     return mine == its || (slot >= 0 && plan->graph->slots.at[slot].first == base) ? -1 : base;
 }
 
-/* Lists divide by sizes that are not known when compiling, and run their subkernels earlier than the program did. */
+/* Whether a kernel may join a list. A list is not specialized, so it must need no division to find its elements; and
+ * it runs early, so it must not hold much more memory than it reads. */
 static bool may_list(const Ordering *ordering, const Task *task) {
     const tp_plan *plan = ordering->plan;
     const tp_kernel *kernel = &task->subkernel->kernel;
@@ -269,7 +270,7 @@ static tp_status emit_deferred(Ordering *ordering) {
     return TP_OK;
 }
 
-/* Priority passes from an urgent call back through the few kernels that feed it. */
+/* Gives priority to each call with effects, and to the last few kernels that feed it. */
 static void spread_priority(const Ordering *ordering) {
     Task *tasks = ordering->tasks.at;
     bool any = false;

@@ -1,22 +1,22 @@
-/* The passes between a graph and its steps. In order:
+/* The passes that turn a graph into a plan. In order:
  *
- *   roots.c   drops dead nodes and picks the roots: nodes computed once. Any other is recomputed inside its readers.
- *   homes.c   decides which writes happen in place, and orders them after the reads of what they overwrite.
- *   groups.c  merges roots into groups, each one kernel or one call.
- *   lower.c   turns a group into instructions.
- *   epilogues.c  lets a product take in a kernel that reads it.
- *   steps.c   orders the groups, finishes side outputs, and merges kernels of one signature into lists.
- *   memory.c  gives every value a place in the arena. */
-#ifndef TP_FUSION_H
-#define TP_FUSION_H
+ *   materialize.c  drops dead nodes, and picks the nodes to compute once. Any other is inlined into its readers.
+ *   in_place.c     decides which writes happen in place, and orders them after the reads of what they overwrite.
+ *   groups.c       merges materialized nodes into groups, each one kernel or one call.
+ *   lower.c        turns a group into instructions.
+ *   epilogues.c    finds the kernels that can run inside the matrix product that they read.
+ *   order.c        orders the groups, finishes side outputs, and merges kernels of one signature into lists.
+ *   arena.c        gives every temporary value a place in the arena. */
+#ifndef TP_PASSES_H
+#define TP_PASSES_H
 
 #include "compiler/plan.h"
 
-/* A value in memory that a root reads, through all the nodes inlined into it. */
+/* A value in memory that a materialized node reads, through all the nodes inlined into it. */
 typedef struct {
     int value;
     int64_t repeat;   /* position i reads element i / repeat, and all elements are read; 0 for any other map */
-    bool elementwise; /* it reads each element where the root writes it */
+    bool elementwise; /* it reads each element where the node writes it */
 } tp_read;
 
 typedef enum {
@@ -38,12 +38,12 @@ typedef struct {
     bool rounds; /* its result is rounded to its dtype even inside a kernel */
     int cost;    /* of computing it with all that is inlined */
     int first_read, read_count;
-    int parent;        /* towards the root that stands for its group */
+    int parent;        /* in the union-find forest of groups */
     int next_in_group; /* -1 ends the list */
     int instruction;   /* while its group is lowered */
 } tp_node_info;
 
-/* Kept at the root that stands for it. */
+/* The nodes of one kernel or call. It is stored at the index that tp_group_of gives. */
 typedef struct {
     int64_t count, cols; /* cols is 0 until a reduction fixes it */
     bool runs_alone, folds_rows, folds_cols, folds_all, transposes;
@@ -79,7 +79,7 @@ int tp_inlined(const tp_fusion *fusion, const tp_operand *operand);
 /* Whether a loop node writes every element of a new value, in order. */
 bool tp_writes_whole(const tp_graph *graph, const tp_node *node);
 int tp_group_of(const tp_fusion *fusion, int node);
-/* Links the two roots, unless they are one or `from` is -1. */
+/* Links two materialized nodes, unless they are one or `from` is -1. */
 void tp_link_nodes(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat);
 
 /* Each returns a kernel that the next call overwrites, or NULL. For a lone node, value i is operand i's storage. */

@@ -1,4 +1,4 @@
-/* Building a plan through the passes of fusion.h, and running it. */
+/* Builds a plan through the passes of passes.h, and runs it. */
 #include "compiler/passes.h"
 
 void (*tp_observer)(const tp_event *event, bool after);

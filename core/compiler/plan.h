@@ -1,4 +1,7 @@
-/* A graph made ready to run: steps in order, and a home in memory for every value. */
+/* The compiler: turns graphs into plans, and runs them. A plan is steps in order, and a buffer for every value.
+ * Ops come in through record.h, passes.h lists the passes, and program.h adds what a compiled function needs.
+ *
+ * This folder uses base/, runtime/ and ir/. It reaches a backend only through the table in ir/backend.h. */
 #ifndef TP_PLAN_H
 #define TP_PLAN_H
 
@@ -23,7 +26,7 @@ struct tp_function {
 /* One kernel of a step, or its call or evaluated node. */
 typedef struct {
     tp_kernel kernel;
-    int node_count, *nodes;  /* its roots, in order; none for a kernel that finishes a side output */
+    int node_count, *nodes;  /* materialized, in order; none for a kernel that finishes a side output */
     const char *why_unfused; /* why it was not fused with a reader, if one was tried */
     const tp_node *product;  /* the call that runs the kernel as its epilogue, or NULL */
     tp_epilogue epilogue;
@@ -50,12 +53,13 @@ typedef struct {
     int from, to; /* a copy's values */
 } tp_step;
 
+/* A value's memory. Values written in place share that of their owner, whose other fields describe it. */
 typedef struct {
     int64_t bytes;
     int owner;      /* the value whose memory it takes over in place, or itself */
-    int slot;       /* of a buffer: whose memory it is, or -1 for the arena */
-    int64_t offset; /* of a buffer in the arena */
-    int born, dies; /* of a buffer: the first and last step that touch it; -1 if none does */
+    int slot;       /* whose memory it is, or -1 for the arena */
+    int64_t offset; /* in the arena */
+    int born, dies; /* the first and last step that touch it; -1 if none does */
 } tp_buffer;
 
 typedef struct {

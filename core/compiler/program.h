@@ -1,4 +1,4 @@
-/* What a trace leaves behind: its plan, and how the outside world is bound to the plan's slots. */
+/* A program is a traced function: its plan, and how each call's tensors are bound to the plan's slots. */
 #ifndef TP_PROGRAM_H
 #define TP_PROGRAM_H
 

@@ -7,7 +7,7 @@
 enum { LAUNCH_BYTES = 8 << 20, MOST_COST = 100 };
 
 typedef struct {
-    int last;    /* the last root that reads it, or -1 */
+    int last;    /* the last materialized node that reads it, or -1 */
     int next;    /* the first that does after the peak, or 0 */
     bool stays;  /* it cannot be dropped */
     bool chosen; /* it is dropped */
@@ -117,7 +117,7 @@ static int best_first(const void *left, const void *right) {
     return better != 0 ? (better > 0) - (better < 0) : a->value - b->value;
 }
 
-/* What a chosen value is made from must stay. Leaves only the chosen among the offers. */
+/* Picks the offers to take, and removes the rest. What a chosen value is made from cannot be dropped too. */
 static tp_status choose(Recompute *pass, double budget) {
     for (int v = 0; v < pass->graph->values.count; v++) {
         Offer offer = offer_of(pass, v);

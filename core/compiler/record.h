@@ -1,4 +1,4 @@
-/* The door from ops to execution: a node is run at once, or recorded if a trace or a fused region is open. */
+/* How ops are executed: a node is run at once, or recorded if a trace or a fused region is open. */
 #ifndef TP_RECORD_H
 #define TP_RECORD_H
 

@@ -1,4 +1,4 @@
-/* Tracing: runs a function on stand-ins, noting what it takes from and leaves in the outside world. */
+/* Tracing: runs a function on placeholder tensors, and records what it reads, writes and returns. */
 #include "compiler/program.h"
 #include "compiler/record.h"
 
@@ -56,7 +56,7 @@ static tp_status open_source(tp_trace *trace, Source *source) {
                                                               : TP_OK;
 }
 
-/* `source` takes in x, and has a slot unless x is empty. */
+/* Makes the placeholder for x. `source` contains x, and has a slot unless x is empty. */
 static tp_tensor *stand_in_for(tp_trace *trace, tp_tensor *x, const Source *source, tp_input input) {
     input.slot = source->slot;
     input.layout = x->layout;
@@ -188,7 +188,7 @@ tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads)
     tp_trace *trace = open_trace(parent, count);
     if (!trace) return tp_failure();
     tp_graph *graph = &trace->program->graph;
-    graph->id = parent->program->graph.id; /* the tape is one */
+    graph->id = parent->program->graph.id; /* both halves share one tape */
     graph->lender = &parent->program->graph;
     for (int i = 0; i < count; i++) {
         tp_input input = {-1, tp_layout_dense(&results[i]->layout, results[i]->layout.dtype), .argument = i,
@@ -202,7 +202,7 @@ tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads)
     return TP_OK;
 }
 
-/* What a fork read of its parent's making becomes its further arguments. */
+/* Makes further arguments of the tensors that a fork read and its parent computed. */
 static tp_status borrow(tp_trace *trace) {
     tp_program *program = trace->program;
     const tp_graph *lender = program->graph.lender;

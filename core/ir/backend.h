@@ -24,7 +24,7 @@ typedef struct {
     tp_kernel *kernel;
     int access;               /* the kernel's, to the product */
     bool keeps;               /* others read the product too, so it goes to the call's output as well */
-    tp_function *function;    /* set by take; uncounted, since it lasts as long as the process */
+    tp_function *function;    /* set by fuse_epilogue; permanent */
     int64_t blocks;           /* set by prepare: the grid */
     const int64_t *arguments; /* the kernel's, for this run */
 } tp_epilogue;
@@ -41,7 +41,7 @@ typedef struct {
     char *workspace;         /* scratch for this run, aligned to 256 bytes */
     tp_epilogue *epilogue;   /* or NULL */
     bool specialize;         /* it will run many times, so a kernel is worth compiling for it */
-    tp_function *to_load; /* a lasting call's prepare may set it: that is loaded with the rest, then prepare repeats */
+    tp_function *to_load;    /* with `specialize`, prepare may set it; it is loaded, then prepare runs again */
 } tp_call;
 
 struct tp_routine {
@@ -95,7 +95,7 @@ typedef struct {
     /* Compiles in parallel, through the disk cache, and loads. On failure none stays loaded. */
     tp_status (*compile)(tp_device device, int count, tp_module *const *modules);
     void (*unload)(tp_device device, tp_module *module);
-    /* `arguments` is the function's one argument: a struct of `count` 64-bit words. May be captured. */
+    /* The function gets the `count` arguments as one struct. May be captured. */
     tp_status (*launch)(tp_device device, const tp_module *module, int64_t blocks, const int64_t *arguments, int count);
     bool lists;       /* kernels of one signature are worth merging into one launch */
     bool specializes; /* a program's kernels are worth compiling for their sizes */

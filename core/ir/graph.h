@@ -1,5 +1,8 @@
-/* The functional graph. A value is one version of a storage's bytes; a node reads values through index maps and makes
- * new ones. Nodes are in an order in which they could run. */
+/* The intermediate representation: the graph, its index maps (map.h), the op table (op.h), the routines (routines.h)
+ * and the interface of a backend (backend.h). This folder uses base/ and runtime/, and runs no kernel.
+ *
+ * The graph is functional. A value is one version of a storage's bytes; a node reads values through index maps and
+ * makes new ones. Nodes are in an order in which they could run. */
 #ifndef TP_GRAPH_H
 #define TP_GRAPH_H
 

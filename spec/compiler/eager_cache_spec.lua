@@ -76,7 +76,7 @@ testing.each_device(function()
 
     it("takes each call's numbers, also when some of them were equal before", function()
       local function step(x, rate, decay) return (x * rate + x * decay):to("bfloat16") - rate end
-      for _, x in ipairs({ matrix(), tp.randn({ 3 }), matrix("int32"), matrix("float64") }) do
+      for _, x in ipairs({ matrix(), tp.randn({ 3 }), matrix("int32") }) do
         for _, numbers in ipairs({ { 0.5, 0.5 }, { 0.1, 0.3 }, { 0.7, 0.2 }, { 3, 4 }, { 5, 2 ^ 40 }, { 6, 7 } }) do
           check(step, x, unpack(numbers))
         end

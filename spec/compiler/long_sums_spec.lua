@@ -34,11 +34,11 @@ testing.each_device(function()
     end
 
     it("is accurate as a side output that each GPU thread adds many terms to", function()
-      local x = tp.full({ 1, 128 }, 0.1):expand({ 2 ^ 20, 128 })
+      local x = tp.full({ 1, 256 }, 0.1):expand({ 2 ^ 20, 256 })
       local rows, columns, total = tp.compile(function() return x:sum(2), x:sum(1), x:sum() end)()
-      near(rows, 128 * tenth)
+      near(rows, 256 * tenth)
       near(columns, 2 ^ 20 * tenth)
-      near(total, 2 ^ 27 * tenth)
+      near(total, 2 ^ 28 * tenth)
       near(x:sum(1), 2 ^ 20 * tenth)
     end)
 

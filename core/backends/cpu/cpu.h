@@ -1,4 +1,5 @@
-/* The parts of the CPU backend. */
+/* The CPU backend: an evaluator for short loops, generated C for long ones, OpenBLAS for products and MPI between
+ * ranks. It uses compiler/ and the layers below, and is reached only through the table that backend.c registers. */
 #ifndef TP_CPU_H
 #define TP_CPU_H
 

@@ -1,4 +1,5 @@
-/* Kernels as CUDA. Needs no toolkit header. */
+/* The CUDA code generator: schedule.c chooses how threads cover a kernel's loop, and generate.c writes its source. It
+ * uses compiler/ and the description of the target in driver/, and needs no toolkit header or GPU. */
 #ifndef TP_CUDA_GENERATE_H
 #define TP_CUDA_GENERATE_H
 

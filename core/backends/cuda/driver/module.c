@@ -1,4 +1,4 @@
-/* Kernels that take one struct of 64-bit words, on a grid of one dimension. */
+/* Compiles, loads and launches modules: kernels that take one array of 64-bit arguments, on a grid of one dimension. */
 #include "backends/cuda/driver/code.h"
 #include "compiler/cache.h"
 #include "compiler/plan.h"

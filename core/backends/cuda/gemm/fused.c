@@ -1,4 +1,4 @@
-/* A fuser's kernel as the epilogue of a product: which ones fit, and their text. */
+/* Runs a generated kernel as the epilogue of a product: checks that it can, and writes its source. */
 #include "backends/cuda/gemm/gemm.h"
 
 #include "backends/cuda/codegen/generate.h"
@@ -120,7 +120,7 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     return tp_source_end(source, &module);
 }
 
-/* ---- Taking ---- */
+/* ---- Fusing ---- */
 
 /* A side output must come in parts; and a flag must not be raised for the zeros past the matrix's edge. */
 static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
@@ -131,7 +131,7 @@ static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
     return !(kernel->raises && ragged) && (kernel->rows > design->group_m || !(kernel->col_results || kernel->totals));
 }
 
-static tp_status take(tp_call *call, const tp_cuda_product *product, tp_gemm_epilogue *epilogue) {
+static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epilogue *epilogue) {
     tp_kernel *kernel = call->epilogue->kernel;
     int first_operand = epilogue->count;
     if (kernel->argument_count > TP_MAX_ARGUMENTS || !add_operands(epilogue, call->epilogue)) return TP_OK;
@@ -156,7 +156,7 @@ tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
     int64_t cols = kernel->cols;
     tp_kernel_shape(kernel, n);
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, call->epilogue->keeps);
-    tp_status status = take(call, product, &epilogue);
+    tp_status status = fuse(call, product, &epilogue);
     tp_gemm_epilogue_free(&epilogue);
     if (!call->epilogue->function) tp_kernel_shape(kernel, cols);
     return status;

@@ -1,4 +1,4 @@
-/* The kernels in memory, and their launches. */
+/* Finds a GEMM kernel in the kernel cache, and launches it. */
 #include "backends/cuda/gemm/gemm.h"
 
 enum { LARGEST_SIZE = 1 << 30, MOST_WARPS = 12 };
