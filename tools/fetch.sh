@@ -21,7 +21,7 @@ installed() {
         dpkg-query --show --showformat '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed
         return
     fi
-    library=$(echo "$1" | sed -E 's/^zlib1g/libz/; s/^libpcre2.*(-dev|-0)$/libpcre2-8\1/; s/[0-9]*-(dev|pthread)$|-?[0-9]+$//; s/^libpcre2-$/libpcre2-8/')
+    library=$(echo "$1" | sed -E 's/^zlib1g/libz/; s/-openssl//; s/[0-9]*-(dev|pthread)$|-?[0-9]+$//')
     case $1 in
     luajit | libluajit*) command -v luajit >/dev/null ;;
     lua-*) luajit -e "os.exit(package.searchpath('${1#lua-}', package.path) ~= nil)" 2>/dev/null ;;

@@ -7,3 +7,6 @@ LIBS += -Wl,-z,nodelete
 
 # xxHash is inlined from its header, so nothing is linked.
 PACKAGES += libxxhash-dev
+
+PACKAGES += libutf8proc2 libutf8proc-dev
+LIBS += -lutf8proc

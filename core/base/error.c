@@ -9,8 +9,8 @@
 /* Per thread, since kernels compile on several. Long messages (compiler logs) spill to the heap. */
 static _Thread_local struct {
     tp_status status;
-    char brief[1024];
-    char *whole;
+    char brief[1024]; /* the message, or its start */
+    char *whole;      /* all of a longer one, or NULL */
 } last;
 
 static volatile sig_atomic_t interrupted;

@@ -1,5 +1,5 @@
-/* Host memory that can be counted, and made to run out. The linker sends every call of an allocating function in the
- * core here (base.mk), so none can be left out. Unwatched, each costs one test of a flag. */
+/* Counts host allocations and makes them fail on demand, for the specs. The linker sends every allocating call in the
+ * core here (base.mk), so none is missed. Until tp_heap_watch turns this on, each costs one test of a flag. */
 #include "base/base.h"
 
 #include <errno.h>
@@ -20,7 +20,7 @@ void tp_heap_fail(int64_t after, int64_t count) {
 
 void tp_heap_counts(tp_heap_stats *stats) { *stats = (tp_heap_stats){heap.requests, heap.refused, heap.blocks}; }
 
-static bool refuses(void) {
+static bool should_fail(void) {
     int64_t past = heap.requests++ - heap.first_refused;
     if (past < 0 || past >= heap.refusals) return false;
     heap.refused++;
@@ -38,7 +38,7 @@ static void *counted(void *block) {
     void *__real_##name parameters;                                                                                    \
     void *__wrap_##name parameters {                                                                                   \
         if (!tp_heap_watched()) return __real_##name arguments;                                                        \
-        return refuses() ? NULL : counted(__real_##name arguments);                                                    \
+        return should_fail() ? NULL : counted(__real_##name arguments);                                                \
     }
 
 ALLOCATOR(malloc, (size_t bytes), (bytes))
@@ -50,14 +50,14 @@ ALLOCATOR(strndup, (const char *text, size_t most), (text, most))
 void *__real_realloc(void *block, size_t bytes);
 void *__wrap_realloc(void *block, size_t bytes) {
     if (!tp_heap_watched()) return __real_realloc(block, bytes);
-    if (refuses()) return NULL;
+    if (should_fail()) return NULL;
     return block ? __real_realloc(block, bytes) : counted(__real_realloc(NULL, bytes));
 }
 
 int __real_posix_memalign(void **block, size_t alignment, size_t bytes);
 int __wrap_posix_memalign(void **block, size_t alignment, size_t bytes) {
     if (!tp_heap_watched()) return __real_posix_memalign(block, alignment, bytes);
-    int error = refuses() ? ENOMEM : __real_posix_memalign(block, alignment, bytes);
+    int error = should_fail() ? ENOMEM : __real_posix_memalign(block, alignment, bytes);
     heap.blocks += !error;
     return error;
 }

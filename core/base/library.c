@@ -1,3 +1,4 @@
+/* Opens shared libraries at run time, from the system or from the packages that the build unpacked. */
 #include "base/library.h"
 
 #include <dlfcn.h>
@@ -6,7 +7,7 @@
 
 enum { DEEPEST_DEPENDENCY = 8 };
 
-/* The build unpacks missing packages, and links their libraries into deps/lib beside its own lib folder. */
+/* Opens a library from deps/lib, beside this library's folder, where the build links those that it unpacked. */
 static void *open_unpacked(const char *name) {
     static const char anchor = 0;
     Dl_info self;
@@ -17,8 +18,8 @@ static void *open_unpacked(const char *name) {
     return dlopen(path, RTLD_NOW | RTLD_LOCAL);
 }
 
-/* The loader searches our rpath for what we open, but not for what that needs in turn. So we open the missing library,
- * which the message names, and the loader then finds it loaded. */
+/* Opens a library, and first any dependency that the loader's message names as missing. The loader searches our rpath
+ * only for what we open ourselves. */
 static void *open_with_dependencies(const char *name, int depth, const char **reason) {
     char missing[NAME_MAX + 1] = "";
     for (;;) {

@@ -1,4 +1,5 @@
-/* The modes in force, the labels of places, and the clock. */
+/* The current modes (gradients, autocast and the like), the clock, and places: small numbers that stand for labels such
+ * as a layer's path, so that each op can record where it was made. */
 #include "base/base.h"
 
 #include <time.h>

@@ -1,4 +1,5 @@
-#include "base/base.h"
+/* CRC-32C, which TensorBoard's records carry. */
+#include "io/io.h"
 
 uint32_t tp_crc32c(const void *bytes, size_t count) {
     const uint32_t reflected_polynomial = 0x82F63B78;

@@ -1,6 +1,6 @@
 /* DLPack 1.x. Its binary layout is declared here because Debian's header, at 0.6, has neither the versioned struct nor
  * bool and the 8-bit floats, and the build uses no other source of packages. spec/cross checks it against PyTorch. */
-#include "ops/ops.h"
+#include "io/io.h"
 
 enum { MAJOR = 1, MINOR = 1, READ_ONLY = 1 };
 enum { ON_CPU = 1, ON_CUDA = 2, ON_PINNED_CPU = 3, ON_MANAGED_CUDA = 13 };
@@ -32,7 +32,7 @@ static const uint8_t codes[TP_HIF8] = {
     [TP_INT32] = 0,   [TP_INT64] = 0,    [TP_UINT8] = 1, [TP_FLOAT16] = 2, [TP_FLOAT32] = 2,
     [TP_FLOAT64] = 2, [TP_BFLOAT16] = 4, [TP_BOOL] = 6,  [TP_E4M3] = 10,   [TP_E5M2] = 12};
 
-/* ---- Lending: the context is an alias that holds the storage, the shape and the strides ---- */
+/* ---- Exporting: the context is an alias that holds the storage, the shape and the strides ---- */
 
 static void delete_legacy(legacy_array *self) {
     tp_release(self->context);
@@ -53,23 +53,23 @@ void *tp_to_dlpack(tp_tensor *x, bool legacy) {
     void *managed = alias ? tp_calloc(1, sizeof(versioned_array)) : NULL;
     if (!managed) return NULL;
     tp_layout *layout = &tp_retain(alias)->layout;
-    array lent = {.data = data,
-                  .device_type = layout->device == TP_CPU ? ON_CPU : ON_CUDA,
-                  .device_index = layout->device % TP_DEVICES_PER_TYPE,
-                  .rank = layout->rank,
-                  .code = codes[layout->dtype],
-                  .bits = (uint8_t)(8 * tp_dtype_size(layout->dtype)),
-                  .lanes = 1,
-                  .shape = layout->shape,
-                  .strides = layout->strides};
+    array exported = {.data = data,
+                      .device_type = layout->device == TP_CPU ? ON_CPU : ON_CUDA,
+                      .device_index = layout->device % TP_DEVICES_PER_TYPE,
+                      .rank = layout->rank,
+                      .code = codes[layout->dtype],
+                      .bits = (uint8_t)(8 * tp_dtype_size(layout->dtype)),
+                      .lanes = 1,
+                      .shape = layout->shape,
+                      .strides = layout->strides};
     if (legacy)
-        *(legacy_array *)managed = (legacy_array){lent, alias, delete_legacy};
+        *(legacy_array *)managed = (legacy_array){exported, alias, delete_legacy};
     else
-        *(versioned_array *)managed = (versioned_array){MAJOR, MINOR, alias, delete_versioned, 0, lent};
+        *(versioned_array *)managed = (versioned_array){MAJOR, MINOR, alias, delete_versioned, 0, exported};
     return managed;
 }
 
-/* ---- Borrowing ---- */
+/* ---- Importing ---- */
 
 static tp_device device_of(const array *from) {
     if (from->device_type == ON_CPU || from->device_type == ON_PINNED_CPU) return TP_CPU;
@@ -93,16 +93,16 @@ static tp_status layout_of(const array *from, tp_layout *layout) {
     return TP_OK;
 }
 
-/* The owner may reuse the memory at once, so queued kernels must be done with it. */
+/* Waits for queued kernels before the memory goes back, since its owner may reuse it at once. */
 static void wait_for_device(const array *from) { tp_device_api_of(device_of(from))->synchronize(device_of(from)); }
 
-static void return_legacy(void *managed) {
+static void release_legacy(void *managed) {
     legacy_array *self = managed;
     wait_for_device(&self->array);
     if (self->deleter) self->deleter(self);
 }
 
-static void return_versioned(void *managed) {
+static void release_versioned(void *managed) {
     versioned_array *self = managed;
     wait_for_device(&self->array);
     if (self->deleter) self->deleter(self);
@@ -117,19 +117,20 @@ tp_tensor *tp_from_dlpack(void *managed, bool legacy) {
         return tp_refuse("from_dlpack: version %u is not supported; is it a legacy DLManagedTensor?", versioned->major);
     if (!legacy && versioned->flags & READ_ONLY)
         return tp_refuse("from_dlpack: the memory is read-only, and every tensor can be written; export a copy");
-    void (*give_back)(void *) = legacy ? return_legacy : return_versioned;
+    void (*release)(void *) = legacy ? release_legacy : release_versioned;
 
     /* Our own memory comes back as the storage that it was, or the compiler would miss the aliasing. */
     if (legacy ? old->deleter == delete_legacy : versioned->deleter == delete_versioned) {
-        tp_tensor *lent = legacy ? old->context : versioned->context, *x = tp_tensor_new(lent->storage, &lent->layout);
-        if (x) give_back(managed);
+        tp_tensor *exported = legacy ? old->context : versioned->context;
+        tp_tensor *x = tp_tensor_new(exported->storage, &exported->layout);
+        if (x) release(managed);
         return x;
     }
     const array *from = legacy ? &old->array : &versioned->array;
     tp_layout layout;
     tp_tensor *x = layout_of(from, &layout) ? NULL
                                             : tp_adopt(from->data ? (char *)from->data + from->byte_offset : NULL,
-                                                       &layout, give_back, managed);
+                                                       &layout, release, managed);
     if (!x) tp_set_error(tp_failure(), "from_dlpack: %s", tp_last_error());
     return x;
 }

@@ -1,11 +1,11 @@
-/* Tensors to and from files, with at most one piece of a tensor in a second place at a time. */
-#include "ops/ops.h"
+/* Reads and writes tensors' elements. A GPU's or a strided tensor's pass through a small buffer, a piece at a time. */
+#include "io/io.h"
 
 #include <inttypes.h>
 
 enum { PIECE_BYTES = 8 << 20 };
 
-/* Turns `count` elements at the start of `bytes` into the dtype's own form, in place: last first, as they may grow. */
+/* Converts `count` elements from the file's encoding to the dtype, in place. The last goes first, as they may grow. */
 static tp_status decode(uint8_t *bytes, int64_t count, const tp_encoding *encoding, tp_dtype dtype) {
     int width = encoding->width, size = tp_dtype_size(dtype), spare = 64 - 8 * width;
     bool may_overflow = dtype == TP_INT64 && encoding->is_unsigned;
@@ -61,7 +61,7 @@ static tp_status write_piece(tp_file *file, tp_tensor *x, int64_t bytes) {
     return status;
 }
 
-/* Halves the outermost dimension that can be halved until the parts are small. */
+/* Writes the elements in row-major order, halving the outermost dimension until a part fits the buffer. */
 static tp_status write_elements(tp_file *file, tp_tensor *x) {
     void *address = NULL;
     TP_TRY(tp_data(x, &address));

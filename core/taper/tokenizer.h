@@ -16,8 +16,8 @@ tp_status tp_tokenizer_add_merge(tp_tokenizer *tokenizer, int left, int right, i
 /* A token that is cut out wherever its text occurs, the longest first. `late` ones are sought between the others. */
 tp_status tp_tokenizer_add_literal(tp_tokenizer *tokenizer, const char *text, int length, int id, bool special,
                                    bool late);
-/* Cuts before and after each match of a PCRE2 pattern; NULL cuts nothing. With `prefix_space`, text that does not start
- * with a space gets one first. */
+/* Cuts before and after each match of an Oniguruma pattern; NULL cuts nothing. With `prefix_space`, text that does not
+ * start with a space gets one first. */
 tp_status tp_tokenizer_add_pattern(tp_tokenizer *tokenizer, const char *pattern, bool prefix_space);
 /* A token that goes before or after every text. */
 tp_status tp_tokenizer_add_frame(tp_tokenizer *tokenizer, int id, bool after);

@@ -1,99 +1,102 @@
-/* Regular expressions over UTF-8, through PCRE2's just-in-time compiler. */
+/* Regular expressions over UTF-8. Tokenizers' patterns are written for Oniguruma, and other engines read some of them
+ * differently. */
 #include "base/library.h"
 #include "text/text.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
+#include <oniguruma.h>
+
+/* A search may backtrack enough for a word as long as the text, and then fails, so that no pattern runs for ever. */
+enum { LEAST_RETRIES = 100000, RETRIES_PER_BYTE = 16 };
 
 /* clang-format off */
 #define FUNCTIONS(X) \
-    X(compile) X(jit_compile) X(jit_match) X(match) X(code_free) X(get_error_message) X(get_startchar) \
-    X(get_ovector_pointer) X(match_data_create) X(match_data_free) \
-    X(match_context_create) X(match_context_free) X(set_match_limit)
+    X(initialize) X(new) X(free) X(search_with_param) X(error_code_to_str) X(region_new) X(region_free) \
+    X(new_match_param) X(free_match_param) X(set_retry_limit_in_match_of_match_param) \
+    X(set_retry_limit_in_search_of_match_param)
 /* clang-format on */
 
 static struct {
-#define X(name) __typeof__(pcre2_##name##_8) *name; /* NOLINT(bugprone-macro-parentheses) */
+#define X(name) __typeof__(onig_##name) *name; /* NOLINT(bugprone-macro-parentheses) */
     FUNCTIONS(X)
 #undef X
+    OnigEncoding utf8;
+    OnigSyntaxType *syntax;
     bool ready;
-} pcre;
+} onig;
 
 static tp_status open_library(void) {
-    if (pcre.ready) return TP_OK;
-    void *library = tp_library_open((const char *[]){"libpcre2-8.so.0", NULL},
-                                    "the tokenizer needs PCRE2; install the package libpcre2-8-0");
+    if (onig.ready) return TP_OK;
+    void *library = tp_library_open((const char *[]){"libonig.so.5", NULL},
+                                    "the tokenizer needs Oniguruma; install the package libonig5");
     if (!library) return tp_failure();
-#define X(name) TP_TRY(tp_library_symbol(library, "pcre2_" #name "_8", &pcre.name));
+#define X(name) TP_TRY(tp_library_symbol(library, "onig_" #name, &onig.name));
     FUNCTIONS(X)
 #undef X
-    pcre.ready = true;
+    TP_TRY(tp_library_symbol(library, "OnigEncodingUTF8", &onig.utf8));
+    TP_TRY(tp_library_symbol(library, "OnigSyntaxOniguruma", &onig.syntax));
+    if (onig.initialize(&onig.utf8, 1)) return tp_fail(TP_FAILED, "Oniguruma failed to start");
+    onig.ready = true;
     return TP_OK;
 }
 
 struct tp_pattern {
-    pcre2_code *code;
-    pcre2_match_data *match;
-    pcre2_match_context *context;
-    const PCRE2_SIZE *span;
-    uint32_t step_limit;
+    OnigRegex regex;
+    OnigRegion *region;
+    OnigMatchParam *limits;
 };
 
-static const char *message(int code) {
-    PCRE2_UCHAR text[200];
-    pcre.get_error_message(code, text, sizeof text);
-    return tp_brief("%s", (const char *)text);
-}
-
-static tp_status build(tp_pattern *pattern, const char *source) {
-    int code = 0;
-    PCRE2_SIZE at = 0;
-    uint32_t flags = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
-    pattern->code = pcre.compile((PCRE2_SPTR)source, PCRE2_ZERO_TERMINATED, flags, &code, &at, NULL);
-    if (!pattern->code) return tp_fail(TP_INVALID, "the pattern %s is invalid: %s", source, message(code));
-    code = pcre.jit_compile(pattern->code, PCRE2_JIT_COMPLETE);
-    if (code) return tp_fail(TP_UNAVAILABLE, "PCRE2 cannot make machine code for %s: %s", source, message(code));
-    pattern->match = pcre.match_data_create(1, NULL);
-    pattern->context = pcre.match_context_create(NULL);
-    if (!pattern->match || !pattern->context) return tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
-    pattern->span = pcre.get_ovector_pointer(pattern->match);
+static tp_status compile(tp_pattern *pattern, const char *source) {
+    int64_t length = (int64_t)strlen(source);
+    if (tp_utf8_valid_length(source, length) < length) return tp_fail(TP_INVALID, "the pattern is not UTF-8");
+    const OnigUChar *text = (const OnigUChar *)source;
+    OnigErrorInfo info;
+    int code = onig.new(&pattern->regex, text, text + length, ONIG_OPTION_NONE, onig.utf8, onig.syntax, &info);
+    if (code) {
+        OnigUChar message[ONIG_MAX_ERROR_MESSAGE_LEN];
+        onig.error_code_to_str(message, code, &info);
+        return tp_fail(TP_INVALID, "the pattern %s is invalid: %s", source, (const char *)message);
+    }
+    pattern->region = onig.region_new();
+    pattern->limits = onig.new_match_param();
+    if (!pattern->region || !pattern->limits) return tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
     return TP_OK;
 }
 
 tp_pattern *tp_pattern_new(const char *source) {
     tp_pattern *pattern = open_library() ? NULL : tp_calloc(1, sizeof *pattern);
-    if (!pattern || !build(pattern, source)) return pattern;
+    if (!pattern || !compile(pattern, source)) return pattern;
     tp_pattern_free(pattern);
     return NULL;
 }
 
 void tp_pattern_free(tp_pattern *pattern) {
     if (!pattern) return;
-    pcre.match_context_free(pattern->context);
-    pcre.match_data_free(pattern->match);
-    pcre.code_free(pattern->code);
+    if (pattern->limits) onig.free_match_param(pattern->limits);
+    if (pattern->region) onig.region_free(pattern->region, true);
+    onig.free(pattern->regex);
     free(pattern);
 }
 
-tp_status tp_pattern_find(tp_pattern *pattern, const char *text, int length, int from, int *start, int *end) {
-    /* Enough for a word as long as the text, and a quick end to a pattern that backtracks without bound. */
-    uint32_t step_limit = (uint32_t)tp_min(100000 + 16 * (int64_t)length, UINT32_MAX);
-    if (step_limit != pattern->step_limit) pcre.set_match_limit(pattern->context, pattern->step_limit = step_limit);
-    int found = pcre.jit_match(pattern->code, (PCRE2_SPTR)text, (size_t)length, (size_t)from, PCRE2_NOTEMPTY,
-                               pattern->match, pattern->context);
-    if (found < PCRE2_ERROR_NOMATCH) return tp_fail(TP_INVALID, "the tokenizer's pattern failed: %s", message(found));
-    *start = found < 0 ? length : (int)pattern->span[0];
-    *end = found < 0 ? length : (int)pattern->span[1];
-    if (found >= 0 && (*start < from || *end <= *start))
-        return tp_fail(TP_INVALID, "the tokenizer's pattern matches backwards");
+static tp_status search(tp_pattern *pattern, const char *text, int length, int from, tp_match *match) {
+    const OnigUChar *start = (const OnigUChar *)text, *end = start + length;
+    unsigned long retries = LEAST_RETRIES + RETRIES_PER_BYTE * (unsigned long)length;
+    onig.set_retry_limit_in_match_of_match_param(pattern->limits, retries);
+    onig.set_retry_limit_in_search_of_match_param(pattern->limits, retries);
+    int at = onig.search_with_param(pattern->regex, start, end, start + from, end, pattern->region, ONIG_OPTION_NONE,
+                                    pattern->limits);
+    if (at == ONIGERR_MEMORY) return tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
+    if (at < ONIG_MISMATCH) return tp_fail(TP_INVALID, "the tokenizer's pattern backtracks past the match limit");
+    *match =
+        at < 0 ? (tp_match){length, length, false} : (tp_match){pattern->region->beg[0], pattern->region->end[0], true};
+    if (match->start < from) return tp_fail(TP_INVALID, "the tokenizer's pattern matches backwards");
     return TP_OK;
 }
 
-/* PCRE2 checks the text up to its first fault before it tries to match, which the limit of one step then ends. */
-int tp_pattern_valid_length(tp_pattern *pattern, const char *text, int length) {
-    pcre.set_match_limit(pattern->context, pattern->step_limit = 1);
-    int found = pcre.match(pattern->code, (PCRE2_SPTR)text, (size_t)length, 0, PCRE2_ANCHORED, pattern->match,
-                           pattern->context);
-    bool is_fault = found <= PCRE2_ERROR_UTF8_ERR1 && found >= PCRE2_ERROR_UTF8_ERR21;
-    return is_fault ? (int)pcre.get_startchar(pattern->match) : length;
+tp_status tp_pattern_next(tp_pattern *pattern, const char *text, int length, tp_match *match) {
+    tp_match last = *match;
+    match->found = false, match->start = match->end = length;
+    if (last.found && last.end == length) return TP_OK;
+    TP_TRY(search(pattern, text, length, last.end, match));
+    if (!last.found || match->end > last.end) return TP_OK;
+    return search(pattern, text, length, last.end + onig.utf8->mbc_enc_len((const OnigUChar *)text + last.end), match);
 }

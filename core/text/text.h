@@ -1,4 +1,6 @@
-/* The parts of a tokenizer: patterns that find words, and the merges that turn a word into tokens. */
+/* Tokenizers: text to token ids. tokenizer.c cuts a text into words with the patterns of pattern.c, and bpe.c merges
+ * each word's bytes into tokens. lua/taper/tokenizer reads the files and builds one through taper/tokenizer.h.
+ * This folder is a leaf: it may use base/ and the tensors of taper.h, and nothing in the core uses it. */
 #ifndef TP_TEXT_H
 #define TP_TEXT_H
 
@@ -12,10 +14,15 @@ typedef struct tp_pattern tp_pattern;
 
 tp_pattern *tp_pattern_new(const char *source);
 void tp_pattern_free(tp_pattern *pattern);
-/* The first non-empty match at or after `from` in valid UTF-8. With none, both ends are `length`. */
-tp_status tp_pattern_find(tp_pattern *pattern, const char *text, int length, int from, int *start, int *end);
-/* How many bytes at the start of `text` are valid UTF-8. */
-int tp_pattern_valid_length(tp_pattern *pattern, const char *text, int length);
+/* Bytes [start, end) of a text. With nothing found, both are the text's length. */
+typedef struct {
+    int start, end;
+    bool found;
+} tp_match;
+
+/* Moves `match`, which starts zeroed, to the next one in valid UTF-8. As in the tokenizers library, an empty match
+ * counts unless the one before ends there. */
+tp_status tp_pattern_next(tp_pattern *pattern, const char *text, int length, tp_match *match);
 
 /* ---- Merges (bpe.c) ---- */
 

@@ -1,2 +1,2 @@
-# PCRE2 is opened when the first tokenizer is made.
-PACKAGES += libpcre2-8-0 libpcre2-dev
+# Oniguruma is opened when the first pattern is compiled.
+PACKAGES += libonig5 libonig-dev

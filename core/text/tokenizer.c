@@ -21,7 +21,6 @@ typedef struct {
 
 struct tp_tokenizer {
     tp_bpe *bpe;
-    tp_pattern *validator;
     trie literals[2]; /* the early and the late */
     stage stages[TP_MOST_PATTERNS];
     int stage_count;
@@ -32,8 +31,7 @@ tp_tokenizer *tp_tokenizer_new(bool whole_words) {
     tp_tokenizer *tokenizer = tp_calloc(1, sizeof *tokenizer);
     if (!tokenizer) return NULL;
     tokenizer->bpe = tp_bpe_new(whole_words);
-    tokenizer->validator = tokenizer->bpe ? tp_pattern_new("") : NULL;
-    if (tokenizer->validator) return tokenizer;
+    if (tokenizer->bpe) return tokenizer;
     tp_tokenizer_free(tokenizer);
     return NULL;
 }
@@ -41,7 +39,6 @@ tp_tokenizer *tp_tokenizer_new(bool whole_words) {
 void tp_tokenizer_free(tp_tokenizer *tokenizer) {
     if (!tokenizer) return;
     tp_bpe_free(tokenizer->bpe);
-    tp_pattern_free(tokenizer->validator);
     for (int i = 0; i < 2; i++) {
         free(tokenizer->literals[i].nodes.at);
         free(tokenizer->literals[i].edges.slots);
@@ -130,17 +127,19 @@ static tp_status cut_words(job *job, int depth, const char *text, int length) {
         memcpy(stage->prefixed.at + 1, text, (size_t)length++);
         text = stage->prefixed.at;
     }
-    for (int at = 0, start = length, end = length; at < length; at = end) {
-        if (stage->pattern) TP_TRY(tp_pattern_find(stage->pattern, text, length, at, &start, &end));
-        TP_TRY(cut_words(job, depth + 1, text + at, start - at));
-        TP_TRY(cut_words(job, depth + 1, text + start, end - start));
+    if (!stage->pattern) return cut_words(job, depth + 1, text, length);
+    for (tp_match match = {0}; match.end < length;) {
+        int at = match.end;
+        TP_TRY(tp_pattern_next(stage->pattern, text, length, &match));
+        TP_TRY(cut_words(job, depth + 1, text + at, match.start - at));
+        TP_TRY(cut_words(job, depth + 1, text + match.start, match.end - match.start));
     }
     return TP_OK;
 }
 
 static tp_status cut_invalid(job *job, const char *text, int length) {
     for (int at = 0; at < length; at++) {
-        int valid = tp_pattern_valid_length(job->tokenizer->validator, text + at, length - at);
+        int valid = (int)tp_utf8_valid_length(text + at, length - at);
         TP_TRY(cut_words(job, 0, text + at, valid));
         at += valid;
         if (at < length) TP_TRY(encode_word(job, text + at, 1));

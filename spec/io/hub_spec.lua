@@ -69,29 +69,75 @@ suite("downloading from the hub", function()
   end)
 
   it("shows its progress: lines when piped, and a bar on a terminal", function()
-    says("plain/m: large.safetensors: 1.0 of 1.0 MB", fetch("plain/m", "large.safetensors"))
+    assert.matches("1.0 of 1.0 MB .* plain/m: large.safetensors\n", fetch("plain/m", "large.safetensors"))
     local words = command(fetching("plain/n", "large.safetensors"))
     for i, word in ipairs(words) do
       words[i] = support.quote(word)
     end
     local line = "stty cols 100; " .. table.concat(words, " ")
-    says("[" .. ("#"):rep(24) .. "] 1.0 of 1.0 MB", (support.run({ "script", "-qec", line, "/dev/null" })))
+    says(("█"):rep(24) .. "  1.0 of 1.0 MB", (support.run({ "script", "-qec", line, "/dev/null" })))
+  end)
+
+  it("takes the token from the file that a login leaves", function()
+    fs.mkdir(home .. "/.cache/huggingface")
+    fs.write(home .. "/.cache/huggingface/token", "mock\r\n")
+    says("HTTP status 401", fetch("gated/m", "config.json", "HF_HUB_DISABLE_IMPLICIT_TOKEN=1"))
+    says("HTTP status 401", fetch("gated/m", "config.json", "HF_TOKEN_PATH=~/absent"))
+    assert.equal(tostring(fs.stat(served .. "/config.json").size), fetch("gated/m", "config.json"))
   end)
 
   it("resumes a download that was cut, or starts over if the server will not", function()
     for _, model in ipairs({ "cut/m", "stubborn/m" }) do
-      says("stopped at 524288 of 1048576 bytes", fetch(model, "large.safetensors"))
       assert.truthy(fetch(model, "large.safetensors"):find("\n1048576$"))
     end
     says("GET /cut/storage/large.safetensors bytes=524288-", fs.read(served .. "/log"))
+    says("stopped at 524288 of 1048576 bytes", fetch("broken/m", "large.safetensors"))
+  end)
+
+  it("tries again while the hub is busy, but not for ever", function()
+    local output = fetch("busy/m", "large.safetensors")
+    says("HTTP status 429", output)
+    says("HTTP status 503", output)
+    assert.truthy(output:find("\n1048576$"))
+    says("HTTP status 503); try again later", fetch("down/m", "config.json"))
+  end)
+
+  it("remembers a missing file only if the hub names it so", function()
+    for owner, remembered in pairs({ plain = "folder", mirror = false }) do
+      says("it has no other.json", fetch(owner .. "/m", "other.json"))
+      local missing = ("%s/.cache/huggingface/hub/models--%s--m/.no_exist"):format(home, owner)
+      assert.equal(remembered, fs.kind(missing) or false)
+    end
+  end)
+
+  it("waits for another client's lock, and uses what that client fetched", function()
+    local cache = home .. "/.cache/huggingface/hub"
+    fs.mkdir(cache .. "/.locks/models--plain--m")
+    local holder = [[{ %s >"$0/out" 2>&1 3>&- & } && until grep -qs waiting "$0/out"; do sleep 0.02; done
+      printf whole >"$0/models--plain--m/blobs/configjson"; exec 3>&-; wait]]
+    local locked = [[exec 3>"$0/.locks/models--plain--m/configjson.lock"; flock 3; ]]
+    local script = locked .. holder:format(support.join(command(fetching("plain/m", "config.json"))))
+    support.succeed({ "timeout", "30", "sh", "-c", script, cache })
+    assert.truthy(fs.read(cache .. "/out"):find("\n5$"))
+    assert.falsy(fs.read(served .. "/log"):find("GET"))
+  end)
+
+  it("downloads nothing when the lock cannot be taken", function()
+    local library = support.file("nolock.c", "#include <errno.h>\nint flock() { errno = ENOLCK; return -1; }")
+    support.succeed({ "cc", "-std=c11", "-shared", "-fPIC", library, "-o", library .. ".so" })
+    says("cannot lock it", fetch("plain/m", "config.json", "LD_PRELOAD=" .. library .. ".so"))
+    assert.falsy(fs.read(served .. "/log"):find("GET"))
   end)
 
   it("says why it has nothing", function()
     says("HTTP status 404); check the name", fetch("absent/m", "config.json"))
     says("plain/m: it has no other.json", fetch("plain/m", "other.json"))
     says("no commit, etag or size", fetch("crooked/m", "config.json"))
+    says("no commit, etag or size", fetch("sizeless/m", "config.json"))
     fs.write(served .. "/log", "")
-    says("HF_HUB_OFFLINE is set", fetch("plain/m", "config.json", "HF_HUB_OFFLINE=1"))
+    for _, name in ipairs({ "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE" }) do
+      says(name .. " is set", fetch("plain/m", "config.json", name .. "=1"))
+    end
     for _, name in ipairs({ "gpt2", "../m", "a/b/c", "a/b?c" }) do
       says("there is no such folder", fetch(name, "config.json"))
     end

@@ -11,6 +11,12 @@ describe("json", function()
     assert.equal("[0.1,3,-0.0,null,null]", json.encode({ 0.1, 3, 1 / -math.huge, 0 / 0, math.huge }))
   end)
 
+  it("keeps a whole float a float when it is marked", function()
+    assert.equal("[2,2.0,0.5]", json.encode({ 2, json.float(2), json.float(0.5) }))
+    assert.same({ 0.1, 1 / 3 }, json.decode(json.encode({ 0.1, 1 / 3 })))
+    assert.error_matches(function() json.encode(2ULL ^ 63) end, "exceeds int64")
+  end)
+
   it("keeps 64-bit integers exact", function()
     local text = "[9007199254740993,-9223372036854775808,7]"
     assert.is_true(json.decode(text)[1] == 9007199254740993LL)

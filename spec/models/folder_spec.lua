@@ -87,6 +87,44 @@ describe("model folders", function()
     assert.identical(logits(changed(llama, modern)), logits(llama))
   end)
 
+  it("read rope_parameters whether rope_scaling is absent, null or empty", function()
+    local llama = models.Llama(SIZES, { rope_base = 50, rope_scaling = { rope_type = "linear", factor = 4 } })
+    for _, spelling in ipairs({ false, json.null, {} }) do
+      local function respell(config)
+        config.rope_theta, config.rope_scaling = nil, spelling or nil
+        config.rope_parameters = { rope_type = "linear", factor = 4, rope_theta = 50 }
+      end
+      assert.identical(logits(changed(llama, respell)), logits(llama))
+    end
+  end)
+
+  it("keep whole floats as floats", function()
+    local text = fs.read(saved(models.Llama(SIZES, { rope_scaling = ROPE })) .. "/config.json")
+    for _, entry in ipairs({ '"rope_theta": 10000.0', '"factor": 4.0', '"attention_dropout": 0.0', 'size": 20\n' }) do
+      assert.truthy(text:find(entry, 1, true), entry)
+    end
+  end)
+
+  it("hold a model as it is now: untied, tied, with more tokens or with fewer layers", function()
+    for _, class in ipairs({ models.GPT, models.Llama }) do
+      for change, tied in pairs({
+        [function(model) model.head.weight = tp.nn.Parameter(tp.randn({ 20, 16 })) end] = true,
+        [function(model) model.head.weight = model.embed.weight end] = false,
+        [function(model) model.blocks = tp.nn.Sequential(model.blocks[2]) end] = true,
+        [function(model)
+          model.embed = tp.nn.Embedding(30, 16)
+          model.head = tp.nn.Linear(16, 30, { bias = false })
+        end] = true,
+      }) do
+        local model = class(SIZES, { tied = tied })
+        change(model)
+        local loaded = models.load(saved(model))
+        assert.identical(logits(loaded), logits(model))
+        assert.equal(model.head.weight == model.embed.weight, loaded.head.weight == loaded.embed.weight)
+      end
+    end
+  end)
+
   it("refuse by name a setting that would change the result", function()
     local gpt, llama = models.GPT(SIZES), models.Llama(SIZES)
     for cause, case in pairs({
@@ -99,6 +137,8 @@ describe("model folders", function()
       ["quantization_config"] = { llama, "quantization_config", {} },
       ["the rope type yarn"] = { llama, "rope_scaling", { type = "yarn" } },
       ["linear rope without a factor"] = { llama, "rope_scaling", { type = "linear" } },
+      ["is_causal = false"] = { llama, "is_causal", false },
+      ["pruned_heads"] = { gpt, "pruned_heads", { ["0"] = { 1 } } },
       ["mlp_bias"] = { llama, "mlp_bias", true },
     }) do
       local message = refuses(cause, changed, case[1], function(config) config[case[2]] = case[3] end)
@@ -130,5 +170,17 @@ describe("model folders", function()
     local model = models.GPT(SIZES)
     model.extra = tp.nn.Linear(1, 1)
     refuses("no place for the parameter extra.bias", saved, model)
+    for cause, change in pairs({
+      ["blocks.2.norm.eps differs"] = function(block) block.norm.eps = 0.5 end,
+      ["blocks.2.attention.rotary.base differs"] = function(block) block.attention.rotary.base = 7 end,
+      ["rotary.scaling differs"] = function(block) block.attention.rotary.scaling = ROPE end,
+      ["blocks.2.mlp.activation differs"] = function(block) block.mlp.activation = tp.nn.geglu end,
+      ["down.weight must have the shape"] = function(block) block.mlp.down.weight = block.norm.weight end,
+      ["down.bias"] = function(block) block.mlp.down.bias = tp.nn.Parameter(tp.ones({ 16 })) end,
+    }) do
+      model = models.Llama(SIZES)
+      change(model.blocks[2])
+      refuses(cause, saved, model)
+    end
   end)
 end)

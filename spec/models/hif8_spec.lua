@@ -20,7 +20,7 @@ describe("a model with HiF8 weights", function()
         local expected = tp.no_grad(tp.amp.autocast, recipe, model, ids)
         assert.is_false(expected:equal(model(ids)))
         models.save(folder, models.to_hif8(model, scales))
-        assert.same({ "config.json", "model.hif8.safetensors" }, fs.list(folder))
+        assert.same({ "config.json", "generation_config.json", "model.hif8.safetensors" }, fs.list(folder))
         for _, each in ipairs({ model, models.load(folder) }) do
           assert.equal(1, each.blocks[1].attention.qkv.weight:element_size())
           assert.close(tp.no_grad(each, ids), expected, { atol = 1e-7 })

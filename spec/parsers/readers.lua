@@ -33,10 +33,13 @@ local function tokenizer_reader(name)
     local given = tokenizers.definition({ { "a", "b" }, { " ", "ab" } })
     local split = { type = "Split", behavior = "Isolated", pattern = { Regex = tokenizers.LLAMA3_WORDS } }
     given.pre_tokenizer = { type = "Sequence", pretokenizers = { { type = "Digits" }, split, given.pre_tokenizer } }
-    given.added_tokens = { { id = 300, content = "<s>", special = true } }
-    given.post_processor = tokenizers.template("<s>", 300)
+    given.added_tokens = { { id = 258, content = "<s>", special = true } }
+    given.post_processor = tokenizers.template("<s>", 258)
     json.save(folder .. "/tokenizer.json", given)
-    json.save(folder .. "/tokenizer_config.json", { bos_token = "<s>", eos_token = { content = "<s>" } })
+    json.save(folder .. "/tokenizer_config.json", {
+      bos_token = "<s>", eos_token = { content = "<s>" }, additional_special_tokens = { "<x>" },
+      add_prefix_space = true, added_tokens_decoder = { ["259"] = { content = "<t>" } },
+    })
     return name, damage.json, function()
       local tokenizer = tp.tokenizer.load(folder)
       tokenizer:decode(tokenizer:encode("ab ab<s> 12\n"))
@@ -73,6 +76,12 @@ return {
   end,
   tokenizer = tokenizer_reader("tokenizer.json"),
   tokenizer_config = tokenizer_reader("tokenizer_config.json"),
+  generation_config = function(folder)
+    local model = tp.models.GPT(SIZES)
+    model.generation_config = { eos_token_id = { 1, 2 }, temperature = 0.5, do_sample = true, num_beams = 1 }
+    tp.models.save(folder, model)
+    return "generation_config.json", damage.json, function() tp.models.load(folder) end
+  end,
   gpt2 = model_reader("GPT"),
   llama = model_reader("Llama", { rope_scaling = { rope_type = "linear", factor = 2 } }),
   calibration = function(folder)

@@ -101,6 +101,20 @@ describe("the tokenizer", function()
     assert_words(sequence(split, bytes), { "a b", ".", "c" })
   end)
 
+  it("reads a pattern as Oniguruma does, and cuts at its empty matches", function()
+    for pattern, words in pairs({
+      ["\\p{N}{1,3}+"] = { "12345", "a" }, -- repeated, not possessive
+      ["\\h+"] = { "x ", "c0de", "s" },
+      ["a{,2}"] = { "aa", "a", "é", "b" },
+      ["(?m)a.b"] = { "a\nb", "c" },
+      ["[a-z&&[^b]]+"] = { "ac", "b", "d" },
+      ["\\b"] = { "aé", ", ", "b" },
+    }) do
+      local split = { type = "Split", behavior = "Isolated", pattern = { Regex = pattern } }
+      assert_words(sequence(split, { type = "ByteLevel", use_regex = false }), words)
+    end
+  end)
+
   it("gives back any bytes, valid UTF-8 or not", function()
     local tokenizer, text =
       samples.load(samples.definition({ { "a", "b" } })), "ab\255\0é\237\160\128 😀\240\159ab\195"
@@ -167,10 +181,9 @@ describe("the tokenizer", function()
       ["the post-processor RobertaProcessing"] = function(given)
         given.post_processor = { type = "RobertaProcessing" }
       end,
-      ["has lstrip"] = function(given) given.added_tokens = { { id = 300, content = "m", lstrip = true } } end,
+      ["has lstrip"] = function(given) given.added_tokens = { { id = 256, content = "mm", lstrip = true } } end,
       ["behavior Removed"] = split("a", "Removed"),
-      ["\\h in a pattern"] = split("\\h"),
-      ["missing closing parenthesis"] = split("(a"),
+      ["unmatched parenthesis"] = split("(a"),
       ['needs "ab"'] = function(given) given.model.merges = { "a b" } end,
       ["merge 1 is not a pair"] = function(given) given.model.merges = { "a" } end,
       ["two tokens have the id 7"] = function(given) given.model.vocab.ab = 7 end,
@@ -200,6 +213,6 @@ describe("the tokenizer", function()
   it("is not opened by require 'taper', nor are its libraries", function()
     local maps = support.taper("-e", 'require "taper"; io.write(io.open("/proc/self/maps"):read("*a"))')
     assert.truthy(maps:find("libtaper"))
-    assert.falsy(maps:find("libpcre2") or maps:find("libcurl"))
+    assert.falsy(maps:find("libonig") or maps:find("libcurl"))
   end)
 end)

@@ -60,11 +60,6 @@ local function cache()
   return ("%s: %s, %s; safe to delete"):format(folder, text.count(#files, "file"), text.bytes(bytes))
 end
 
-local function curl()
-  local version = first_line("curl --version")
-  return version and version:match("%S+ %S+"), "install curl"
-end
-
 ---Prints one line, and gives whether the check found its piece.
 local function report(name, purpose, check, ...)
   local ok, found, advice = pcall(check, ...)
@@ -106,8 +101,8 @@ return function(args)
 
   print("\nOptional")
   report("libedit", "line editing in the REPL", library, "install libedit2", "libedit.so.2", "libedit.so.0")
-  report("PCRE2", "BPE tokenizers", library, "install libpcre2-8-0", "libpcre2-8.so.0")
-  report("curl", "downloading models", curl)
+  report("Oniguruma", "tokenizers", library, "install libonig5", "libonig.so.5")
+  report("libcurl", "downloading models", library, "install libcurl4", "libcurl.so.4", "libcurl-gnutls.so.4")
   report("MPI", "several processes", library, "install openmpi-bin", "libmpi.so.40", "libmpi.so.12", "libmpich.so.12")
   report("NCCL", "several GPUs", library, "install libnccl2, from NVIDIA", "libnccl.so.2")
 

@@ -6,11 +6,12 @@ local tp = require "taper"
 
 local function parse(args)
   local parser = command.parser("taper generate", "Continues a text with a language model.")
+  parser:epilog("The model's generation_config.json changes the defaults in brackets.")
   parser:option("--prompt", "The text to continue; - reads standard input.", "")
-  parser:option("--tokens", "How many tokens to make at most.", "100", command.count(0))
-  parser:option("--temperature", "0 takes the likeliest token.", "1", tonumber)
-  parser:option("--top-k", "Keep only this many of the likeliest tokens; 0 keeps all.", "50", command.count(0))
-  parser:option("--top-p", "Keep only the likeliest tokens that add up to this probability.", "1", tonumber)
+  parser:option("--tokens", "How many tokens to make at most (100).", nil, command.count(0))
+  parser:option("--temperature", "0 takes the likeliest token (1).", nil, tonumber)
+  parser:option("--top-k", "Keep only this many of the likeliest tokens; 0 keeps all (50).", nil, command.count(0))
+  parser:option("--top-p", "Keep only the likeliest tokens that add up to this probability (1).", nil, tonumber)
   parser:option("--seed", "The same seed gives the same text. By default each run differs.", nil, command.count(0))
   parser:option("--precision", "fp32, bf16, fp8, hif8, or another of those that taper train takes.", "fp32")
   return parser:parse(args)
@@ -39,10 +40,10 @@ return function(args)
   command.within(precision, tp.models.generate, model, ids, {
     tokens = given.tokens,
     temperature = given.temperature,
-    top_k = given.top_k,
+    top_k = given.top_k or model.generation_config.top_k or 50,
     top_p = given.top_p,
     vocab = tokenizer and tokenizer.size or 256,
-    stop = tokenizer and tokenizer.eos,
+    stop = model.generation_config.eos_token_id or tokenizer and tokenizer.eos,
     on_token = function(id) emit(tokenizer and tokenizer:decode({ id }) or string.char(id)) end,
   })
   emit("\n")

@@ -35,10 +35,10 @@ local function convert(bytes, from)
   ffi.C.iconv(converter, input, unread, output, unused)
   ffi.C.iconv_close(converter)
   if unread[0] > 0 then return nil, #bytes - tonumber(unread[0]) end
-  return (utf8.repair(ffi.string(buffer, room - unused[0]))) -- glibc lets codes past U+10FFFF through
+  return utf8.repair(ffi.string(buffer, room - unused[0])) -- glibc lets codes past U+10FFFF through
 end
 
-local function marked(bytes)
+local function marked_encoding(bytes)
   for _, mark in ipairs(MARKS) do
     if bytes:sub(1, #mark[1]) == mark[1] then return mark[2] end
   end
@@ -55,15 +55,16 @@ local function why_not_text(bytes)
   end
 end
 
--- Text in a legacy encoding almost never holds a well-formed UTF-8 sequence; damaged UTF-8 usually does.
-local function mend(bytes, path)
-  local text, fault, well_formed = utf8.repair(bytes)
-  if not fault then return text end
-  local line = select(2, bytes:sub(1, fault):gsub("\n", "")) + 1
-  local legacy = well_formed == 0 and convert(bytes, "WINDOWS-1252")
+---The bytes as UTF-8, with a warning if they are not. Text in a legacy encoding almost never holds a well-formed
+---sequence beyond ASCII, and damaged UTF-8 usually does.
+local function repair(bytes, path)
+  local parts = utf8.valid_parts(bytes)
+  if #parts == 1 then return bytes end
+  local fault, line = #parts[1] + 1, select(2, parts[1]:gsub("\n", "")) + 1
+  local legacy = not table.concat(parts):find("[^%z\1-\127]") and convert(bytes, "WINDOWS-1252")
   core.warn("%s:%d: byte 0x%02X is not UTF-8; %s. If the file has another encoding, set it", path, line,
     bytes:byte(fault), legacy and "reading the file as Windows-1252" or "such bytes become U+FFFD")
-  return legacy or text
+  return legacy or table.concat(parts, utf8.REPLACEMENT)
 end
 
 ---"\n" for every kind of line end.
@@ -80,7 +81,7 @@ end
 ---@param name? string an encoding that iconv knows
 ---@return string?, string?
 function encoding.decode(bytes, path, name)
-  name = marked(bytes) or bytes:sub(1, #BOM) ~= BOM and name or nil
+  name = marked_encoding(bytes) or bytes:sub(1, #BOM) ~= BOM and name or nil
   local text, offset
   if name then
     text, offset = convert(bytes, name)
@@ -88,7 +89,7 @@ function encoding.decode(bytes, path, name)
   else
     local why = why_not_text(bytes)
     if why then return nil, why end
-    text = mend(bytes, path)
+    text = repair(bytes, path)
   end
   text = encoding.unify_lines(text)
   -- Joining files leaves their marks at the starts of lines, exports pad with zeros, and DOS ends a file with Ctrl-Z.

@@ -1,48 +1,56 @@
--- UTF-8 as Unicode defines it: no overlong forms, no surrogates, nothing past U+10FFFF.
+-- UTF-8 text, through utf8proc.
 local ffi = require "ffi"
+local C = require "taper.internal.library"
+
+ffi.cdef [[
+ptrdiff_t utf8proc_iterate(const char *text, ptrdiff_t length, int32_t *code);
+ptrdiff_t utf8proc_encode_char(int32_t code, char *text);
+]]
 
 local utf8 = {}
 
+local decoded, encoded = ffi.new("int32_t[1]"), ffi.new("char[4]")
+
+---The character with this code point.
+---@param code integer
+---@return string
+function utf8.char(code) return ffi.string(encoded, C.utf8proc_encode_char(code, encoded)) end
+
 ---U+FFFD, which stands for bytes that are not text.
-utf8.REPLACEMENT = "\239\191\189"
+utf8.REPLACEMENT = utf8.char(0xFFFD)
 
--- The limits on the second byte that are narrower than 0x80 to 0xBF.
-local LOWEST, HIGHEST = { [0xE0] = 0xA0, [0xF0] = 0x90 }, { [0xED] = 0x9F, [0xF4] = 0x8F }
-
----The length of the sequence at `at`, whose first byte is not ASCII, and whether it is whole.
-local function sequence(bytes, at, size)
-  local lead = bytes[at]
-  if lead < 0xC2 or lead > 0xF4 then return 1, false end
-  local length, low, high = lead < 0xE0 and 2 or lead < 0xF0 and 3 or 4, LOWEST[lead] or 0x80, HIGHEST[lead] or 0xBF
-  for i = 1, length - 1 do
-    if at + i >= size or bytes[at + i] < low or bytes[at + i] > high then return i, false end
-    low, high = 0x80, 0xBF
+---An iterator over the characters of a text. A byte that is part of none comes alone.
+---@param text string
+---@return fun(): string?
+function utf8.characters(text)
+  local at = 0
+  return function()
+    if at == #text then return nil end
+    local width = math.max(tonumber(C.utf8proc_iterate(ffi.cast("const char *", text) + at, #text - at, decoded)), 1)
+    at = at + width
+    return text:sub(at - width + 1, at)
   end
-  return length, true
 end
 
----The text with U+FFFD for each ill-formed sequence, as Python's errors="replace" gives; the position of the first
----such sequence, if any; and the count of well-formed characters beyond ASCII.
+---The well-formed stretches of a text. One ill-formed sequence lies between each two.
 ---@param text string
----@return string, integer?, integer
-function utf8.repair(text)
-  local bytes, size, parts, from, at, wide = ffi.cast("const uint8_t *", text), #text, {}, 0, 0, 0
-  while at < size do
-    if bytes[at] < 0x80 then
-      at = at + 1
-    else
-      local length, whole = sequence(bytes, at, size)
-      if whole then
-        wide = wide + 1
-      else
-        parts[#parts + 1], from = text:sub(from + 1, at), at + length
-      end
-      at = at + length
-    end
+---@return string[]
+function utf8.valid_parts(text)
+  local bytes, parts, at = ffi.cast("const char *", text), {}, 0
+  while true do
+    local stop = at + tonumber(C.tp_utf8_valid_length(bytes + at, #text - at))
+    parts[#parts + 1] = stop - at == #text and text or text:sub(at + 1, stop)
+    if stop == #text then return parts end
+    at = stop + C.tp_utf8_invalid_length(bytes + stop, #text - stop)
   end
-  if #parts == 0 then return text, nil, wide end
-  parts[#parts + 1] = text:sub(from + 1)
-  return table.concat(parts, utf8.REPLACEMENT), #parts[1] + 1, wide
+end
+
+---The text with U+FFFD for each ill-formed sequence, as Python's errors="replace" gives.
+---@param text string
+---@return string
+function utf8.repair(text)
+  local parts = utf8.valid_parts(text)
+  return parts[2] and table.concat(parts, utf8.REPLACEMENT) or text
 end
 
 ---Text from outside as a message shows it: well-formed, on one line and without control codes.

@@ -33,4 +33,4 @@ function dlpack.from_dlpack(managed, options)
   return handle.make(C.tp_from_dlpack, ffi.cast("void *", managed), legacy)
 end
 
-return dlpack
+return arguments.strict(dlpack)

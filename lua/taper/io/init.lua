@@ -58,7 +58,7 @@ function files.save(path, value, options)
     raise("save: the path must end in .safetensors or .npy, unlike %s", describe(path))
   end
   options = arguments.options("save", options, { metadata = {}, max_shard_size = math.huge })
-  if options.max_shard_size <= 0 then raise("save: max_shard_size must be positive, not %s", options.max_shard_size) end
+  arguments.positive_number("save", "max_shard_size", math.min(2 ^ 53, options.max_shard_size))
   check_tensors(value)
   check_metadata(options.metadata)
   shards.write(path, value --[[@as table]], options.metadata, options.max_shard_size)
@@ -81,6 +81,7 @@ function files.load(path, options)
   arguments.device("load", options.device)
   local dtype = options.dtype and arguments.dtype_names[arguments.dtype("load", options.dtype)]
   if file.path("load", path):lower():find("%.npy$") or fs.kind(path) and file.reading(path, npy.recognizes) then
+    if options.metadata then raise("load: the option metadata is for safetensors; an npy file has none") end
     return file.reading(path, function(source) return npy.read(source, options.device, dtype) end)
   end
   if dtype then raise("load: the option dtype is for npy files; safetensors names each tensor's own") end
@@ -95,4 +96,4 @@ function files.load(path, options)
   return tensors
 end
 
-return files
+return arguments.strict(files)

@@ -1,4 +1,4 @@
--- JSON that keeps doubles and 64-bit integers exact. jansson parses it.
+-- JSON that keeps doubles and 64-bit integers exact, read and written by jansson.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
@@ -22,9 +22,21 @@ const char *json_string_value(const tp_json *string);
 size_t json_string_length(const tp_json *string);
 int64_t json_integer_value(const tp_json *integer);
 double json_real_value(const tp_json *real);
+tp_json *json_object(void);
+tp_json *json_array(void);
+tp_json *json_stringn_nocheck(const char *text, size_t size);
+tp_json *json_integer(int64_t value);
+tp_json *json_real(double value);
+tp_json *json_true(void);
+tp_json *json_false(void);
+tp_json *json_null(void);
+int json_object_setn_new_nocheck(tp_json *object, const char *key, size_t size, tp_json *value);
+int json_array_append_new(tp_json *array, tp_json *value);
+size_t json_dumpb(const tp_json *value, char *text, size_t size, size_t flags);
 ]]
 local OBJECT, ARRAY, STRING, INTEGER, REAL, TRUE, FALSE = 0, 1, 2, 3, 4, 5, 6
 local REJECT_DUPLICATES, DECODE_ANY, INTEGERS_AS_REALS, ALLOW_NUL = 1, 4, 8, 16
+local MOST_INDENT, COMPACT, ENCODE_ANY, PRECISION_UNIT = 31, 0x20, 0x200, 0x800
 
 local json = {}
 
@@ -41,6 +53,15 @@ function json.array(list)
   return list
 end
 
+---Marks a number that json.encode writes as 2.0 even if it is whole, for readers that tell floats from integers.
+---@param number number
+---@return ffi.cdata*
+function json.float(number)
+  if type(number) ~= "number" then raise("json.float: expected a number, got %s", arguments.describe(number)) end
+  return ffi.new("double", number)
+end
+
+---Whether a value is a list, or an empty table that was an array or went through json.array.
 ---@param value any
 ---@return boolean
 function json.is_array(value) return type(value) == "table" and (#value > 0 or arrays[value] == true) end
@@ -75,6 +96,7 @@ end
 local problem = ffi.new("tp_json_error")
 
 ---Like json.decode, but a fault gives nil, its description and its line.
+---@nodoc
 ---@param text string
 ---@param unique_keys? boolean
 ---@return any, string?, integer?
@@ -108,41 +130,58 @@ function json.load(path) return json.decode(fs.read(path), { name = path }) end
 
 -- ---- Writing ----
 
-local ESCAPES = { ['"'] = '\\"', ["\\"] = "\\\\", ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t" }
-local function escape(character) return ESCAPES[character] or ("\\u%04x"):format(character:byte()) end
-local function quote(text) return '"' .. utf8.repair(text):gsub('[%z\1-\31"\\]', escape) .. '"' end
-
-local function numeral(number)
-  if number ~= number or math.abs(number) == math.huge then return "null" end
-  if 1 / number == -math.huge then return "-0.0" end
-  if number % 1 == 0 and math.abs(number) <= 2 ^ 53 then return ("%.0f"):format(number) end
-  local text
-  for digits = 15, 17 do
-    text = ("%." .. digits .. "g"):format(number)
-    if tonumber(text) == number then break end
-  end
-  return text:find("[.e]") and text or text .. ".0"
+---A double as a node. jansson has one precision for a whole text: 15 digits, or 17 once a number needs more.
+local function real_node(number, state)
+  if number ~= number or math.abs(number) == math.huge then return C.json_null() end
+  if tonumber(("%.15g"):format(number)) ~= number then state.digits = 17 end
+  return C.json_real(number)
 end
 
-local function write(value, step, margin, open)
-  if value == nil or rawequal(value, json.null) then return "null" end
-  if type(value) == "string" then return quote(value) end
-  if type(value) == "number" then return numeral(value) end
-  if type(value) == "boolean" then return tostring(value) end
-  if ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) then return tostring(value):match("^-?%d+") end
-  if type(value) ~= "table" then raise("json.encode: cannot write %s", arguments.describe(value)) end
-  if open[value] then raise("json.encode: the table contains itself") end
-  open[value] = true
-  local parts, inner, is_array = {}, margin .. step, json.is_array(value)
+---A new node for a value. That of a table is still empty.
+local function new_node(value, state)
+  local kind = type(value)
+  if kind == "nil" or rawequal(value, json.null) then return C.json_null() end
+  if kind == "table" then return json.is_array(value) and C.json_array() or C.json_object() end
+  if kind == "boolean" then return value and C.json_true() or C.json_false() end
+  if kind == "string" then
+    value = utf8.repair(value)
+    return C.json_stringn_nocheck(value, #value)
+  end
+  if kind == "number" then
+    local is_integer = value % 1 == 0 and math.abs(value) <= 2 ^ 53 and 1 / value ~= -math.huge
+    return is_integer and C.json_integer(value) or real_node(value, state)
+  end
+  if ffi.istype("double", value) then return real_node(tonumber(value), state) end
+  if ffi.istype("uint64_t", value) and value >= 2 ^ 63 then raise("json.encode: %s exceeds int64", tostring(value)) end
+  if ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) then return C.json_integer(value) end
+  raise("json.encode: cannot write %s", arguments.describe(value))
+end
+
+---Adds a table's entries to its node. Each belongs to its parent before it is filled, so an error leaks nothing.
+local function fill(node, value, state)
+  if node.type ~= ARRAY and node.type ~= OBJECT then return end
+  if state.open[value] then raise("json.encode: the table contains itself") end
+  state.open[value] = true
   for i, key in ipairs(arguments.sorted_keys(value)) do
-    if is_array and key ~= i or not is_array and type(key) ~= "string" then
+    if node.type == ARRAY and key ~= i or node.type == OBJECT and type(key) ~= "string" then
       raise("json.encode: a table must be a list or have string keys, but it has the key %s", arguments.describe(key))
     end
-    local label = is_array and "" or quote(key) .. (step == "" and ":" or ": ")
-    parts[i] = inner .. label .. write(value[key], step, inner, open)
+    local child, name = new_node(value[key], state), node.type == OBJECT and utf8.repair(key)
+    local status = name and C.json_object_setn_new_nocheck(node, name, #name, child)
+      or C.json_array_append_new(node, child)
+    if status ~= 0 then raise("json.encode: out of host memory") end
+    fill(child, value[key], state)
   end
-  open[value] = nil
-  return (is_array and "[%s]" or "{%s}"):format(#parts > 0 and table.concat(parts, ",") .. margin or "")
+  state.open[value] = nil
+end
+
+local function dump(root, value, indent, state)
+  fill(root, value, state)
+  local flags = ENCODE_ANY + state.digits * PRECISION_UNIT + (indent > 0 and indent or COMPACT)
+  local size = C.json_dumpb(root, nil, 0, flags)
+  local text = ffi.new("char[?]", size)
+  if size == 0 or C.json_dumpb(root, text, size, flags) ~= size then raise("json.encode: out of host memory") end
+  return ffi.string(text, size)
 end
 
 ---JSON text with sorted keys: one line, or indented by `indent` spaces. NaN and infinities become null.
@@ -151,7 +190,13 @@ end
 ---@return string
 function json.encode(value, options)
   local indent = arguments.options("json.encode", options, { indent = 0 }).indent
-  return write(value, (" "):rep(indent), indent > 0 and "\n" or "", {})
+  if indent % 1 ~= 0 or indent < 0 or indent > MOST_INDENT then
+    raise("json.encode: indent must be a whole number from 0 to %d, not %s", MOST_INDENT, indent)
+  end
+  local state = { digits = 15, open = {} }
+  local root = new_node(value, state)
+  if root == nil then raise("json.encode: out of host memory") end
+  return core.finally(function() C.json_delete(root) end, dump, root, value, indent, state)
 end
 
 ---Writes a value to a file as indented JSON, atomically.
@@ -159,4 +204,4 @@ end
 ---@param value any
 function json.save(path, value) fs.write(path, json.encode(value, { indent = 2 }) .. "\n") end
 
-return json
+return arguments.strict(json, "json.")

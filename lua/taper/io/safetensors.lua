@@ -9,7 +9,6 @@ local json_file = require "taper.io.json_file"
 local safetensors = {}
 
 local VERSION = 1
-local ENTRY = '%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]}'
 
 -- ---- Writing ----
 
@@ -31,7 +30,7 @@ function safetensors.untie(tensors)
   return names, tied
 end
 
-local function annotated(metadata, notes)
+local function with_notes(metadata, notes)
   local all = { format = "pt" } -- transformers asks for it
   for key, value in pairs(metadata) do
     all[key] = value
@@ -49,16 +48,15 @@ function safetensors.write(path, tensors, metadata)
     local wider = tensors[a]:element_size() - tensors[b]:element_size()
     return wider > 0 or wider == 0 and a < b
   end)
-  local entries, hif8, offset = { "" }, {}, 0
-  for i, name in ipairs(names) do
+  local entries, hif8, offset = {}, {}, 0
+  for _, name in ipairs(names) do
     local x = tensors[name]
     local after = offset + x:numel() * x:element_size()
-    entries[i + 1] = ENTRY:format(json.encode(name), elements.of(x).name, table.concat(x:shape(), ","), offset, after)
+    entries[name] = { dtype = elements.of(x).name, shape = json.array(x:shape()), data_offsets = { offset, after } }
     hif8[name], offset = x:stored_dtype() == "hif8" and x:dtype() or nil, after
   end
-  local notes = { version = VERSION, tied = tied, hif8 = hif8 }
-  entries[1] = '"__metadata__":' .. json.encode(annotated(metadata, notes))
-  local header = "{" .. table.concat(entries, ",") .. "}"
+  entries.__metadata__ = with_notes(metadata, { version = VERSION, tied = tied, hif8 = hif8 })
+  local header = json.encode(entries)
   header = header .. (" "):rep(-#header % 8)
   if #header > file.MOST_JSON then file.refuse(path, "the header would exceed %d bytes", file.MOST_JSON) end
   file.writing(path, function(target)

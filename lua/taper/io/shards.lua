@@ -72,7 +72,7 @@ local function divide(tensors, limit)
   return parts, part_of, total
 end
 
----The shards that an earlier save to `path` left. An index that names other files gives no right to remove them.
+---The shards that an earlier save to `path` left. Other files that the index names are not ours to remove.
 local function earlier_shards(path)
   local ok, _, set = pcall(read_index, path .. INDEX)
   local prefix, own = select(2, file.split(path)):gsub("%.safetensors$", "") .. "-", {}
@@ -113,10 +113,7 @@ function shards.write(path, tensors, metadata, limit)
     for tensor, i in pairs(part_of) do
       map[tensor] = files[i]
     end
-    file.write(
-      path .. INDEX,
-      json.encode({ metadata = { total_size = total }, weight_map = map }, { indent = 2 }) .. "\n"
-    )
+    json.save(path .. INDEX, { metadata = { total_size = total }, weight_map = map })
   end)
   remove(folder, ok and earlier or written)
   if not ok then error(why, 0) end

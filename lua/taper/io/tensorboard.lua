@@ -32,7 +32,8 @@ local STRING_DTYPE = 7
 
 -- ---- Records ----
 
-local function checked(data)
+---The data, followed by its masked CRC-32C.
+local function with_checksum(data)
   local masked = (bit.ror(bit.tobit(core.C.tp_crc32c(data, #data)), 15) + 0xA282EAD8) % 2 ^ 32
   return data .. raw("uint32_t", masked)
 end
@@ -55,7 +56,7 @@ end
 ---@package
 function Writer:add_event(fields)
   local event = double(EVENT.time, self.epoch + core.C.tp_clock()) .. fields
-  self:call("write", checked(raw("uint64_t", #event)), checked(event))
+  self:call("write", with_checksum(raw("uint64_t", #event)), with_checksum(event))
 end
 
 ---@private
@@ -157,4 +158,5 @@ function tensorboard.open(folder)
   return writer
 end
 
-return tensorboard
+arguments.strict(Writer)
+return arguments.strict(tensorboard, "tensorboard.")

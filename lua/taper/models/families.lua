@@ -5,6 +5,7 @@ local Llama = require "taper.models.llama"
 ---@class taper.Setting
 ---@field [1] string the key in config.json
 ---@field [2]? string the key in the model's config; with none, only the default is supported
+---@field alias? string another key for it, which wins
 ---@field default? any what transformers assumes
 ---@field values? table<string, string> where the two name a choice differently
 
@@ -16,6 +17,7 @@ local Llama = require "taper.models.llama"
 
 ---@class taper.Family
 ---@field class any
+---@field model_type string
 ---@field architecture string
 ---@field prefix string of every name but the head's; files may leave it out
 ---@field settings taper.Setting[]
@@ -28,14 +30,15 @@ local Llama = require "taper.models.llama"
 ---@type taper.Family
 local gpt2 = {
   class = GPT,
+  model_type = "gpt2",
   architecture = "GPT2LMHeadModel",
   prefix = "transformer.",
   settings = {
     { "vocab_size", "vocab", default = 50257 },
-    { "n_positions", "context", default = 1024 },
-    { "n_layer", "layers", default = 12 },
-    { "n_embd", "width", default = 768 },
-    { "n_head", "heads", default = 12 },
+    { "n_positions", "context", default = 1024, alias = "max_position_embeddings" },
+    { "n_layer", "layers", default = 12, alias = "num_hidden_layers" },
+    { "n_embd", "width", default = 768, alias = "hidden_size" },
+    { "n_head", "heads", default = 12, alias = "num_attention_heads" },
     { "n_inner", "hidden" },
     { "layer_norm_epsilon", "eps", default = 1e-5 },
     { "tie_word_embeddings", "tied", default = true },
@@ -88,8 +91,12 @@ local ROPE_FIELDS = {
 
 ---transformers 5 keeps the base and the scaling together in rope_parameters.
 local function read_rope(given, config)
-  local rope = given.rope_scaling or given.rope_parameters or {}
+  local rope = given.rope_scaling
+  if not rope or type(rope) == "table" and not next(rope) then rope = given.rope_parameters or {} end
   if type(rope) ~= "table" then return "rope settings that are no object" end
+  rope.original_max_position_embeddings = given.original_max_position_embeddings
+    or rope.original_max_position_embeddings
+    or config.context
   local kind = rope.rope_type or rope.type or "default"
   if not ROPE_FIELDS[kind] then return "the rope type " .. tostring(kind) end
   if (rope.partial_rotary_factor or 1) ~= 1 then return "partial_rotary_factor" end
@@ -104,6 +111,7 @@ end
 ---@type taper.Family
 local llama = {
   class = Llama,
+  model_type = "llama",
   architecture = "LlamaForCausalLM",
   prefix = "model.",
   settings = {

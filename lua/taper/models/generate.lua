@@ -2,6 +2,7 @@
 local arguments = require "taper.internal.arguments"
 local compile = require("taper.compile").compile
 local core = require "taper.internal.core"
+local generation_config = require "taper.models.generation_config"
 local nn = require "taper.nn"
 local tp = require "taper.tensor"
 
@@ -13,7 +14,7 @@ local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 ---@field top_k? integer keep only this many of the likeliest
 ---@field top_p? number keep only the likeliest that add up to this probability
 ---@field vocab? integer keep only the ids below this, where the model has more than its tokenizer
----@field stop? integer end at this id, which is left out
+---@field stop? integer|integer[] end at this id or at any of these, which is left out
 ---@field on_token? fun(id: integer) called with each id as it is made
 
 local OPTIONS =
@@ -60,7 +61,7 @@ local function run(model, text, options)
       last = tp.scope(advance, ids:unsqueeze(1))
     end
     local id = last:item()
-    if id == options.stop then break end
+    if options.stops[id] then break end
     text[#text + 1], made[#made + 1] = id, id
     options.on_token(id)
   end
@@ -72,9 +73,17 @@ end
 ---@param options? taper.GenerateOptions
 ---@return integer[]
 return function(model, prompt, options)
-  options = arguments.options("generate", options, OPTIONS)
+  if type(prompt) ~= "table" or arguments.list("generate", "the prompt", prompt) == 0 then
+    raise("generate: the prompt must be a list of at least one id")
+  end
+  local defaults = arguments.merged(OPTIONS, generation_config.options(model, #prompt))
+  options = arguments.options("generate", options, arguments.merged(defaults, { stop = OPTIONAL }))
   check(options)
-  if type(prompt) ~= "table" or #prompt == 0 then raise("generate: the prompt must be a list of at least one id") end
+  local stop = options.stop or defaults.stop
+  stop, options.stops = type(stop) == "table" and stop or { stop }, {}
+  for i = 1, arguments.list("generate", "stop", stop) do
+    options.stops[arguments.integer("generate", "each id of stop", stop[i])] = true
+  end
   local text = {}
   for i, id in ipairs(prompt) do
     text[i] = arguments.integer("generate", "each id", id)

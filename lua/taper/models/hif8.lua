@@ -16,7 +16,7 @@ hif8.WEIGHTS = "model.hif8.safetensors"
 local KEY = "hif8_scales"
 
 ---Makes every call run under the recipe for these scales.
-local function pin(model, scales)
+local function use_recipe(model, scales)
   local recipe, features = calibration.calibrated(scales), model.features
   model[KEY] = scales
   function model.features(self, ...)
@@ -28,6 +28,7 @@ local function pin(model, scales)
   end
 end
 
+---Stores the linear weights as HiF8 with these scales, in place.
 ---@param model taper.models.Decoder
 ---@param scales taper.Calibration
 function hif8.convert(model, scales)
@@ -35,7 +36,7 @@ function hif8.convert(model, scales)
   local own = json.decode(json.encode(scales)) -- store_weights marks its entries
   local ids = tp.zeros({ 1, 1 }, { dtype = "int64", device = model.embed.weight:device() })
   calibration.store_weights(model, function() model:features(ids) end, own)
-  pin(model, own)
+  use_recipe(model, own)
 end
 
 ---What to save beside the weights, or nil for a plain model.
@@ -55,7 +56,7 @@ end
 ---@param path string
 ---@param metadata table<string, string>
 function hif8.restore(model, path, metadata)
-  if metadata[KEY] then file.blame(path, pin, model, json_file.decode(path, metadata[KEY])) end
+  if metadata[KEY] then file.blame(path, use_recipe, model, json_file.decode(path, metadata[KEY])) end
 end
 
 return hif8

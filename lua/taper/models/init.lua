@@ -5,9 +5,11 @@ local evaluate = require "taper.models.evaluate"
 local file = require "taper.io.file"
 local fs = require "taper.io.fs"
 local generate = require "taper.models.generate"
+local generation_config = require "taper.models.generation_config"
 local hif8 = require "taper.models.hif8"
 local hub = require "taper.io.hub"
 local json = require "taper.io.json"
+local layout = require "taper.models.layout"
 local nn = require "taper.nn"
 local save = require("taper.io").save
 local settings = require "taper.models.settings"
@@ -43,7 +45,7 @@ local function find_weights(folder)
   return path, bytes
 end
 
----A damaged config must not cost much more memory than its files could fill, at a byte a parameter.
+---Refuses a config with more parameters than the weights have bytes, before any memory is taken for them.
 local function check_size(path, config, bytes)
   local head_size = config.head_size or config.width / config.heads
   local block = (config.hidden or config.width) + config.heads * head_size
@@ -78,6 +80,9 @@ function models.load(source, options)
   local folder = hub.open(file.path("models.load", source), options.revision)
   local config_path = folder:need("config.json")
   local family, config = settings.read(config_path)
+  if folder:find("adapter_config.json", true) then
+    file.refuse(folder.name, "its adapter_config.json is not supported; merge the adapter into the weights first")
+  end
   local path, bytes = find_weights(folder)
   check_size(path, config, bytes)
   for _, key in ipairs({ "device", "dtype", "dropout", "recompute" }) do
@@ -85,6 +90,7 @@ function models.load(source, options)
   end
   local model = file.blame(config_path, nn.init.skip, family.class, config)
   hif8.restore(model, path, tp.no_grad(weights.import, family, model, path))
+  model.generation_config = generation_config.read(folder, config_path)
   return model:eval()
 end
 
@@ -95,11 +101,19 @@ end
 function models.save(folder, model, options)
   options = arguments.options("models.save", options, { tokenizer = OPTIONAL, max_shard_size = 5e9 })
   file.path("models.save", folder)
-  local family, config = settings.describe(model)
-  local tensors, tokenizer = weights.export(family, model), options.tokenizer
+  local family, tokenizer = settings.family_of(model), options.tokenizer
+  if tokenizer ~= nil and not (type(tokenizer) == "table" and tokenizer.check_folder) then
+    raise("models.save: the tokenizer must come from tp.tokenizer.load, not be %s", arguments.describe(tokenizer))
+  end
+  local current, generation = layout.current_config(model), generation_config.describe(model, tokenizer)
+  local config = settings.describe(family, current)
+  tp.scope(layout.check, model, family.class, current)
+  if tokenizer then tokenizer:check_folder(folder) end
+  local tensors = weights.export(family, model, current)
   config.torch_dtype = model.embed.weight:dtype()
-  config.bos_token_id = tokenizer and tokenizer.bos or json.null
-  config.eos_token_id = tokenizer and tokenizer.eos or json.null
+  for _, key in ipairs({ "bos_token_id", "eos_token_id", "pad_token_id" }) do
+    config[key] = generation[key] or json.null
+  end
   local metadata = hif8.metadata(model)
   fs.mkdir(folder)
   if metadata and find_named(hub.open(folder, "main"), WEIGHTS) then
@@ -108,6 +122,7 @@ function models.save(folder, model, options)
   local path = folder .. "/" .. (metadata and hif8.WEIGHTS or WEIGHTS)
   save(path, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
   json.save(folder .. "/config.json", config)
+  json.save(folder .. "/" .. generation_config.FILE, generation)
   if tokenizer then tokenizer:save(folder) end
 end
 
@@ -120,7 +135,8 @@ local function evaluating(op, fn, model, ...)
   return core.finally(function() model:train(training) end, tp.no_grad, fn, model:eval(), ...)
 end
 
----Continues a list of ids, with a KV cache, and gives the new ones. A full context loses its older half.
+---Continues a list of ids, with a KV cache, and gives the new ones. A full context loses its older half. The model's
+---`generation_config`, which comes from its folder, changes the defaults of the options.
 ---@param model taper.models.Decoder
 ---@param prompt integer[]
 ---@param options? taper.GenerateOptions
@@ -152,8 +168,9 @@ end
 ---@param scales? taper.Calibration
 ---@return taper.models.Decoder model
 function models.to_hif8(model, scales)
+  if scales ~= nil then arguments.typed("to_hif8", "the scales", scales, "table") end
   evaluating("to_hif8", hif8.convert, model, scales or {})
   return model
 end
 
-return models
+return arguments.strict(models, "models.")

@@ -3,11 +3,16 @@ local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local families = require "taper.models.families"
 local file = require "taper.io.file"
+local json = require "taper.io.json"
 local json_file = require "taper.io.json_file"
 
 local settings = {}
 
 local MOST_LAYERS = 1024
+
+---Keys that transformers reads for any family, and that must be absent or empty.
+local UNSUPPORTED =
+  { "quantization_config", "pruned_heads", "transformers_weights", "attention_chunk_size", "is_encoder_decoder" }
 
 local function read_setting(path, setting, value)
   local key, default = setting[1], setting.default
@@ -31,9 +36,14 @@ function settings.read(path)
     local known = table.concat(arguments.sorted_keys(families), ", ")
     file.refuse(path, "the model_type %s is not supported (supported: %s)", arguments.describe(given.model_type), known)
   end
-  if given.quantization_config then file.refuse(path, "weights with a quantization_config are not supported") end
+  for _, key in ipairs(UNSUPPORTED) do
+    local is_empty = key == "pruned_heads" and type(given[key]) == "table" and not next(given[key])
+    if given[key] and not is_empty then file.refuse(path, "%s is not supported", key) end
+  end
+  if given.is_causal == false then file.refuse(path, "is_causal = false is not supported") end
+  if given.auto_map then core.warn("%s: auto_map names Python code, which is not run", path) end
   for _, setting in ipairs(family.settings) do
-    local value = read_setting(path, setting, given[setting[1]])
+    local value = read_setting(path, setting, given[setting.alias] or given[setting[1]])
     if setting[2] then config[setting[2]] = value end
   end
   if config.layers > MOST_LAYERS then
@@ -51,22 +61,42 @@ local function spelling(setting, value)
   core.raise("models.save: transformers has no %s for %s in this family", setting[1], arguments.describe(value))
 end
 
----A model's family, and the contents of its config.json.
+---The family of a model.
 ---@param model any
----@return taper.Family, table<string, any>
-function settings.describe(model)
-  for model_type, family in pairs(families) do
-    if type(model) == "table" and (getmetatable(model) or {}).class == family.class then
-      local written = { model_type = model_type, architectures = { family.architecture } }
-      for _, setting in ipairs(family.settings) do
-        local value = setting[2] and model.config[setting[2]]
-        written[setting[1]] = setting.values and spelling(setting, value) or value
-      end
-      family.write(model.config, written)
-      return family, written
-    end
+---@return taper.Family
+function settings.family_of(model)
+  for _, family in pairs(families) do
+    if type(model) == "table" and (getmetatable(model) or {}).class == family.class then return family end
   end
   error(core.raise("models.save: expected a GPT or a Llama; save another module's state_dict() with tp.save"))
+end
+
+---The keys that transformers refuses unless they are written as floats.
+local FLOATS = { "_eps$", "_epsilon$", "_theta$", "factor$", "drop$", "dropout$" }
+
+local function with_floats(written)
+  local result = {}
+  for key, value in pairs(written) do
+    result[key] = type(value) == "table" and not json.is_array(value) and with_floats(value) or value
+    for _, pattern in ipairs(type(value) == "number" and FLOATS or {}) do
+      if key:find(pattern) then result[key] = json.float(value) end
+    end
+  end
+  return result
+end
+
+---The contents of config.json for a model's config.
+---@param family taper.Family
+---@param config table<string, any>
+---@return table<string, any>
+function settings.describe(family, config)
+  local written = { model_type = family.model_type, architectures = { family.architecture } }
+  for _, setting in ipairs(family.settings) do
+    local value = setting[2] and config[setting[2]]
+    written[setting[1]] = setting.values and spelling(setting, value) or value
+  end
+  family.write(config, written)
+  return with_floats(written)
 end
 
 return settings

@@ -20,15 +20,15 @@ local HEAD = "lm_head.weight"
 ---@field transposed? boolean
 
 ---The pieces by their names without the family's prefix, and the parameters by path.
-local function pieces_of(family, model)
+local function pieces_of(family, model, config)
   local parameters, pieces, filled = {}, {}, {}
   for _, named in ipairs(model:named_parameters()) do
     parameters[named[1]] = named[2]
   end
   for _, weight in ipairs(family.weights) do
-    for layer = 1, weight[1]:find("%%d") and model.config.layers or 1 do
+    for layer = 1, weight[1]:find("%%d") and config.layers or 1 do
       for _, field in ipairs({ ".weight", ".bias" }) do
-        local path, rows = weight[2]:format(layer) .. field, weight.rows and weight.rows(model.config)
+        local path, rows = weight[2]:format(layer) .. field, weight.rows and weight.rows(config)
         pieces[weight[1]:format(layer - 1) .. field] = parameters[path]
           and {
             path = path,
@@ -55,9 +55,10 @@ end
 ---Views of the parameters under the names that transformers gives them.
 ---@param family taper.Family
 ---@param model taper.nn.Module
+---@param config table<string, any> as its layers now are
 ---@return table<string, taper.Tensor>
-function weights.export(family, model)
-  local pieces, left = pieces_of(family, model)
+function weights.export(family, model, config)
+  local pieces, left = pieces_of(family, model, config)
   local tensors = {}
   for name, piece in pairs(pieces) do
     tensors[name == HEAD and name or family.prefix .. name], left[piece.path] = view_of(piece), nil
@@ -110,7 +111,7 @@ end
 ---@param path string
 ---@return table<string, string> metadata
 function weights.import(family, model, path)
-  local pieces, hif8, embedding = pieces_of(family, model), {}, family.weights[1][1] .. ".weight"
+  local pieces, hif8, embedding = pieces_of(family, model, model.config), {}, family.weights[1][1] .. ".weight"
   local device, tied_head = model.embed.weight:device(), nil
   local metadata = shards.each(path, function(names, read)
     for _, full in ipairs(names) do

@@ -4,6 +4,7 @@ local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local file = require "taper.io.file"
 local json = require "taper.io.json"
+local utf8 = require "taper.internal.utf8"
 
 local C = core.C
 
@@ -40,8 +41,6 @@ end
 
 -- ---- The vocabulary ----
 
-local CHARACTER = "[%z\1-\127\194-\244][\128-\191]*"
-
 ---The byte that each character of a stored token stands for: visible Latin-1 for itself, the rest from U+0100 on.
 ---@type table<string, string>
 definition.alphabet = {}
@@ -52,16 +51,19 @@ do
     if byte <= 32 or byte >= 127 and byte <= 160 or byte == 173 then
       code, spare = spare, spare + 1
     end
-    local character = code < 128 and string.char(code) or string.char(192 + math.floor(code / 64), 128 + code % 64)
-    definition.alphabet[character] = string.char(byte)
+    definition.alphabet[utf8.char(code)] = string.char(byte)
   end
 end
 
 ---Nil for a token with a character outside the alphabet, which no word can contain.
 local function bytes_of(token)
   if not token:find("[^!-~]") then return token ~= "" and token or nil end
-  local bytes, characters = token:gsub(CHARACTER, definition.alphabet)
-  return #bytes == characters and not token:find("[%c ]") and bytes or nil
+  local bytes = {}
+  for character in utf8.characters(token) do
+    if not definition.alphabet[character] then return nil end
+    bytes[#bytes + 1] = definition.alphabet[character]
+  end
+  return table.concat(bytes)
 end
 
 local function add_vocabulary(built, vocabulary)
@@ -104,16 +106,35 @@ local function add_model(built, model)
   add_merges(built, list("model.merges", model.merges), places)
 end
 
-local function add_literals(built, added)
-  for _, token in ipairs(added) do
+---The file's added tokens and then the config's, each text once and with its id. The tokenizers library ignores the ids
+---that added tokens claim and counts on from the vocabulary, and so does this.
+local function numbered(built, own, config)
+  local tokens, place, next_id = {}, {}, #arguments.sorted_keys(built.bytes)
+  for _, token in ipairs(table.move(config.added, 1, #config.added, #own + 1, arguments.merged(own))) do
     local text = object("an added token", token).content
     if type(text) ~= "string" then refuse("an added token has no content") end
+    local id = built.ids[text] or next_id
+    if token.id ~= nil and id_of(text, token.id) ~= id then
+      core.warn('the added token "%s" claims the id %d, but gets %d as in the tokenizers library', text, token.id, id)
+    end
+    if not built.ids[text] and built.bytes[id] then refuse("two tokens have the id %s", id) end
+    if not (place[text] and token.named) then
+      place[text] = place[text] or #tokens + 1
+      tokens[place[text]] = arguments.merged(token, { id = id })
+    end
+    built.ids[text], next_id = id, math.max(next_id, id + 1)
+  end
+  return tokens
+end
+
+local function add_literals(built, added)
+  for _, token in ipairs(added) do
+    local text, id, special = token.content, token.id, token.special == true
     for _, flag in ipairs({ "lstrip", "rstrip", "single_word" }) do
       if token[flag] then refuse('the added token "%s" has %s, which is not supported', text, flag) end
     end
-    local id, special = id_of(text, token.id), token.special == true
     check(C.tp_tokenizer_add_literal(built.pointer, text, #text, id, special, token.normalized == true))
-    built.bytes[id], built.ids[text], built.special[id] = text, id, special
+    built.bytes[id], built.special[id] = text, special
   end
 end
 
@@ -144,14 +165,8 @@ local function add_steps(built, what, part, key, handlers)
   return steps
 end
 
----Patterns are written for Oniguruma. PCRE2's own \s also takes U+180E, and these other escapes differ more.
 local function add_pattern(built, pattern, prefix_space)
   if pattern and pattern:find("%z") then refuse("a pattern with a zero byte is not supported") end
-  pattern = pattern
-    and pattern:gsub("\\(.)", function(letter)
-      if letter:find("[hHwWbB]") then refuse("\\%s in a pattern is not supported", letter) end
-      return ({ s = "\\p{White_Space}", S = "\\P{White_Space}" })[letter]
-    end)
   check(C.tp_tokenizer_add_pattern(built.pointer, pattern, prefix_space == true))
 end
 
@@ -159,7 +174,9 @@ local GPT2_WORDS = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]
 
 local PRE_TOKENIZERS = {
   ByteLevel = function(built, step)
-    add_pattern(built, step.use_regex ~= false and GPT2_WORDS or nil, step.add_prefix_space)
+    local prefix_space = built.config.prefix_space
+    if prefix_space == nil then prefix_space = step.add_prefix_space end
+    add_pattern(built, step.use_regex ~= false and GPT2_WORDS or nil, prefix_space)
   end,
   Digits = function(built, step) add_pattern(built, step.individual_digits and [[\p{N}]] or [[\p{N}+]]) end,
   Split = function(built, step)
@@ -184,6 +201,7 @@ local function add_template(built, step)
       for _, id in ipairs(list("the template's ids", token.ids)) do
         if not built.bytes[id] then refuse("the template's id %s is not in the vocabulary", id) end
         check(C.tp_tokenizer_add_frame(built.pointer, id, texts > 0))
+        built.frames[texts > 0 and "eos" or "bos"] = true
       end
     end
   end
@@ -196,11 +214,14 @@ end
 ---@field bytes table<integer, string> by id
 ---@field ids table<string, integer> by the stored token
 ---@field special table<integer, boolean> by id
+---@field config taper.TokenizerConfig
+---@field frames {bos?: boolean, eos?: boolean} whether tokens go before and after every text
 
 ---Raises the bare cause, for the caller to name the file.
 ---@param given table a decoded tokenizer.json
+---@param config taper.TokenizerConfig
 ---@return taper.TokenizerTables
-function definition.build(given)
+function definition.build(given, config)
   local model = object("model", given.model)
   if (model.type or model.merges and "BPE") ~= "BPE" then
     refuse("the model %s is not supported, only byte-level BPE", model.type)
@@ -209,7 +230,7 @@ function definition.build(given)
     if model[key] and model[key] ~= "" and model[key] ~= 0 then refuse("BPE with %s is not supported", key) end
   end
   local pointer = ffi.gc(core.pointer(C.tp_tokenizer_new, model.ignore_merges == true), C.tp_tokenizer_free)
-  local built = { pointer = pointer, bytes = {}, ids = {}, special = {} }
+  local built = { pointer = pointer, bytes = {}, ids = {}, special = {}, config = config, frames = {} }
   add_steps(built, "normalizer", given.normalizer, "normalizers", {})
   add_steps(built, "decoder", given.decoder, "decoders", { ByteLevel = ignore })
   local steps = add_steps(built, "pre-tokenizer", given.pre_tokenizer, "pretokenizers", PRE_TOKENIZERS)
@@ -219,7 +240,7 @@ function definition.build(given)
     end
   end
   add_model(built, model)
-  add_literals(built, list("added_tokens", given.added_tokens))
+  add_literals(built, numbered(built, list("added_tokens", given.added_tokens), config))
   add_steps(
     built,
     "post-processor",
