@@ -133,17 +133,22 @@ local function time_kernel(kernel)
   return { ms = ms, bytes = bytes_of(unpack(inputs)) + bytes_of(unpack(results)) }
 end
 
-local function time_unscale(sizes)
-  local grads, bytes, found, inverse = {}, 0, tp.zeros({ 1 }), tp.full({ 1 }, 0.999)
-  for i, size in ipairs(sizes) do
-    grads[i], bytes = tp.randn({ size }), bytes + 8 * size
-  end
-  local function unscale() tp.amp.unscale_(grads, found, inverse) end
+local function checked_unscale(grads)
+  local found, inverse = tp.zeros({ 1 }), tp.full({ 1 }, 0.999)
+  local function unscale(list) tp.amp.unscale_(list, found, inverse) end
   local expected = grads[#grads]:cpu() * 0.999
-  unscale()
+  unscale(grads)
   testing.close(grads[#grads], expected)
   testing.close(found, { 0 })
-  return { ms = timing.median_ms(unscale), bytes = bytes }
+  return unscale
+end
+
+local function gradients(sizes)
+  local grads = {}
+  for i, size in ipairs(sizes) do
+    grads[i] = tp.randn({ size })
+  end
+  return grads
 end
 
 local function repeated(count, pattern, list)
@@ -157,9 +162,17 @@ local BLOCK = { 768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072
 
 local OTHERS = {}
 
-function OTHERS.unscale_gpt2() return time_unscale(repeated(12, BLOCK, { 50304 * 768, 1024 * 768, 768, 768 })) end
+function OTHERS.unscale_gpt2()
+  local grads = gradients(repeated(12, BLOCK, { 50304 * 768, 1024 * 768, 768, 768 }))
+  local unscale = checked_unscale(grads)
+  return { ms = timing.median_ms(function() unscale(grads) end), bytes = 2 * bytes_of(unpack(grads)) }
+end
 
-function OTHERS.unscale_small() return time_unscale(repeated(10000, { 1024 }, {})) end
+-- The host's cost for each tensor decides this one, so every call gets new gradients, as in a training loop.
+function OTHERS.unscale_small()
+  local sizes = repeated(10000, { 1024 }, {})
+  return { ms = timing.fresh_ms(function() return gradients(sizes) end, checked_unscale(gradients(sizes))) }
+end
 
 function OTHERS.eager_op()
   local a, b = unpack(randn({ 64 }, { 64 }))

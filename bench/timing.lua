@@ -30,6 +30,23 @@ function timing.median_ms(fn, device)
   return median(times)
 end
 
+---The median wall time of `fn(make())` on an idle device, until its work is done. `make` is not timed.
+function timing.fresh_ms(make, fn)
+  local function once()
+    local input = make()
+    tp.synchronize()
+    local start = core.C.tp_clock()
+    fn(input)
+    tp.synchronize()
+    return 1e3 * (core.C.tp_clock() - start)
+  end
+  local times = {}
+  for i = 1 - WARMUP, REPEATS do
+    times[math.max(i, 1)] = tp.scope(once)
+  end
+  return median(times)
+end
+
 ---The wall time of one of the `count` calls that `loop(count)` makes: the median of five loops, after one more.
 function timing.per_call_ms(loop, count)
   local times = {}

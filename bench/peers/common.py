@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -24,6 +25,20 @@ def median_ms(fn: Callable[[], object], device: str = "cuda", warmup: int = 10, 
         event.record()
     torch.cuda.synchronize()
     return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False))
+
+
+def fresh_ms(make: Callable[[], Any], fn: Callable[[Any], object], warmup: int = 10, repeats: int = 40) -> float:
+    """The median wall time of fn(make()) on an idle device, until its work is done. make is not timed."""
+
+    def once() -> float:
+        made = make()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        fn(made)
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start)
+
+    return statistics.median([once() for _ in range(warmup + repeats)][warmup:])
 
 
 def round_hif8(x: torch.Tensor) -> torch.Tensor:

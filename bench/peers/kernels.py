@@ -4,7 +4,7 @@ import time
 
 import torch
 import torch.nn.functional as F
-from common import median_ms, round_hif8
+from common import fresh_ms, median_ms, round_hif8
 from turns import turn
 
 ROWS = 65536
@@ -53,10 +53,19 @@ def time_kernel(fn, compiled, arguments):
     return {"eager": median_ms(lambda: fn(*arguments)), "compiled": median_ms(lambda: compiled(*arguments))}
 
 
-def time_unscale(sizes):
-    grads = randn(*sizes, dtype=torch.float32)
+def time_unscale(name):
     found, inverse = torch.zeros(1, device="cuda"), torch.full((1,), 0.999, device="cuda")
-    return {"eager": median_ms(lambda: torch._amp_foreach_non_finite_check_and_unscale_(grads, found, inverse))}
+
+    def gradients():
+        return randn(*GRADIENTS[name], dtype=torch.float32)
+
+    def unscale(grads):
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found, inverse)
+
+    if name == "unscale_small":
+        return {"eager": fresh_ms(gradients, unscale)}
+    grads = gradients()
+    return {"eager": median_ms(lambda: unscale(grads))}
 
 
 def time_small_add(count=100_000):
@@ -77,7 +86,7 @@ def run(job):
             fn(*KERNELS[name][1]())
     yield {}
     times = {name: time_kernel(KERNELS[name][0], fn, KERNELS[name][1]()) for name, fn in compiled.items()}
-    times |= {name: time_unscale(GRADIENTS[name]) for name in job["names"] if name in GRADIENTS}
+    times |= {name: time_unscale(name) for name in job["names"] if name in GRADIENTS}
     if "eager_op" in job["names"]:
         times["eager_op"] = time_small_add()
     yield {"ms": times}

@@ -210,8 +210,7 @@ static tp_status borrow(tp_trace *trace) {
     for (int i = 0; lender && i < program->graph.slots.count; i++) {
         const tp_slot *slot = &program->graph.slots.at[i];
         bool made = slot->storage->deferred;
-        if (tp_graph_find(lender, slot->storage) < 0 || (!made && tp_storage_version(slot->storage) != slot->version))
-            continue;
+        if (tp_graph_find(lender, slot->storage) < 0 || (!made && slot->storage->writes != slot->version)) continue;
         tp_layout layout = {slot->storage->device, TP_UINT8, TP_UINT8, 1, 0, {slot->storage->bytes}, {1}};
         tp_tensor *bytes = tp_tensor_new(slot->storage, &layout);
         if (!bytes || !TP_PUSH(trace->parent->lent[made], bytes)) return tp_failure();

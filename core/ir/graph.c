@@ -52,7 +52,7 @@ int tp_graph_add_slot(tp_graph *graph, tp_storage *storage, bool input) {
     int alignment = 1 << __builtin_ctzll((uintptr_t)storage->data | 16);
     graph->values.at[graph->values.count++] = (tp_value){storage->bytes, -1, -1, input ? slot : -1};
     graph->slots.at[graph->slots.count++] =
-        (tp_slot){storage, input ? value : -1, value, .alignment = alignment, tp_storage_version(storage)};
+        (tp_slot){storage, input ? value : -1, value, .alignment = alignment, storage->writes};
     storage->references++;
     storage->graphed = true;
     return slot;

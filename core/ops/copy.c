@@ -199,7 +199,6 @@ tp_status tp_rebind(tp_tensor *x, tp_tensor *source) {
         TP_TRY(tp_set_grad(x, NULL));
         x->leaf = NULL;
     }
-    tp_remembered_changes += x->remembered;
     source->storage->references++;
     tp_storage_release(x->storage);
     x->storage = source->storage;

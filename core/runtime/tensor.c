@@ -6,7 +6,6 @@ static TP_ARRAY(tp_tensor *) scoped; /* one reference each; a scope is a positio
 static TP_ARRAY(tp_tensor *) orphans;
 static tp_free_list free_storages, free_tensors;
 static int64_t next_storage_id = 1;
-int64_t tp_remembered_changes;
 void (*tp_drop_autograd_state)(tp_tensor *x);
 bool tp_trace_is_open;
 
@@ -31,24 +30,8 @@ tp_status tp_storage_allocate(tp_storage *storage) {
     return TP_OK;
 }
 
-int64_t tp_storage_version(const tp_storage *storage) {
-    return storage->writes + (storage->cohort ? storage->cohort->writes : 0);
-}
-
-void tp_storage_join(tp_storage *storage, tp_cohort *cohort) {
-    storage->writes = tp_storage_version(storage) - cohort->writes;
-    cohort->references++;
-    tp_cohort_release(storage->cohort);
-    storage->cohort = cohort;
-}
-
-void tp_cohort_release(tp_cohort *cohort) {
-    if (cohort && !--cohort->references) free(cohort);
-}
-
 void tp_storage_release(tp_storage *storage) {
     if (!storage || --storage->references) return;
-    tp_cohort_release(storage->cohort);
     tp_deallocate(storage->block);
     if (storage->release) storage->release(storage->owner);
     tp_free_list_push(&free_storages, storage);
@@ -64,7 +47,6 @@ tp_tensor *tp_retain(tp_tensor *x) {
 void tp_release(tp_tensor *x) {
     while (x && !--x->references) {
         tp_tensor *base = x->base;
-        tp_remembered_changes += x->remembered;
         tp_storage_release(x->storage);
         if (x->history.node || x->grad || x->hooks.at) tp_drop_autograd_state(x);
         tp_free_list_push(&free_tensors, x);
@@ -162,7 +144,7 @@ bool tp_is_contiguous(const tp_tensor *x) { return tp_layout_contiguous(&x->layo
 bool tp_overlaps(const tp_tensor *x) { return !tp_layout_distinct(&x->layout); }
 bool tp_is_leaf(tp_tensor *x) { return !x->history.node && !(x->base && x->rewrites != x->base->rewrites); }
 int64_t tp_storage_id(const tp_tensor *x) { return x->storage ? x->storage->id : 0; }
-int64_t tp_version(const tp_tensor *x) { return x->storage ? tp_storage_version(x->storage) : 0; }
+int64_t tp_version(const tp_tensor *x) { return x->storage ? x->storage->writes : 0; }
 
 bool tp_given(const char *op, const tp_tensor *x) {
     if (x && !x->storage) tp_set_error(TP_INVALID, "%s: expected a tensor, got a number", op);

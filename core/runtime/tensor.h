@@ -12,19 +12,12 @@ typedef union {
     int64_t whole;
 } tp_element;
 
-/* Counts the writes to a set of storages that are written together, so that thousands of them cost one increment. */
-typedef struct {
-    int references;
-    int64_t writes;
-} tp_cohort;
-
 typedef struct tp_storage {
     int references;
     tp_device device;
     int64_t bytes;
-    int64_t id;        /* grows with each storage made */
-    int64_t writes;    /* without its cohort's; see tp_storage_version */
-    tp_cohort *cohort; /* counted, or NULL */
+    int64_t id;     /* grows with each storage made */
+    int64_t writes; /* its version: grows with each write */
     char *data;
     bool deferred; /* no memory yet: a graph will compute it, or did and has ended */
     bool graphed;  /* a graph has known it */
@@ -54,11 +47,7 @@ struct tp_tensor {
     TP_ARRAY(int) hooks;       /* a leaf's */
     int64_t noted, grad_noted; /* the last trace that took note of it, and of its gradient */
     bool traced;               /* made during a trace */
-    bool remembered;           /* see tp_remembered_changes */
 };
-
-/* Grows when a tensor marked `remembered` is freed or rebound. Until then, what a cache learnt from one still holds. */
-extern int64_t tp_remembered_changes;
 
 /* Set by the tape. Releases the history, gradient and hooks of a tensor that is being freed. */
 extern void (*tp_drop_autograd_state)(tp_tensor *x);
@@ -79,11 +68,6 @@ bool tp_memory_pressed(void);
 tp_storage *tp_storage_new(tp_device device, int64_t bytes);
 tp_status tp_storage_allocate(tp_storage *storage);
 void tp_storage_release(tp_storage *storage);
-/* Grows with each write. */
-int64_t tp_storage_version(const tp_storage *storage);
-/* Moves a storage from its cohort, if any, to another. Its version stays the same. */
-void tp_storage_join(tp_storage *storage, tp_cohort *cohort);
-void tp_cohort_release(tp_cohort *cohort);
 
 /* A tensor with no history over `storage`, which it retains. */
 tp_tensor *tp_tensor_new(tp_storage *storage, const tp_layout *layout);

@@ -75,7 +75,7 @@ tp_status tp_unscale(int count, tp_tensor *const *grads, tp_tensor *found_inf, t
     TP_TRY(check_scalar("inv_scale", inv_scale, grads[0]->layout.device));
     bool eager = !tp_tracing() && !tp_conditional() && !tp_emit_observer, done = false;
     if (eager && found_inf->layout.device != TP_CPU) {
-        TP_TRY(tp_unscale_at_once(count, grads, found_inf, inv_scale, mode, &done));
+        TP_TRY(tp_unscale_by_table(count, grads, found_inf, inv_scale, mode, &done));
         if (slow) *slow = !done;
     }
     if (done) return TP_OK;

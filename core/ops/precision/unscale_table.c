@@ -1,5 +1,6 @@
 /* Unscaling in eager code on a GPU. Planning a graph for thousands of tensors takes far longer than the work, so one
- * kernel, kernels/unscale.cu, walks a table of pieces. The table stays on the device while the addresses do. */
+ * kernel, kernels/unscale.cu, walks a table of pieces of gradients. Every call lists the pieces anew. The table is
+ * uploaded only if it differs from the last: the allocator usually gives a step's gradients the same addresses. */
 #include "ops/precision/precision.h"
 
 enum { PIECE_BYTES = 8192, THREADS = 256, AHEAD = 12 };
@@ -14,10 +15,6 @@ typedef struct {
 typedef struct {
     tp_module module;
     TP_ARRAY(Piece) pieces;
-    TP_ARRAY(tp_tensor *) grads; /* uncounted: those that the pieces were made from */
-    int64_t changes;             /* tp_remembered_changes at that time */
-    tp_cohort *cohort;           /* counted: of their storages */
-    bool one_dtype;
     bool uploaded; /* `table` holds `pieces` */
     void *table;
     int table_room;
@@ -45,38 +42,26 @@ static tp_status load(tp_device device, tp_module *module) {
     return status;
 }
 
-/* With thousands of tensors the time goes to fetching their descriptions from memory, so the same list is not read
- * twice. */
-static bool listed_already(const Unscaler *unscaler, int count, tp_tensor *const *grads, bool one_dtype) {
-    return unscaler->uploaded && unscaler->changes == tp_remembered_changes && unscaler->grads.count == count &&
-           (unscaler->one_dtype || !one_dtype) &&
-           !memcmp((void *)unscaler->grads.at, (const void *)grads, (size_t)count * sizeof *grads);
-}
-
-static tp_status start_cohort(Unscaler *unscaler) {
-    tp_cohort *cohort = tp_calloc(1, sizeof *cohort);
-    if (!cohort) return TP_OUT_OF_MEMORY;
-    cohort->references = 1;
-    tp_cohort_release(unscaler->cohort);
-    unscaler->cohort = cohort;
-    return TP_OK;
-}
-
-/* Asks for each description a little ahead. Sets `listed` unless a gradient is not for this path. */
+/* Cuts the gradients into pieces. Sets `listed` unless one of them is not for this kernel.
+ *
+ * With thousands of tensors the time goes to cache misses, so the fields read here are fetched early: first a tensor's,
+ * and once those have arrived, its storage's. */
 static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, tp_device device, bool one_dtype,
                              bool *listed) {
     int before = unscaler->pieces.count;
     bool same = unscaler->uploaded;
     unscaler->uploaded = false;
-    unscaler->pieces.count = unscaler->grads.count = 0;
-    TP_TRY(start_cohort(unscaler));
-    if (!TP_RESERVE(unscaler->grads, count)) return TP_OUT_OF_MEMORY;
+    unscaler->pieces.count = 0;
     for (int i = 0; i < count; i++) {
-        tp_tensor *grad = grads[i], *soon = grads[tp_min(i + AHEAD, count - 1)];
-        const char *later = (const char *)grads[tp_min(i + 2 * AHEAD, count - 1)];
+        const tp_tensor *grad = grads[i], *soon = grads[tp_min(i + AHEAD, count - 1)];
+        const tp_tensor *later = grads[tp_min(i + 2 * AHEAD, count - 1)];
         if (!grad || !soon || !later || !grad->storage) return TP_OK;
-        for (size_t line = 0; line < sizeof *grad + 63; line += 64) __builtin_prefetch(later + line);
+        __builtin_prefetch(&later->layout);
+        __builtin_prefetch(later->layout.shape);
+        __builtin_prefetch(later->layout.strides);
+        __builtin_prefetch((const void *)&later->storage);
         __builtin_prefetch(soon->storage, 1);
+        __builtin_prefetch((const char *)soon->storage + offsetof(tp_storage, deferred), 1);
 
         tp_dtype dtype = grad->layout.stored;
         int64_t elements = dense_count(&grad->layout);
@@ -93,12 +78,7 @@ static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *gr
                    old->dtype == dtype;
             if (!same) *old = piece;
         }
-        grad->remembered = true;
-        unscaler->grads.at[unscaler->grads.count++] = grad;
-        tp_storage_join(grad->storage, unscaler->cohort);
     }
-    unscaler->changes = tp_remembered_changes;
-    unscaler->one_dtype = one_dtype;
     unscaler->uploaded = same;
     *listed = true;
     return TP_OK;
@@ -119,33 +99,31 @@ static tp_status upload(tp_device device, Unscaler *unscaler) {
     return TP_OK;
 }
 
-tp_status tp_unscale_at_once(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode,
-                             bool *done) {
+tp_status tp_unscale_by_table(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode,
+                              bool *done) {
     tp_device device = found_inf->layout.device;
     const tp_backend *backend = tp_backend_of(device);
     Unscaler *unscaler = &unscalers[device];
     TP_TRY(tp_materialize("unscale_", found_inf));
     TP_TRY(tp_materialize("unscale_", inv_scale));
-    bool one_dtype = mode == TP_UNSCALE_SATURATING;
-    *done = listed_already(unscaler, count, grads, one_dtype);
-    if (!*done) TP_TRY(list_pieces(unscaler, count, grads, device, one_dtype, done));
+    TP_TRY(list_pieces(unscaler, count, grads, device, mode == TP_UNSCALE_SATURATING, done));
     if (!*done) return TP_OK;
     if (!unscaler->module.function) TP_TRY(load(device, &unscaler->module));
     if (!unscaler->uploaded) TP_TRY(upload(device, unscaler));
     found_inf->storage->writes++;
-    unscaler->cohort->writes++;
+    for (int i = 0; i < count; i++) grads[i]->storage->writes++;
 
     int64_t blocks = tp_max(unscaler->pieces.count, 1), *status = tp_device_flags(device) + TP_FLAG_OVERFLOW;
-    int64_t words[] = {CHECK | WRITE,
-                       unscaler->pieces.count,
-                       (int64_t)unscaler->table,
-                       (int64_t)tp_address(found_inf),
-                       (int64_t)tp_address(inv_scale),
-                       (int64_t)status};
-    if (mode == TP_UNSCALE_IEEE) return backend->launch(device, &unscaler->module, blocks, words, TP_LENGTH(words));
-    words[0] = CHECK;
-    TP_TRY(backend->launch(device, &unscaler->module, blocks, words, TP_LENGTH(words)));
-    words[0] = WRITE;
-    TP_TRY(backend->launch(device, &unscaler->module, blocks, words, TP_LENGTH(words)));
+    int64_t args[] = {CHECK | WRITE,
+                      unscaler->pieces.count,
+                      (int64_t)unscaler->table,
+                      (int64_t)tp_address(found_inf),
+                      (int64_t)tp_address(inv_scale),
+                      (int64_t)status};
+    if (mode == TP_UNSCALE_IEEE) return backend->launch(device, &unscaler->module, blocks, args, TP_LENGTH(args));
+    args[0] = CHECK;
+    TP_TRY(backend->launch(device, &unscaler->module, blocks, args, TP_LENGTH(args)));
+    args[0] = WRITE;
+    TP_TRY(backend->launch(device, &unscaler->module, blocks, args, TP_LENGTH(args)));
     return backend->api.upload(device, status, &(int64_t){0}, sizeof *status);
 }

@@ -3,43 +3,14 @@ local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local ledger = require "taper.internal.ledger"
-local new_table = require "table.new"
 
 local C, peek = core.C, handle.peek
 
 local unscale = {}
 
 local MODES = { ieee = C.TP_UNSCALE_IEEE, saturating = C.TP_UNSCALE_SATURATING }
-local WEAK = { __mode = "v" }
 
 local slow = ffi.new("bool[1]")
-
--- With thousands of gradients the time goes to fetching their handles from memory, so the same list is not read twice.
-local listed, pointers, room, freed = {}, handle.Pointers(0), 0, 0
-
----@param grads taper.Tensor[]
----@return boolean
-local function listed_already(grads)
-  if freed ~= ledger.watched_freed then return false end
-  for i = 1, #grads do
-    if not (grads[i] and rawequal(grads[i], listed[i])) then return false end
-  end
-  return true
-end
-
----@param grads taper.Tensor[]
-local function list(grads)
-  listed, freed = setmetatable(new_table(#grads, 0), WEAK), ledger.watched_freed
-  if #grads > room then
-    pointers, room = handle.Pointers(#grads), #grads
-  end
-  for i = 1, #grads do
-    local x = grads[i]
-    pointers[i - 1] = peek("unscale_", x)
-    listed[i], x.watched_ = x, true
-  end
-end
 
 ---Multiplies each gradient by `inv_scale` in place, and sets `found_inf` to 1 if a value is infinite or NaN before or
 ---after; it never clears it. Both are one-element float32 tensors on the gradients' device. In the mode "saturating" it
@@ -54,11 +25,16 @@ function unscale.unscale_(grads, found_inf, inv_scale, options)
   if type(grads) ~= "table" then
     core.raise("unscale_: expected a list of tensors, got %s", arguments.describe(grads))
   end
-  if not listed_already(grads) then list(grads) end
+  -- The list is anchored once, where handle.pointers would anchor each of thousands of gradients.
+  local count = arguments.list("unscale_", "the gradients", grads)
+  local pointers = handle.Pointers(count)
+  for i = 1, count do
+    pointers[i - 1] = peek("unscale_", grads[i])
+  end
   core.anchor(grads)
   local found, inverse = handle.pointer("unscale_", found_inf), handle.pointer("unscale_", inv_scale)
-  core.check(C.tp_unscale, #grads, pointers, found, inverse, MODES[mode], slow)
+  core.check(C.tp_unscale, count, pointers, found, inverse, MODES[mode], slow)
   if slow[0] then core.warn("unscale_: a gradient is strided or has 8 bits, so the list takes a slower path") end
 end
 
-return unscale
+return arguments.strict(unscale)

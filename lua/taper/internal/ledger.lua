@@ -25,9 +25,6 @@ local NEW_PER_KIB, ENTRIES_PER_KIB, collect_at = 20, 64, math.huge
 ---@type taper.OpenScope?
 local innermost
 
----How many handles marked `watched_` the scopes have freed. Until it grows, pointers taken from such handles hold.
-ledger.watched_freed = 0
-
 local function grow()
   local more_handles, more_pointers = setmetatable(new_table(2 * room, 0), WEAK), Pointers(2 * room + 1)
   for i = 0, count do
@@ -102,7 +99,6 @@ function ledger.close(outer, spared, traced)
     local x = handles[i]
     if x and not x.kept_ and not spared[x] then
       x.ptr_, x.traced_, handles[i] = nil, traced, nil
-      if x.watched_ then ledger.watched_freed = ledger.watched_freed + 1 end
     end
   end
   count = release_lost(before + 1, count, before)

@@ -16,7 +16,6 @@ local handle = {}
 ---@field ptr_ ffi.cdata* NULL once freed
 ---@field kept_ boolean scopes leave it alone
 ---@field traced_ boolean it was freed by the end of a trace
----@field watched_ boolean see ledger.watched_freed
 ---@field role_ integer for taper.nn: 0, or a mark for a parameter or a buffer
 ---@field [string] any the methods made from the op table
 ---@field [integer|table|taper.Tensor] taper.Tensor
@@ -41,7 +40,7 @@ local function method(name)
   return function(a, b) return Tensor[name](a, b) end
 end
 
-local Handle = ffi.typeof("struct { tp_tensor *ptr_; bool kept_, traced_, watched_; uint8_t role_; }")
+local Handle = ffi.typeof("struct { tp_tensor *ptr_; bool kept_, traced_; uint8_t role_; }")
 
 ---Whether a value is a tensor.
 ---@param value any
