@@ -45,7 +45,7 @@ remember = $(shell mkdir -p $(BUILD)/settings && cd $(BUILD)/settings && \
 # $(call say,VERB,FILE) starts a command: it prints one short line instead of the command, unless V=1 or -s.
 say = $(if $(filter 1,$(V))$(findstring s,$(firstword -$(MAKEFLAGS))),,@printf '  %-5s %s\n' $1 $2;)
 
-.PHONY: all train clean
+.PHONY: all train reference clean
 all: $(TAPER) $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua
 
 $(DEPS)/.ready: $(call remember,packages,$(sort $(PACKAGES))) tools/fetch.sh
@@ -75,6 +75,9 @@ STEPS ?= 300
 train: all
 	@cat $(wildcard README.md docs/*.md) $$(find lua -name '*.lua' | sort) > $(BUILD)/own-text.txt
 	$(TAPER) train --data $(BUILD)/own-text.txt --model tiny --steps $(STEPS) --sample 120 --prompt 'local function'
+
+reference: all
+	$(TAPER) tools/reference.lua docs/reference.md
 
 # Keeps what was fetched.
 clean:

@@ -30,6 +30,7 @@
 #include "taper/unicode.h"
 #include "taper/process.h"
 #include "taper/probe.h"
+#include "taper/editor.h"
 #include "taper/gemm.h"
 #include "taper/dist.h"
 #pragma GCC visibility pop
