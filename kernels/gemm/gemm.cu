@@ -29,23 +29,11 @@ TP_INLINE unsigned input_barrier(int warp, int slot) { return full_barrier(STAGE
 TP_INLINE int worker() { return blockIdx.x / CLUSTER; }
 TP_INLINE int cluster_rank() { return blockIdx.x % CLUSTER; }
 
-/* A position in the ring of stages. */
-struct Cursor {
-    int stage = 0;
-    unsigned parity = 0;
-
-    TP_METHOD void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-    TP_METHOD void skip(unsigned steps) {
-        parity ^= (stage + steps) / STAGES & 1;
-        stage = (stage + steps) % STAGES;
-    }
-};
+using Cursor = RingCursor<STAGES>;
 
 /* The first row and column of this block's part of a tile. */
-TP_INLINE void locate(const tp_gemm_work &work, int tile, int &row, int &column) {
-    tp_gemm_locate(&work, tile, &row, &column);
+TP_INLINE void locate(const tp_tile_schedule &work, int tile, int &row, int &column) {
+    tp_tile_locate(&work, tile, &row, &column);
     row = (row * CLUSTER_M + cluster_rank() % CLUSTER_M) * TILE_M;
     column = (column * CLUSTER_N + cluster_rank() / CLUSTER_M) * TILE_N;
 }
@@ -54,7 +42,7 @@ TP_INLINE void locate(const tp_gemm_work &work, int tile, int &row, int &column)
 
 /* Loads share number `share` of an operand's stage, for all the `blocks` that need it. */
 template <bool K_MAJOR, int EXTENT, int SHARES>
-TP_INLINE void load_share(const tp_gemm_map &map, unsigned to, int first, int k, int share, unsigned blocks,
+TP_INLINE void load_share(const tp_tensor_map &map, unsigned to, int first, int k, int share, unsigned blocks,
                           unsigned barrier) {
     constexpr int ROWS = (K_MAJOR ? EXTENT : 64) / SHARES;
 #pragma unroll
@@ -73,8 +61,8 @@ TP_INLINE void produce(const tp_gemm_arguments &arguments) {
     unsigned same_columns = ((1 << CLUSTER_M) - 1) << across * CLUSTER_M;
     unsigned same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1) << down;
     Cursor cursor;
-    tp_gemm_piece piece;
-    for (int index = 0; tp_gemm_next(&arguments.work, STREAM_K, worker(), index, &piece); index++) {
+    tp_tile_piece piece;
+    for (int index = 0; tp_tile_next(&arguments.work, STREAM_K, worker(), index, &piece); index++) {
         int row, column;
         locate(arguments.work, piece.tile, row, column);
 #pragma unroll 1
@@ -181,7 +169,7 @@ TP_INLINE void post_partial(const tp_gemm_arguments &arguments, const Sums &sums
 
 TP_INLINE void add_partials(const tp_gemm_arguments &arguments, Sums &sums, int tile, int warp) {
 #pragma unroll 1
-    for (int number = 0, slot; (slot = tp_gemm_partial(&arguments.work, tile, number)) >= 0; number++) {
+    for (int number = 0, slot; (slot = tp_tile_partial(&arguments.work, tile, number)) >= 0; number++) {
         int index = partial_index(slot, warp);
         flag_wait(arguments.posted + index);
         __syncwarp();
@@ -288,13 +276,13 @@ struct Finisher {
 };
 
 TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
-    const tp_gemm_work &work = arguments.work;
+    const tp_tile_schedule &work = arguments.work;
     int group = warp / 4;
     Finisher finisher = {arguments, warp};
     Cursor cursor;
-    tp_gemm_piece piece;
+    tp_tile_piece piece;
     if (PINGPONG && group) cursor.skip(work.steps);
-    for (int index = PINGPONG ? group : 0; tp_gemm_next(&work, STREAM_K, worker(), index, &piece);
+    for (int index = PINGPONG ? group : 0; tp_tile_next(&work, STREAM_K, worker(), index, &piece);
          index += PINGPONG ? 2 : 1) {
         Sums sums;
         /* The epilogue gets ready when the tensor cores have other work. */

@@ -1,4 +1,5 @@
-/* The parts that an epilogue is made of. An operand moves one operand between memory and the layout of the sums.
+/* The parts that an epilogue is made of. An Operand moves one input or output between memory and the layout of the
+ * sums.
  *
  * A warp finishes its rows of a tile patch by patch: 16 rows by PATCH_N columns, PATCH_SUMS elements a lane, numbered
  * as mma numbers them. The generated `struct Epilogue` has operands as members, which TP_EACH_OPERAND visits, and
@@ -8,9 +9,11 @@
  * An operand finds its address in args[ARG] and, if it has rows, their stride in elements in args[ARG + 1]. PAIRED says
  * that n and all such strides are even, and the addresses aligned to two elements. */
 #include "dtypes.h"
-#include "work.h"
 
-#include "hopper.h"
+#include "arguments.h"
+#include "tile/barrier.h"
+#include "tile/tma.h"
+#include "tile/wgmma.h"
 
 constexpr int PATCH_SUMS = PATCH_N / 2, PATCH_PAIRS = PATCH_N / 4;
 
@@ -232,7 +235,7 @@ template <class Fold, int ARG> struct Columns : Operand {
             mine[j / KEPT * PATCH_N + Patch::lane_column(index / 2 * 4 + index % 2)] = kept[j];
         }
         warpgroup_sync(group);
-        const tp_gemm_work &work = at.arguments.work;
+        const tp_tile_schedule &work = at.arguments.work;
         float *partial = (float *)at.arguments.args[ARG] + (tp_long)(at.row / GROUP_M) * work.n + at.column;
 #pragma unroll
         for (int from = 0; from < TILE_N; from += 128) {
@@ -261,7 +264,7 @@ template <class Fold, int ARG> struct Total : Operand {
     TP_METHOD void end_tile(const Patch &at, int, int warp) {
 #pragma unroll
         for (int bit = 16; bit; bit /= 2) running = Fold::fold(running, __shfl_xor_sync(~0U, running, bit));
-        const tp_gemm_work &work = at.arguments.work;
+        const tp_tile_schedule &work = at.arguments.work;
         tp_long tile = (tp_long)(at.row / GROUP_M) * ((work.n + TILE_N - 1) / TILE_N) + at.column / TILE_N;
         if (lane() == 0 && at.row - 16 * warp < work.m && at.column < work.n)
             ((float *)at.arguments.args[ARG])[4 * tile + warp] = running;

@@ -8,7 +8,7 @@
 #include "compiler/plan.h"
 
 #include "dtypes.h"
-#include "gemm/work.h"
+#include "gemm/arguments.h"
 
 /* ---- Rules (rules.c) ---- */
 
@@ -98,8 +98,8 @@ typedef struct {
 } tp_gemm_problem;
 
 /* Shares a problem out among at most `workers` clusters. */
-tp_gemm_work tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers);
-int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_gemm_work *work);
+tp_tile_schedule tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers);
+int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_tile_schedule *work);
 /* Fills in everything but the args, which the caller has set, and Stream-K's memory. */
 tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_problem *problem, int workers,
                                  tp_gemm_arguments *arguments);
@@ -113,7 +113,7 @@ tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int operands
 
 /* ---- Kernels (launch.c) ---- */
 
-/* Whether the copy engine can read both operands of this one product where they lie, on a device that has one. */
+/* Whether the TMA can read both operands of this one product where they lie, on a device that has one. */
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product);
 /* `config` with the architecture, dtypes and layouts of the product. */
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product);

@@ -103,7 +103,7 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
     if (call->device == TP_CUDA_OFFLINE) return TP_OK;
     if (!kernel->workers) TP_TRY(count_workers(kernel));
     tp_gemm_problem problem = problem_of(call->device, product);
-    tp_gemm_work work = tp_gemm_share(&kernel->design.config, &problem, kernel->workers);
+    tp_tile_schedule work = tp_gemm_share(&kernel->design.config, &problem, kernel->workers);
     call->workspace_bytes = tp_gemm_workspace_bytes(&kernel->design.config, &work);
     if (call->epilogue) call->epilogue->blocks = (int64_t)work.workers * tp_gemm_cluster_size(&kernel->design.config);
     return work.split && !posted[call->device - TP_CUDA] ? make_flags(call->device) : TP_OK;

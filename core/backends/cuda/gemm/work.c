@@ -1,4 +1,5 @@
-/* From a problem's sizes to the kernel's argument: who computes what (see kernels/gemm/work.h), and the tensor maps. */
+/* From a problem's sizes to the kernel's argument: who computes what (see kernels/tile/scheduler.h), and the tensor
+ * maps. */
 #include "backends/cuda/gemm/gemm.h"
 
 #include <math.h>
@@ -9,7 +10,7 @@ enum {
 };
 
 /* Cuts the tiles that do not fill a last wave, if that shortens it. */
-static void split_last_wave(tp_gemm_work *work, int workers) {
+static void split_last_wave(tp_tile_schedule *work, int workers) {
     int64_t split = work->whole % workers, steps = work->steps;
     if (!split) return;
     /* One worker reads all of a tile's partial sums, so many short slices cost more than they save. */
@@ -31,21 +32,21 @@ static void split_last_wave(tp_gemm_work *work, int workers) {
     work->workers = work->whole ? workers : (int)(work->slices * split + (share ? helpers : 0));
 }
 
-tp_gemm_work tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers) {
+tp_tile_schedule tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers) {
     int height = config->tile[0] * config->cluster[0], width = config->tile[1] * config->cluster[1];
-    tp_gemm_work work = {.m = (int)problem->m,
-                         .n = (int)problem->n,
-                         .steps = (int)tp_ceil_div(problem->k, config->tile[2]),
-                         .rows = (int)tp_ceil_div(problem->m, height),
-                         .columns = (int)tp_ceil_div(problem->n, width),
-                         .band = (int)tp_ceil_div(BAND_ROWS, height)};
+    tp_tile_schedule work = {.m = (int)problem->m,
+                             .n = (int)problem->n,
+                             .steps = (int)tp_ceil_div(problem->k, config->tile[2]),
+                             .rows = (int)tp_ceil_div(problem->m, height),
+                             .columns = (int)tp_ceil_div(problem->n, width),
+                             .band = (int)tp_ceil_div(BAND_ROWS, height)};
     work.whole = work.rows * work.columns;
     work.workers = (int)tp_min(workers, work.whole);
     if (config->tile_scheduler == TP_GEMM_STREAM_K) split_last_wave(&work, workers);
     return work;
 }
 
-int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_gemm_work *work) {
+int64_t tp_gemm_workspace_bytes(const tp_gemm_config *config, const tp_tile_schedule *work) {
     int64_t tile_bytes = (int64_t)sizeof(float) * config->tile[0] * config->tile[1] * tp_gemm_cluster_size(config);
     return work->split ? work->workers * tile_bytes : 0;
 }

@@ -15,9 +15,9 @@ tp_status tp_cuda_map_encode(tp_device device, const tp_cuda_boxes *boxes, void 
 static unsigned char done[MOST_TILES][MOST_STEPS];
 static int finishers[MOST_TILES], tile_of_slot[MOST_WORKERS]; /* the tile + 1 */
 
-static const char *note_piece(const tp_gemm_work *work, const tp_gemm_piece *piece) {
+static const char *note_piece(const tp_tile_schedule *work, const tp_tile_piece *piece) {
     int row = 0, column = 0;
-    tp_gemm_locate(work, piece->tile, &row, &column);
+    tp_tile_locate(work, piece->tile, &row, &column);
     if (row < 0 || row >= work->rows || column < 0 || column >= work->columns) return "a tile lies outside";
     if (piece->count < 1 || piece->first < 0 || piece->first + piece->count > work->steps) return "steps lie outside";
     for (int step = 0; step < piece->count; step++) done[row * work->columns + column][piece->first + step]++;
@@ -27,12 +27,12 @@ static const char *note_piece(const tp_gemm_work *work, const tp_gemm_piece *pie
     return NULL;
 }
 
-static const char *check_tiles(const tp_gemm_work *work) {
+static const char *check_tiles(const tp_tile_schedule *work) {
     for (int tile = 0; tile < work->rows * work->columns; tile++) {
         if (finishers[tile] != 1) return "a tile is not finished once";
         for (int step = 0; step < work->steps; step++)
             if (done[tile][step] != 1) return "a step is not computed once";
-        for (int i = 0, slot = 0; (slot = tp_gemm_partial(work, tile, i)) >= 0; i++) {
+        for (int i = 0, slot = 0; (slot = tp_tile_partial(work, tile, i)) >= 0; i++) {
             if (slot >= work->workers || tile_of_slot[slot] != tile + 1) return "a finisher waits for the wrong slot";
             tile_of_slot[slot] = 0;
         }
@@ -42,13 +42,13 @@ static const char *check_tiles(const tp_gemm_work *work) {
     return NULL;
 }
 
-static const char *check(const tp_gemm_work *work, int workers) {
+static const char *check(const tp_tile_schedule *work, int workers) {
     if (work->workers > workers) return "too many workers";
     memset(done, 0, sizeof *done * (size_t)(work->rows * work->columns));
     memset(finishers, 0, sizeof finishers);
-    tp_gemm_piece piece;
+    tp_tile_piece piece;
     for (int worker = 0; worker < work->workers; worker++) {
-        for (int i = 0; tp_gemm_next(work, true, worker, i, &piece); i++) {
+        for (int i = 0; tp_tile_next(work, true, worker, i, &piece); i++) {
             const char *fault = note_piece(work, &piece);
             if (fault) return fault;
         }
@@ -64,7 +64,7 @@ int main(void) {
         for (int i = 0; i < TP_LENGTH(WORKERS) * TP_LENGTH(STEPS); i++) {
             int workers = WORKERS[i / TP_LENGTH(STEPS)], steps = STEPS[i % TP_LENGTH(STEPS)];
             tp_gemm_problem problem = {.m = shape / 16 * 256 + 5, .n = shape % 16 * 128 + 128, .k = steps * 64 - 9};
-            tp_gemm_work work = tp_gemm_share(&config, &problem, workers);
+            tp_tile_schedule work = tp_gemm_share(&config, &problem, workers);
             const char *fault = check(&work, workers);
             if (fault)
                 return printf("m %d, n %d, %d steps, %d workers: %s\n", work.m, work.n, steps, workers, fault), 1;

@@ -1,0 +1,19 @@
+/* What the host passes to gemm.cu, for C11 and for CUDA. Comes after dtypes.h. */
+#ifndef TP_GEMM_ARGUMENTS_H
+#define TP_GEMM_ARGUMENTS_H
+
+#include "tile/scheduler.h"
+#include "tile/tensor_map.h"
+
+enum { TP_GEMM_MAPS = 8, TP_GEMM_ARGS = 96 };
+
+/* The kernel's one argument. */
+typedef struct __attribute__((aligned(128))) {
+    tp_tensor_map a, b, maps[TP_GEMM_MAPS];
+    tp_tile_schedule work;
+    float *partials;            /* a tile for each slot */
+    unsigned *posted;           /* for each slot and warp, 1 while its partial sum waits to be read; else 0 */
+    tp_long args[TP_GEMM_ARGS]; /* the epilogue's */
+} tp_gemm_arguments;
+
+#endif
