@@ -1,6 +1,7 @@
-/* A product by a given GEMM config, as an op. */
+/* A product by a given GEMM config, as an op, and timing several configs. */
 #include "backends/cuda/driver/target.h"
 #include "backends/cuda/gemm/product.h"
+#include "backends/cuda/libraries/tune.h"
 #include "ops/ops.h"
 
 /* The strides of a (1, rows, columns) matrix whose rows or columns are padded to multiples of 16 bytes. */
@@ -79,4 +80,25 @@ tp_tensor *tp_gemm_matmul(tp_tensor *a, tp_tensor *b, tp_tensor *bias, const tp_
                                config,
                                .settings_bytes = sizeof *config};
     return y && !tp_emit_call(&request) ? tp_view(tp_contiguous(y), 2, shape + 1) : NULL;
+}
+
+typedef struct {
+    tp_tensor *a, *b, *bias;
+    const tp_gemm_config *configs;
+} Trial;
+
+static tp_status try_config(void *context, int index) {
+    const Trial *trial = context;
+    size_t scope = tp_scope_begin();
+    tp_status status = tp_made(tp_gemm_matmul(trial->a, trial->b, trial->bias, &trial->configs[index], index == 0));
+    tp_scope_end(scope);
+    return status;
+}
+
+tp_status tp_gemm_race(tp_tensor *a, tp_tensor *b, tp_tensor *bias, int count, const tp_gemm_config *configs,
+                       double seconds, tp_gemm_timing *ranking) {
+    if (count < 1 || !(seconds > 0)) return tp_fail(TP_INVALID, "gemm.tune: needs a config and a positive time");
+    TP_TRY(check_tensors(a, b, bias, configs));
+    Trial trial = {a, b, bias, configs};
+    return tp_cuda_run_race(&(tp_cuda_race){a->layout.device, count, seconds, try_config, &trial}, ranking);
 }

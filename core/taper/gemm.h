@@ -59,6 +59,16 @@ tp_status tp_gemm_build(int count, const tp_gemm_config *configs, bool bias, tp_
  * not in the config's layout with rows aligned to 16 bytes. With `library`, cuBLASLt does the product instead. */
 tp_tensor *tp_gemm_matmul(tp_tensor *a, tp_tensor *b, tp_tensor *bias, const tp_gemm_config *config, bool library);
 
+typedef struct {
+    int candidate;  /* from 0 */
+    double seconds; /* of one call */
+} tp_gemm_timing;
+
+/* Times tp_gemm_matmul by each config for about `seconds`, and the best few four times as long. The first config stands
+ * for cuBLASLt, which wins a near tie. `ranking` receives all `count`, the winner first. */
+tp_status tp_gemm_race(tp_tensor *a, tp_tensor *b, tp_tensor *bias, int count, const tp_gemm_config *configs,
+                       double seconds, tp_gemm_timing *ranking);
+
 /* Makes later products of these sizes, and of the config's dtypes, layouts and accumulation, use the config (or with
  * `library`, cuBLASLt) on this kind of card, in every process that shares the cache folder. */
 tp_status tp_gemm_save(tp_device device, const int64_t sizes[3], bool bias, const tp_gemm_config *config, bool library);

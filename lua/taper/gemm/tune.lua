@@ -1,4 +1,4 @@
--- The tuner: times our configs against cuBLASLt on one product, and saves the winner.
+-- tp.gemm.tune: lists our configs for one product, checks their results, and has the core's tuner time them.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local configs = require "taper.gemm.config"
@@ -136,7 +136,7 @@ function tuner.save(problem, config)
   core.check(C.tp_gemm_save, arguments.device(op, read.device), read.sizes, read.bias, struct, not config)
 end
 
--- ---- Checking and timing ----
+-- ---- Checking ----
 
 -- Random values, since a card draws less power on zeros and so runs faster. Rows are padded as the kernel needs them.
 local function random_matrix(rows, columns, dtype, column_major, device)
@@ -176,51 +176,6 @@ end
 local function tolerance(struct)
   if C.tp_dtype_size(struct.a) == 2 then return 1e-3 end
   return struct.fast_accumulation and 5e-2 or 2e-3
-end
-
--- Seconds a call, over about `seconds` of calls.
-local function time(entry, seconds, device)
-  local calls = entry.seconds and math.ceil(seconds / entry.seconds) or 3
-  local start, stop = cuda.Event({ device = device }), cuda.Event({ device = device })
-  local function call() entry.run() end
-  tp.scope(call)
-  start:record()
-  for _ = 1, calls do
-    tp.scope(call)
-  end
-  return start:elapsed_time(stop:record()) / 1e3 / calls
-end
-
--- A card slows as it warms, so entries take turns, forwards and then backwards, with no pause.
-local function race(entries, seconds, device)
-  local totals = {}
-  for i, entry in ipairs(entries) do
-    totals[i] = time(entry, seconds / 2, device)
-  end
-  for i = #entries, 1, -1 do
-    entries[i].seconds = (totals[i] + time(entries[i], seconds / 2, device)) / 2
-  end
-  table.sort(entries, function(left, right) return left.seconds < right.seconds end)
-end
-
-local FINALISTS = 3
-
--- Returns the entries from the fastest to the slowest.
-local function rank(entries, library, seconds, device)
-  for _, entry in ipairs(entries) do
-    entry.seconds = time(entry, 0, device)
-  end
-  time(library, 8 * seconds, device)
-  race(entries, seconds, device)
-  local finalists, rest = { library }, {}
-  for _, entry in ipairs(entries) do
-    if entry ~= library then table.insert(#finalists <= FINALISTS and finalists or rest, entry) end
-  end
-  race(finalists, 4 * seconds, device)
-  for _, entry in ipairs(rest) do
-    finalists[#finalists + 1] = entry
-  end
-  return finalists
 end
 
 -- ---- Tuning ----
@@ -264,28 +219,38 @@ local function title_of(problem)
   return ("%s: %s times %s%s to %s"):format(sizes, a, b, problem.bias and ", plus a bias," or "", names[struct.out])
 end
 
+---Compiles the configs. Candidate 0 is cuBLASLt, and candidate i has `structs[i]` and the table `whole[i]`.
 local function compile(op, problem, list)
-  local structs, reports = ffi.new("tp_gemm_config[?]", #list), ffi.new("tp_gemm_report[?]", #list)
-  local entries = { { struct = problem.struct } }
+  local count = arguments.list(op, "configs", list)
+  local structs, whole = ffi.new("tp_gemm_config[?]", count + 1), {}
+  structs[0] = problem.struct
   for i, config in ipairs(list) do
-    local struct, whole = config_for(op, problem, config)
-    entries[i + 1], structs[i - 1] = { config = whole, struct = struct }, struct
+    structs[i], whole[i] = config_for(op, problem, config)
   end
-  core.check(C.tp_gemm_build, #list, structs, problem.bias, reports)
-  return entries
+  core.check(C.tp_gemm_build, count, structs + 1, problem.bias, ffi.new("tp_gemm_report[?]", count))
+  return structs, whole
 end
 
-local function measure(op, problem, entries, seconds)
+---@return taper.gemm.Timing[]
+local function measure(op, problem, list, seconds)
+  local structs, whole = compile(op, problem, list)
   local a, b, bias, reference = tp.scope(function() return make_operands(problem) end)
-  for _, entry in ipairs(entries) do
-    entry.run = function() return tuner.multiply(op, a, b, bias, entry.struct, not entry.config) end
-    entry.error = error_of(problem, entry.run, reference)
-    if entry.config and (entry.error ~= entry.error or entry.error > tolerance(entry.struct)) then
-      local config = require("taper.io.json").encode(entry.config)
-      raise("%s: %s is wrong by %.3g of a typical element, so nothing was saved", op, config, entry.error)
+  local errors, count, timings = {}, #whole + 1, {}
+  for i = 0, #whole do
+    errors[i] = error_of(problem, function() return tuner.multiply(op, a, b, bias, structs[i], i == 0) end, reference)
+    if i > 0 and (errors[i] ~= errors[i] or errors[i] > tolerance(structs[i])) then
+      local config = require("taper.io.json").encode(whole[i])
+      raise("%s: %s is wrong by %.3g of a typical element, so nothing was saved", op, config, errors[i])
     end
   end
-  return rank(entries, entries[1], seconds, problem.device)
+  local ranking, added = ffi.new("tp_gemm_timing[?]", count), bias and handle.pointer(op, bias) or nil
+  core.check(C.tp_gemm_race, handle.pointer(op, a), handle.pointer(op, b), added, count, structs, seconds, ranking)
+  for place = 1, count do
+    local i, time = ranking[place - 1].candidate, ranking[place - 1].seconds
+    local tflops = 2e-12 * problem.m * problem.n * problem.k / time
+    timings[place] = { config = whole[i], seconds = time, tflops = tflops, error = errors[i] }
+  end
+  return timings
 end
 
 ---@class taper.gemm.TuneOptions
@@ -308,15 +273,12 @@ function tuner.tune(problem, options)
   if type(given.configs or {}) ~= "table" then raise("%s: option configs must be a list of configs", op) end
   local arch = cuda.properties(read.device).arch
   if arch ~= 90 then raise("%s: our kernel is for 90, and %s is of %d; cuBLASLt serves it", op, read.device, arch) end
-  local entries, ranked = compile(op, read, given.configs or candidates(op, read)), {}
-  tp.scope(function() ranked = measure(op, read, entries, given.seconds) end)
-  if given.save then tuner.save(problem, ranked[1].config) end
+  local timings = tp.scope(measure, op, read, given.configs or candidates(op, read), given.seconds)
+  if given.save then tuner.save(problem, timings[1].config) end
 
-  local tuning = setmetatable({ title = title_of(read), timings = {} }, Tuning)
-  for i, entry in ipairs(ranked) do
-    local tflops = 2e-12 * read.m * read.n * read.k / entry.seconds
-    tuning.timings[i] = { config = entry.config, seconds = entry.seconds, tflops = tflops, error = entry.error }
-    if not entry.config then tuning.library = tuning.timings[i] end
+  local tuning = setmetatable({ title = title_of(read), timings = timings }, Tuning)
+  for _, timing in ipairs(timings) do
+    if not timing.config then tuning.library = timing end
   end
   if not given.quiet then print(tuning) end
   return tuning

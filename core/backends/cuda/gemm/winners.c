@@ -1,7 +1,8 @@
-/* What tuning chose, as entries of the disk cache. The key is the format's version, the card and the product; the
- * entry is the config's choices as a list of int32, or empty for cuBLASLt. */
+/* The configs that tuning chose, as the tuner saves them. The key is the format's version, the card and the product;
+ * the entry is the config's choices as a list of int32, or empty for cuBLASLt. */
 #include "backends/cuda/gemm/gemm.h"
 
+#include "backends/cuda/libraries/tune.h"
 #include "compiler/cache.h"
 
 enum { FORMAT = 1 };
@@ -9,10 +10,6 @@ enum { FORMAT = 1 };
 typedef struct {
     int32_t tile[3], stages, cluster[3], schedule, epilogue_schedule, tile_scheduler;
 } Entry;
-
-/* From a key to its Entry, or to one of these two: a process looks on disk once. */
-static tp_table known;
-static Entry untuned, library_won;
 
 static tp_status key_of(tp_device device, const int64_t sizes[3], bool bias, const tp_gemm_config *config,
                         tp_hash *key) {
@@ -33,23 +30,14 @@ static tp_status key_of(tp_device device, const int64_t sizes[3], bool bias, con
     return tp_cache_open();
 }
 
-static Entry *recall(tp_hash key) { return (Entry *)tp_table_get(&known, key); /* NOLINT(performance-no-int-to-ptr) */ }
-
-static Entry *load(tp_hash key) {
-    size_t bytes = 0;
-    Entry *entry = (Entry *)tp_cache_load(key, &bytes);
-    if (entry && bytes == sizeof *entry && !tp_table_put(&known, key, (uintptr_t)entry)) return entry;
-    Entry *outcome = entry && !bytes ? &library_won : &untuned;
-    free(entry);
-    (void)tp_table_put(&known, key, (uintptr_t)outcome);
-    return outcome;
-}
-
 tp_status tp_gemm_saved(tp_device device, const int64_t sizes[3], bool bias, tp_gemm_config *config, int *winner) {
     tp_hash key;
     TP_TRY(key_of(device, sizes, bias, config, &key));
-    const Entry *entry = recall(key) ? recall(key) : load(key);
-    *winner = entry == &untuned ? TP_GEMM_UNTUNED : entry == &library_won ? TP_GEMM_LIBRARY_WON : TP_GEMM_OURS_WON;
+    size_t bytes = 0;
+    const Entry *entry = tp_cuda_saved_winner(key, &bytes);
+    *winner = entry && bytes == sizeof *entry ? TP_GEMM_OURS_WON
+              : entry && !bytes               ? TP_GEMM_LIBRARY_WON
+                                              : TP_GEMM_UNTUNED;
     if (*winner != TP_GEMM_OURS_WON) return TP_OK;
     memcpy(config->tile, entry->tile, sizeof entry->tile);
     memcpy(config->cluster, entry->cluster, sizeof entry->cluster);
@@ -71,9 +59,6 @@ tp_status tp_gemm_save(tp_device device, const int64_t sizes[3], bool bias, cons
                    .tile_scheduler = config->tile_scheduler};
     memcpy(entry.tile, config->tile, sizeof entry.tile);
     memcpy(entry.cluster, config->cluster, sizeof entry.cluster);
-    if (!tp_cache_store(key, &entry, library ? 0 : sizeof entry))
-        return tp_fail(TP_FAILED, "gemm: the winner could not be saved in %s", tp_cache_folder());
-    if (recall(key) != &untuned && recall(key) != &library_won) free(recall(key));
-    tp_table_remove(&known, key);
-    return TP_OK;
+    if (tp_cuda_save_winner(key, &entry, library ? 0 : sizeof entry)) return TP_OK;
+    return tp_fail(TP_FAILED, "gemm: the winner could not be saved in %s", tp_cache_folder());
 }

@@ -5,6 +5,7 @@
 #include "compiler/cache.h"
 
 #include <cublasLt.h>
+#include <stdio.h>
 
 /* clang-format off */
 #define LT_FUNCTIONS(X)                                                                                                \
@@ -251,8 +252,8 @@ static int64_t bytes_of(const Problem *problem, int which) {
 }
 
 /* On noise, since a card draws less power on zeros and so runs faster. The scales and the bias read that noise too. */
-static tp_status race(const Problem *problem, const Plan *plan, const Candidates *candidates, const char *label,
-                      int *winner) {
+static tp_status race(const Problem *problem, const Plan *plan, const Candidates *candidates, tp_gemm_timing *ranking) {
+    const double seconds = 2e-3; /* short, since a run waits for this at each new size */
     tp_device device = (tp_device)problem->device;
     int64_t a = bytes_of(problem, B), b = bytes_of(problem, A), out = bytes_of(problem, D);
     void *scratch = NULL;
@@ -267,7 +268,8 @@ static tp_status race(const Problem *problem, const Plan *plan, const Candidates
                     problem->matrices[D].dtype == TP_FLOAT64}};
     tp_status status = tp_cuda_fill_noise(device, noise, a + b, (tp_dtype)problem->matrices[A].dtype);
     if (!status) status = tp_cuda_upload(device, factors, (float[]){1, 0}, 2 * sizeof(float));
-    if (!status) status = tp_cuda_race(device, label, candidates->count, try_candidate, &trial, winner);
+    if (!status)
+        status = tp_cuda_run_race(&(tp_cuda_race){device, candidates->count, seconds, try_candidate, &trial}, ranking);
     tp_cuda_free(device, scratch);
     return status;
 }
@@ -284,11 +286,8 @@ static tp_hash saved_key(Problem problem) {
 
 static bool load_algorithm(tp_hash key, Plan *plan) {
     size_t bytes = 0;
-    char *saved = tp_cache_load(key, &bytes);
-    bool found = saved && bytes == sizeof plan->algorithm;
-    if (found) memcpy(&plan->algorithm, saved, bytes);
-    free(saved);
-    return found;
+    const void *saved = tp_cuda_saved_winner(key, &bytes);
+    return saved && bytes == sizeof plan->algorithm && memcpy(&plan->algorithm, saved, bytes);
 }
 
 static const char *product_text(const tp_cuda_product *product) {
@@ -298,16 +297,27 @@ static const char *product_text(const tp_cuda_product *product) {
                     tp_dtype_name(product->out->dtype));
 }
 
+static void report(const tp_cuda_product *product, int count, const tp_gemm_timing *ranking) {
+    for (int i = 0; i < count; i++)
+        if (ranking[i].candidate == 0)
+            fprintf(stderr, "taper: tuned %s: candidate %d of %d takes %.1f us, the first %.1f us\n",
+                    product_text(product), ranking->candidate + 1, count, 1e6 * ranking->seconds,
+                    1e6 * ranking[i].seconds);
+}
+
 static tp_status choose_algorithm(const Problem *problem, const tp_cuda_product *product, Plan *plan) {
     if (problem->tuned) TP_TRY(tp_cache_open());
     if (problem->tuned && load_algorithm(saved_key(*problem), plan)) return TP_OK;
     Candidates candidates = {0};
     TP_TRY(find_candidates(problem, plan, problem->tuned ? MOST_CANDIDATES : 1, &candidates));
     if (!candidates.count) return tp_fail(TP_FAILED, "matmul: cuBLASLt has no kernel for %s", product_text(product));
-    int winner = 0;
-    if (candidates.count > 1) TP_TRY(race(problem, plan, &candidates, product_text(product), &winner));
-    plan->algorithm = candidates.at[winner].algo;
-    if (problem->tuned) tp_cache_store(saved_key(*problem), &plan->algorithm, sizeof plan->algorithm);
+    tp_gemm_timing ranking[MOST_CANDIDATES] = {0};
+    if (candidates.count > 1) {
+        TP_TRY(race(problem, plan, &candidates, ranking));
+        report(product, candidates.count, ranking);
+    }
+    plan->algorithm = candidates.at[ranking->candidate].algo;
+    if (problem->tuned) tp_cuda_save_winner(saved_key(*problem), &plan->algorithm, sizeof plan->algorithm);
     return TP_OK;
 }
 
