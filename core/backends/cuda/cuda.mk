@@ -1,7 +1,11 @@
 # Only the toolkit's headers are needed here: its libraries are opened at run time. Without the headers, the files that
 # include driver.h or cudnn.h give way to those named absent.c.
-CUDA_HOME ?= $(or $(CUDA_PATH),/usr/local/cuda)
-TP_CFLAGS += $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/include))
+# conda keeps the toolkit's under targets/, and cuDNN's under include/. The latter also holds the headers of every other
+# package in the environment, so it is searched after the system's.
+CONDA_CUDA := $(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/targets/*/include/cuda.h),$(CONDA_PREFIX))
+CUDA_HOME ?= $(or $(CUDA_PATH),$(wildcard /usr/local/cuda),$(CONDA_CUDA),/usr/local/cuda)
+CUDA_INCLUDE := $(firstword $(dir $(wildcard $(CUDA_HOME)/include/cuda.h $(CUDA_HOME)/targets/*/include/cuda.h)))
+TP_CFLAGS += $(addprefix -isystem ,$(CUDA_INCLUDE)) $(addprefix -idirafter ,$(filter-out $(CUDA_INCLUDE),$(wildcard $(CUDA_HOME)/include/)))
 
 has_headers = $(shell $(CC) $(TP_CFLAGS) -M $(addprefix -include ,$(1)) -x c /dev/null >/dev/null 2>&1 && echo yes)
 including = $(shell grep -l -E 'include "backends/cuda/[a-z]+/($(1))\.h"' $(SOURCES))

@@ -1,10 +1,17 @@
 /* The routines matmul, scaled_matmul and fp8_matmul. */
+#include "backends/cuda/driver/toolkit.h"
 #include "backends/cuda/routines.h"
 
+static bool has_cublaslt(int major, int minor, int patch) {
+    int found[3];
+    return !tp_cublas_version(found) &&
+           found[0] * 10000 + found[1] * 100 + found[2] >= major * 10000 + minor * 100 + patch;
+}
+
 bool tp_cuda_has_fp8(tp_device device, bool blocks) {
-    int arch = tp_cuda_target_of(device)->arch, version[3];
-    if (!blocks) return arch >= 89;
-    return arch == 90 && !tp_cuda_version("cublaslt", version) && version[0] * 100 + version[1] >= 1209;
+    int arch = tp_cuda_target_of(device)->arch;
+    if (blocks) return arch == 90 && has_cublaslt(12, 9, 0);
+    return arch > 89 || (arch == 89 && (device == TP_CUDA_OFFLINE || has_cublaslt(12, 1, 3)));
 }
 
 static tp_cuda_product product_of(const tp_call *call) {

@@ -121,7 +121,7 @@ local function is_native(policies, device)
   local why = objection(input, weight) or objection(grad, weight) or objection(grad, input)
   if not why and not C.tp_has_fp8_products(device, input.block ~= nil) then
     why = input.block and "block scales need compute capability 9.0 and cuBLAS 12.9"
-      or "they need compute capability 8.9"
+      or "they need compute capability 9.0, or 8.9 and cuBLAS 12.1.3"
   end
   if why then core.warn("FP8 products are emulated in bfloat16, which is slower than FP8 tensor cores: %s", why) end
   return not why

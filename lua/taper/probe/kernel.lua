@@ -5,6 +5,7 @@ local autograd = require "taper.tensor.autograd"
 local common = require "taper.probe.common"
 local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
+local fs = require "taper.io.fs"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local scope = require "taper.tensor.scope"
@@ -163,6 +164,13 @@ function Kernel:__tostring()
     text.bytes(self.shared_bytes))
 end
 
+---Where the toolkit's headers may be. conda keeps them under targets/.
+local function toolkit_includes()
+  local home = os.getenv("CUDA_HOME") or os.getenv("CUDA_PATH")
+  home = home or not fs.kind("/usr/local/cuda") and os.getenv("CONDA_PREFIX") or "/usr/local/cuda"
+  return { ("%s/targets/%s-linux/include"):format(home, jit.arch == "arm64" and "sbsa" or "x86_64"), home .. "/include" }
+end
+
 local function compiler_options(definition)
   local options = {}
   for i, option in ipairs(definition.options) do
@@ -170,8 +178,9 @@ local function compiler_options(definition)
     options[i] = option
   end
   if definition.source:find("#%s*include") then
-    local toolkit = os.getenv("CUDA_HOME") or os.getenv("CUDA_PATH") or "/usr/local/cuda"
-    options[#options + 1] = "-I" .. toolkit .. "/include"
+    for _, folder in ipairs(toolkit_includes()) do
+      options[#options + 1] = "-I" .. folder
+    end
   end
   return options
 end

@@ -92,6 +92,14 @@ describe("fused attention", function()
       check(separate("bfloat16", 2, 2, 1, 30, 16), as_given, {})
     end)
 
+    it("keeps gradients finite when every score is very negative and the last tile of keys is partial", function()
+      local q = leaf(tp.full({ 1, 1, 70, 64 }, 4, { dtype = "bfloat16" }))
+      local k, v = leaf(tp.full({ 1, 1, 70, 64 }, -4, { dtype = "bfloat16" })), leaf(tp.ones_like(q))
+      assert(fused(q, k, v)):backward(tp.ones_like(q))
+      assert.close(v.grad, tp.ones_like(q), { atol = 2e-2 })
+      assert.is_true(q.grad:isfinite():all():item() and k.grad:isfinite():all():item())
+    end)
+
     it("copies operands that the kernel cannot read in place", function()
       local sources = { random({ 2, 2, 70, 65 }, "bfloat16"), random({ 2, 2, 64, 70 }, "bfloat16") }
       local function split(a, b)

@@ -1,44 +1,9 @@
--- How Taper meets drivers and compilers of other versions. The drivers here are mocks, so no GPU is needed.
+-- How Taper meets drivers and compilers of other versions. The drivers here are stand-ins, so no GPU is needed.
 local ffi = require "ffi"
 local core = require "taper.internal.core"
-local fs = require "taper.io.fs"
+local stand_ins = require "spec.backends.cuda.stand_ins"
 local support = require "spec.support"
 local tp = require "taper"
-
-local DRIVER = [[
-#include <stdlib.h>
-static int number(const char *name) { return atoi(getenv(name)); }
-int cuDriverGetVersion(int *version) { return *version = number("MOCK_DRIVER"), 0; }
-int cuDeviceGetCount(int *count) { return *count = number("MOCK_GPUS"), 0; }
-int cuDeviceGetAttribute(int *value, int which) {
-    return *value = which == 75 ? number("MOCK_ARCH") / 10 : which == 76 ? number("MOCK_ARCH") % 10 : 200000, 0;
-}
-static long current;
-int cuDeviceGet(int *device, int index) { return *device = index, 0; }
-int cuDevicePrimaryCtxRetain(long *context, int device) { return *context = 100 + device, 0; }
-int cuCtxGetCurrent(long *context) { return *context = current, 0; }
-int cuCtxSetCurrent(long context) { return current = context, 0; }
-int cuMemAlloc_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), current != 99 + number("MOCK_GPUS"); }
-int cuMemAllocHost_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
-int cuModuleLoadData(void) { return 222; }
-int cuGetErrorName(int error, const char **name) { return *name = "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", 0; }
-]]
-
----A folder with a libcuda.so.1 whose other functions succeed and do nothing.
-local function mock_driver()
-  local lines = { DRIVER }
-  for name in fs.read("core/backends/cuda/driver/driver.h"):gmatch("X%((cu%w+)%)") do
-    for _, versioned in ipairs({ name, name .. "_v2" }) do
-      if not DRIVER:find(versioned .. "(", 1, true) then
-        lines[#lines + 1] = ("int %s(void) { return 0; }"):format(versioned)
-      end
-    end
-  end
-  local folder = support.folder({ ["driver.c"] = table.concat(lines, "\n") })
-  local command = { "cc", "-shared", "-fPIC", folder .. "/driver.c", "-o", folder .. "/libcuda.so.1" }
-  assert.same({ "", 0 }, { support.run(command) })
-  return folder
-end
 
 local function target(arch)
   local name = core.C.tp_cuda_target_name(arch)
@@ -50,14 +15,9 @@ describe("the CUDA toolkit", function()
   why = why or (select(2, tp.cuda.is_available()) or ""):match(".*no CUDA support.*")
   if why then return pending(why) end
 
-  local folder
-  lazy_setup(function() folder = mock_driver() end)
-
-  ---Only the last of the GPUs has memory.
   local function run_on(driver, gpus, arch, script)
-    local path = folder .. ":" .. (os.getenv("LD_LIBRARY_PATH") or "")
-    return (support.run({ "env", "LD_LIBRARY_PATH=" .. path, "MOCK_DRIVER=" .. driver, "MOCK_GPUS=" .. gpus,
-      "MOCK_ARCH=" .. arch, support.command, "-e", script or "print(tp.tensor({ 1 }, { device = 'cuda' }) + 1)" }))
+    return stand_ins.run({ MOCK_DRIVER = driver, MOCK_GPUS = gpus, MOCK_ARCH = arch, MOCK_LOAD_ERROR = 222 },
+      script or "print(tp.tensor({ 1 }, { device = 'cuda' }) + 1)")
   end
 
   it("compiles to CUBIN for a GPU that NVRTC knows, else to PTX for the newest before it", function()
@@ -98,5 +58,31 @@ describe("the CUDA toolkit", function()
     assert.matches("driver sees no GPU", run_on(13000, 0, 90))
     assert.matches("cuda:0 has compute capability 7.5, and Taper needs 8.0", run_on(13000, 1, 75))
     assert.matches("the toolkit's stub", run_on(0, 1, 90))
+  end)
+end)
+
+describe("a toolkit from conda", function()
+  local function environment()
+    local include = "targets/" .. (jit.arch == "arm64" and "sbsa" or "x86_64") .. "-linux/include/"
+    return support.folder({ [include .. "cuda.h"] = "", [include .. "cublasLt.h"] = "",
+      [include .. "mine.h"] = "#define MINE 1", ["include/cudnn_graph.h"] = "" })
+  end
+
+  it("gives make its headers", function()
+    local makefile = "include core/backends/cuda/cuda.mk\n"
+      .. "all: ; @$(CC) $(TP_CFLAGS) -M -include cuda.h -x c /dev/null; echo $(WITH_CUDA) $(WITH_CUDNN)\n"
+    local home = environment()
+    local output = support.succeed({ "env", "MAKEFLAGS=", "make", "-s", "-f", support.file("Makefile", makefile),
+      "CUDA_HOME=" .. home, "SOURCES=/dev/null" })
+    assert.truthy(output:find(home .. "/targets/", 1, true), output)
+    assert.matches("\nyes yes\n$", output)
+  end)
+
+  if not tp.cuda.version("nvrtc") then return end
+
+  it("gives tp.kernel its headers", function()
+    local script = [[print(tp.kernel({ name = "f", source = "#include <mine.h>\n__global__ void f(int *x) { *x = MINE; }",
+      target = "sm_90" }).name)]]
+    assert.equal("f\n", support.succeed({ "env", "CUDA_HOME=" .. environment(), support.command, "-e", script }))
   end)
 end)

@@ -4,7 +4,8 @@
 #include <stdio.h>
 
 void *tp_cuda_open_file(const char *name, const char *advice) {
-    const char *homes[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "/usr/local/cuda"}, *folders[] = {"lib64", "lib"};
+    const char *homes[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "/usr/local/cuda", getenv("CONDA_PREFIX")};
+    const char *folders[] = {"lib64", "lib"};
     enum { PLACES = TP_LENGTH(homes) * TP_LENGTH(folders) };
     char paths[PLACES][PATH_MAX];
     const char *names[PLACES + 2] = {name};

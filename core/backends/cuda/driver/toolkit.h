@@ -4,7 +4,7 @@
 
 #include "base/library.h"
 
-/* Opens the file from the loader's path, CUDA_HOME, CUDA_PATH or /usr/local/cuda. Fails with `advice`. */
+/* Opens the file from the loader's path, CUDA_HOME, CUDA_PATH, /usr/local/cuda or CONDA_PREFIX. Fails with `advice`. */
 void *tp_cuda_open_file(const char *name, const char *advice);
 /* The same for `stem`.so.13 or `stem`.so.12, whichever suits the driver. */
 void *tp_cuda_open_library(const char *stem, const char *advice);

@@ -22,17 +22,18 @@ int tp_gemm_kernel_arch(const tp_gemm_config *config) {
 
 /* ---- Shared memory ---- */
 
+/* A device here speaks for its own architecture. The other figures are those of CUTLASS. */
 tp_status tp_gemm_smem_limit(int arch, int64_t *bytes) {
     static const struct {
         int arch, kibibytes;
-    } limits[] = {{70, 96}, {75, 64}, {80, 163}, {86, 99}, {89, 99}, {90, 227}};
+    } limits[] = {{70, 96}, {72, 96}, {75, 64}, {80, 163}, {86, 99}, {87, 163}, {89, 99}, {90, 227}, {100, 227}};
     *bytes = tp_cuda_shared_limit(arch);
     for (int i = 0; !*bytes && i < TP_LENGTH(limits); i++)
         if (limits[i].arch == arch) *bytes = limits[i].kibibytes * 1024LL;
     if (*bytes) return TP_OK;
     return tp_fail(TP_INVALID,
-                   "the shared memory of architecture %d is unknown: it is not 70, 75, 80, 86, 89 or 90, nor that of "
-                   "a device here",
+                   "the shared memory of architecture %d is unknown: it is not 70, 72, 75, 80, 86, 87, 89, 90 or 100, "
+                   "nor that of a device here",
                    arch);
 }
 

@@ -22,6 +22,8 @@ static tp_status open_library(void) {
     return tp_cuda_find_functions(tp_cuda_open_file("libcudnn.so.9", advice), TP_LENGTH(names), names, &cudnn);
 }
 
+int tp_cudnn_release(void) { return open_library() ? 0 : (int)cudnn.cudnnGetVersion(); }
+
 tp_status tp_cudnn_version(int version[3]) {
     TP_TRY(open_library());
     int packed = (int)cudnn.cudnnGetVersion();
@@ -118,13 +120,12 @@ static Tensor add_op(Graph *graph, tp_descriptor op, cudnnBackendAttributeName_t
     return y;
 }
 
-static const cudnnDataType_t FLOAT = CUDNN_DATA_FLOAT, BOOLEAN = CUDNN_DATA_BOOLEAN;
+static const cudnnDataType_t FLOAT = CUDNN_DATA_FLOAT;
 
 Tensor tp_cudnn_pointwise(Graph *graph, Tensor y, tp_cudnn_pointwise_op op) {
     tp_descriptor how = create(graph, CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
     set(graph, how, CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, 1, &op.mode);
-    set(graph, how, CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, 1,
-        op.mode == CUDNN_POINTWISE_CMP_GE ? &BOOLEAN : &FLOAT);
+    set(graph, how, CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, 1, &op.math);
     if (op.mode == CUDNN_POINTWISE_GEN_INDEX) set(graph, how, CUDNN_ATTR_POINTWISE_AXIS, CUDNN_TYPE_INT64, 1, &op.axis);
     tp_descriptor node = create(graph, CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
     attach(graph, node, CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, finish(graph, how));
@@ -134,13 +135,16 @@ Tensor tp_cudnn_pointwise(Graph *graph, Tensor y, tp_cudnn_pointwise_op op) {
     return add_op(graph, node, CUDNN_ATTR_OPERATION_POINTWISE_YDESC, y);
 }
 
-Tensor tp_cudnn_matmul(Graph *graph, Tensor y, Tensor a, Tensor b) {
+Tensor tp_cudnn_matmul(Graph *graph, Tensor y, Tensor a, Tensor b, tp_cudnn_sizes sizes) {
     tp_descriptor how = create(graph, CUDNN_BACKEND_MATMUL_DESCRIPTOR);
     set(graph, how, CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, 1, &FLOAT);
     tp_descriptor node = create(graph, CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR);
     attach(graph, node, CUDNN_ATTR_OPERATION_MATMUL_DESC, finish(graph, how));
     attach(graph, node, CUDNN_ATTR_OPERATION_MATMUL_ADESC, a.descriptor);
     attach(graph, node, CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.descriptor);
+    attach(graph, node, CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, sizes.m.descriptor);
+    attach(graph, node, CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC, sizes.n.descriptor);
+    attach(graph, node, CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC, sizes.k.descriptor);
     return add_op(graph, node, CUDNN_ATTR_OPERATION_MATMUL_CDESC, y);
 }
 

@@ -7,6 +7,9 @@
 
 #include <cudnn_graph.h>
 
+/* The version as one number, 91002 for 9.10.2; or 0, with the error set, if cuDNN is missing. */
+int tp_cudnn_release(void);
+
 typedef cudnnBackendDescriptor_t tp_descriptor;
 
 /* Starts zeroed. It owns the descriptors made through it, and keeps the first failure: after one, calls do nothing. */
@@ -25,7 +28,13 @@ typedef struct {
     cudnnPointwiseMode_t mode;
     tp_cudnn_tensor x, b, condition; /* the last two may be left zero */
     int64_t axis;
+    cudnnDataType_t math; /* what it computes in; left zero, float32 */
 } tp_cudnn_pointwise_op;
+
+/* int32 tensors of shape (B, 1, 1, 1) that cut a product's sizes short for each batch. Any may be left zero. */
+typedef struct {
+    tp_cudnn_tensor m, n, k;
+} tp_cudnn_sizes;
 
 /* A tensor in device memory, a float32 on the host, and a tensor that lives inside the kernel. Ids count from 0. */
 tp_cudnn_tensor tp_cudnn_array(tp_cudnn_graph *graph, int id, cudnnDataType_t type, tp_extent extent);
@@ -34,7 +43,8 @@ tp_cudnn_tensor tp_cudnn_virtual(tp_cudnn_graph *graph, cudnnDataType_t type, tp
 
 /* Each adds an op that writes `y`, and returns `y`. */
 tp_cudnn_tensor tp_cudnn_pointwise(tp_cudnn_graph *graph, tp_cudnn_tensor y, tp_cudnn_pointwise_op op);
-tp_cudnn_tensor tp_cudnn_matmul(tp_cudnn_graph *graph, tp_cudnn_tensor y, tp_cudnn_tensor a, tp_cudnn_tensor b);
+tp_cudnn_tensor tp_cudnn_matmul(tp_cudnn_graph *graph, tp_cudnn_tensor y, tp_cudnn_tensor a, tp_cudnn_tensor b,
+                                tp_cudnn_sizes sizes);
 tp_cudnn_tensor tp_cudnn_reduce(tp_cudnn_graph *graph, tp_cudnn_tensor y, cudnnReduceTensorOp_t how, tp_cudnn_tensor x);
 tp_cudnn_tensor tp_cudnn_reshape(tp_cudnn_graph *graph, tp_cudnn_tensor y, tp_cudnn_tensor x);
 

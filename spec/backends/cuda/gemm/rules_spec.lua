@@ -27,7 +27,9 @@ describe("GEMM rules", function()
     it("takes automatic stages as the most that fit", function() assert.equal(4 * 49184, gemm.smem(HOPPER)) end)
 
     it("fits each architecture's limit to the byte", function()
-      for arch, kibibytes in pairs({ [70] = 96, [75] = 64, [80] = 163, [86] = 99, [89] = 99, [90] = 227 }) do
+      local limits = { [70] = 96, [72] = 96, [75] = 64, [80] = 163, [86] = 99, [87] = 163, [89] = 99, [90] = 227,
+        [100] = 227 }
+      for arch, kibibytes in pairs(limits) do
         local full = { arch = arch, kernel_arch = 70, a = "uint8", tile = { kibibytes * 64 - 5, 1, 8 }, stages = 2 }
         assert.equal(kibibytes * 1024, gemm.smem(full))
         accepts(full, {})
