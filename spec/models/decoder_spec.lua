@@ -56,6 +56,19 @@ testing.each_device(function()
           assert.error_matches(function() continue(ids[{ {}, { 1, 1 } }]:clone()):totable() end, "index 8")
         end)
 
+        it("hides the tokens that a mask marks, with a cache too", function()
+          local model, ids = toy(Model)
+          local mask, other = tp.arange(0, 8):ge(2):long():expand({ 2, 8 }), ids:clone()
+          other[{ {}, { 1, 2 } }] = (ids[{ {}, { 1, 2 } }] + 1) % 11
+          local run = wrap(function(...) return tp.no_grad(model, ...)[{ {}, { 3, 8 } }] end)
+          assert.is_not.close(run(other), run(ids))
+          assert.close(run(other, { mask = mask }), run(ids, { mask = mask }))
+          assert.close(run(other, { mask = mask, cache = nn.KVCache(8) }), run(ids, { mask = mask }), { atol = 1e-5 })
+          assert.error_matches(function() run(ids, nil, mask) end, "{mask =, cache =}")
+          assert.error_matches(function() run(ids, mask) end, "such as {mask = padding}")
+          assert.error_matches(function() run(ids, { mask = mask:float() }) end, "must be bool or integer")
+        end)
+
         if Model ~= GPT then return end
 
         it("trains to the same bits with recompute, dropout included", function()

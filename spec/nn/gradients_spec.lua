@@ -25,6 +25,25 @@ testing.each_device(function()
         assert.close(model.weight.grad, tp.grad(loss(x, y), model.weight)[1])
         assert.error_matches(function() nn.accumulate(4, loss, x, y) end, "6 does not split into 4")
       end)
+
+      it("accumulate counts every target the same when parts ignore some", function()
+        local model, x = nn.Linear(3, 4), tp.randn({ 6, 3 })
+        local y = tp.tensor({ 0, 0, 2, 0, 1, 3 }, { dtype = "int64" })
+        local function loss(inputs, targets) return nn.cross_entropy(model(inputs), targets, { ignore_index = 0 }) end
+        local compiled = tp.compile(loss)
+        for _, loss_fn in ipairs({ loss, compiled }) do
+          model:zero_grad()
+          assert.close(wrap(function() return nn.accumulate(3, loss_fn, x, y) end)(), loss(x, y))
+          assert.close(model.weight.grad, tp.grad(loss(x, y), model.weight)[1])
+        end
+      end)
+
+      it("clip_grad_norm_ scales float16 gradients by a factor below that dtype's range", function()
+        local p = nn.Parameter(tp.zeros({ 4 }, { dtype = "float16" }))
+        p.grad = tp.full({ 4 }, 2 ^ 15, { dtype = "float16" })
+        wrap(function() nn.clip_grad_norm_({ p }, 2 ^ -10) end)()
+        assert.equal(2 ^ -11, p.grad[1]:item())
+      end)
     end)
   end
 end)

@@ -134,6 +134,59 @@ describe("nn.Module", function()
     assert.identical(net.layers[1].weight, dict["layers.1.weight"])
   end)
 
+  it("loads paths that count list entries from 0 when asked, and suggests that", function()
+    local model = nn.Sequential(nn.Linear(1, 1, { bias = false }), nn.Linear(1, 2, { bias = false }))
+    local dict = { ["0.weight"] = tp.full({ 1, 1 }, 2), ["1.weight"] = tp.full({ 2, 1 }, 3) }
+    assert.error_matches(function() model:load_state_dict(dict) end, "pass lists_from = 0")
+    model:load_state_dict(dict, { lists_from = 0 })
+    assert.same({ 6, 6 }, model(tp.ones({ 1 })):totable())
+  end)
+
+  it("refuses two values for one tied weight", function()
+    local net = Net()
+    local dict = Net():state_dict()
+    net.layers[2].weight = net.layers[1].weight
+    assert.error_matches(function() net:load_state_dict(dict) end, "layers.1.weight and layers.2.weight differ")
+    dict["layers.2.weight"] = dict["layers.1.weight"]:clone()
+    net:load_state_dict(dict)
+    assert.identical(net.layers[2].weight, dict["layers.1.weight"])
+  end)
+
+  it("in a Sequential gets the further arguments that it takes", function()
+    local model = nn.Sequential(nn.ReLU(), nn.Sequential(nn.relu), nn.Sequential(function(x, y) return x * y end))
+    assert.equal(6, model(tp.tensor(2), 3):item())
+    assert.error_matches(function() model(tp.tensor(2), 3, 4) end, "got 4 as well")
+  end)
+
+  it("uses or refuses every argument and option", function()
+    local x = tp.ones({ 2, 2 })
+    for cause, call in pairs({
+      ["Linear:init: takes .* got true"] = function() nn.Linear(2, 2, {}, true) end,
+      ["Linear:forward: takes"] = function() nn.Linear(2, 2)(x, x) end,
+      ["ReLU:init: takes no arguments"] = function() nn.ReLU(0.1) end,
+      ["AdaptiveAvgPool2d:init"] = function() nn.AdaptiveAvgPool2d(1, { stride = 2 }) end,
+      ["KVCache: takes only a length"] = function() nn.KVCache(8, { dtype = "bfloat16" }) end,
+      ["softplus: takes"] = function() nn.softplus(x, 2) end,
+      ["kaiming_normal_: takes"] = function() nn.init.kaiming_normal_(x, 2) end,
+      ['unknown option "train"'] = function() nn.dropout(x, 0, { train = true }) end,
+      ["element 2 of the layers is nil"] = function() nn.Sequential({ nn.ReLU(), nil, nn.ReLU() }) end,
+      ['has the key "head"'] = function() nn.ModuleList({ head = nn.ReLU() }) end,
+      ["element 1 of the parameters"] = function() nn.clip_grad_norm_({ nil, x }, 1) end,
+      ["which the options contradict"] = function() nn.Linear(2, 2, { weight = x, dtype = "float16" }) end,
+      ["eps is for the built%-in norms"] = function() nn.LayerNormLinear(2, 2, { norm = nn.RMSNorm, eps = 1 }) end,
+      ["width 3 does not fit"] = function() nn.LayerNorm(3, { elementwise_affine = false })(x) end,
+      ['"default": unknown option "factor"'] = function() nn.RotaryEmbedding({ scaling = { factor = 2 } }) end,
+      ["entry 1 is nil"] = function()
+        local model = nn.Sequential(nn.ReLU(), nn.Tanh())
+        model[1] = nil
+        model(x)
+      end,
+    }) do
+      assert.error_matches(call, cause)
+    end
+    assert.equal("float64", nn.LayerNormLinear(2, 2, { norm = nn.RMSNorm, dtype = "float64" }).norm.weight:dtype())
+  end)
+
   testing.each_device(function(device)
     it("moves and casts in place, with gradients, and leaves integer buffers", function()
       local net = Net():to("cpu")
@@ -175,6 +228,77 @@ describe("nn.Module", function()
         assert.close(run(), net(x))
         assert.equal(i + 1, run.traces)
       end
+    end)
+
+    it("traces again when its own tables, its class or an object that it is given change", function()
+      local Gain = nn.Module:extend("Gain")
+      local Child, Helper = Gain:extend("Child"), { bias = 0 }
+      function Gain:forward(batch)
+        return batch.x * self.config.gains[1] * (self.config.sign or 1) + self.helper.bias
+      end
+      function Child:forward(batch) return Gain.forward(self, batch) end
+      local module, batch = Child(), setmetatable({ x = tp.ones({ 1 }) }, {})
+      module.config, module.helper = { gains = { 2 }, floor = 0 / 0 }, setmetatable({}, { __index = Helper })
+      local run = tp.compile(module)
+      for i, change in ipairs({
+        function() end,
+        function() module.config.gains[1] = 5 end,
+        function() module.config.sign = -1 end,
+        function() Helper.bias = 1 end,
+        function() module.helper.bias = 2 end,
+        function() batch.x = tp.full({ 1 }, 3) end,
+        function() Gain.forward = function(_, given) return given.x * 7 end end,
+      }) do
+        change()
+        assert.same({ module(batch):item(), module(batch):item() }, { run(batch):item(), run(batch):item() })
+        assert.equal(i, run.traces)
+      end
+    end)
+
+    it("needs one trace although it keeps state and results in its tables", function()
+      local module = nn.Module:extend("Keeper")()
+      module.kept = {}
+      function module:forward(x)
+        self.kept.sum, self.kept.last = self.kept.sum or tp.state(tp.zeros, {}), x * 2
+        return self.kept.sum:add_(x):clone()
+      end
+      local run, x = tp.compile(module), tp.ones({})
+      assert.same({ 1, 2, 3, 1 }, { run(x):item(), run(x):item(), run(x):item(), run.traces })
+    end)
+
+    it("traces again when the functions in a Sequential change", function()
+      local model, x = nn.Sequential(tp.exp), tp.tensor(2)
+      local run = tp.compile(model)
+      run(x)
+      model[1] = tp.neg
+      assert.equal(-2, run(x):item())
+      model:append(tp.square)
+      assert.equal(4, run(x):item())
+    end)
+
+    it("lists a parameter that is added after a trace", function()
+      local net = Net()
+      local count = tp.compile(function() return net:num_parameters() end)
+      assert.equal(14, count())
+      net.layers[1].extra = nn.Parameter(tp.ones({ 3 }))
+      assert.equal(17, count())
+    end)
+
+    it("clones into storage of its own, with its ties and paths", function()
+      local net = Net()
+      net.layers[2].weight = net.layers[1].weight
+      net.scale:requires_grad_(false)
+      local copy, x = net:eval():clone(), tp.ones({ 2 })
+      local before = net(x)
+      assert.identical(copy(x), before)
+      assert.is_true(rawequal(copy.layers[1].weight, copy.layers[2].weight) and copy:is_a(Net))
+      assert.same({ false, false }, { copy.scale.requires_grad, copy.training })
+      for _, tensor in pairs(copy:state_dict()) do
+        tensor:add_(1)
+      end
+      assert.identical(net(x), before)
+      assert.equal(0, net.calls:item())
+      assert.error_matches(function() copy(tp.ones({ 3 })) end, "layers%.1: linear")
     end)
 
     it("gives every parameter a gradient after a pass without one in the same autocast", function()

@@ -88,6 +88,82 @@ testing.each_device(function(device)
         assert.same({ 2, 0.375 }, { opt:applied_steps():item(), opt:get_lr() })
       end)
 
+      it("corrects Adam's bias by the steps in which each parameter had a gradient", function()
+        local early, late, added = parameter({ 0 }), parameter({ 0 }), parameter({ 0 })
+        local function new(params) return optim.AdamW(params, { lr = 0.01, weight_decay = 0 }) end
+        local opt = new({ early, late })
+        local step = wrap(function(apply, ...)
+          for _, p in ipairs({ ... }) do
+            p:sum():backward()
+          end
+          tp.when(apply, opt.step, opt)
+          opt:zero_grad()
+        end)
+        for i = 1, 30 do
+          step(tp.tensor(i % 3 > 0), early)
+        end
+        opt:add_param_group({ params = { added } })
+        step(tp.tensor(true), early, late, added)
+        step(tp.tensor(true), early)
+        local dict = opt:state_dict()
+        opt = new({ { params = { early, late } }, { params = { added } } })
+        opt:load_state_dict(dict)
+        run(opt, 2, 1)
+        assert.close(tp.cat({ early, late, added }), { -0.24, -0.03, -0.03 })
+        assert.same({ 0, 21, 21 }, opt:state_dict().missed:totable())
+      end)
+
+      it("takes a state dict with one count for all, where a parameter without moments has had no step", function()
+        local early, late = parameter({ 0 }), parameter({ 0 })
+        local opt = optim.Adam({ early, late }, { lr = 0.01 })
+        for _ = 1, 20 do
+          early.grad = tp.ones({ 1 })
+          opt:step()
+        end
+        local dict = opt:state_dict()
+        opt, dict.missed, early.grad = optim.Adam({ early, late }), nil, nil
+        opt:load_state_dict(dict)
+        run(opt, 2, 1)
+        assert.close(tp.cat({ early, late }), { -0.22, -0.02 })
+      end)
+
+      it("sees a list setting that is edited in place, without a new trace, and in that group alone", function()
+        local Beta = optim.Adam:extend("Beta")
+        function Beta.update(_, p, _, _, hyper) p:copy_(hyper.betas[1]) end
+        local a, b = parameter({ 0 }), parameter({ 0 })
+        local opt = Beta({ { params = { a } }, { params = { b } } })
+        local step = stepper(opt, 1)
+        for _, beta in ipairs({ 0.5, 0.25 }) do
+          opt.param_groups[1].betas[1] = beta
+          step()
+          assert.close(tp.cat({ a, b }), { beta, 0.9 })
+        end
+        assert.equal(1, mode == "compiled" and step.traces or 1)
+        Beta.defaults.betas[2] = 0.5
+        assert.same({ 0.9, 0.999 }, optim.Adam({ a }).param_groups[1].betas)
+        opt.param_groups[1].betas[1] = 1
+        assert.error_matches(step, "betas.1 must be at least 0 and below 1")
+      end)
+
+      it("sees a field of its own, a redefined update and a new group", function()
+        local Own = optim.Optimizer:extend("Own")
+        function Own:update(p) p:copy_(self.config.value) end
+        local p, q = parameter({ 0 }), parameter({ 0 })
+        local opt = Own({ p })
+        local step = stepper(opt, 1)
+        opt.config = { value = 1 }
+        step()
+        opt.config.value = 2
+        step()
+        assert.equal(2, p:item())
+        function Own.update(_, x) x:copy_(3) end
+        step()
+        assert.equal(3, p:item())
+        opt:add_param_group({ params = { q } })
+        step()
+        assert.equal(3, q:item())
+      end)
+
       it("skips the update after a bad index", function()
         local layer = nn.Embedding(3, 2)
         local opt, before = optim.AdamW(layer:parameters()), layer.weight:clone()
@@ -162,6 +238,11 @@ describe("an optimiser", function()
       "betas.2 must be at least 0 and below 1"
     )
     assert.error_matches(function() optim.AdamW({ p }):set_lr(-1) end, "lr must be at least 0")
+    assert.error_matches(function() optim.SGD({ p }).lr = 5 end, "param_groups%[i%].lr, or call set_lr")
+    assert.error_matches(function() optim.SGD({ p }, {}, 0.1) end, "got 0.1 as well")
+    assert.error_matches(function() optim.SGD({ p, lr = 0.1 }) end, 'has the key "lr"')
+    assert.error_matches(function() optim.SGD({ { params = { p, nil, p } } }) end, "element 2 of params is nil")
+    assert.error_matches(function() optim.SGD({ p }):step(print) end, "takes no arguments")
   end)
 
   it("refuses the state of other parameters or another algorithm", function()

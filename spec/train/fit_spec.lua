@@ -61,6 +61,59 @@ describe("train.fit", function()
       assert.equal(3, traces) -- the first micro-step, a later one, and the update
     end)
 
+    describe("counts every target the same, in steps and in validation,", function()
+      local function masked_mean(output, labels)
+        return nn.cross_entropy(output, labels, { reduction = "sum" }) / labels:ge(0):sum():clamp_min(1)
+      end
+      for name, how in pairs({
+        ["by default"] = {},
+        ["in the chunked loss"] = {
+          objective = function(model, x, y) return nn.linear_cross_entropy(x, model.weight, y, { chunks = 3 }) end,
+        },
+        ["by the option count"] = { loss = masked_mean, count = function(_, labels) return labels:ge(0):sum() end },
+      }) do
+        it(name, function()
+          local x, y = tp.randn({ 8, 2 }), tp.tensor({ -100, -100, 2, -100, 1, 0, -100, 0 }, { dtype = "int64" })
+          for _, parts in ipairs({ 1, 2, 4 }) do
+            local model = nn.Linear(2, 3, { bias = false })
+            local loss = nn.cross_entropy(model(x), y)
+            local stepped = model.weight - tp.grad(loss, model.weight)[1]
+            local data = tp.data.batches({ x, y }, { batch = 8 / parts, shuffle = false })
+            local result = tp.train.fit({
+              model = model, optimizer = optim.SGD(model:parameters(), { lr = 1 }), data = data, validation = data,
+              accumulate = parts, steps = 1, quiet = true,
+              loss = how.loss, objective = how.objective, count = how.count,
+            })
+            assert.close(loss, result.history[1].loss)
+            assert.close(model.weight, stepped)
+            assert.close(nn.cross_entropy(model(x), y), result.val_loss)
+          end
+        end)
+      end
+    end)
+
+    for _, accumulate in ipairs({ 1, 2 }) do
+      it("leaves buffers alone in a step whose gradient overflows, with accumulate = " .. accumulate, function()
+        local norm = nn.BatchNorm(1)
+        local x, y = tp.tensor({ 1, 3, 1, 3, 50, 70, 50, 70, 1, 3, 1, 3 }):view({ 12, 1 }), tp.zeros({ 12, 1 })
+        y[8] = 1e6
+        local result = tp.train.fit({
+          model = norm, optimizer = optim.SGD(norm:parameters(), { lr = 0 }), precision = "fp16", steps = 3,
+          data = tp.data.batches({ x, y }, { batch = 4 / accumulate, shuffle = false }), accumulate = accumulate,
+          loss = function(output, targets) return nn.mse_loss(output, targets) / 100 end, quiet = true,
+        })
+        assert.same({ 1, 2 * accumulate }, { result.skipped, norm.num_batches_tracked:item() })
+        assert.close(norm.running_mean, { 2 * (1 - 0.9 ^ (2 * accumulate)) })
+      end)
+    end
+
+    it("skips a step whose loss alone is infinite, under a loss scale too", function()
+      local options = problem({ precision = "fp16", steps = 1000 })
+      function options.loss(output, targets) return nn.mse_loss(output, targets) + math.huge end
+      assert.error_matches(function() tp.train.fit(options) end, "loss scale at its floor")
+      assert.equal(0, options.optimizer:applied_steps():item())
+    end)
+
     it("validates over every row and samples, without changing the run", function()
       local function with_dropout(changes)
         local options, x, y = problem(changes)

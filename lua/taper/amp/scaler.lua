@@ -41,14 +41,19 @@ local WINDOWS, FIRST_WINDOW, CHANGES_PER_MOVE = { 1, 20, 50, 100, 200, 500, 1000
 ---@field agree? fun(found: taper.Tensor): taper.Tensor with several processes, gives the largest of their flags
 ---@field package options table<string, any>
 ---@field package fields taper.amp.Fields what a state dict holds
----@field package lasting? table<string, taper.Tensor>
----@field package broken_off? boolean an error ended the last step before its update
+---@field package on_device? table<string, taper.Tensor>
+---@field package interrupted? boolean an error ended the last step before its update
 ---@field package checks {optimizer: table, found: taper.Tensor, stage?: "unscaled"|"stepped"}[]
 ---@overload fun(options?: taper.amp.ScalerOptions): taper.amp.GradScaler
 local GradScaler = {}
 GradScaler.__index = GradScaler
 
-local function settle(given)
+function GradScaler:__newindex(key, value)
+  if type(OPTIONS[key]) ~= "nil" then raise("GradScaler: %s is fixed when the scaler is made", key) end
+  rawset(self, key, value)
+end
+
+local function checked_options(given)
   local op, options = "GradScaler", arguments.options("GradScaler", given, OPTIONS)
   options.adaptive = options.growth_interval == "adaptive"
   options.growth_interval = options.growth_interval or 2000
@@ -70,8 +75,9 @@ local function settle(given)
 end
 
 setmetatable(GradScaler --[[@as table]], {
-  __call = function(_, given)
-    local options, count = settle(given), { value = 0, dtype = "int64" }
+  __call = function(_, given, ...)
+    arguments.no_more("GradScaler", "(options)", ...)
+    local options, count = checked_options(given), { value = 0, dtype = "int64" }
     local fields = { scale = { value = options.init_scale }, growth_tracker = count, skipped = count, stuck = count }
     if options.adaptive then
       fields.window, fields.increases, fields.decreases = { value = FIRST_WINDOW, dtype = "int64" }, count, count
@@ -82,13 +88,14 @@ setmetatable(GradScaler --[[@as table]], {
 
 ---The state, on `device` if one is given. Beside the fields it has the scale's inverse, and whether a saturating cast
 ---has overflowed since the last update.
-local function lasting(self, device)
-  if not self.lasting then
+local function device_state(self, device)
+  guards.contents(self)
+  if not self.on_device then
     local made = state.new(self.fields, device)
     local rest = state.new({ inverse = { value = 1 / self.options.init_scale }, status = { value = 0 } }, device)
-    made.inverse, made.status, self.lasting = rest.inverse, rest.status, made
+    made.inverse, made.status, self.on_device = rest.inverse, rest.status, made
   end
-  return device and state.follow(self.lasting, device) or self.lasting
+  return device and state.follow(self.on_device, device) or self.on_device
 end
 
 local function set_scale(now, scale)
@@ -100,13 +107,14 @@ local function end_step(self)
   for _, check in ipairs(self.checks) do
     guards.set(check, "stage", nil)
   end
-  guards.set(self, "broken_off", nil)
+  guards.set(self, "interrupted", nil)
 end
 
----If `fn` raises, the next scaled loss starts a new step. Otherwise its gradients would pass for unscaled ones.
+---Calls `fn(...)`. If it raises, the next scaled loss starts a new step, whose gradients would otherwise be taken for
+---unscaled ones.
 local function part_of_step(self, fn, ...)
   core.finally(function(ok)
-    if not ok then guards.set(self, "broken_off", true) end
+    if not ok then guards.set(self, "interrupted", true) end
   end, fn, ...)
 end
 
@@ -120,8 +128,8 @@ function GradScaler:scale(loss)
   end
   handle.peek("GradScaler:scale", loss)
   if not self.options.enabled then return loss end
-  if guards.get(self, "broken_off") then end_step(self) end
-  return composite.widen(loss) * lasting(self, loss:device()).scale:clone()
+  if guards.get(self, "interrupted") then end_step(self) end
+  return composite.widen(loss) * device_state(self, loss:device()).scale:clone()
 end
 
 -- ---- A step ----
@@ -130,6 +138,7 @@ local function check_of(self, op, optimizer)
   if type(optimizer) ~= "table" or not optimizer.named_parameters then
     raise("%s: expected an optimiser, got %s", op, arguments.describe(optimizer))
   end
+  guards.contents(self)
   for _, check in ipairs(self.checks) do
     if check.optimizer == optimizer then return check end
   end
@@ -138,7 +147,7 @@ local function check_of(self, op, optimizer)
 end
 
 local function unscale_and_check(self, grads, found, device)
-  local now = lasting(self, device)
+  local now = device_state(self, device)
   state.follow({ found }, device)
   found:zero_()
   unscale.unscale_(grads, found, now.inverse)
@@ -202,7 +211,7 @@ local function move_window(now, grew, found)
 end
 
 local function advance(self, flags, new_scale)
-  local options, now = self.options, lasting(self)
+  local options, now = self.options, device_state(self)
   local found = tp.stack(flags):amax():ne(0)
   local clean = where(found, 0, now.growth_tracker + 1)
   local grew = clean:ge(options.adaptive and window_length(now.window) or options.growth_interval)
@@ -222,11 +231,11 @@ function GradScaler:update(new_scale)
   if not self.options.enabled then return end
   if new_scale and not tp.is_tensor(new_scale) then scales.check_positive("update", "the new scale", new_scale) end
   local flags = {}
-  guards.get(self.checks, #self.checks + 1)
+  guards.contents(self)
   for _, check in ipairs(self.checks) do
     if guards.get(check, "stage") then flags[#flags + 1] = check.found end
   end
-  if #flags == 0 and new_scale then return tp.fuse(set_scale, lasting(self), new_scale) end
+  if #flags == 0 and new_scale then return tp.fuse(set_scale, device_state(self), new_scale) end
   if #flags == 0 then raise("update: no gradients were checked since the last update(); call step first") end
   part_of_step(self, tp.fuse, advance, self, flags, new_scale)
   end_step(self)
@@ -237,23 +246,23 @@ end
 ---The scale, the count of skipped steps and the count of those in a row at the floor, as scalars on the device.
 ---@return {scale: taper.Tensor, skipped: taper.Tensor, stuck: taper.Tensor}
 function GradScaler:tensors()
-  local now = lasting(self)
+  local now = device_state(self)
   return { scale = now.scale, skipped = now.skipped, stuck = now.stuck }
 end
 
 ---The scale as a Lua number. It waits for the device.
 ---@return number
-function GradScaler:get_scale() return self.options.enabled and lasting(self).scale:item() or 1 end
+function GradScaler:get_scale() return self.options.enabled and device_state(self).scale:item() or 1 end
 
 ---How many clean steps in a row make the scale grow.
 ---@return integer
 function GradScaler:get_growth_interval()
-  return self.options.adaptive and WINDOWS[lasting(self).window:item()] or self.options.growth_interval
+  return self.options.adaptive and WINDOWS[device_state(self).window:item()] or self.options.growth_interval
 end
 
 ---How many steps were skipped. It waits for the device.
 ---@return integer
-function GradScaler:skipped_steps() return lasting(self).skipped:item() end
+function GradScaler:skipped_steps() return device_state(self).skipped:item() end
 
 ---Whether it scales at all.
 ---@return boolean
@@ -263,7 +272,7 @@ function GradScaler:is_enabled() return self.options.enabled end
 ---recent value of `tensors().stuck`.
 ---@param stuck? integer
 function GradScaler:check(stuck)
-  stuck = stuck or lasting(self).stuck:item()
+  stuck = stuck or device_state(self).stuck:item()
   if stuck >= self.options.patience then
     raise(
       "the loss or a gradient was NaN or infinite in each of the last %d steps, with the loss scale at its floor, "
@@ -279,7 +288,7 @@ end
 function GradScaler:state_dict()
   local dict = {}
   for name in pairs(self.fields) do
-    dict[name] = lasting(self)[name]:detach()
+    dict[name] = device_state(self)[name]:detach()
   end
   return dict
 end
@@ -289,11 +298,14 @@ end
 function GradScaler:load_state_dict(dict)
   if type(dict) ~= "table" then raise("load_state_dict: expected a table, got %s", arguments.describe(dict)) end
   state.check(self.fields, dict, "")
-  local now = lasting(self)
+  for _, name in ipairs(arguments.sorted_keys(dict)) do
+    if not self.fields[name] then raise("load_state_dict: this scaler has no %s", tostring(name)) end
+  end
+  local now = device_state(self)
   for name in pairs(self.fields) do
     now[name]:copy_(dict[name])
   end
   set_scale(now, now.scale)
 end
 
-return GradScaler
+return arguments.strict(GradScaler)

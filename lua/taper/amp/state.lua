@@ -20,13 +20,22 @@ function state.new(fields, device)
   return tensors
 end
 
----Moves the tensors to `device`, if they are not there.
+---Moves a lasting tensor to `device` in place, for a model that moved after the state was made.
+---@param x taper.Tensor
+---@param device string
+---@return taper.Tensor x
+function state.follow_one(x, device)
+  if x:device() ~= device then control.state(function() x.data = x:to(device) end) end
+  return x
+end
+
+---The same for each tensor of a table.
 ---@param tensors table<string, taper.Tensor>
 ---@param device string
 ---@return table<string, taper.Tensor> tensors
 function state.follow(tensors, device)
   for _, x in pairs(tensors) do
-    if x:device() ~= device then control.state(function() x.data = x:to(device) end) end
+    state.follow_one(x, device)
   end
   return tensors
 end

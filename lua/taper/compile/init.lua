@@ -110,6 +110,7 @@ end
 ---@param self taper.Compiled
 local function trace(self, variant, call, stand_ins)
   local options = ffi.new("tp_compile_options", self.options.exact, not self.options.fuse, self.arena)
+  guards.watch(tree.hollow(call.args)) -- the objects among them, which the function gets as they are
   local seen = {}
   for i, stand_in in ipairs(stand_ins) do
     local twin = variant.twins[i]

@@ -1,5 +1,6 @@
 -- Training on several processes, which mpirun or srun started. In a single process everything here works, and loads
 -- neither MPI nor NCCL.
+local arguments = require "taper.internal.arguments"
 local collectives = require "taper.dist.collectives"
 
 local dist = {
@@ -14,4 +15,4 @@ local dist = {
   size = collectives.size,
 }
 
-return dist
+return arguments.strict(dist)

@@ -17,11 +17,12 @@ local C = core.C
 local Parallel = {}
 Parallel.__index = Parallel
 
+---The buckets of one backward pass.
 ---@class taper.dist.Round
 ---@field buckets {[integer]: taper.Tensor, missing: integer, buffer?: taper.Tensor}[]
 ---@field bucket_of table<taper.Tensor, table>
 ---@field arrived table<taper.Tensor, boolean>
----@field late taper.Tensor[] parameters whose gradient grew after their bucket had left
+---@field late taper.Tensor[] parameters that got more gradient after their bucket was sent
 ---@field started integer
 
 ---The buckets are the same on every rank and start in order, whichever gradients come and whenever.
@@ -41,7 +42,8 @@ local function new_round(self)
   return round
 end
 
----`arriving` is a gradient of `current` that backward has not added to its `.grad` yet.
+---A bucket's gradients as one vector, divided by the count of ranks. `arriving` is a gradient of `current` that
+---backward has not added to its `.grad` yet.
 local function packed(bucket, current, arriving)
   local parts = {}
   for i, p in ipairs(bucket) do
@@ -115,6 +117,8 @@ function Parallel:backward(loss)
   end)
 end
 
+arguments.strict(Parallel)
+
 local function split_random_stream(device)
   local stream = tp.random_state(device) -- {seed, offset}
   stream:copy_(collectives.broadcast(stream))
@@ -136,7 +140,7 @@ end
 ---@param options? {scaler?: table, bucket_bytes?: number} buckets hold 25 MiB by default
 ---@return taper.dist.Parallel
 return function(model, options)
-  options = arguments.options("parallel", options, { scaler = arguments.OPTIONAL, bucket_bytes = 25 * 2 ^ 20 })
+  options = arguments.options("parallel", options, { scaler = arguments.optional("table"), bucket_bytes = 25 * 2 ^ 20 })
   if not members.is_module(model) or not model:parameters()[1] then
     core.raise("parallel: expected a module with parameters, got %s", arguments.describe(model))
   end

@@ -13,6 +13,11 @@ core.modes = C.tp_modes()
 
 local OWN_FILES = debug.getinfo(1, "S").source:match("^(.*)internal/core%.lua$")
 
+---Whether a function is part of this library.
+---@param fn function
+---@return boolean
+function core.is_own(fn) return debug.getinfo(fn, "S").source:sub(1, #OWN_FILES) == OWN_FILES end
+
 ---"file:line" of the innermost caller outside this library.
 ---@return string?
 function core.caller()

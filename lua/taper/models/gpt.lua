@@ -27,4 +27,4 @@ function GPT:init(config, overrides)
   self.norm = nn.LayerNorm(config.width, arguments.pass_on(config, "eps", "bias"))
 end
 
-return GPT
+return arguments.strict(GPT, "GPT:")

@@ -37,4 +37,4 @@ function Llama:init(config, overrides)
   self.norm = nn.RMSNorm(config.width, arguments.pass_on(config, "eps"))
 end
 
-return Llama
+return arguments.strict(Llama, "Llama:")

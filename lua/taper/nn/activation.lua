@@ -58,7 +58,17 @@ function nn.swiglu(x) return gated("swiglu", nn.silu, x) end
 ---@return taper.Tensor
 function nn.geglu(x) return gated("geglu", nn.gelu, x) end
 
-local function layer(name, fn, default)
+local function layer(name, fn)
+  local Layer = Module:extend(name)
+
+  function Layer:init() end
+
+  function Layer:forward(x) return fn(x) end
+
+  return Layer
+end
+
+local function layer_with_setting(name, fn, default)
   local Layer = Module:extend(name)
 
   function Layer:init(setting) self.setting = setting or default end
@@ -69,17 +79,18 @@ local function layer(name, fn, default)
 end
 
 ---nn.elu as a layer: `nn.ELU(alpha)`.
-nn.ELU = layer("ELU", nn.elu)
+nn.ELU = layer_with_setting("ELU", nn.elu)
 ---nn.geglu as a layer.
 nn.GEGLU = layer("GEGLU", nn.geglu)
 ---Tensor:gelu as a layer: `nn.GELU({approximate = "tanh"})`.
-nn.GELU = layer("GELU", nn.gelu)
----Returns its input.
+nn.GELU = layer_with_setting("GELU", nn.gelu)
+---Returns its input. It can stand in for any class, so it is made with any arguments.
 nn.Identity = layer("Identity", function(x) return x end)
+nn.Identity.init = nil
 ---nn.leaky_relu as a layer: `nn.LeakyReLU(slope)`.
-nn.LeakyReLU = layer("LeakyReLU", nn.leaky_relu)
+nn.LeakyReLU = layer_with_setting("LeakyReLU", nn.leaky_relu)
 ---Tensor:log_softmax as a layer: `nn.LogSoftmax(dim)`, along the last dimension by default.
-nn.LogSoftmax = layer("LogSoftmax", nn.log_softmax, -1)
+nn.LogSoftmax = layer_with_setting("LogSoftmax", nn.log_softmax, -1)
 ---Tensor:relu as a layer.
 nn.ReLU = layer("ReLU", nn.relu)
 ---Tensor:silu as a layer.
@@ -87,7 +98,7 @@ nn.SiLU = layer("SiLU", nn.silu)
 ---Tensor:sigmoid as a layer.
 nn.Sigmoid = layer("Sigmoid", nn.sigmoid)
 ---Tensor:softmax as a layer: `nn.Softmax(dim)`, along the last dimension by default.
-nn.Softmax = layer("Softmax", nn.softmax, -1)
+nn.Softmax = layer_with_setting("Softmax", nn.softmax, -1)
 ---nn.softplus as a layer.
 nn.Softplus = layer("Softplus", nn.softplus)
 ---nn.swiglu as a layer.
@@ -103,7 +114,7 @@ nn.Tanh = layer("Tanh", nn.tanh)
 function nn.dropout(x, p, options)
   handle.peek("dropout", x)
   p = arguments.fraction("dropout", "the probability", p or 0.5)
-  if p == 0 or not arguments.options("dropout", options, { training = true }).training then return x end
+  if not arguments.options("dropout", options, { training = true }).training or p == 0 then return x end
   local scale = p < 1 and 1 / (1 - p) or 0
   return tp.fuse(function() return tp.where(tp.rand(x:shape(), { device = x:device() }):ge(p), x * scale, 0) end)
 end

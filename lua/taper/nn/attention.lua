@@ -2,9 +2,10 @@
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local class = require "taper.nn.class"
+local class = require "taper.internal.class"
 local composed = require "taper.nn.composed_attention"
 local core = require "taper.internal.core"
+local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local linear = require "taper.nn.linear"
 local rotary = require "taper.nn.rotary"
@@ -79,7 +80,8 @@ end
 
 -- ---- Generation ----
 
-local function new_cache(meta, length)
+local function new_cache(meta, length, ...)
+  arguments.no_more("KVCache", "only a length, and keeps the dtype and device of the keys", ...)
   return setmetatable({ length = arguments.positive("KVCache", "the length", length), layers = {} }, meta)
 end
 
@@ -97,17 +99,21 @@ nn.KVCache = class("KVCache", {}, new_cache)
 ---@param device string
 ---@return taper.Tensor
 function nn.KVCache:positions(count, device)
+  guards.contents(self)
   self.position = self.position or tp.state(tp.zeros, {}, { dtype = "int64", device = device })
   return tp.arange(0, count, { device = device }) + self.position
 end
 
 ---Moves past `count` tokens, once every layer has stored them.
 ---@param count integer
-function nn.KVCache:advance(count) self.position:add_(count) end
+function nn.KVCache:advance(count)
+  guards.contents(self)
+  self.position:add_(count)
+end
 
 ---Empties the cache for another text.
 function nn.KVCache:reset()
-  if self.position then self.position:copy_(0) end
+  if guards.get(self, "position") then self.position:copy_(0) end
 end
 
 ---Stores a layer's new keys and values (batch, heads, count, size), and returns all of them and the mask of those that
@@ -116,6 +122,7 @@ end
 ---@param ... taper.Tensor
 ---@return taper.Tensor keys, taper.Tensor values, taper.Tensor mask
 function nn.KVCache:update(layer, ...)
+  guards.contents(self)
   local stored, positions = self.layers[layer] or {}, nil
   self.layers[layer] = stored
   for i, new in ipairs({ ... }) do
@@ -123,6 +130,7 @@ function nn.KVCache:update(layer, ...)
     local like = { dtype = new:dtype(), device = new:device() }
     stored[i] = stored[i] or tp.state(tp.zeros, { batch, heads, self.length, size }, like)
     if stored[i]:size(1) ~= batch then raise("KVCache: it holds a batch of %d, not %d", stored[i]:size(1), batch) end
+    if stored[i]:size(3) ~= self.length then raise("KVCache: the length cannot change once it is in use") end
     positions = self:positions(count, like.device):unsqueeze(2)
     tp.fuse(function() stored[i]:copy_(stored[i]:scatter(3, positions:expand(new:shape()), new:detach())) end)
   end

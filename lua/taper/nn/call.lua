@@ -21,7 +21,7 @@ local function first_floating(...)
   end
 end
 
-local function settle_dtype(module, ...)
+local function choose_dtype(module, ...)
   local inner, dtype = module.inner_, autocast.dtype()
   local input = not dtype and first_floating(...)
   if input then
@@ -43,7 +43,7 @@ local function settle_dtype(module, ...)
 end
 
 local function forward(module, ...)
-  settle_dtype(module, ...)
+  choose_dtype(module, ...)
   if not module.forward then core.raise("%s has no forward method", module.class_name) end
   if guards.get(module.inner_, "recompute") then return autograd.recompute(module.forward, module, ...) end
   return module:forward(...)
@@ -88,7 +88,7 @@ end
 return function(module, ...)
   local caller, place = running, modes.place
   if caller and not members.place(module) then members.adopt(caller) end -- it may have been put in a plain table
-  if not caller and C.tp_tracing() then members.all(module) end -- the trace now depends on those tables too
+  if not caller and C.tp_tracing() then members.all(module) end -- guards the members that `forward` reaches by upvalues
   nvtx.push(module.class_name .. " forward")
   running, modes.place = module, members.place(module) or place
   return leave(caller, place, pcall(run, module, ...))

@@ -15,7 +15,7 @@ nn.ModuleList = Module:extend("ModuleList")
 function nn.ModuleList:init(...)
   local list, count = { ... }, select("#", ...)
   if count == 1 and type(list[1]) == "table" and not getmetatable(list[1]) then
-    list, count = list[1], #list[1]
+    list, count = list[1], arguments.list(self.class_name, "the layers", list[1])
   end
   for i = 1, count do
     self:append(list[i])
@@ -37,17 +37,41 @@ function nn.ModuleList:append(layer)
   return self
 end
 
----Calls its modules, or plain functions, in order. Each gets the output of the one before, and any further arguments.
+---Calls its modules, or plain functions, in order. Each gets the output of the one before, and as many of the further
+---arguments as it takes.
 ---@class taper.nn.Sequential: taper.nn.ModuleList
 ---@overload fun(...): taper.nn.Module
 nn.Sequential = nn.ModuleList:extend("Sequential")
+
+local further_arguments
+
+local function most_arguments(layers)
+  local most = 0
+  for _, layer in ipairs(layers) do
+    most = math.max(most, further_arguments(layer))
+  end
+  return most
+end
+
+---How many arguments a layer takes after its input.
+function further_arguments(layer)
+  if members.is_module(layer) and layer.forward == nn.Sequential.forward then return most_arguments(layer) end
+  local fn = members.is_module(layer) and layer.forward or layer
+  local info = type(fn) == "function" and debug.getinfo(arguments.original(fn), "u")
+  if not info or info.isvararg then return math.huge end
+  return math.max(info.nparams - (fn == layer and 1 or 2), 0)
+end
 
 ---@param x any
 ---@param ... any
 ---@return any
 function nn.Sequential:forward(x, ...)
-  for _, layer in ipairs(self) do
-    x = layer(x, ...)
+  local count, further = select("#", ...), { ... }
+  local taken = count > 0 and math.min(count, most_arguments(self)) or 0
+  if self[1] then arguments.no_more(self.class_name, "the arguments of its layers", select(taken + 1, ...)) end
+  for i = 1, table.maxn(self) do
+    local layer = self[i] or core.raise("%s: entry %d is nil; use table.remove to take a layer out", self.class_name, i)
+    x = layer(x, unpack(further, 1, taken > 0 and math.min(taken, further_arguments(layer)) or 0))
   end
   return x
 end

@@ -4,6 +4,7 @@ local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
+local targets = require "taper.nn.targets"
 local tp = require "taper.tensor"
 
 local nn = {}
@@ -13,6 +14,7 @@ local function gradients_of(op, parameters)
   if type(parameters) ~= "table" or members.is_module(parameters) then
     core.raise("%s: expected a list of parameters, such as model:parameters()", op)
   end
+  arguments.list(op, "the parameters", parameters)
   local grads, seen = {}, {}
   for _, p in ipairs(parameters) do
     handle.peek(op, p)
@@ -55,7 +57,7 @@ function nn.clip_grad_norm_(parameters, max_norm)
     local norm = norm_of(grads)
     local factor = (max_norm / (norm + 1e-6)):clamp_max(1)
     for _, grad in ipairs(grads) do
-      grad:mul_(factor)
+      grad:copy_(composite.widen(grad) * factor) -- in float16 the factor itself could underflow
     end
     return norm
   end)
@@ -73,27 +75,39 @@ function nn.clip_grad_value_(parameters, limit)
   end)
 end
 
----Adds up the gradient of a batch in `count` equal parts, so that only one part's activations exist at a time. Each
----tensor in `...` is split along its first dimension; `loss_fn` gets a part of each and returns its mean loss. Returns
----the mean of those losses.
+---The share of a batch's targets that part `index` of `count` holds, times `count`.
+local function relative_share(labels, ignore_index, count, index)
+  local counted = labels:long():ne(ignore_index):reshape({ count, labels:numel() / count }):sum(2):double()
+  return counted[index] * count / counted:sum():clamp_min(1)
+end
+
+---Adds up the gradient of a batch in `count` equal parts, so that only one part's activations exist at a time, and
+---returns the batch's loss. Each tensor in `...` is split along its first dimension; `loss_fn` gets a part of each and
+---returns its mean loss. If that is a cross-entropy, the last tensor must be its targets: a part then weighs as much as
+---its targets that are not ignored.
 ---@param count integer
 ---@param loss_fn fun(...): taper.Tensor
 ---@param ... taper.Tensor
 ---@return taper.Tensor
 function nn.accumulate(count, loss_fn, ...)
   local batch = { ... }
-  arguments.integer("accumulate", "the count", count)
-  for _, x in ipairs(batch) do
-    if count < 1 or handle.Tensor.size(x, 1) % count ~= 0 then
-      core.raise("accumulate: a batch of %d does not split into %d equal parts", x:size(1), count)
+  arguments.positive("accumulate", "the count", count)
+  for i = 1, arguments.list("accumulate", "the batch", batch) do
+    if handle.Tensor.size(batch[i], 1) % count ~= 0 then
+      core.raise("accumulate: a batch of %d does not split into %d equal parts", batch[i]:size(1), count)
     end
   end
+  local labels = batch[#batch]
   local function part(index)
     local inputs = {}
     for i, x in ipairs(batch) do
       inputs[i] = x:chunk(count)[index]
     end
-    local loss = loss_fn(unpack(inputs)) / count
+    local loss, report = targets.count(loss_fn, unpack(inputs))
+    if report and labels and not labels:is_floating_point() then
+      loss = loss * relative_share(labels, report.ignore_index, count, index):to(loss:dtype())
+    end
+    loss = loss / count
     loss:backward()
     return loss:detach()
   end

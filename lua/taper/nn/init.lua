@@ -1,4 +1,5 @@
 -- Layers and losses. Each has a class, such as nn.LayerNorm, and most a function, such as nn.layer_norm.
+local arguments = require "taper.internal.arguments"
 local members = require "taper.nn.members"
 
 ---@class taper.nn
@@ -7,7 +8,7 @@ local nn = {
   Buffer = members.Buffer,
   Module = require "taper.nn.module",
   Parameter = members.Parameter,
-  init = require "taper.nn.initializers",
+  init = arguments.strict(require "taper.nn.initializers"),
   is_module = members.is_module,
 }
 
@@ -27,8 +28,8 @@ local FILES = {
 
 for _, file in ipairs(FILES) do
   for name, value in pairs(require("taper.nn." .. file)) do
-    nn[name] = value
+    nn[name] = type(value) == "table" and arguments.strict(value, name .. ":") or value
   end
 end
 
-return nn
+return arguments.strict(nn)

@@ -34,6 +34,10 @@ function nn.Linear:init(in_features, out_features, options)
   if not tp.is_tensor(tied) or tied:dim() ~= 2 or tied:size(1) ~= out_features or tied:size(2) ~= in_features then
     core.raise("Linear: the weight to tie must be a tensor of shape (%d, %d)", out_features, in_features)
   end
+  local asked = tp.empty({ 0 }, { dtype = options.dtype or tied:dtype(), device = options.device or tied:device() })
+  if asked:dtype() ~= tied:dtype() or asked:device() ~= tied:device() then
+    core.raise("Linear: the weight to tie is %s on %s, which the options contradict", tied:dtype(), tied:device())
+  end
   self.weight = tied
   if options.bias then
     self.bias = init.zeros_(init.parameter({ out_features }, { dtype = tied:dtype(), device = tied:device() }))

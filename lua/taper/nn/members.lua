@@ -46,6 +46,17 @@ function members.Buffer(x)
   return x:keep()
 end
 
+---A parameter or a buffer like `x`, with storage of its own.
+---@param x taper.Tensor
+---@return taper.Tensor
+function members.copy(x)
+  local copy = x:detach():clone()
+  if x.role_ == members.BUFFER then return members.Buffer(copy) end
+  members.Parameter(copy, { requires_grad = x.requires_grad })
+  members.serials[copy] = members.serials[x] -- clones are made in no fixed order, and ranks must agree on one
+  return copy
+end
+
 ---Equal for handles to one tensor.
 ---@param x taper.Tensor
 ---@return number
@@ -82,7 +93,7 @@ local function gather(holder, prefix, list, seen)
     end
     if #list > count then guards.get(holder, key) end
   end
-  if #list > before then guards.get(holder, #holder + 1) end
+  if (#list > before or next(holder) == nil) and not is_module(holder) then guards.keys(holder) end
 end
 
 ---A module's own members, in sorted path order.
@@ -90,6 +101,8 @@ end
 ---@return taper.nn.Named[]
 function members.own(module)
   local list, seen = {}, {}
+  guards.watch(module)
+  guards.keys(module.fields_)
   gather(module, "", list, seen)
   gather(module.fields_, "", list, seen)
   return list
@@ -132,7 +145,7 @@ end
 
 -- ---- Paths ----
 
----Where a module hangs. Links refer to no module, so a layer does not keep its model alive.
+---A module's place in its parent. Links refer to no module, so a layer does not keep its model alive.
 ---@class taper.nn.Link
 ---@field parent? taper.nn.Link
 ---@field name? string

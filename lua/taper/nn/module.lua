@@ -1,7 +1,7 @@
 -- nn.Module, the base of every layer and model.
 local arguments = require "taper.internal.arguments"
 local call = require "taper.nn.call"
-local class = require "taper.nn.class"
+local class = require "taper.internal.class"
 local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
 local guards = require "taper.internal.guards"
@@ -15,9 +15,18 @@ local raise, is_module = core.raise, members.is_module
 -- stay in the object itself, for `#` and `ipairs`.
 local function get(self, key)
   local value = guards.get(self.fields_, key)
-  if type(value) ~= "nil" then return value end
+  guards.watch(self)
+  if type(value) ~= "nil" then return guards.watch(value) end
   if key == "activation_dtype" then return self.inner_.activation_dtype end
   return getmetatable(self).class[key]
+end
+
+-- Guards what `get` does not see: the list entries, and the methods and settings of the class.
+local function watch(self)
+  guards.contents(getmetatable(self).class)
+  for i = 1, #self + 1 do
+    guards.watch(guards.get(self, i))
+  end
 end
 
 local function set(self, key, value)
@@ -53,7 +62,7 @@ end
 ---A layer or a model. Make a class with `nn.Module:extend(name)`, give it `init` and `forward`, and call it.
 ---@class taper.nn.Module: taper.Class
 ---@field training boolean
----@field activation_dtype? taper.Dtype as the latest call settled it
+---@field activation_dtype? taper.Dtype of the latest call
 ---@field fields_ table
 ---@field inner_ table
 ---@field [string|integer] any
@@ -62,6 +71,7 @@ local Module = class("Module", {
   __index = get,
   __newindex = set,
   __call = call,
+  __watch = watch,
   __tostring = function(self) return describe(self, {}) end,
 }, function(meta, ...)
   local self = setmetatable({ fields_ = { training = true }, inner_ = { link = {} } }, meta)
@@ -70,12 +80,9 @@ local Module = class("Module", {
   return self
 end)
 
----Makes the fields. Each class has its own.
-function Module.init() end
-
 ---What printing shows of this module besides its class and its children.
 ---@return string
-function Module.extra_repr() return "" end
+function Module:extra_repr() return "" end
 
 -- ---- Members ----
 
@@ -158,36 +165,63 @@ function Module:state_dict()
   return dict
 end
 
+local function counted_from(first, path)
+  if first == 1 then return path end
+  return (path:gsub("[^.]+", function(key) return key:find("^%d+$") and tostring(key + first - 1) end))
+end
+
+---The tensor that each name of `dict` stands for, the paths that it lacks, and the names that stand for nothing.
+local function match_state(self, dict, lists_from)
+  local targets, found, missing, unexpected = {}, {}, {}, {}
+  for _, member in ipairs(members.all(self)) do
+    local name = counted_from(lists_from, member[1])
+    if not is_module(member[2]) and type(dict[name]) ~= "nil" then
+      targets[name], found[members.identity(member[2])] = member[2], true
+    end
+  end
+  for _, name in ipairs(arguments.sorted_keys(dict)) do
+    if not targets[name] then unexpected[#unexpected + 1] = tostring(name) end
+  end
+  for _, member in ipairs(named_tensors(self)) do
+    if not found[members.identity(member[2])] then missing[#missing + 1] = counted_from(lists_from, member[1]) end
+  end
+  return targets, missing, unexpected
+end
+
+local function same_values(a, b)
+  if core.C.tp_tracing() then return true end -- a trace has no values to compare
+  b = b:to(a:device(), a:dtype())
+  return a:eq(b):logical_or(a:isnan():logical_and(b:isnan())):all():item()
+end
+
 ---Copies values into the parameters and buffers; a tied weight may come under any of its paths. A wrong shape is an
 ---error, and so is a missing or unknown name unless `strict` is false. After an error nothing has changed.
 ---@param dict table<string, taper.Tensor>
----@param options? {strict?: boolean}
+---@param options? {strict?: boolean, lists_from?: 0|1} with `lists_from = 0`, paths count list entries as PyTorch does
 ---@return {missing_keys: string[], unexpected_keys: string[]}
 function Module:load_state_dict(dict, options)
   local op = "load_state_dict"
-  options = arguments.options(op, options, { strict = true })
+  options = arguments.options(op, options, { strict = true, lists_from = 1 })
+  if options.lists_from ~= 0 and options.lists_from ~= 1 then raise("%s: lists_from must be 0 or 1", op) end
   if type(dict) ~= "table" then raise("%s: expected a table of tensors, got %s", op, arguments.describe(dict)) end
-  local targets, found, missing, unexpected = {}, {}, {}, {}
-  for _, member in ipairs(members.all(self)) do
-    if not is_module(member[2]) then targets[member[1]] = member[2] end
-  end
-  local names = arguments.sorted_keys(dict)
-  for _, name in ipairs(names) do
-    if targets[name] then
-      members.check_fit(name, targets[name], dict[name])
-      found[members.identity(targets[name])] = true
-    else
-      unexpected[#unexpected + 1] = tostring(name)
-    end
-  end
-  for _, member in ipairs(named_tensors(self)) do
-    if not found[members.identity(member[2])] then missing[#missing + 1] = member[1] end
-  end
+  local targets, missing, unexpected = match_state(self, dict, options.lists_from)
   if options.strict and #missing + #unexpected > 0 then
-    raise("%s: missing {%s}, unexpected {%s}", op, table.concat(missing, ", "), table.concat(unexpected, ", "))
+    local _, others_missing, others_unexpected = match_state(self, dict, 0)
+    local hint = #others_missing + #others_unexpected < #missing + #unexpected
+    raise("%s: missing {%s}, unexpected {%s}%s", op, table.concat(missing, ", "), table.concat(unexpected, ", "),
+      hint and "; these paths count list entries from 0, so pass lists_from = 0" or "")
+  end
+  local names, first_name = arguments.sorted_keys(targets), {}
+  for _, name in ipairs(names) do
+    members.check_fit(name, targets[name], dict[name])
+    local tied = first_name[members.identity(targets[name])]
+    if tied and not same_values(dict[tied], dict[name]) then
+      raise("%s: %s and %s differ, but are one tied weight here", op, tied, name)
+    end
+    first_name[members.identity(targets[name])] = tied or name
   end
   for _, name in ipairs(names) do
-    if targets[name] then modes.no_grad(targets[name].copy_, targets[name], dict[name]) end
+    modes.no_grad(targets[name].copy_, targets[name], dict[name])
   end
   return { missing_keys = missing, unexpected_keys = unexpected }
 end
@@ -217,6 +251,32 @@ function Module:to(target, other)
     control.state(modes.no_grad, convert, member[2], target)
   end
   return other and self:to(other) or self
+end
+
+local function copy_of(value, copies)
+  if type(value) ~= "table" and not handle.is_tensor(value) then return value end
+  local key = handle.is_tensor(value) and members.identity(value) or value
+  if copies[key] then return copies[key] end
+  if handle.is_tensor(value) then
+    copies[key] = value.role_ == 0 and value or members.copy(value)
+  elseif is_module(value) or not getmetatable(value) then
+    copies[key] = {}
+    for name, field in next, value do
+      copies[key][name] = name == "inner_" and { link = {}, recompute = field.recompute, hooks = field.hooks }
+        or copy_of(field, copies)
+    end
+    setmetatable(copies[key], getmetatable(value))
+  end
+  return copies[key] or value
+end
+
+---A copy with parameters, buffers, submodules and plain tables of its own, and no gradients. Ties stay ties. Functions,
+---hooks, other tensors and other objects are shared.
+---@return self
+function Module:clone()
+  local copy = copy_of(self, {})
+  members.adopt(copy)
+  return copy
 end
 
 ---Puts this module and all under it in training mode, or with false in evaluation mode.
@@ -265,6 +325,7 @@ end
 ---@param on? boolean true by default
 ---@return self
 function Module:set_recompute(on)
+  if on ~= nil then arguments.typed("set_recompute", "the argument", on, "boolean") end
   guards.set(self.inner_, "recompute", on ~= false or nil)
   return self
 end
@@ -302,5 +363,10 @@ function Module:register_forward_hook(hook) return add_hook(self, "after", hook)
 ---@param hook fun(module: taper.nn.Module, grad: taper.Tensor): taper.Tensor?
 ---@return {remove: fun()}
 function Module:register_backward_hook(hook) return add_hook(self, "backward", hook) end
+
+arguments.strict(Module)
+
+---Makes the fields. Each class has its own, and it is for that one to refuse arguments.
+function Module.init() end
 
 return Module

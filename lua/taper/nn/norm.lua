@@ -100,6 +100,14 @@ function nn.rms_norm(x, weight, options)
   return normalize(x, weight, nil, { dim = -1, eps = eps, centers = false })
 end
 
+---Checks the input of a norm that has no weight to check it against.
+local function of_width(layer, x)
+  if not layer.weight and handle.Tensor.size(x, -1) ~= layer.width then
+    core.raise("%s: the width %d does not fit the input %s", layer.class_name, layer.width, arguments.shape_text(x))
+  end
+  return x
+end
+
 local function norm_class(name, defaults)
   local Norm = Module:extend(name)
 
@@ -123,7 +131,7 @@ nn.LayerNorm = norm_class("LayerNorm", { eps = 1e-5, bias = true, elementwise_af
 
 ---@param x taper.Tensor (..., width)
 ---@return taper.Tensor
-function nn.LayerNorm:forward(x) return nn.layer_norm(x, self.weight, self.bias, { eps = self.eps }) end
+function nn.LayerNorm:forward(x) return nn.layer_norm(of_width(self, x), self.weight, self.bias, { eps = self.eps }) end
 
 ---nn.rms_norm with a weight of its own. Options: `eps`, `elementwise_affine`.
 ---@class taper.nn.RMSNorm: taper.nn.Module
@@ -132,7 +140,7 @@ nn.RMSNorm = norm_class("RMSNorm", { eps = 1e-5, elementwise_affine = true })
 
 ---@param x taper.Tensor (..., width)
 ---@return taper.Tensor
-function nn.RMSNorm:forward(x) return nn.rms_norm(x, self.weight, { eps = self.eps }) end
+function nn.RMSNorm:forward(x) return nn.rms_norm(of_width(self, x), self.weight, { eps = self.eps }) end
 
 -- ---- Batch normalisation ----
 
@@ -167,9 +175,12 @@ local function by_batch(self, rows)
   if count < 2 then core.raise("%s: training needs more than one value a channel, not %d", self.class_name, count) end
   local function observe(mean, variance)
     if modes.get("recomputing") then return end
-    self.running_mean:copy_(widen(self.running_mean):lerp(mean[1], self.momentum))
-    self.running_var:copy_(widen(self.running_var):lerp(variance[1] * (count / (count - 1)), self.momentum))
-    self.num_batches_tracked:add_(1)
+    -- A batch that overflowed is left out, or the averages would stay NaN for good.
+    tp.when(variance:isfinite():all(), function()
+      self.running_mean:copy_(widen(self.running_mean):lerp(mean[1], self.momentum))
+      self.running_var:copy_(widen(self.running_var):lerp(variance[1] * (count / (count - 1)), self.momentum))
+      self.num_batches_tracked:add_(1)
+    end)
   end
   return normalize(rows, self.weight, self.bias, { dim = 1, eps = self.eps, centers = true, observe = observe })
 end

@@ -21,8 +21,21 @@ local SCALINGS = {
   end,
 }
 
+local FIELDS = {
+  default = {},
+  linear = { "factor" },
+  llama3 = { "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings" },
+}
+
 local function scaling_of(scaling)
-  return arguments.choice("rotary", "scaling", scaling and (scaling.rope_type or scaling.type) or "default", SCALINGS)
+  if not scaling then return SCALINGS.default end
+  local kind = arguments.typed("rotary", "the scaling", scaling, "table").rope_type or scaling.type or "default"
+  local op, known = "rotary: the scaling", { rope_type = "", type = "", original_max_position_embeddings = 0 }
+  for _, field in ipairs(arguments.choice("rotary", "scaling", kind, FIELDS)) do
+    known[field] = arguments.positive_number(op, field, scaling[field])
+  end
+  arguments.options(("%s %q"):format(op, kind), scaling, known)
+  return SCALINGS[kind]
 end
 
 ---The cosines (..., 1, size / 2) and the sines (..., 2, size / 2), negated for the first half.

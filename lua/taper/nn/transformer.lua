@@ -3,12 +3,16 @@ local Module = require "taper.nn.module"
 local activation = require "taper.nn.activation"
 local arguments = require "taper.internal.arguments"
 local attention = require "taper.nn.attention"
+local core = require "taper.internal.core"
 local linear = require "taper.nn.linear"
+local members = require "taper.nn.members"
 local norm = require "taper.nn.norm"
 
 local OPTIONAL, pass_on = arguments.OPTIONAL, arguments.pass_on
 
 local nn = {}
+
+local EPS = 1e-5
 
 local NORMS = {
   layer = function(width, options) return norm.LayerNorm(width, pass_on(options, "eps", "bias")) end,
@@ -33,13 +37,20 @@ local GATED = { geglu = true, swiglu = true }
 ---@field std? number
 
 local function options_of(op, given, defaults)
-  defaults.norm, defaults.eps, defaults.bias, defaults.std = OPTIONAL, 1e-5, true, OPTIONAL
+  defaults.norm, defaults.eps, defaults.bias, defaults.std = OPTIONAL, EPS, true, OPTIONAL
   return arguments.layer_options(op, given, defaults)
 end
 
 local function new_norm(op, width, options)
   local choice = options.norm or "layer"
-  return type(choice) == "string" and arguments.choice(op, "norm", choice, NORMS)(width, options) or choice(width)
+  if type(choice) == "string" then return arguments.choice(op, "norm", choice, NORMS)(width, options) end
+  if options.eps ~= EPS then core.raise("%s: eps is for the built-in norms; yours gets only the width", op) end
+  local init = type(choice) == "table" and choice.init and debug.getinfo(arguments.original(choice.init), "u")
+  local own = init and init.nparams == 1 and not init.isvararg and choice() or choice(width) -- such as nn.Tanh
+  for _, target in pairs(members.is_module(own) and pass_on(options) or {}) do
+    own:to(target)
+  end
+  return own
 end
 
 ---A norm, then a linear map.

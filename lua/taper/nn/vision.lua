@@ -171,6 +171,13 @@ end
 
 ---nn.adaptive_avg_pool2d as a layer: `nn.AdaptiveAvgPool2d(size)`.
 nn.AdaptiveAvgPool2d = pooling("AdaptiveAvgPool2d", nn.adaptive_avg_pool2d)
+
+---@param size integer|integer[]
+function nn.AdaptiveAvgPool2d:init(size)
+  windows.geometry(self.class_name, size, {})
+  self.size = size
+end
+
 ---nn.avg_pool2d as a layer: `nn.AvgPool2d(kernel, options)`.
 nn.AvgPool2d = pooling("AvgPool2d", nn.avg_pool2d)
 ---nn.max_pool2d as a layer: `nn.MaxPool2d(kernel, options)`.

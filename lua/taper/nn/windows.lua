@@ -17,13 +17,15 @@ local windows = {}
 
 local function pair(op, what, value, least)
   if type(value) ~= "table" then value = { value, value } end
-  if #value > 2 then core.raise("%s: the %s is one number or two, not %d", op, what, #value) end
+  if arguments.list(op, "the " .. what, value) > 2 then
+    core.raise("%s: the %s is one number or two, not %d", op, what, #value)
+  end
   for axis = 1, 2 do
     if arguments.integer(op, "the " .. what, value[axis]) < least then
       core.raise("%s: the %s must be at least %d, not %d", op, what, least, value[axis])
     end
   end
-  return value
+  return { value[1], value[2] }
 end
 
 local function extent(geometry, axis) return (geometry.kernel[axis] - 1) * geometry.dilation[axis] + 1 end
@@ -33,12 +35,12 @@ local function extent(geometry, axis) return (geometry.kernel[axis] - 1) * geome
 ---@param options {stride?: any, padding?: any, dilation?: any} the padding may be "same"
 ---@return taper.nn.Geometry
 function windows.geometry(op, kernel, options)
-  local geometry, padding =
-    {
-      kernel = pair(op, "kernel size", kernel, 1),
-      stride = pair(op, "stride", options.stride or 1, 1),
-      dilation = pair(op, "dilation", options.dilation or 1, 1),
-    }, options.padding or 0
+  local geometry = {
+    kernel = pair(op, "kernel size", kernel, 1),
+    stride = pair(op, "stride", options.stride or 1, 1),
+    dilation = pair(op, "dilation", options.dilation or 1, 1),
+  }
+  local padding = options.padding or 0
   if padding == "same" then
     padding = { (extent(geometry, 1) - 1) / 2, (extent(geometry, 2) - 1) / 2 }
     if padding[1] % 1 + padding[2] % 1 > 0 or geometry.stride[1] * geometry.stride[2] > 1 then
@@ -63,8 +65,8 @@ local function window_layout(x, geometry)
   }
 end
 
--- Windows that overlap would need a scatter. Instead each place in the kernel gets a plane of its own, and those add
--- up.
+-- The gradient of unfolding. Windows that overlap would need a scatter, so each position in the kernel writes a plane
+-- of its own, and the planes are summed.
 local function fold(grad, shape, geometry)
   local kernel, padding = geometry.kernel, geometry.padding
   local overlap = extent(geometry, 1) > geometry.stride[1] or extent(geometry, 2) > geometry.stride[2]

@@ -2,6 +2,7 @@
 -- nothing; a trace that reads a setting as a Lua value depends on it.
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
+local follow = require("taper.amp.state").follow_one
 local guards = require "taper.internal.guards"
 local tp = require "taper.tensor"
 
@@ -14,6 +15,7 @@ local group = {}
 ---@field params taper.Tensor[]
 ---@field class_ table the optimiser's
 ---@field values_ table<string, any>
+---@field lists_ table<string, number[]> the settings that are lists, as the device has them
 ---@field scalars_ table<string, taper.Tensor> by setting, such as "lr" or "betas.1"; made on first use
 ---@field [string] any
 
@@ -31,6 +33,8 @@ local function map_numbers(key, value, fn)
   return results
 end
 
+local function copied(value) return type(value) == "table" and arguments.merged(value) or value end
+
 local function check_setting(class, key, value)
   local op, default = class.class_name, class.defaults[key]
   arguments.options(op, { [key] = value }, class.defaults)
@@ -38,7 +42,7 @@ local function check_setting(class, key, value)
     raise("%s: the schedule must be a function of the step count, not %s", op, arguments.describe(value))
   end
   if not is_numeric(default) then return end
-  if type(value) ~= type(default) or type(value) == "table" and #value ~= #default then
+  if type(value) ~= type(default) or type(value) == "table" and arguments.list(op, key, value) ~= #default then
     raise("%s: %s must be %s", op, key, type(default) == "number" and "a number" or "a list of " .. #default)
   end
   map_numbers(key, value, function(name, number)
@@ -49,18 +53,22 @@ local function check_setting(class, key, value)
   end)
 end
 
+local function mirror(self, key, value)
+  map_numbers(key, value, function(name, number)
+    if self.scalars_[name] then self.scalars_[name]:copy_(number) end
+  end)
+end
+
 local Group = {}
 
-function Group:__index(key) return guards.get(self.values_, key) end
+function Group:__index(key) return guards.watch(guards.get(self.values_, key)) end
 
 function Group:__newindex(key, value)
   check_setting(self.class_, key, value)
   if not is_numeric(value) then return guards.set(self.values_, key, value) end
   if core.C.tp_tracing() then group.scalars(self) end
-  map_numbers(key, value, function(name, number)
-    if self.scalars_[name] then self.scalars_[name]:copy_(number) end
-  end)
-  self.values_[key] = value
+  mirror(self, key, value)
+  self.values_[key], self.lists_[key] = copied(value), type(value) == "table" and copied(value) or nil
 end
 
 ---@param class table
@@ -68,32 +76,44 @@ end
 ---@param values table<string, any> every setting
 ---@return taper.optim.Group
 function group.new(class, params, values)
+  local lists = {}
   for key, value in pairs(values) do
     check_setting(class, key, value)
+    if type(value) == "table" and is_numeric(value) then
+      values[key], lists[key] = copied(value), copied(value)
+    end
   end
-  return setmetatable({ params = params, class_ = class, values_ = values, scalars_ = {} }, Group)
+  return setmetatable({ params = params, class_ = class, values_ = values, lists_ = lists, scalars_ = {} }, Group)
 end
 
----Moves a lasting tensor to `device`, for a model that moved after its optimiser was made.
----@param x taper.Tensor
----@param device string
----@return taper.Tensor x
-function group.follow(x, device)
-  if x:device() ~= device then tp.state(function() x.data = x:to(device) end) end
-  return x
+---Sends the device any list that was edited in place, as by `betas[1] = 0.8`, which no metamethod sees.
+local function mirror_edited_lists(self)
+  for key, sent in pairs(self.lists_) do
+    local list = self.values_[key]
+    for i = 1, math.max(#sent, #list) do
+      if list[i] ~= sent[i] then
+        check_setting(self.class_, key, list)
+        tp.state(mirror, self, key, list)
+        self.lists_[key] = copied(list)
+        break
+      end
+    end
+  end
 end
 
 ---The numeric settings as scalars on the parameters' device.
 ---@param self taper.optim.Group
 ---@return table<string, any>
 function group.scalars(self)
+  mirror_edited_lists(self)
+  guards.before_replay(self, mirror_edited_lists)
   local first, scalars, settings = self.params[1], self.scalars_, {}
   local like = { dtype = first:dtype() == "float64" and "float64" or "float32", device = first:device() }
   for _, key in ipairs(arguments.sorted_keys(self.values_)) do
     if is_numeric(self.values_[key]) then
       settings[key] = map_numbers(key, self.values_[key], function(name, number)
         scalars[name] = scalars[name] or tp.state(tp.tensor, number, like)
-        return group.follow(scalars[name], like.device)
+        return follow(scalars[name], like.device)
       end)
     end
   end
@@ -109,6 +129,7 @@ function group.read_back(self)
         local scalar = self.scalars_[name]
         return scalar:eq(tp.full_like(scalar, number)):item() and number or scalar:item()
       end)
+      self.lists_[key] = self.lists_[key] and copied(self.values_[key])
     end
   end
 end

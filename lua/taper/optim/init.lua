@@ -1,5 +1,6 @@
 -- Optimisers and learning-rate schedules.
 local algorithms = require "taper.optim.algorithms"
+local arguments = require "taper.internal.arguments"
 
 local optim = {
   Adam = algorithms.Adam,
@@ -14,6 +15,7 @@ local optim = {
 ---@param parameters taper.Tensor[]
 ---@return table[]
 function optim.decay_groups(parameters)
+  arguments.list("decay_groups", "the parameters", parameters)
   local matrices, vectors, groups = {}, {}, {}
   for _, p in ipairs(parameters) do
     table.insert(p:dim() >= 2 and matrices or vectors, p)
@@ -23,4 +25,4 @@ function optim.decay_groups(parameters)
   return groups
 end
 
-return optim
+return arguments.strict(optim)

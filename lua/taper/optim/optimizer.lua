@@ -1,16 +1,31 @@
 -- optim.Optimizer, which does all but the arithmetic of an update.
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
-local class = require "taper.nn.class"
+local class = require "taper.internal.class"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
+local follow = require("taper.amp.state").follow_one
 local group = require "taper.optim.group"
 local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local tp = require "taper.tensor"
+local tree = require "taper.tensor.tree"
 
 local raise, is_tensor, merged = core.raise, tp.is_tensor, arguments.merged
+
+---For each optimiser, the set of its parameters by members.identity.
+local identities = setmetatable({}, { __mode = "k" })
+
+local function set(self, key, value)
+  if type(self.defaults[key]) ~= "nil" then
+    raise("%s: %s is a setting of each group: set param_groups[i].%s%s", self.class_name, key, key,
+      key == "lr" and ", or call set_lr" or "")
+  end
+  rawset(self, key, value)
+end
+
+local function new_count(device) return tp.state(tp.zeros, {}, { dtype = "int64", device = device }) end
 
 ---Make a class with `optim.Optimizer:extend(name, defaults)` and give it `update`. Call the class with a list of
 ---parameters, or of groups such as `{params = list, lr = 0.1}`, and options.
@@ -21,18 +36,22 @@ local raise, is_tensor, merged = core.raise, tp.is_tensor, arguments.merged
 ---@field state table<taper.Tensor, table<string, taper.Tensor>> by parameter
 ---@field update fun(self: table, p: taper.Tensor, grad: taper.Tensor, state: table, hyper: table)
 ---@field package options table<string, any>
----@field package seen table<number, boolean>
+---@field package missed table<taper.Tensor, taper.Tensor> the applied steps without a gradient, where there were any
 ---@field package steps? taper.Tensor
 ---@overload fun(parameters: table, options?: table): taper.optim.Optimizer
-local Optimizer = class("Optimizer", {}, function(meta, parameters, options)
+local Optimizer = class("Optimizer", { __newindex = set }, function(meta, parameters, options, ...)
   local name, defaults = meta.class.class_name, meta.class.defaults
-  local self = setmetatable({ param_groups = {}, state = {}, seen = {} }, meta)
-  self.options = arguments.options(name, options, defaults)
+  arguments.no_more(name, "(parameters, options)", ...)
+  options = arguments.options(name, options, defaults)
+  local self = setmetatable({ param_groups = {}, state = {}, missed = {}, options = options }, meta)
+  identities[self] = {}
   if not self.update then raise("%s has no update method", name) end
   if type(parameters) ~= "table" or members.is_module(parameters) then
     raise("%s: expected a list of parameters, such as model:parameters(), or of groups", name)
   end
-  if not parameters[1] then raise("%s: the list is empty; a module lists only fields made by nn.Parameter", name) end
+  if arguments.list(name, "the parameters", parameters) == 0 then
+    raise("%s: the list is empty; a module lists only fields made by nn.Parameter", name)
+  end
   for _, settings in ipairs(is_tensor(parameters[1]) and { { params = parameters } } or parameters) do
     self:add_param_group(settings)
   end
@@ -56,7 +75,7 @@ local extend = Optimizer.extend
 ---@return any
 function Optimizer:extend(name, defaults)
   local subclass = extend(self, name)
-  subclass.defaults = merged(self.defaults, defaults)
+  subclass.defaults = merged(tree.map(self.defaults, handle.Tensor.keep), defaults) -- tree.map copies the lists
   return subclass
 end
 
@@ -67,29 +86,35 @@ function Optimizer:add_param_group(settings)
   if type(settings) ~= "table" or type(settings.params) ~= "table" or not settings.params[1] then
     raise("%s: a group needs a list of parameters in `params`", op)
   end
+  if core.C.tp_tracing() then raise("%s: a compiled function cannot add a group", op) end
+  arguments.list(op, "params", settings.params)
   local params, added, values = {}, {}, merged(self.options, settings)
   values.params = nil
   for i, p in ipairs(settings.params) do
     handle.peek(op, p)
     if not p:is_leaf() then raise("%s: parameter %d is the result of an op, so it never gets a gradient", op, i) end
     local identity = members.identity(p)
-    if self.seen[identity] then raise("%s: parameter %d of this group is already in another", op, i) end
+    if identities[self][identity] then raise("%s: parameter %d of this group is already in another", op, i) end
     if not added[identity] then params[#params + 1] = p:keep() end
     added[identity] = true
   end
   table.insert(self.param_groups, group.new(getmetatable(self).class, params, values))
-  self.seen = merged(self.seen, added)
+  identities[self] = merged(identities[self], added)
   for _, p in ipairs(params) do
     self.state[p] = {}
+    self.missed[p] = self.steps and self.steps:item() > 0 and self.steps:clone():keep() or nil
   end
 end
+
+local function params_of(settings) return guards.watch(guards.get(settings, "params")) end
 
 ---The parameters of all groups.
 ---@return taper.Tensor[]
 function Optimizer:parameters()
   local list = {}
+  guards.contents(self)
   for _, each in ipairs(self.param_groups) do
-    for _, p in ipairs(each.params) do
+    for _, p in ipairs(params_of(each)) do
       list[#list + 1] = p
     end
   end
@@ -119,8 +144,9 @@ end
 ---@return taper.Tensor
 function Optimizer:applied_steps()
   local device = self.param_groups[1].params[1]:device()
-  self.steps = self.steps or tp.state(tp.zeros, {}, { dtype = "int64", device = device })
-  return group.follow(self.steps, device)
+  guards.contents(self)
+  rawset(self, "steps", self.steps or new_count(device))
+  return follow(self.steps, device)
 end
 
 local function hyper_of(self, settings)
@@ -168,34 +194,42 @@ local function master_of(p, state)
   return state.master:copy_(tp.where(p:clone():copy_(state.master):eq(p), state.master, p))
 end
 
-local function secure_state(self, state)
+local function keep_state(self, state)
   for key, value in pairs(state) do
     if is_tensor(value) and not value.kept_ and core.C.tp_tracing() then
       raise("%s: make state.%s with tp.state, and change it only in place", self.class_name, key)
     end
     if is_tensor(value) then value:keep() end
-    guards.get(state, key)
   end
 end
 
 local function update(self, p, grad, hyper)
-  local state = self.state[p]
+  local state, missed = self.state[p], guards.get(self.missed, p)
+  if missed then
+    hyper = setmetatable(merged(hyper, { step = hyper.step - follow(missed, p:device()) }), getmetatable(hyper))
+  end
   for _, value in pairs(state) do
-    if is_tensor(value) then group.follow(value, p:device()) end
+    if is_tensor(value) then follow(value, p:device()) end
   end
   local master = p:element_size() < 4 and master_of(p, state)
   self:update(master or p, composite.widen(grad), state, hyper)
   if master then p:copy_(master) end
-  secure_state(self, state)
+  keep_state(self, state)
 end
 
+-- A parameter's own count of steps is the optimiser's, less those that it missed. Most never miss one, and so a group
+-- shares one bias correction.
 local function update_all(self)
-  guards.get(self.param_groups, #self.param_groups + 1)
   for _, settings in ipairs(self.param_groups) do
     local hyper = hyper_of(self, settings)
-    for _, p in ipairs(settings.params) do
+    for _, p in ipairs(params_of(settings)) do
+      if not self.state[p] then raise("%s: add parameters with add_param_group", self.class_name) end
       local grad = p.grad
-      if grad then tp.scope(update, self, p, grad, hyper) end
+      if grad then
+        tp.scope(update, self, p, grad, hyper)
+      else
+        self.missed[p] = follow(self.missed[p] or new_count(p:device()), p:device()):add_(1)
+      end
     end
   end
   self:applied_steps():add_(1)
@@ -211,10 +245,11 @@ end
 -- ---- State ----
 
 ---The state as a flat table of tensors that share its storage: "steps", "groups.G.SETTING" and "state.P.NAME", where P
----counts the parameters; and "sizes", those parameters' counts of elements.
+---counts the parameters; and for those parameters "sizes", their counts of elements, and "missed", a copy of how many
+---steps each had no gradient in.
 ---@return table<string, taper.Tensor>
 function Optimizer:state_dict()
-  local dict, sizes = { steps = self:applied_steps():detach() }, {}
+  local dict, sizes, missed = { steps = self:applied_steps():detach() }, {}, {}
   for i, settings in ipairs(self.param_groups) do
     group.scalars(settings)
     for name, scalar in pairs(settings.scalars_) do
@@ -222,20 +257,22 @@ function Optimizer:state_dict()
     end
   end
   for i, p in ipairs(self:parameters()) do
-    sizes[i] = p:numel()
+    sizes[i], missed[i] = p:numel(), self.missed[p] and self.missed[p]:item() or 0
     for name, value in pairs(self.state[p]) do
       if not is_tensor(value) then raise("state_dict: state.%s of %s is not a tensor", name, self.class_name) end
       dict[("state.%d.%s"):format(i, name)] = value:detach()
     end
   end
   dict.sizes = tp.tensor(sizes, { dtype = "int64", device = "cpu" })
+  dict.missed = tp.tensor(missed, { dtype = "int64", device = "cpu" })
   return dict
 end
 
 local function check_dict(dict, own, params)
   if type(dict) ~= "table" then raise("load_state_dict: expected a table, got %s", arguments.describe(dict)) end
   for _, name in ipairs(arguments.sorted_keys(own)) do
-    if not dict[name] and not name:find("^state%.") then raise("load_state_dict: %s is missing", name) end
+    local optional = name:find("^state%.") or name == "missed"
+    if not dict[name] and not optional then raise("load_state_dict: %s is missing", name) end
   end
   for _, name in ipairs(arguments.sorted_keys(dict)) do
     local p = params[tonumber(tostring(name):match("^state%.(%d+)%..")) or 0]
@@ -250,6 +287,20 @@ local function check_dict(dict, own, params)
   end
 end
 
+---"missed" for a state dict without it. Beside Adam's moments, a parameter with no state has missed every step. The
+---others go on from the shared count.
+local function inferred_missed(dict, count)
+  local has_state, is_adam, missed = {}, false, {}
+  for name in pairs(dict) do
+    has_state[tonumber(name:match("^state%.(%d+)%.")) or 0] = true
+    is_adam = is_adam or name:find("%.exp_avg_sq$") ~= nil
+  end
+  for i = 1, count do
+    missed[i] = is_adam and not has_state[i] and dict.steps:item() or 0
+  end
+  return missed
+end
+
 ---Takes the state from such a table, in place where it exists already. After an error nothing has changed.
 ---@param dict table<string, taper.Tensor>
 function Optimizer:load_state_dict(dict)
@@ -260,13 +311,17 @@ function Optimizer:load_state_dict(dict)
     local p, source = params[tonumber(index)], dict[name]
     if own[name] and source then
       own[name]:copy_(source)
-    else
+    elseif p then
       self.state[p][key] = source and tp.state(function() return source:detach():to(p:device()):clone() end)
     end
+  end
+  for i, count in ipairs(dict.missed and dict.missed:totable() or inferred_missed(dict, #params)) do
+    local p = params[i]
+    self.missed[p] = count > 0 and (self.missed[p] or new_count(p:device())):copy_(count) or nil
   end
   for _, settings in ipairs(self.param_groups) do
     group.read_back(settings)
   end
 end
 
-return Optimizer
+return arguments.strict(Optimizer)

@@ -17,6 +17,7 @@ end
 
 local function decaying(op, options, curve)
   options = arguments.options(op, options, { steps = arguments.OPTIONAL, warmup = 0, hold = 0, floor = 0 })
+  if arguments.integer(op, "hold", options.hold) < 0 then core.raise("%s: hold must be at least 0", op) end
   local start, floor = options.warmup + options.hold, arguments.fraction(op, "the floor", options.floor)
   local span = math.max(arguments.positive(op, "steps", options.steps) - start, 1)
   local function decay(applied) return floor + (1 - floor) * curve(((applied - start) / span):clamp(0, 1)) end
@@ -53,4 +54,4 @@ function schedules.step(options)
   return warmed_up("step", options.warmup, function(applied) return options.gamma ^ applied:floor_divide(every) end)
 end
 
-return schedules
+return arguments.strict(schedules)

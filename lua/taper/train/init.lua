@@ -23,6 +23,7 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field precision? string|table a name such as "bf16" or "hif8", or a recipe; "fp32" by default
 ---@field clip? number the most that the gradients' joint norm may be
 ---@field accumulate? integer batches in a step
+---@field count? fun(...): number|taper.Tensor how many targets of a batch the loss averages over, if it masks any
 ---@field compile? table options of tp.compile for the step
 ---@field validation? taper.Loader measured every `eval_every` steps and at the end
 ---@field eval_every? integer
@@ -56,7 +57,7 @@ local train = { checkpoint_header = checkpoint.header }
 
 local KINDS = {
   model = "table", data = "table", optimizer = "table", validation = "table", notes = "table", compile = "table",
-  loss = "function", objective = "function", sample = "function", on_record = "function",
+  loss = "function", objective = "function", count = "function", sample = "function", on_record = "function",
   log = "string", tensorboard = "string", out = "string", resume = "string", clip = "number",
 }
 local COUNTS = {

@@ -5,7 +5,10 @@ local compile = require("taper.compile").compile
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local nn = require "taper.nn"
+local targets = require "taper.nn.targets"
 local tp = require "taper.tensor"
+local tree = require "taper.tensor.tree"
+local widen = require("taper.tensor.composite").widen
 
 ---@class taper.train.Step
 ---@field settings table fit's options
@@ -15,6 +18,32 @@ local tp = require "taper.tensor"
 ---@field measure taper.Compiled
 local Step = {}
 Step.__index = Step
+
+---The product in float32, or in float64 for an `x` of that dtype.
+local function times(x, factor) return widen(x) * factor:to(x:dtype() == "float64" and "float64" or "float32") end
+
+---The elements of a batch's last tensor, which stand for its targets when the loss does not count them.
+local function size_of(...)
+  local tensors = tree.tensors({ ... })
+  return tensors[1] and tensors[#tensors]:numel() or 1
+end
+
+---Calls `fn(buffer, copy)` for each buffer that a forward pass could write, with a lasting tensor like it.
+local function each_buffer(model, copies, fn)
+  for _, buffer in ipairs(model:buffers()) do
+    if buffer:is_contiguous() then
+      copies[buffer] = copies[buffer] or tp.state(buffer.clone, buffer)
+      fn(buffer, copies[buffer])
+    end
+  end
+end
+
+---What the batches of a step have added up so far. Their total count of targets is known only at the last one, so each
+---is weighted by its count over `unit` and the gradients are corrected once. With equal counts every factor is 1.
+---@class taper.train.Sums
+---@field loss taper.Tensor
+---@field count taper.Tensor
+---@field unit taper.Tensor the first batch's count if it ignored nothing
 
 ---@param settings table
 ---@param precision table
@@ -35,38 +64,76 @@ function Step.new(settings, precision)
     core.raise("fit: the loss must be a tensor of one element, not %s", given or arguments.describe(loss))
   end
 
-  ---One batch's share of the step's loss as backward needs it, and the sum of the shares so far.
-  local function share(earlier, ...)
-    local loss = forward(...)
-    if settings.accumulate > 1 then loss = loss / settings.accumulate end
-    return scaler and scaler:scale(loss) or loss, earlier and earlier + loss:detach() or loss:detach()
+  ---A batch's loss, and as float64 scalars the count of its targets without and with the ignored ones.
+  local function measure(...)
+    local loss, report = targets.count(forward, ...)
+    local count = settings.count and settings.count(...)
+    if report and not count then return loss, report.counted:double(), report.size:double() end
+    count = tp.zeros({}, { dtype = "float64", device = loss:device() }) + (count or size_of(...))
+    return loss, count, count:clamp_min(1)
   end
 
-  local function accumulate(earlier, ...)
-    local scaled, total = share(earlier, ...)
-    scaled:backward()
-    return total
+  local function weighted(loss, factor) return times(loss, factor) / settings.accumulate end
+
+  ---A loss that is not finite is given NaN gradients, since those are all that the scaler looks at.
+  local function scaled(loss) return scaler and scaler:scale(loss * (1 + 0 * loss:detach())) or loss end
+
+  -- The forward pass writes buffers, such as a batch norm's averages, before a step is known to be skipped.
+  local before = {}
+  local function save_buffers() each_buffer(model, before, function(buffer, copy) copy:copy_(buffer) end) end
+  local function restore_buffers() each_buffer(model, before, function(buffer, copy) buffer:copy_(copy) end) end
+
+  ---@param sums? taper.train.Sums
+  local function accumulate(sums, ...)
+    if not sums then save_buffers() end
+    local loss, count, size = measure(...)
+    local unit = sums and sums.unit or size:clamp_min(1)
+    loss = weighted(loss, count / unit)
+    scaled(loss):backward()
+    if not sums then return { loss = loss:detach(), count = count, unit = unit } end
+    return { loss = sums.loss + loss:detach(), count = sums.count + count, unit = unit }
   end
 
-  local function update(earlier, ...)
-    local scaled, loss = share(earlier, ...)
-    parallel:backward(scaled)
-    if dist.size() > 1 then loss = dist.all_reduce(loss, { op = "mean" }) end
-    if scaler then scaler:unscale_(optimizer) end
-    local parameters = optimizer:parameters()
-    local norm = settings.clip and nn.clip_grad_norm_(parameters, settings.clip) or nn.grad_norm(parameters)
-    if scaler then
-      scaler:step(optimizer)
-      scaler:update()
-    else
-      tp.when((norm + loss):isfinite(), optimizer.step, optimizer)
+  ---The last batch's backward pass, which leaves the gradient of the mean over all targets of all batches and ranks.
+  ---@param sums? taper.train.Sums
+  local function finish_gradients(sums, ...)
+    if not sums and dist.size() == 1 then
+      local loss = forward(...)
+      parallel:backward(scaled(loss))
+      return loss:detach()
     end
+    local loss, count = measure(...)
+    local total = sums and sums.count + count or count
+    if dist.size() > 1 then total = dist.all_reduce(total, { op = "mean" }) end
+    local mean_count = tp.where(total:gt(0), total / settings.accumulate, 1)
+    local correction = sums and sums.unit / mean_count
+    for _, p in ipairs(sums and optimizer:parameters() or {}) do
+      if p.grad then p.grad:copy_(times(p.grad, correction)) end
+    end
+    loss = weighted(loss, count / mean_count)
+    parallel:backward(scaled(loss))
+    loss = sums and times(sums.loss, correction) + loss:detach() or loss:detach()
+    return dist.size() > 1 and dist.all_reduce(loss, { op = "mean" }) or loss
+  end
+
+  local function update(sums, ...)
+    if not sums then save_buffers() end
+    local loss = finish_gradients(sums, ...)
+    if scaler then scaler:unscale_(optimizer) end
+    local parameters, applied = optimizer:parameters(), optimizer:applied_steps():clone()
+    local norm = settings.clip and nn.clip_grad_norm_(parameters, settings.clip) or nn.grad_norm(parameters)
+    tp.when((norm + loss):isfinite(), function()
+      if scaler then return scaler:step(optimizer) end
+      optimizer:step()
+    end)
+    if scaler then scaler:update() end
+    tp.when(optimizer:applied_steps():eq(applied), restore_buffers)
     optimizer:zero_grad()
     return loss, norm
   end
 
   local self = { settings = settings, precision = precision }
-  for name, fn in pairs({ accumulate = accumulate, update = update, measure = forward }) do
+  for name, fn in pairs({ accumulate = accumulate, update = update, measure = measure }) do
     self[name] = compile(fn, settings.compile)
   end
   return setmetatable(self, Step)
@@ -76,12 +143,12 @@ end
 ---@param through? function
 ---@return taper.Tensor loss, taper.Tensor grad_norm
 function Step:run(through)
-  local data, earlier = self.settings.data, nil
+  local data, sums = self.settings.data, nil
   for _ = 2, self.settings.accumulate do
-    earlier = self.accumulate(earlier, data:next())
+    sums = self.accumulate(sums, data:next())
   end
-  if through then return through(self.update, earlier, data:next()) end
-  return self.update(earlier, data:next())
+  if through then return through(self.update, sums, data:next()) end
+  return self.update(sums, data:next())
 end
 
 ---Calls `fn(...)` in eval mode without gradients, and leaves the random stream and each layer's mode as they were, so
@@ -106,21 +173,26 @@ function Step:aside(fn, ...)
   end, tp.scope, tp.no_grad, fn, ...)
 end
 
----The mean loss over the validation batches, each weighted by its rows.
+---The mean loss over every target of the validation batches.
 ---@return number
 function Step:validate()
-  local batches, pending, sum, rows = self.settings.validation:each(self.settings.eval_batches), {}, 0, 0
+  local batches, pending, sum, total = self.settings.validation:each(self.settings.eval_batches), {}, 0, 0
   local function launch(inputs, ...)
-    if inputs then pending[#pending + 1] = { loss = self.measure(inputs, ...):item_async(), rows = #inputs } end
-    return inputs ~= nil
+    if not inputs then return false end
+    local loss, count = self.measure(inputs, ...)
+    pending[#pending + 1] = { loss = loss:item_async(), count = count:item_async() }
+    return true
   end
   repeat
     local launched = tp.scope(function() return launch(batches()) end)
   until not launched
   for _, batch in ipairs(pending) do
-    sum, rows = sum + batch.loss:get() * batch.rows, rows + batch.rows
+    local count = batch.count:get()
+    if count > 0 then
+      sum, total = sum + batch.loss:get() * count, total + count
+    end
   end
-  return sum / rows
+  return sum / total
 end
 
 return Step

@@ -1,4 +1,4 @@
--- Classes with single inheritance, for modules and optimisers. Calling a class makes an instance.
+-- Classes with single inheritance, for modules, optimisers and the like. Calling a class makes an instance.
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 
