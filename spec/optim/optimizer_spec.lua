@@ -113,6 +113,32 @@ testing.each_device(function(device)
         assert.same({ 0, 21, 21 }, opt:state_dict().missed:totable())
       end)
 
+      it("counts each parameter's steps under any pattern of gradients, also with two steps in one call", function()
+        local Count = optim.Optimizer:extend("Count")
+        function Count.update(_, p, _, _, hyper) p:copy_(hyper.step) end
+        local params, counts = {}, { 0, 0, 0, 0 }
+        for i = 1, 4 do
+          params[i] = parameter({ 0 })
+        end
+        local opt = Count(params)
+        local step = wrap(function(patterns)
+          for pattern in patterns:gmatch("%d+") do
+            for i in pattern:gmatch("%d") do
+              params[tonumber(i)].grad = tp.ones({ 1 })
+            end
+            opt:step()
+            opt:zero_grad()
+          end
+        end)
+        for _, patterns in ipairs({ "12 134", "12 134", "12 134", "134 3", "134 3" }) do
+          step(patterns)
+          for i in patterns:gmatch("%d") do
+            counts[tonumber(i)] = counts[tonumber(i)] + 1
+          end
+          assert.same(counts, tp.cat(params):totable())
+        end
+      end)
+
       it("takes a state dict with one count for all, where a parameter without moments has had no step", function()
         local early, late = parameter({ 0 }), parameter({ 0 })
         local opt = optim.Adam({ early, late }, { lr = 0.01 })
@@ -253,6 +279,23 @@ describe("an optimiser", function()
     local dict = opt:state_dict()
     assert.error_matches(function() optim.SGD({ p }):load_state_dict(dict) end, "groups.1.momentum is missing")
     assert.error_matches(function() optim.AdamW({ parameter({ 1, 2, 3 }) }):load_state_dict(dict) end, "parameter 1")
+  end)
+
+  it("is one list kernel on a GPU, with no further launch for frozen or late parameters", function()
+    if not tp.cuda.version("nvrtc") then return pending("NVRTC is missing") end
+    local params = {}
+    for i = 1, 120 do
+      params[i] = nn.Parameter(tp.zeros({ 64 }))
+    end
+    local function launches(opt, with_gradient)
+      for i, p in ipairs(params) do
+        p.grad = i <= with_gradient and tp.ones({ 64 }) or nil
+      end
+      opt:step()
+      return #tp.explain(function() opt:step() end, { target = "sm_90" }).kernels
+    end
+    local opt = optim.AdamW(params)
+    assert.same({ 2, 2, 2 }, { launches(optim.AdamW(params), 120), launches(opt, 10), launches(opt, 120) })
   end)
 
   it("does not let state freeze in a trace", function()

@@ -3,6 +3,7 @@ local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local members = require "taper.nn.members"
+local pointwise = require "taper.tensor.pointwise"
 
 local nn = {}
 
@@ -43,6 +44,12 @@ end
 ---@overload fun(...): taper.nn.Module
 nn.Sequential = nn.ModuleList:extend("Sequential")
 
+---Pointwise ops share one function, whose parameters do not tell how many operands each takes.
+local OPERANDS = {}
+for name, row in pairs(pointwise.rows) do
+  OPERANDS[pointwise.ops[name]] = row.arity
+end
+
 local further_arguments
 
 local function most_arguments(layers)
@@ -57,9 +64,11 @@ end
 function further_arguments(layer)
   if members.is_module(layer) and layer.forward == nn.Sequential.forward then return most_arguments(layer) end
   local fn = members.is_module(layer) and layer.forward or layer
-  local info = type(fn) == "function" and debug.getinfo(arguments.original(fn), "u")
+  fn = arguments.original(fn)
+  if OPERANDS[fn] then return OPERANDS[fn] - 1 end
+  local info = type(fn) == "function" and debug.getinfo(fn, "u")
   if not info or info.isvararg then return math.huge end
-  return math.max(info.nparams - (fn == layer and 1 or 2), 0)
+  return math.max(info.nparams - (members.is_module(layer) and 2 or 1), 0)
 end
 
 ---@param x any

@@ -9,6 +9,7 @@ local group = require "taper.optim.group"
 local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
+local missed = require "taper.optim.missed"
 local tp = require "taper.tensor"
 local tree = require "taper.tensor.tree"
 
@@ -25,8 +26,6 @@ local function set(self, key, value)
   rawset(self, key, value)
 end
 
-local function new_count(device) return tp.state(tp.zeros, {}, { dtype = "int64", device = device }) end
-
 ---Make a class with `optim.Optimizer:extend(name, defaults)` and give it `update`. Call the class with a list of
 ---parameters, or of groups such as `{params = list, lr = 0.1}`, and options.
 ---@class taper.optim.Optimizer: taper.Class
@@ -36,14 +35,14 @@ local function new_count(device) return tp.state(tp.zeros, {}, { dtype = "int64"
 ---@field state table<taper.Tensor, table<string, taper.Tensor>> by parameter
 ---@field update fun(self: table, p: taper.Tensor, grad: taper.Tensor, state: table, hyper: table)
 ---@field package options table<string, any>
----@field package missed table<taper.Tensor, taper.Tensor> the applied steps without a gradient, where there were any
+---@field package missed? taper.optim.Missed from the first step on
 ---@field package steps? taper.Tensor
 ---@overload fun(parameters: table, options?: table): taper.optim.Optimizer
 local Optimizer = class("Optimizer", { __newindex = set }, function(meta, parameters, options, ...)
   local name, defaults = meta.class.class_name, meta.class.defaults
   arguments.no_more(name, "(parameters, options)", ...)
   options = arguments.options(name, options, defaults)
-  local self = setmetatable({ param_groups = {}, state = {}, missed = {}, options = options }, meta)
+  local self = setmetatable({ param_groups = {}, state = {}, options = options }, meta)
   identities[self] = {}
   if not self.update then raise("%s has no update method", name) end
   if type(parameters) ~= "table" or members.is_module(parameters) then
@@ -102,7 +101,6 @@ function Optimizer:add_param_group(settings)
   identities[self] = merged(identities[self], added)
   for _, p in ipairs(params) do
     self.state[p] = {}
-    self.missed[p] = self.steps and self.steps:item() > 0 and self.steps:clone():keep() or nil
   end
 end
 
@@ -145,7 +143,7 @@ end
 function Optimizer:applied_steps()
   local device = self.param_groups[1].params[1]:device()
   guards.contents(self)
-  rawset(self, "steps", self.steps or new_count(device))
+  rawset(self, "steps", self.steps or tp.state(tp.zeros, {}, { dtype = "int64", device = device }))
   return follow(self.steps, device)
 end
 
@@ -204,10 +202,7 @@ local function keep_state(self, state)
 end
 
 local function update(self, p, grad, hyper)
-  local state, missed = self.state[p], guards.get(self.missed, p)
-  if missed then
-    hyper = setmetatable(merged(hyper, { step = hyper.step - follow(missed, p:device()) }), getmetatable(hyper))
-  end
+  local state = self.state[p] or raise("%s: add parameters with add_param_group", self.class_name)
   for _, value in pairs(state) do
     if is_tensor(value) then follow(value, p:device()) end
   end
@@ -217,22 +212,21 @@ local function update(self, p, grad, hyper)
   keep_state(self, state)
 end
 
--- A parameter's own count of steps is the optimiser's, less those that it missed. Most never miss one, and so a group
--- shares one bias correction.
 local function update_all(self)
+  local params, steps = self:parameters(), self:applied_steps()
+  rawset(self, "missed", self.missed or missed.new(params))
+  missed.count_step(self.missed, params, steps)
   for _, settings in ipairs(self.param_groups) do
-    local hyper = hyper_of(self, settings)
-    for _, p in ipairs(params_of(settings)) do
-      if not self.state[p] then raise("%s: add parameters with add_param_group", self.class_name) end
-      local grad = p.grad
-      if grad then
-        tp.scope(update, self, p, grad, hyper)
-      else
-        self.missed[p] = follow(self.missed[p] or new_count(p:device()), p:device()):add_(1)
+    local shared, by_counter = hyper_of(self, settings), {}
+    for _, p in ipairs(settings.params) do
+      local grad, counter = p.grad, missed.counter(self.missed, p)
+      if counter and not by_counter[counter] then
+        by_counter[counter] = setmetatable(merged(shared, { step = shared.step - counter }), getmetatable(shared))
       end
+      if grad then tp.scope(update, self, p, grad, counter and by_counter[counter] or shared) end
     end
   end
-  self:applied_steps():add_(1)
+  steps:add_(1)
 end
 
 ---Updates every parameter that has a gradient. If the device has met a bad index since the last report, it does
@@ -249,7 +243,7 @@ end
 ---steps each had no gradient in.
 ---@return table<string, taper.Tensor>
 function Optimizer:state_dict()
-  local dict, sizes, missed = { steps = self:applied_steps():detach() }, {}, {}
+  local dict, sizes = { steps = self:applied_steps():detach() }, {}
   for i, settings in ipairs(self.param_groups) do
     group.scalars(settings)
     for name, scalar in pairs(settings.scalars_) do
@@ -257,14 +251,15 @@ function Optimizer:state_dict()
     end
   end
   for i, p in ipairs(self:parameters()) do
-    sizes[i], missed[i] = p:numel(), self.missed[p] and self.missed[p]:item() or 0
+    sizes[i] = p:numel()
     for name, value in pairs(self.state[p]) do
       if not is_tensor(value) then raise("state_dict: state.%s of %s is not a tensor", name, self.class_name) end
       dict[("state.%d.%s"):format(i, name)] = value:detach()
     end
   end
   dict.sizes = tp.tensor(sizes, { dtype = "int64", device = "cpu" })
-  dict.missed = tp.tensor(missed, { dtype = "int64", device = "cpu" })
+  local counts = missed.read(self.missed or {}, self:parameters(), dict.steps)
+  dict.missed = tp.tensor(counts, { dtype = "int64", device = "cpu" })
   return dict
 end
 
@@ -290,15 +285,15 @@ end
 ---"missed" for a state dict without it. Beside Adam's moments, a parameter with no state has missed every step. The
 ---others go on from the shared count.
 local function inferred_missed(dict, count)
-  local has_state, is_adam, missed = {}, false, {}
+  local has_state, is_adam, counts = {}, false, {}
   for name in pairs(dict) do
     has_state[tonumber(name:match("^state%.(%d+)%.")) or 0] = true
     is_adam = is_adam or name:find("%.exp_avg_sq$") ~= nil
   end
   for i = 1, count do
-    missed[i] = is_adam and not has_state[i] and dict.steps:item() or 0
+    counts[i] = is_adam and not has_state[i] and dict.steps:item() or 0
   end
-  return missed
+  return counts
 end
 
 ---Takes the state from such a table, in place where it exists already. After an error nothing has changed.
@@ -315,10 +310,9 @@ function Optimizer:load_state_dict(dict)
       self.state[p][key] = source and tp.state(function() return source:detach():to(p:device()):clone() end)
     end
   end
-  for i, count in ipairs(dict.missed and dict.missed:totable() or inferred_missed(dict, #params)) do
-    local p = params[i]
-    self.missed[p] = count > 0 and (self.missed[p] or new_count(p:device())):copy_(count) or nil
-  end
+  rawset(self, "missed", dict.steps:item() > 0 and (self.missed or {}) or nil)
+  local counts = dict.missed and dict.missed:totable() or inferred_missed(dict, #params)
+  if self.missed then missed.write(self.missed, params, self:applied_steps(), counts) end
   for _, settings in ipairs(self.param_groups) do
     group.read_back(settings)
   end
