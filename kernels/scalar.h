@@ -177,12 +177,16 @@ TP_INLINE unsigned tp_philox(tp_long seed, tp_long offset, tp_long index) {
 
 enum { TP_AT_BAD_INDEX, TP_AT_OVERFLOW, TP_AT_INDEX_VALUE, TP_AT_INDEX_LIMIT, TP_FLAG_WORDS };
 
-TP_INLINE tp_long tp_checked_index(tp_long index, tp_long limit, tp_long *flags) {
-    if ((tp_ulong)index < (tp_ulong)limit) return index;
-    flags[TP_AT_INDEX_VALUE] = index;
+/* A negative limit is one of the faults of runtime/device.h, which share the flag of a bad index. */
+TP_INLINE tp_long tp_raise(tp_long value, tp_long limit, tp_long *flags) {
+    flags[TP_AT_INDEX_VALUE] = value;
     flags[TP_AT_INDEX_LIMIT] = limit;
     flags[TP_AT_BAD_INDEX] = 1;
     return 0;
+}
+
+TP_INLINE tp_long tp_checked_index(tp_long index, tp_long limit, tp_long *flags) {
+    return (tp_ulong)index < (tp_ulong)limit ? index : tp_raise(index, limit, flags);
 }
 
 #endif

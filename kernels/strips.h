@@ -27,5 +27,5 @@ enum { TP_STRIP = 256, TP_LANES = 16 };
 /* Hands the flags that a block raised to the device. Blocks keep their own, so that their loops can vectorise. */
 TP_INLINE void tp_publish_flags(const tp_long *raised, tp_long *device) {
     if (raised[TP_AT_OVERFLOW]) device[TP_AT_OVERFLOW] = 1;
-    if (raised[TP_AT_BAD_INDEX]) tp_checked_index(raised[TP_AT_INDEX_VALUE], raised[TP_AT_INDEX_LIMIT], device);
+    if (raised[TP_AT_BAD_INDEX]) tp_raise(raised[TP_AT_INDEX_VALUE], raised[TP_AT_INDEX_LIMIT], device);
 }

@@ -89,15 +89,27 @@ tp_status tp_seed(uint64_t seed) {
     return TP_OK;
 }
 
+static const char *fault_text(int64_t value, int64_t limit) {
+    static const char *const OPS[] = {"cholesky", "solve", "inv", "eigh", "svd"};
+    if (limit >= 0)
+        return tp_brief("index %" PRId64 " is out of range for size %" PRId64 " (values in index tensors count from 0)",
+                        value, limit);
+    int info = (int)(value % TP_FAULT_PLACES);
+    const char *why = info == TP_FAULT_NOT_FINITE ? "has an element that is not finite"
+                      : limit == TP_FAULT_CHOLESKY
+                          ? tp_brief("is not positive definite (pivot %d is not positive)", info)
+                      : limit >= TP_FAULT_INV ? tp_brief("is singular (pivot %d is zero)", info)
+                                              : "did not converge";
+    return tp_brief("%s: matrix %" PRId64 " of the batch %s", OPS[-1 - limit], value / TP_FAULT_PLACES + 1, why);
+}
+
 tp_status tp_device_check(tp_device device) {
     const tp_device_api *api = tp_device_api_of(device);
     int64_t flags[TP_FLAG_WORDS], lowered = 0;
     TP_TRY(api->download(device, flags, devices[device].flags, sizeof flags));
     if (!flags[TP_AT_BAD_INDEX]) return TP_OK;
     TP_TRY(api->upload(device, devices[device].flags + TP_AT_BAD_INDEX, &lowered, sizeof lowered));
-    return tp_fail(TP_INVALID,
-                   "index %" PRId64 " is out of range for size %" PRId64 " (values in index tensors count from 0)%s",
-                   flags[TP_AT_INDEX_VALUE], flags[TP_AT_INDEX_LIMIT],
+    return tp_fail(TP_INVALID, "%s%s", fault_text(flags[TP_AT_INDEX_VALUE], flags[TP_AT_INDEX_LIMIT]),
                    device == TP_CPU ? "" : tp_brief("; an earlier op on %s met it", tp_device_name(device)));
 }
 
