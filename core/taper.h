@@ -19,6 +19,7 @@
 #include "taper/runtime.h"
 #include "taper/tensor.h"
 #include "taper/ops.h"
+#include "taper/linalg.h"
 #include "taper/autograd.h"
 #include "taper/compile.h"
 #include "taper/cuda.h"

@@ -16,6 +16,11 @@ typedef struct {
     int64_t shape[TP_MAX_RANK], strides[TP_MAX_RANK];
 } tp_array;
 
+/* Where entry `index` of the first dimension starts. */
+static inline char *tp_array_at(const tp_array *x, int64_t index) {
+    return x->data + index * x->strides[0] * tp_dtype_size(x->dtype);
+}
+
 typedef struct tp_kernel tp_kernel;
 typedef struct tp_function tp_function;
 
@@ -113,6 +118,8 @@ typedef struct {
     const tp_routine *matmul, *argsort, *cumsum;
     unsigned matmul_dtypes; /* a bit per operand dtype; the output has that dtype, or float32 for a narrower one */
     bool fuses_bias;
+    /* The routine for a kind of factorisation or solve. NULL, with the reason, if the device has none that suits. */
+    const tp_routine *(*linalg)(tp_linalg_kind kind);
     /* Optional: faster forms of what the ops otherwise compose. */
     const tp_routine *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
     bool (*has_fp8)(tp_device device, bool blocks);

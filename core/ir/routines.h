@@ -32,6 +32,26 @@ enum { TP_FP8_MULTIPLE = 16 };
 
 /* attention and attention_gradient: see attention.h. */
 
+/* Factorisations and solves, in float32 or float64. A matrix operand is (batch, rows, cols), and each of its matrices
+ * is dense and column-major, as LAPACK has it. Only an input's batch stride may be anything. `status` is int32 (batch,
+ * 1), with LAPACK's `info` for each matrix. With a of (m, n), and k the smaller of those: */
+typedef enum {
+    TP_CHOLESKY,         /* a -> l, status. Only the lower triangles count. */
+    TP_SOLVE_TRIANGULAR, /* a, b -> x */
+    TP_LU,               /* a -> lu, int32 pivots (batch, n), status */
+    TP_SOLVE_LU,         /* lu, pivots, b -> x */
+    TP_QR,               /* a -> r (m, n) whose upper triangle counts, and perhaps q (m, k) or (m, m) */
+    TP_EIGH,             /* a's lower triangle -> rising values (batch, n), status, and perhaps vectors */
+    TP_SVD, /* a with m >= n -> falling values (batch, n), status, and perhaps u (m, n) or (m, m), and v's transpose */
+} tp_linalg_kind;
+
+typedef struct {
+    tp_linalg_kind kind;
+    bool transposed;  /* a solve's: with the transpose of its first input */
+    bool upper, unit; /* a triangular solve's: which triangle of that input counts, and whether its diagonal is ones */
+    bool repeatable;  /* the bits may not depend on the number of cores */
+} tp_linalg_settings;
+
 /* A collective, which a backend's transport runs in place on its one output. */
 typedef struct {
     int collective, argument;

@@ -30,6 +30,10 @@ tp_tensor *tp_formula_evaluate(const char *text, tp_tensor *const operands[TP_FO
 /* A bit for each operand that the text uses, up to its end or a ';'. */
 unsigned tp_formula_operands(const char *text);
 
+/* The dimensions before the last two. */
+tp_layout tp_batch_of(const tp_tensor *x);
+/* `x`, of rank 2 or more, broadcast over `batch` and flattened to rank 3. */
+tp_tensor *tp_stacked(tp_tensor *x, tp_layout batch);
 /* A batch of matrices as libraries want it: one unit stride, and another that spans it. */
 tp_tensor *tp_as_matrix(tp_tensor *x);
 /* (batch, m, k) x (batch, k, n) with float32 or wider sums, plus `bias` (n) if given, as `dtype`. Has no gradient. */

@@ -95,14 +95,13 @@ static tp_tensor *batched(const char *op, tp_tensor *a, tp_tensor *b, tp_tensor 
 
 static int64_t size_of(const tp_tensor *x, int from_end) { return x->layout.shape[x->layout.rank - from_end]; }
 
-static tp_layout batch_of(const tp_tensor *x) {
+tp_layout tp_batch_of(const tp_tensor *x) {
     tp_layout batch = x->layout;
     batch.rank = (int)tp_max(batch.rank - 2, 0);
     return batch;
 }
 
-/* `x`, of rank 2 or more, broadcast over `batch` and flattened to rank 3. */
-static tp_tensor *stacked(tp_tensor *x, tp_layout batch) {
+tp_tensor *tp_stacked(tp_tensor *x, tp_layout batch) {
     if (!x) return NULL;
     int64_t shape[] = {tp_layout_count(&batch), size_of(x, 2), size_of(x, 1)};
     batch.shape[batch.rank] = shape[1];
@@ -112,7 +111,7 @@ static tp_tensor *stacked(tp_tensor *x, tp_layout batch) {
 
 static tp_tensor *multiply(const char *op, tp_tensor *a, tp_tensor *b, tp_tensor *bias) {
     int64_t k = size_of(a, 1), n = b->layout.rank > 1 ? size_of(b, 1) : 1;
-    tp_layout result = batch_of(a), others = batch_of(b);
+    tp_layout result = tp_batch_of(a), others = tp_batch_of(b);
     if (!tp_layout_broadcast(&result, &others))
         return tp_refuse("%s: the batches of %s and %s do not broadcast", op, TP_SHAPE_TEXT(a), TP_SHAPE_TEXT(b));
     tp_tensor *y = NULL;
@@ -120,7 +119,7 @@ static tp_tensor *multiply(const char *op, tp_tensor *a, tp_tensor *b, tp_tensor
         int64_t rows = tp_layout_count(&result) * (a->layout.rank > 1 ? size_of(a, 2) : 1);
         y = batched(op, tp_reshape(a, 3, (int64_t[]){1, rows, k}), tp_reshape(b, 3, (int64_t[]){1, k, n}), bias);
     } else {
-        y = batched(op, stacked(a->layout.rank > 1 ? a : tp_unsqueeze(a, 0), result), stacked(b, result), bias);
+        y = batched(op, tp_stacked(a->layout.rank > 1 ? a : tp_unsqueeze(a, 0), result), tp_stacked(b, result), bias);
     }
     if (a->layout.rank > 1) result.shape[result.rank++] = size_of(a, 2);
     if (b->layout.rank > 1) result.shape[result.rank++] = n;

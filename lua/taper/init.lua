@@ -20,6 +20,7 @@ local MODULES = {
   gemm = "taper.gemm",
   hif8 = "taper.hif8",
   json = "taper.io.json",
+  linalg = "taper.tensor.linalg",
   models = "taper.models",
   nn = "taper.nn",
   optim = "taper.optim",

@@ -25,6 +25,14 @@ def assigned(x, key, value):
     return x
 
 
+def join(*tensors):
+    return torch.cat([x.flatten() for x in tensors])
+
+
+def polar(u, s, vh):
+    return u[..., : s.shape[-1]] @ vh[..., : s.shape[-1], :]
+
+
 def run(case, tensors):
     """The result, and then each floating input's gradient, as harness.with_gradients gives them."""
     inputs = {name: tensors[f"{case['id']} {name}"].clone() for name in case["uses"]}
@@ -32,6 +40,9 @@ def run(case, tensors):
     names = {
         "torch": torch,
         "F": F,
+        "L": torch.linalg,
+        "join": join,
+        "polar": polar,
         "math": math,
         "set": assigned,
         "key": Key(),

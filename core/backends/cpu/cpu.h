@@ -10,6 +10,11 @@ void tp_cpu_evaluate(const tp_node *node, char *const *data, int64_t *flags);
 void tp_cpu_schedule(tp_device device, tp_kernel *kernel);
 tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module);
 
+/* OpenBLAS, opened on first use and set to one thread. NULL, with the error set, if it is missing. */
+void *tp_openblas(void);
+void tp_openblas_set_threads(int count);
+
+const tp_routine *tp_cpu_linalg(tp_linalg_kind kind);
 extern const tp_routine tp_cpu_matmul, tp_cpu_argsort, tp_cpu_cumsum;
 extern const tp_transport tp_mpi_transport;
 

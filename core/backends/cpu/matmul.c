@@ -22,35 +22,9 @@ static struct {
     void (*daxpy)(int, double, const void *, int, void *, int);
 } blas;
 
-/* OpenBLAS picks its kernels by the processor's model, and takes one newer than itself for a Pentium 4. */
-static const char *suitable_core(void) {
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) return "SkylakeX";
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "Haswell";
-#endif
-    return NULL;
-}
-
-/* It reads these as it loads. The first keeps it from starting threads. */
-static void *open_blas(void) {
-    static const char *const names[] = {"libopenblas.so.0", "libopenblas.so", NULL};
-    const char *variables[] = {"OPENBLAS_NUM_THREADS", "OPENBLAS_CORETYPE"}, *values[] = {"1", suitable_core()};
-    for (int i = 0; i < TP_LENGTH(variables); i++) {
-        if (getenv(variables[i])) values[i] = NULL;
-        if (values[i]) setenv(variables[i], values[i], 0);
-    }
-    void *library = tp_library_open(names, "matrix products on the CPU need OpenBLAS: install libopenblas0-pthread");
-    for (int i = 0; i < TP_LENGTH(variables); i++)
-        if (values[i]) unsetenv(variables[i]);
-    return library;
-}
-
 static tp_status load_blas(void) {
-    void *library = open_blas();
+    void *library = tp_openblas();
     if (!library) return TP_UNAVAILABLE;
-    void (*set_threads)(int) = NULL;
-    TP_TRY(tp_library_symbol(library, "openblas_set_num_threads", &set_threads));
-    set_threads(1);
     TP_TRY(tp_library_symbol(library, "cblas_saxpy", &blas.saxpy));
     TP_TRY(tp_library_symbol(library, "cblas_daxpy", &blas.daxpy));
     TP_TRY(tp_library_symbol(library, "cblas_sgemm", &blas.sgemm));

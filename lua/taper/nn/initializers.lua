@@ -1,5 +1,6 @@
 -- nn.init: first values for parameters. Each function fills a tensor in place, without a gradient, and returns it.
 local core = require "taper.internal.core"
+local linalg = require "taper.tensor.linalg"
 local members = require "taper.nn.members"
 local modes = require "taper.tensor.modes"
 local tp = require "taper.tensor"
@@ -74,6 +75,23 @@ end
 ---@param x taper.Tensor
 ---@return taper.Tensor x
 function init.kaiming_normal_(x) return init.normal_(x, 0, math.sqrt(2 / fans("kaiming_normal_", x))) end
+
+---Orthonormal rows or columns, whichever are fewer, times `gain` (Saxe et al., 2013). Dimensions after the first count
+---as one.
+---@param x taper.Tensor
+---@param gain? number
+---@return taper.Tensor x
+function init.orthogonal_(x, gain)
+  fans("orthogonal_", x)
+  if x:numel() == 0 then return x end
+  local rows, cols = x:size(1), x:numel() / x:size(1)
+  return fill(x, function(shape, options)
+    local normal = tp.randn({ math.max(rows, cols), math.min(rows, cols) }, options)
+    local q, r = linalg.qr(x:dtype() == "float64" and normal:double() or normal)
+    q = q * r:diagonal():sign() * (gain or 1) -- with R's diagonal positive, Q is uniform (Mezzadri, 2007)
+    return (rows < cols and q:t() or q):reshape(shape)
+  end)
+end
 
 ---A parameter with no values yet, where a layer's options put it.
 ---@nodoc
