@@ -1,15 +1,11 @@
 -- Timing as peers/common.py does it.
 local core = require "taper.internal.core"
+local median = require("taper.internal.stats").median
 local tp = require "taper"
 
 local timing = {}
 
 local WARMUP, REPEATS = 10, 40
-
-local function median(values)
-  table.sort(values)
-  return (values[math.floor((#values + 1) / 2)] + values[math.ceil((#values + 1) / 2)]) / 2
-end
 
 local function discard(fn) fn() end
 

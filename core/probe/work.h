@@ -1,4 +1,7 @@
-/* Describing one launch. */
+/* probe/ holds what tp.explain, tp.bench, tp.profile and tp.kernel need from the core. It may use every other folder,
+ * and none uses it.
+ *
+ * This header describes one launch. */
 #ifndef TP_PROBE_WORK_H
 #define TP_PROBE_WORK_H
 

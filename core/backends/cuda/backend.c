@@ -3,7 +3,7 @@
 #include "backends/cuda/libraries/nccl.h"
 #include "backends/cuda/routines.h"
 
-/* Relaxed, since libraries load their kernels on first use, and other threads may be using CUDA. */
+/* Captures in relaxed mode, since libraries load their kernels on first use, and other threads may be using CUDA. */
 static tp_status capture_begin(tp_device device) {
     TP_ON_DEVICE(device);
     return TP_DRIVER(cuStreamBeginCapture, tp_gpu_of(device)->stream, CU_STREAM_CAPTURE_MODE_RELAXED);
@@ -14,8 +14,9 @@ static void graph_free(tp_device device, void *graph) {
     tp_driver.cuGraphExecDestroy(graph);
 }
 
-/* Updating is several times cheaper than instantiating, and works whenever only addresses have changed. */
-static tp_status adopt(tp_device device, CUgraph captured, void **graph) {
+/* Makes a captured graph executable, by updating `graph` if it can. Updating is several times cheaper than
+ * instantiating, and works whenever only addresses have changed. */
+static tp_status instantiate(tp_device device, CUgraph captured, void **graph) {
     CUgraphExecUpdateResultInfo outcome;
     if (*graph && !tp_driver.cuGraphExecUpdate(*graph, captured, &outcome)) return TP_OK;
     if (*graph) graph_free(device, *graph);
@@ -30,7 +31,7 @@ static tp_status capture_end(tp_device device, void **graph) {
     CUgraph captured = NULL;
     CUresult result = tp_driver.cuStreamEndCapture(tp_gpu_of(device)->stream, &captured);
     tp_status status = TP_OK;
-    if (graph) status = result ? tp_cuda_fail(result, "capturing a graph") : adopt(device, captured, graph);
+    if (graph) status = result ? tp_cuda_fail(result, "capturing a graph") : instantiate(device, captured, graph);
     if (captured) tp_driver.cuGraphDestroy(captured);
     return status;
 }

@@ -42,7 +42,7 @@ static tp_tensor *unscaled(tp_tensor *grad, tp_tensor *inverse) {
     return tp_write(narrow, y, false) ? NULL : narrow;
 }
 
-/* `values` and `faults` have room for `count` tensors. */
+/* The whole of tp_unscale as ordinary ops. `values` and `faults` have room for `count` tensors. */
 static tp_status compose(int count, tp_tensor *const *grads, tp_tensor *found_inf, tp_tensor *inv_scale, int mode,
                          tp_tensor **values, tp_tensor **faults) {
     tp_tensor *inverse = tp_reshape(tp_detach(inv_scale), 0, NULL);

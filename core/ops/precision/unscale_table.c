@@ -42,12 +42,13 @@ static tp_status load(tp_device device, tp_module *module) {
     return status;
 }
 
-/* Cuts the gradients into pieces. Sets `listed` unless one of them is not for this kernel.
+/* Cuts the gradients into pieces. Stops at one that is not for this kernel. `listed` counts those before it, each of
+ * which has a write added to its storage's version.
  *
  * With thousands of tensors the time goes to cache misses, so the fields read here are fetched early: first a tensor's,
  * and once those have arrived, its storage's. */
 static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *grads, tp_device device, bool one_dtype,
-                             bool *listed) {
+                             int *listed) {
     int before = unscaler->pieces.count;
     bool same = unscaler->uploaded;
     unscaler->uploaded = false;
@@ -57,11 +58,9 @@ static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *gr
         const tp_tensor *later = grads[tp_min(i + 2 * AHEAD, count - 1)];
         if (!grad || !soon || !later || !grad->storage) return TP_OK;
         __builtin_prefetch(&later->layout);
-        __builtin_prefetch(later->layout.shape);
         __builtin_prefetch(later->layout.strides);
         __builtin_prefetch((const void *)&later->storage);
-        __builtin_prefetch(soon->storage, 1);
-        __builtin_prefetch((const char *)soon->storage + offsetof(tp_storage, deferred), 1);
+        __builtin_prefetch((const char *)soon->storage + offsetof(tp_storage, writes), 1);
 
         tp_dtype dtype = grad->layout.stored;
         int64_t elements = dense_count(&grad->layout);
@@ -78,9 +77,10 @@ static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *gr
                    old->dtype == dtype;
             if (!same) *old = piece;
         }
+        grad->storage->writes++;
+        *listed = i + 1;
     }
     unscaler->uploaded = same;
-    *listed = true;
     return TP_OK;
 }
 
@@ -106,12 +106,14 @@ tp_status tp_unscale_by_table(int count, tp_tensor *const *grads, tp_tensor *fou
     Unscaler *unscaler = &unscalers[device];
     TP_TRY(tp_materialize("unscale_", found_inf));
     TP_TRY(tp_materialize("unscale_", inv_scale));
-    TP_TRY(list_pieces(unscaler, count, grads, device, mode == TP_UNSCALE_SATURATING, done));
-    if (!*done) return TP_OK;
+    int listed = 0;
+    tp_status listing = list_pieces(unscaler, count, grads, device, mode == TP_UNSCALE_SATURATING, &listed);
+    *done = listed == count;
+    while (!*done && listed) grads[--listed]->storage->writes--; /* nothing was written after all */
+    if (!*done) return listing;
     if (!unscaler->module.function) TP_TRY(load(device, &unscaler->module));
     if (!unscaler->uploaded) TP_TRY(upload(device, unscaler));
     found_inf->storage->writes++;
-    for (int i = 0; i < count; i++) grads[i]->storage->writes++;
 
     int64_t blocks = tp_max(unscaler->pieces.count, 1), *status = tp_device_flags(device) + TP_FLAG_OVERFLOW;
     int64_t args[] = {CHECK | WRITE,

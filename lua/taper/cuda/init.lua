@@ -1,4 +1,4 @@
--- CUDA devices, streams and events.
+-- tp.cuda: devices, streams, events and library versions. It needs only tensors and the core.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
@@ -62,7 +62,7 @@ end
 ---@param library "driver"|"nvrtc"|"cublaslt"|"cudnn"
 ---@return string?, string?
 function cuda.version(library)
-  if type(library) ~= "string" then raise("cuda.version: expected a name, got %s", arguments.describe(library)) end
+  arguments.typed("cuda.version", "the library", library, "string")
   local version = ffi.new("int[3]")
   local status = C.tp_cuda_version(library, version)
   if status == C.TP_INVALID then raise("%s", ffi.string(C.tp_last_error())) end
@@ -76,11 +76,7 @@ end
 ---@param on? boolean
 ---@return boolean
 function cuda.tune(on)
-  if type(on) == "boolean" then
-    C.tp_cuda_set_tuning(on)
-  elseif on ~= nil then
-    raise("cuda.tune: expected true or false, got %s", arguments.describe(on))
-  end
+  if type(on) ~= "nil" then C.tp_cuda_set_tuning(arguments.typed("cuda.tune", "the setting", on, "boolean")) end
   return C.tp_cuda_tuning()
 end
 
@@ -193,4 +189,6 @@ function Event:elapsed_time(later)
   return milliseconds[0]
 end
 
-return cuda
+arguments.strict(Stream)
+arguments.strict(Event)
+return arguments.strict(cuda, "cuda.")

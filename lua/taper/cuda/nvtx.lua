@@ -32,4 +32,4 @@ function nvtx.range(name, fn, ...)
   return core.finally(nvtx.pop, fn, ...)
 end
 
-return nvtx
+return arguments.strict(nvtx, "nvtx.")

@@ -74,7 +74,7 @@ end
 
 local function set_sizes(op, struct, key, sizes)
   if type(sizes) ~= "table" then raise("%s: %s is a list of m, n and k, not %s", op, key, arguments.describe(sizes)) end
-  if #sizes ~= 3 then return ("a %s has 3 entries, not %d"):format(key, #sizes) end
+  if arguments.list(op, key, sizes) ~= 3 then return ("a %s has 3 entries, not %d"):format(key, #sizes) end
   for d = 1, 3 do
     struct[key][d - 1] = config.int(op, "each entry of " .. key, sizes[d])
   end
@@ -141,19 +141,6 @@ function config.choices(struct)
     choices[choice[1]] = choice[2][struct[choice[1]] + 1]
   end
   return choices
-end
-
----One table with the keys of all; a later one wins.
----@param ... table
----@return table
-function config.merge(...)
-  local merged = {}
-  for _, part in ipairs({ ... }) do
-    for key, value in pairs(part) do
-      merged[key] = value
-    end
-  end
-  return merged
 end
 
 local function layout_of(matrix, fallback)

@@ -1,4 +1,5 @@
--- Our own matrix product for Hopper: the rules for its configs, building and running one, and tuning.
+-- tp.gemm, our own matrix product for Hopper: the rules for its configs, building and running one, and tuning. The
+-- rules and the kernel are in core/backends/cuda/gemm. This folder uses tensors and tp.cuda.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local configs = require "taper.gemm.config"
@@ -12,7 +13,7 @@ local gemm = { candidates = tuner.candidates, save = tuner.save, saved = tuner.s
 
 local function last_error() return ffi.string(C.tp_last_error()) end
 
-local function insist(op, status)
+local function raise_unless_ok(op, status)
   if status ~= C.TP_OK then raise("%s: %s", op, last_error()) end
 end
 
@@ -38,7 +39,7 @@ function gemm.smem_per_stage(config)
   local struct = configs.struct("gemm.smem_per_stage", config, 90)
   struct.stages = 1
   local bytes = ffi.new("int64_t[1]")
-  insist("gemm.smem_per_stage", C.tp_gemm_smem(struct, bytes))
+  raise_unless_ok("gemm.smem_per_stage", C.tp_gemm_smem(struct, bytes))
   return tonumber(bytes[0]) --[[@as integer]]
 end
 
@@ -48,7 +49,7 @@ end
 function gemm.smem(config)
   local counted = type(config) == "table" and (config.stages or 0) ~= 0
   local bytes = ffi.new("int64_t[1]")
-  insist("gemm.smem", C.tp_gemm_smem(configs.struct("gemm.smem", config, counted and 90 or nil), bytes))
+  raise_unless_ok("gemm.smem", C.tp_gemm_smem(configs.struct("gemm.smem", config, counted and 90 or nil), bytes))
   return tonumber(bytes[0]) --[[@as integer]]
 end
 
@@ -67,7 +68,7 @@ local function align(op, asked, default, fit)
     raise("%s: an alignment must be positive, not %d", op, asked)
   end
   local alignment = ffi.new("int[1]")
-  insist(op, C.tp_gemm_alignment(asked or 0, configs.int(op, "the default", default), fit, alignment))
+  raise_unless_ok(op, C.tp_gemm_alignment(asked or 0, configs.int(op, "the default", default), fit, alignment))
   return alignment[0]
 end
 
@@ -106,7 +107,7 @@ end
 ---@return taper.gemm.Report
 function gemm.build(config)
   local report = ffi.new("tp_gemm_report") --[[@as any]]
-  insist("gemm.build", C.tp_gemm_build(1, configs.struct("gemm.build", config), false, report))
+  raise_unless_ok("gemm.build", C.tp_gemm_build(1, configs.struct("gemm.build", config), false, report))
   return {
     stages = report.stages,
     threads = report.threads,
@@ -127,7 +128,7 @@ function gemm.matmul(a, b, config, bias)
   local op = "gemm.matmul"
   handle.peek(op, a)
   handle.peek(op, b)
-  local whole = type(config) == "table" and configs.merge(configs.of_operands(a, b), config) or config
+  local whole = type(config) == "table" and arguments.merged(configs.of_operands(a, b), config) or config
   return tuner.multiply(op, a, b, bias, configs.struct(op, whole, 90), false)
 end
 
@@ -135,8 +136,7 @@ end
 ---They do by default.
 ---@param on boolean
 function gemm.set_automatic(on)
-  if type(on) ~= "boolean" then raise("gemm.set_automatic: expected true or false, got %s", arguments.describe(on)) end
-  C.tp_gemm_set_automatic(on)
+  C.tp_gemm_set_automatic(arguments.typed("gemm.set_automatic", "the setting", on, "boolean"))
 end
 
 ---Says when a product in a function compiled from now on runs the pointwise kernel that reads it as its epilogue: where
@@ -145,7 +145,7 @@ end
 function gemm.set_epilogues(choice)
   local op, mode = "gemm.set_epilogues", choice and C.TP_GEMM_EPILOGUES_AUTO or C.TP_GEMM_EPILOGUES_NEVER
   local struct = type(choice) ~= "boolean" and configs.struct(op, choice, 90) or nil
-  insist(op, C.tp_gemm_set_epilogues(struct and C.TP_GEMM_EPILOGUES_ALWAYS or mode, struct))
+  raise_unless_ok(op, C.tp_gemm_set_epilogues(struct and C.TP_GEMM_EPILOGUES_ALWAYS or mode, struct))
 end
 
-return gemm
+return arguments.strict(gemm, "gemm.")

@@ -43,19 +43,24 @@ local function read_problem(op, given)
   for _, key in ipairs(SHARED) do
     problem.base[key] = problem[key]
   end
-  problem.struct = configs.struct(op, configs.merge(problem.base, { tile = { 0, 0, 0 } }))
+  problem.struct = configs.struct(op, arguments.merged(problem.base, { tile = { 0, 0, 0 } }))
   problem.device = problem.device or (tp.get_default_device() ~= "cpu" and tp.get_default_device() or "cuda")
   return problem
 end
 
--- The struct and the table of `config` with the problem's dtypes, layouts and accumulation.
+local FIELDS = { a_layout = "a_column_major", b_layout = "b_column_major" }
+
+-- The struct and the table of `config` with the problem's dtypes, layouts and accumulation. It may name no others.
 local function config_for(op, problem, config)
   if type(config) ~= "table" then raise("%s: a config is a table, not %s", op, arguments.describe(config)) end
-  local whole = configs.merge(config)
+  local whole = arguments.merged(problem.base, config)
+  local struct = configs.struct(op, whole)
   for _, key in ipairs(SHARED) do
-    whole[key] = problem[key]
+    if struct[FIELDS[key] or key] ~= problem.struct[FIELDS[key] or key] then
+      raise("%s: the config's %s, %s, is not the problem's", op, key, arguments.describe(whole[key]))
+    end
   end
-  return configs.struct(op, whole, 90), whole
+  return struct, whole
 end
 
 ---@param op string
@@ -96,7 +101,7 @@ local function candidates(op, problem)
   local aligned = problem.n * C.tp_dtype_size(struct.out) % 16 == 0
   for _, family in ipairs(FAMILIES) do
     for _, shape in ipairs(family.shapes) do
-      local config = configs.merge(problem.base, {
+      local config = arguments.merged(problem.base, {
         tile = { shape[1], shape[2], 128 / C.tp_dtype_size(struct.a) },
         cluster = { shape[3], shape[4], 1 },
         schedule = family.schedule,
@@ -123,7 +128,7 @@ function tuner.candidates(problem) return candidates("gemm.candidates", read_pro
 function tuner.saved(problem)
   local read, winner = read_problem("gemm.saved", problem), ffi.new("int[1]")
   core.check(C.tp_gemm_saved, arguments.device("gemm.saved", read.device), read.sizes, read.bias, read.struct, winner)
-  return winner[0] == C.TP_GEMM_OURS_WON and configs.merge(read.base, configs.choices(read.struct)) or nil
+  return winner[0] == C.TP_GEMM_OURS_WON and arguments.merged(read.base, configs.choices(read.struct)) or nil
 end
 
 ---Saves a config as the winner for a product, untimed. With nil, the winner is cuBLASLt.

@@ -3,11 +3,12 @@ local arguments = require "taper.internal.arguments"
 local ceilings = require "taper.probe.ceilings"
 local common = require "taper.probe.common"
 local core = require "taper.internal.core"
+local stats = require "taper.internal.stats"
 local text = require "taper.internal.text"
 local timer = require "taper.probe.timer"
 local tp = require "taper.tensor"
 
-local C, OPTIONAL = core.C, arguments.OPTIONAL
+local C, NUMBER = core.C, arguments.optional("number")
 
 ---@class taper.BenchOptions
 ---@field cold? boolean push everything out of the last cache (a GPU's L2) before each call
@@ -16,11 +17,12 @@ local C, OPTIONAL = core.C, arguments.OPTIONAL
 ---@field warmup? integer calls before measuring; 3 by default
 ---@field bytes? number the traffic to credit a call with; by default what its launches read and write
 ---@field flops? number likewise; by default those of its products and attention
----@field dtype? taper.Dtype whose ceiling `flops` is held against
+---@field dtype? taper.Dtype whose ceiling the flops are held against; by default each product's own
 ---@field ceilings? boolean false skips measuring the ceilings, and gives no shares
 
-local OPTIONS = { cold = false, seconds = 0.25, repeats = OPTIONAL, warmup = 3, bytes = OPTIONAL, flops = OPTIONAL,
-  dtype = OPTIONAL, ceilings = true }
+local OPTIONS = { cold = false, seconds = NUMBER, repeats = NUMBER, warmup = 3, bytes = NUMBER, flops = NUMBER,
+  dtype = arguments.optional("string"), ceilings = true }
+local SECONDS = 0.25
 
 ---A timing. All times are seconds.
 ---@class taper.Timing
@@ -64,7 +66,8 @@ local function survey(launches, options)
   for _, launch in ipairs(launches) do
     if launch.device ~= "cpu" then device = launch.device end
     bytes, dtype = bytes + launch.bytes, launch.dtype or dtype
-    if launch.flops > 0 then flops[launch.dtype] = (flops[launch.dtype] or 0) + launch.flops end
+    local against = options.dtype or dtype
+    if launch.flops > 0 then flops[against] = (flops[against] or 0) + launch.flops end
   end
   if options.flops then flops = { [options.dtype or dtype] = options.flops } end
   return device, options.bytes or bytes, flops
@@ -86,10 +89,10 @@ local function measure(device, call, options)
   end
   local count = options.repeats
   if options.warmup > 1 or not count then
-    local rehearsal, hosts = timer.sample(device, math.max(options.warmup - 1, 1), call, before)
+    local trial, hosts = timer.sample(device, math.max(options.warmup - 1, 1), call, before)
     host = hosts[1]
-    local each = device == "cpu" and rehearsal[1] or rehearsal[1] + 1.5 * host
-    count = count or math.min(math.max(math.ceil(options.seconds / each), 5), evict and 50 or 1000)
+    local each = device == "cpu" and trial[1] or trial[1] + 1.5 * host
+    count = count or math.min(math.max(math.ceil((options.seconds or SECONDS) / each), 5), evict and 50 or 1000)
   end
   return timer.sample(device, count, call, before)
 end
@@ -98,9 +101,9 @@ local function run(fn, args, options)
   local launches = common.watch(fn, args)
   local device, bytes, flops = survey(launches, options)
   local samples, hosts = measure(device, function() common.call(fn, args) end, options)
-  local median, low, high = timer.quantile(samples, 0.5), timer.quantile(samples, 0.1), timer.quantile(samples, 0.9)
+  local median, low, high = stats.quantile(samples, 0.5), stats.quantile(samples, 0.1), stats.quantile(samples, 0.9)
   local timing = { device = device, cold = options.cold, median = median, low = low, high = high, samples = samples,
-    spread = (high - low) / median, host = timer.quantile(hosts, 0.5), launches = #launches, bytes = bytes, flops = 0 }
+    spread = (high - low) / median, host = stats.quantile(hosts, 0.5), launches = #launches, bytes = bytes, flops = 0 }
   for dtype, count in pairs(flops) do
     timing.flops = timing.flops + count
     if options.ceilings then
@@ -119,8 +122,9 @@ end
 ---@return taper.Timing
 local function bench(fn, ...)
   local args, options = common.split("bench", OPTIONS, fn, ...)
-  common.count("bench", "warmup", options.warmup, 1)
-  if options.repeats then common.count("bench", "repeats", options.repeats, 1) end
+  arguments.positive("bench", "warmup", options.warmup)
+  if options.repeats then arguments.positive("bench", "repeats", options.repeats) end
+  if options.repeats and options.seconds then core.raise("bench: give repeats or seconds, not both") end
   if options.dtype then arguments.dtype("bench", options.dtype) end
   for _, name in ipairs({ "seconds", "bytes", "flops" }) do
     if options[name] then arguments.positive_number("bench", name, options[name]) end

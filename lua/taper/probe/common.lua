@@ -50,18 +50,6 @@ function common.split(op, defaults, fn, ...)
   return args, arguments.options(op, nil, defaults)
 end
 
----@param op string
----@param name string
----@param value any
----@param least integer
----@return integer
-function common.count(op, name, value, least)
-  if arguments.integer(op, name, value) < least then
-    core.raise("%s: %s must be at least %d, not %d", op, name, least, value)
-  end
-  return value
-end
-
 ---Calls a C function that gives JSON, and decodes it.
 ---@param fn any
 ---@param ... any
@@ -107,7 +95,7 @@ function common.call(fn, args)
   scope.scope(function() fn(tree.unpack(args)) end)
 end
 
----common.call, watched. Gives its launches, and the seconds that the host took.
+---Like common.call, but records what it launches. Gives the launches, and the seconds that the host took.
 ---@param fn function|table
 ---@param args table
 ---@param code? boolean

@@ -15,7 +15,7 @@ local C = core.C
 ---@field target? string such as "sm_90": plan and compile for that GPU, which need not be there
 ---@field eager? boolean run the function as it is, and explain each launch that it makes
 
-local OPTIONS = { target = arguments.OPTIONAL, eager = false }
+local OPTIONS = { target = arguments.optional("string"), eager = false }
 
 local WIDTH = 110
 
@@ -117,7 +117,7 @@ function Explanation:memory()
   return memory_text(self) .. (#rows > 1 and "\n" .. text.grid("rrrll", rows) or "")
 end
 
--- ---- Finding out ----
+-- ---- Tracing and planning ----
 
 local CODE = { "source", "ptx", "log", "target", "registers", "spill_bytes", "stack_bytes", "shared_bytes", "threads",
   "blocks_per_sm", "occupancy" }
@@ -186,4 +186,5 @@ local function explain(fn, ...)
   return finish(options.eager and not options.target and watched(fn, args) or planned(fn, args, options))
 end
 
+arguments.strict(Explanation)
 return explain

@@ -1,7 +1,7 @@
--- Probes: what a function becomes, how fast it runs, and kernels of your own.
+-- Probes: what a function becomes, how fast it runs, and kernels of your own. They observe tensors,
+-- compiled functions and devices through core/probe, and know nothing of layers or optimisers.
 local arguments = require "taper.internal.arguments"
 local ceilings = require "taper.probe.ceilings"
-local core = require "taper.internal.core"
 local modes = require "taper.tensor.modes"
 local nvtx = require "taper.cuda.nvtx"
 
@@ -20,8 +20,8 @@ local probe = {
 ---@param ... any
 ---@return any ...
 function probe.range(name, fn, ...)
-  if type(name) ~= "string" then core.raise("range: the name must be a string, not %s", arguments.describe(name)) end
+  arguments.typed("range", "the name", name, "string")
   return nvtx.range(name, modes.with, "place", modes.place_of(name), fn, ...)
 end
 
-return probe
+return arguments.strict(probe)

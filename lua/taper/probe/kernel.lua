@@ -12,7 +12,8 @@ local scope = require "taper.tensor.scope"
 local text = require "taper.internal.text"
 local tree = require "taper.tensor.tree"
 
-local C, raise, is_tensor, OPTIONAL = core.C, core.raise, handle.is_tensor, arguments.OPTIONAL
+local C, raise, is_tensor = core.C, core.raise, handle.is_tensor
+local OPTIONAL, optional = arguments.OPTIONAL, arguments.optional
 
 ---@class taper.KernelOptions
 ---@field name string of the `__global__` function
@@ -46,10 +47,11 @@ Kernel.__index = Kernel
 
 local function fill_sizes(op, what, sizes, given)
   given = type(given) == "table" and given or { given }
-  if #given < 1 or #given > 3 then raise("%s: %s must be a number, or a list of up to three", op, what) end
+  local count = arguments.list(op, what, given)
+  if count < 1 or count > 3 then raise("%s: %s must be a number, or a list of up to three", op, what) end
   for i = 1, 3 do
     local size = arguments.integer(op, what, given[i] or 1)
-    if size < 1 or size >= 2 ^ 32 then raise("%s: %s must be from 1 to 2^31 - 1, not %d", op, what, size) end
+    if size < 1 or size >= 2 ^ 31 then raise("%s: %s must be from 1 to 2^31 - 1, not %d", op, what, size) end
     sizes[i - 1] = size
   end
 end
@@ -168,13 +170,16 @@ end
 local function toolkit_includes()
   local home = os.getenv("CUDA_HOME") or os.getenv("CUDA_PATH")
   home = home or not fs.kind("/usr/local/cuda") and os.getenv("CONDA_PREFIX") or "/usr/local/cuda"
-  return { ("%s/targets/%s-linux/include"):format(home, jit.arch == "arm64" and "sbsa" or "x86_64"), home .. "/include" }
+  local target = jit.arch == "arm64" and "sbsa-linux" or "x86_64-linux"
+  return { home .. "/targets/" .. target .. "/include", home .. "/include" }
 end
 
 local function compiler_options(definition)
   local options = {}
-  for i, option in ipairs(definition.options) do
+  for i = 1, arguments.list("kernel", "options", definition.options) do
+    local option = definition.options[i]
     if type(option) ~= "string" then raise("kernel: options are strings, not %s", arguments.describe(option)) end
+    if option:find("%z") then raise("kernel: option %d has a zero byte", i) end
     options[i] = option
   end
   if definition.source:find("#%s*include") then
@@ -199,12 +204,9 @@ end
 ---@return taper.Kernel
 local function kernel(definition)
   definition = arguments.options("kernel", definition,
-    { name = "", source = "", options = {}, backward = OPTIONAL, target = OPTIONAL })
+    { name = "", source = "", options = {}, backward = optional("function"), target = optional("string") })
   if definition.name == "" or definition.source == "" then raise("kernel: give a name and a source") end
   if (definition.name .. definition.source):find("%z") then raise("kernel: the name or the source has a zero byte") end
-  if definition.backward ~= nil and type(definition.backward) ~= "function" then
-    raise("kernel: backward must be a function, not %s", arguments.describe(definition.backward))
-  end
   local device, options = device_for(definition.target), compiler_options(definition)
   local strings = ffi.new("const char *[?]", #options + 1)
   for i, option in ipairs(options) do
@@ -217,4 +219,5 @@ local function kernel(definition)
   return setmetatable(made, Kernel --[[@as table]])
 end
 
+arguments.strict(Kernel)
 return kernel

@@ -13,7 +13,7 @@ local text = require "taper.internal.text"
 ---@field trace? string a file to write for Perfetto
 ---@field rows? integer how many rows of each table to print; 25 by default
 
-local OPTIONS = { warmup = 2, repeats = 3, trace = arguments.OPTIONAL, rows = 25 }
+local OPTIONS = { warmup = 2, repeats = 3, trace = arguments.optional("string"), rows = 25 }
 
 ---The launches of one kernel at one shape, or of one layer. All figures are per call.
 ---@class taper.ProfileRow
@@ -114,12 +114,10 @@ function Profile:save(path) fs.write(path, json.encode(perfetto(self.calls[#self
 ---@return taper.Profile
 local function profile(fn, ...)
   local args, options = common.split("profile", OPTIONS, fn, ...)
-  local warmup = common.count("profile", "warmup", options.warmup, 0)
-  local repeats = common.count("profile", "repeats", options.repeats, 1)
-  if options.trace ~= nil and type(options.trace) ~= "string" then
-    core.raise("profile: trace must be a file name, not %s", arguments.describe(options.trace))
-  end
-  local made = setmetatable({ calls = {}, rows = common.count("profile", "rows", options.rows, 1) }, Profile)
+  local warmup = arguments.integer("profile", "warmup", options.warmup)
+  local repeats = arguments.positive("profile", "repeats", options.repeats)
+  if warmup < 0 then core.raise("profile: warmup must be at least 0, not %d", warmup) end
+  local made = setmetatable({ calls = {}, rows = arguments.positive("profile", "rows", options.rows) }, Profile)
   local launches, host = {}, 0
   for i = 1, warmup + repeats do
     if #launches > 0 then common.head_start(launches[#launches].device, host) end
@@ -132,4 +130,5 @@ local function profile(fn, ...)
   return made
 end
 
+arguments.strict(Profile)
 return profile

@@ -42,13 +42,4 @@ function timer.sample(device, count, fn, before)
   end)
 end
 
----@param sorted number[]
----@param share number from 0 to 1
----@return number
-function timer.quantile(sorted, share)
-  local at = 1 + share * (#sorted - 1)
-  local below = math.floor(at)
-  return sorted[below] + (at - below) * (sorted[math.ceil(at)] - sorted[below])
-end
-
 return timer

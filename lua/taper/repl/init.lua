@@ -1,4 +1,5 @@
--- The read-evaluate-print loop.
+-- The read-evaluate-print loop. This folder also holds completion, help and the display of values; the line editor
+-- itself is core/io/editor.c. It may use every module but the commands.
 local core = require "taper.internal.core"
 local errors = require "taper.repl.errors"
 local input = require "taper.repl.input"

@@ -4,7 +4,8 @@ local stand_ins = require "spec.backends.cuda.stand_ins"
 local support = require "spec.support"
 local tp = require "taper"
 
-local why = select(2, tp.cuda.version("nvrtc")) or (select(2, tp.cuda.is_available()) or ""):match(".*no CUDA support.*")
+local why = select(2, tp.cuda.version("nvrtc"))
+  or (select(2, tp.cuda.is_available()) or ""):match(".*no CUDA support.*")
 
 describe("attention through cuDNN", function()
   local missing = why or select(2, tp.cuda.version("cudnn"))

@@ -81,8 +81,8 @@ describe("a toolkit from conda", function()
   if not tp.cuda.version("nvrtc") then return end
 
   it("gives tp.kernel its headers", function()
-    local script = [[print(tp.kernel({ name = "f", source = "#include <mine.h>\n__global__ void f(int *x) { *x = MINE; }",
-      target = "sm_90" }).name)]]
+    local script = [[print(tp.kernel({ name = "f", target = "sm_90",
+      source = "#include <mine.h>\n__global__ void f(int *x) { *x = MINE; }" }).name)]]
     assert.equal("f\n", support.succeed({ "env", "CUDA_HOME=" .. environment(), support.command, "-e", script }))
   end)
 end)

@@ -10,7 +10,8 @@ tp_status tp_cuda_check_attention(tp_device device, const tp_attention_problem *
 
 typedef struct tp_attention_plan tp_attention_plan;
 
-/* From memory, from the disk cache, or new. It lasts as long as the process. TP_UNAVAILABLE if there is no kernel. */
+/* The plan for a problem: from memory, from the disk cache, or new. It lasts as long as the process. TP_UNAVAILABLE if
+ * there is no kernel. */
 tp_attention_plan *tp_attention_find_plan(tp_device device, const tp_attention_problem *problem,
                                           int64_t *workspace_bytes);
 /* `data` is NULL for the arrays that the pass does not use. May be captured. */

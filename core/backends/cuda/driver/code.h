@@ -1,4 +1,7 @@
-/* CUDA source on its way to a launch. This header needs no toolkit, and compiling needs no driver. */
+/* driver/ wraps the CUDA driver and NVRTC: devices, memory, streams, compiling and launching. It uses nothing else of
+ * this backend.
+ *
+ * This header takes CUDA source to a launch. It needs no toolkit, and compiling needs no driver. */
 #ifndef TP_CUDA_CODE_H
 #define TP_CUDA_CODE_H
 

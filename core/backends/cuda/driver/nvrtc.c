@@ -59,7 +59,8 @@ tp_status tp_nvrtc_version(int version[3]) {
     return TP_OK;
 }
 
-/* CUBIN needs no assembler in the driver, so it also loads where the driver is older than NVRTC. */
+/* Names the target for a GPU: CUBIN if NVRTC knows it, else PTX. CUBIN needs no assembler in the driver, so it also
+ * loads where the driver is older than NVRTC. */
 const char *tp_cuda_target_name(int arch) {
     if (open_nvrtc()) return NULL;
     for (int i = known.arch_count - 1; i >= 0; i--)
@@ -81,7 +82,7 @@ static tp_status choose_target(tp_cuda_code *code) {
     return TP_OK;
 }
 
-/* Returns their number, or -1 if the caller gave too many. */
+/* Lists NVRTC's options. Returns their number, or -1 if the caller gave too many. */
 static int list_options(const tp_cuda_code *code, const char **options) {
     int count = 0;
     options[count++] = tp_brief("--gpu-architecture=%s", code->target);
@@ -130,7 +131,7 @@ static char *compile(const tp_cuda_code *code, const char *source, int count, co
 }
 
 /* The number just before `label`, if that comes before `end`. */
-static int figure(const char *report, const char *end, const char *label) {
+static int number_before(const char *report, const char *end, const char *label) {
     const char *at = strstr(report, label);
     if (!at || at > end) return 0;
     while (at > report && at[-1] >= '0' && at[-1] <= '9') at--;
@@ -142,10 +143,10 @@ static void read_usage(tp_cuda_code *code) {
     const char *used = report ? strstr(report, ": Used ") : NULL;
     if (!used) return;
     const char *end = strchrnul(used, '\n');
-    code->registers = figure(used, end, " registers");
-    code->shared_bytes = figure(used, end, " bytes smem");
-    code->spill_bytes = figure(report, end, " bytes spill stores");
-    code->stack_bytes = figure(report, end, " bytes stack frame");
+    code->registers = number_before(used, end, " registers");
+    code->shared_bytes = number_before(used, end, " bytes smem");
+    code->spill_bytes = number_before(report, end, " bytes spill stores");
+    code->stack_bytes = number_before(report, end, " bytes stack frame");
 }
 
 static tp_status build_one(void *codes, int index) {

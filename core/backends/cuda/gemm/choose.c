@@ -1,4 +1,4 @@
-/* When our kernel is used without being asked for, and with which config. docs/gemm.md has the figures. */
+/* When our kernel is used without being asked for, and with which config. docs/performance.md has the figures. */
 #include "backends/cuda/gemm/gemm.h"
 
 enum {
@@ -27,16 +27,18 @@ tp_status tp_gemm_set_epilogues(int mode, const tp_gemm_config *config) {
     return TP_OK;
 }
 
-static bool fills(tp_device device, const tp_cuda_product *product) {
+/* Whether the result has enough tiles to keep every multiprocessor busy. */
+static bool fills_device(tp_device device, const tp_cuda_product *product) {
     int64_t m = product->out->shape[1], n = product->out->shape[2];
     return m * n >= (int64_t)ELEMENTS_PER_SM * tp_cuda_target_of(device)->sm_count && tp_min(m, n) >= SHORTEST_SIDE;
 }
 
+/* Whether FP8 sums are added up in float32, which doubles the registers that they take. */
 static bool promotes(const tp_cuda_product *product) {
     return tp_dtype_size(product->a->dtype) == 1 && !product->fast_accumulation;
 }
 
-static tp_gemm_config fitted(tp_gemm_config config, const tp_cuda_product *product) {
+static tp_gemm_config adapted_to(tp_gemm_config config, const tp_cuda_product *product) {
     config = tp_gemm_config_for(config, product);
     config.tile[2] = 128 / tp_dtype_size(config.a);
     return config;
@@ -46,11 +48,11 @@ static tp_gemm_config fitted(tp_gemm_config config, const tp_cuda_product *produ
  */
 static tp_gemm_config pingpong(const tp_cuda_product *product, int operands) {
     bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && operands <= 3;
-    return fitted((tp_gemm_config){.tile = {promotes(product) ? 64 : 128, wide ? 192 : 128},
-                                   .cluster = {wide ? 1 : 2, wide ? 2 : 1, 1},
-                                   .schedule = TP_GEMM_TMA_PINGPONG,
-                                   .epilogue_schedule = TP_GEMM_EPILOGUE_TMA},
-                  product);
+    return adapted_to((tp_gemm_config){.tile = {promotes(product) ? 64 : 128, wide ? 192 : 128},
+                                       .cluster = {wide ? 1 : 2, wide ? 2 : 1, 1},
+                                       .schedule = TP_GEMM_TMA_PINGPONG,
+                                       .epilogue_schedule = TP_GEMM_EPILOGUE_TMA},
+                      product);
 }
 
 /* With a short k, writing the result is a large part of the work, and cuBLASLt hides less of it. */
@@ -62,8 +64,8 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
     int winner = TP_GEMM_UNTUNED;
     *config = pingpong(product, 1);
     TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
-    bool known_faster =
-        aligned && k <= SHORT_K && fills(call->device, product) && !promotes(product) && tp_dtype_size(out->dtype) == 2;
+    bool known_faster = aligned && k <= SHORT_K && fills_device(call->device, product) && !promotes(product) &&
+                        tp_dtype_size(out->dtype) == 2;
     *ours = winner == TP_GEMM_UNTUNED ? known_faster && call->specialize && !settings.only_tuned
                                       : winner == TP_GEMM_OURS_WON;
     if (config->epilogue_schedule && !aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
@@ -82,11 +84,12 @@ static int cost_of(const tp_kernel *kernel) {
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (settings.epilogues != TP_GEMM_EPILOGUES_AUTO) return settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
-    return fills(call->device, product) && product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
+    return fills_device(call->device, product) &&
+           product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
 tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int operands) {
     bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
-    return given ? fitted(settings.epilogue_config, product) : pingpong(product, operands);
+    return given ? adapted_to(settings.epilogue_config, product) : pingpong(product, operands);
 }

@@ -53,18 +53,18 @@ typedef struct {
 
 /* Starts an epilogue with what belongs to the product itself: its scales, its bias, and if it `keeps`, its output. */
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps);
-/* Sets the args of that much, and returns its count of operands. */
+/* Sets the args of what tp_gemm_epilogue_begin added, and returns how many operands that is. */
 int tp_gemm_epilogue_args(const tp_cuda_product *product, bool keeps, tp_long *args);
 /* Adds an operand whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full.
  */
 int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment);
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue);
-/* Sets the args of a fuser's kernel (fused.c). */
+/* Sets the args of the generated kernel that runs as the epilogue (fused.c). */
 void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *args);
 
 /* ---- Designs (design.c, source.c) ---- */
 
-/* A config with nothing left automatic, and what follows from it. gemm.cu explains the terms. */
+/* A config with every automatic choice made, and the sizes that follow from it. gemm.cu explains the terms. */
 typedef struct {
     tp_gemm_config config;
     int groups, group_m, threads, producer_registers, consumer_registers;
@@ -106,7 +106,7 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
 
 /* ---- Choices (choose.c) ---- */
 
-/* Whether our kernel serves a readable product that has no epilogue, and with which config. */
+/* Whether our kernel runs a product with no epilogue, and with which config. tp_gemm_can_read must hold. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
 tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int operands);

@@ -1,4 +1,7 @@
-/* Products that go to our GEMM where it is faster, and otherwise to cuBLASLt. Needs no toolkit. */
+/* gemm/ is our own matrix product for Hopper: its rules, its source, its launch, and when it is chosen. It may use
+ * driver/, codegen/ and libraries/.
+ *
+ * This header sends a product to it where it is faster, and otherwise to cuBLASLt. It needs no toolkit. */
 #ifndef TP_GEMM_PRODUCT_H
 #define TP_GEMM_PRODUCT_H
 

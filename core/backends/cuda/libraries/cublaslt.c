@@ -59,7 +59,7 @@ static size_t workspace_bytes(tp_device device) {
     return (size_t)(tp_cuda_target_of(device)->arch >= 90 ? 32 : 4) << 20;
 }
 
-/* That of the current stream. */
+/* The current stream's workspace, allocated on first use. */
 static tp_status find_workspace(tp_device device, void **memory) {
     __typeof__(states->workspaces) *known = &states[device - TP_CUDA].workspaces;
     CUstream stream = tp_gpu_of(device)->stream;
@@ -131,7 +131,7 @@ static tp_status describe_matrix(const Matrix *matrix, int64_t batch, cublasLtMa
     return SET(MatrixLayout, *layout, MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, int64_t, matrix->batch_stride);
 }
 
-static tp_status point(const Plan *plan, const void *bias, const void *a_scale, const void *b_scale) {
+static tp_status set_pointers(const Plan *plan, const void *bias, const void *a_scale, const void *b_scale) {
     if (bias) TP_TRY(SET(MatmulDesc, plan->operation, MATMUL_DESC_BIAS_POINTER, const void *, bias));
     if (!a_scale && !b_scale) return TP_OK;
     TP_TRY(SET(MatmulDesc, plan->operation, MATMUL_DESC_A_SCALE_POINTER, const void *, b_scale));
@@ -152,8 +152,8 @@ static tp_status describe_blocks(const Problem *problem, cublasLtMatmulDesc_t op
 #endif
 }
 
-/* `somewhere` stands for the addresses that are not known yet. */
-static tp_status describe(const Problem *problem, Plan *plan, const void *somewhere) {
+/* Makes the plan's descriptors. `placeholder` stands for the addresses that are not known yet. */
+static tp_status describe(const Problem *problem, Plan *plan, const void *placeholder) {
     const Matrix *matrices = problem->matrices;
     bool wide = matrices[D].dtype == TP_FLOAT64, biased = problem->bias_dtype >= 0;
     cublasComputeType_t sums = problem->tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
@@ -169,12 +169,13 @@ static tp_status describe(const Problem *problem, Plan *plan, const void *somewh
     if (biased && problem->bias_dtype != matrices[D].dtype)
         TP_TRY(SET(MatmulDesc, operation, MATMUL_DESC_BIAS_DATA_TYPE, int32_t, data_type(problem->bias_dtype)));
     for (int i = 0; i < MATRICES; i++) TP_TRY(describe_matrix(&matrices[i], problem->batch, &plan->layouts[i]));
-    const void *scale = problem->scaled ? somewhere : NULL;
-    return point(plan, biased ? somewhere : NULL, scale, scale);
+    const void *scale = problem->scaled ? placeholder : NULL;
+    return set_pointers(plan, biased ? placeholder : NULL, scale, scale);
 }
 
-/* Split sums must be added up in the compute type: the other schemes round each part, or use atomics. */
-static tp_status state_limits(const Problem *problem, cublasLtMatmulPreference_t limits) {
+/* Tells the heuristics the alignments and the workspace. Split sums must be added up in the compute type: the other
+ * schemes round each part, or use atomics. */
+static tp_status set_preferences(const Problem *problem, cublasLtMatmulPreference_t limits) {
     const Matrix *m = problem->matrices;
     TP_TRY(SET(MatmulPreference, limits, MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, uint32_t, (uint32_t)m[A].alignment));
     TP_TRY(SET(MatmulPreference, limits, MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t, (uint32_t)m[B].alignment));
@@ -193,11 +194,11 @@ typedef struct {
     cublasLtMatmulHeuristicResult_t at[MOST_CANDIDATES];
 } Candidates;
 
-/* Up to `wanted`, the most promising first. */
+/* Asks cuBLASLt for up to `wanted` algorithms, the most promising first. */
 static tp_status find_candidates(const Problem *problem, const Plan *plan, int wanted, Candidates *candidates) {
     cublasLtMatmulPreference_t limits = NULL;
     TP_TRY(LT(MatmulPreferenceCreate, &limits));
-    tp_status status = state_limits(problem, limits);
+    tp_status status = set_preferences(problem, limits);
     cublasStatus_t found = CUBLAS_STATUS_SUCCESS;
     if (!status)
         found = lt.cublasLtMatmulAlgoGetHeuristic(states[problem->device - TP_CUDA].handle, plan->operation,
@@ -221,7 +222,7 @@ static tp_status multiply(tp_device device, const Plan *plan, const Operands *at
     static const double wide[] = {1, 0};
     void *workspace = NULL;
     TP_TRY(find_workspace(device, &workspace));
-    TP_TRY(point(plan, at->bias, at->a_scale, at->b_scale));
+    TP_TRY(set_pointers(plan, at->bias, at->a_scale, at->b_scale));
     const float *factors = at->factors ? at->factors : narrow;
     const void *one = at->wide ? (const void *)wide : factors,
                *zero = at->wide ? (const void *)(wide + 1) : factors + 1;
@@ -251,7 +252,8 @@ static int64_t bytes_of(const Problem *problem, int which) {
     return tp_round_up(elements * tp_dtype_size((tp_dtype)matrix->dtype), 256);
 }
 
-/* On noise, since a card draws less power on zeros and so runs faster. The scales and the bias read that noise too. */
+/* Times the candidates. The operands are noise, since a card draws less power on zeros and so runs faster. The scales
+ * and the bias read that noise too. */
 static tp_status race(const Problem *problem, const Plan *plan, const Candidates *candidates, tp_gemm_timing *ranking) {
     const double seconds = 2e-3; /* short, since a run waits for this at each new size */
     tp_device device = (tp_device)problem->device;

@@ -1,4 +1,7 @@
-/* Products through cuBLASLt. This header needs no toolkit. */
+/* libraries/ wraps cuBLASLt, cuDNN, NCCL and NVTX, each opened when first needed, and holds the tuner. It may use
+ * driver/.
+ *
+ * This header offers products through cuBLASLt. It needs no toolkit. */
 #ifndef TP_CUBLASLT_H
 #define TP_CUBLASLT_H
 

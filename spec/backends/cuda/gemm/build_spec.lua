@@ -1,4 +1,4 @@
-local configs = require "taper.gemm.config"
+local arguments = require "taper.internal.arguments"
 local tp = require "taper"
 
 local gemm = tp.gemm
@@ -24,16 +24,16 @@ describe("building a GEMM", function()
       ["7 stages take 229600 bytes.*epilogue 16384"] = { tile = { 128, 128, 64 }, stages = 7 },
       ["other cards"] = { arch = 80, stages = 3, schedule = "auto", epilogue_schedule = "auto" },
     }) do
-      local ok, why = gemm.builds(configs.merge(BASE, changes))
+      local ok, why = gemm.builds(arguments.merged(BASE, changes))
       assert.is_false(ok)
       assert.matches("valid, but we do not build it: .*" .. reason, why)
     end
     local unstaged = { tile = { 128, 128, 64 }, stages = 7, epilogue_schedule = "direct" }
-    assert.is_true(gemm.builds(configs.merge(BASE, unstaged)))
+    assert.is_true(gemm.builds(arguments.merged(BASE, unstaged)))
   end)
 
   it("gives the broken rule for an invalid one", function()
-    assert.error_matches(function() gemm.build(configs.merge(BASE, { stages = 5 })) end, "gemm.build: shared memory")
+    assert.error_matches(function() gemm.build(arguments.merged(BASE, { stages = 5 })) end, "gemm.build: shared memory")
   end)
 
   it("offers the tuner only configs that we build", function()
@@ -56,12 +56,12 @@ describe("building a GEMM", function()
     ["FP8"] = { a = "e4m3", b = "e5m2", tile = { 192, 128, 128 }, epilogue_schedule = "direct", watchdog = true },
   }) do
     compiles("compiles " .. name .. " with no spill or warning", function()
-      local report = gemm.build(configs.merge(BASE, changes))
+      local report = gemm.build(arguments.merged(BASE, changes))
       assert.equal(0, report.local_bytes)
       assert.matches("sm_90a", report.log)
       assert.not_matches("warning", report.log)
       assert.not_matches("Performance Loss", report.log)
-      assert.is_true(report.smem >= report.stages * gemm.smem_per_stage(configs.merge(BASE, changes)))
+      assert.is_true(report.smem >= report.stages * gemm.smem_per_stage(arguments.merged(BASE, changes)))
       assert.is_true(report.smem <= 227 * 1024)
     end)
   end

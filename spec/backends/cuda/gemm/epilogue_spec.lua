@@ -1,4 +1,4 @@
-local configs = require "taper.gemm.config"
+local arguments = require "taper.internal.arguments"
 local exact = require "spec.backends.cuda.gemm.exact"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -8,7 +8,7 @@ local gemm = tp.gemm
 local function config(tile, schedule, changes)
   local base = { tile = tile, cluster = { 2, 1, 1 }, schedule = schedule, epilogue_schedule = "tma" }
   base.watchdog = not exact.RACECHECK
-  return configs.merge(base, changes or {})
+  return arguments.merged(base, changes or {})
 end
 
 local CONFIGS = {

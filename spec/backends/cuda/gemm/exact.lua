@@ -1,6 +1,6 @@
 -- Products of small whole numbers: every order of summing gives the same float32, even in FP8's short accumulator.
+local arguments = require "taper.internal.arguments"
 local assert = require "luassert"
-local configs = require "taper.gemm.config"
 local tp = require "taper"
 
 local exact = {}
@@ -28,7 +28,7 @@ end
 
 ---Checks every config that the tuner can pick for a kind of product: on few tiles with a long k, and on several waves.
 function exact.check_candidates(kind)
-  local problem = configs.merge({ m = 1000, n = 520, k = 4112 }, kind)
+  local problem = arguments.merged({ m = 1000, n = 520, k = 4112 }, kind)
   tp.gemm.tune(problem, { seconds = 1e-4, save = false, quiet = true })
   for _, config in ipairs(tp.gemm.candidates(problem)) do
     exact.check(config, problem.m, problem.n, problem.k, problem.bias)

@@ -1,4 +1,4 @@
-local configs = require "taper.gemm.config"
+local arguments = require "taper.internal.arguments"
 local exact = require "spec.backends.cuda.gemm.exact"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -16,7 +16,7 @@ describe("gemm.matmul", function()
     assert.error_matches(function() gemm.matmul(a, a:t(), BASE, a[1]) end, "bias %(8%) does not fit")
     assert.error_matches(function() gemm.matmul(a, 2, BASE) end, "expected a tensor")
     assert.error_matches(function() gemm.matmul(a, a:t(), { tile = { 32, 32, 32 } }) end, "we do not build it")
-    local other = configs.merge(BASE, { a = "float16", b = "float16" })
+    local other = arguments.merged(BASE, { a = "float16", b = "float16" })
     assert.error_matches(function() gemm.matmul(a, a:t(), other) end, "operands are bfloat16")
     a.requires_grad = true
     assert.error_matches(function() gemm.matmul(a, a:t(), BASE) end, "no gradient")
@@ -32,7 +32,7 @@ describe("gemm.matmul", function()
         { tile = { 64, 64, 128 }, a = "e5m2", b = "e4m3", schedule = "auto", epilogue_schedule = "auto" },
       }) do
         for _, sizes in ipairs({ { 1, 1, 1 }, { 50, 767, 33 }, { 129, 8, 5001 }, { 3, 4, 0 }, { 0, 4, 3 } }) do
-          check(configs.merge(BASE, changes), sizes[1], sizes[2], sizes[3], true)
+          check(arguments.merged(BASE, changes), sizes[1], sizes[2], sizes[3], true)
         end
       end
     end)
@@ -44,7 +44,7 @@ describe("gemm.matmul", function()
 
     hopper("repeats Stream-K to the bit, eager and compiled #noracecheck", function()
       local a, b = tp.randn({ 16384, 768 }):bfloat16():t(), tp.randn({ 16384, 1280 }):bfloat16()
-      local config = configs.merge(BASE, { tile_scheduler = "stream_k", cluster = { 2, 1, 1 }, out = "float32" })
+      local config = arguments.merged(BASE, { tile_scheduler = "stream_k", cluster = { 2, 1, 1 }, out = "float32" })
       local function product(left, right) return gemm.matmul(left, right, config) end
       local first, compiled = product(a, b), tp.compile(product)
       for _ = 1, 5 do

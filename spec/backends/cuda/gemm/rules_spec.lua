@@ -1,4 +1,4 @@
-local configs = require "taper.gemm.config"
+local arguments = require "taper.internal.arguments"
 local support = require "spec.support"
 local tp = require "taper"
 
@@ -6,12 +6,12 @@ local gemm = tp.gemm
 
 local HOPPER = { arch = 90, a = "bfloat16", b = "bfloat16", tile = { 128, 256, 64 } }
 local AMPERE = { arch = 80, a = "float16", b = "float16", tile = { 128, 128, 32 }, stages = 3 }
-local COOPERATIVE = configs.merge(HOPPER, { schedule = "tma_cooperative", epilogue_schedule = "tma" })
+local COOPERATIVE = arguments.merged(HOPPER, { schedule = "tma_cooperative", epilogue_schedule = "tma" })
 
-local function accepts(base, changes) assert.same({ true }, { gemm.check(configs.merge(base, changes)) }) end
+local function accepts(base, changes) assert.same({ true }, { gemm.check(arguments.merged(base, changes)) }) end
 
 local function refuses(base, changes, reason)
-  local ok, why = gemm.check(configs.merge(base, changes))
+  local ok, why = gemm.check(arguments.merged(base, changes))
   assert.is_false(ok)
   assert.matches(reason, why)
 end
@@ -91,7 +91,7 @@ describe("GEMM rules", function()
       accepts(HOPPER, { schedule = name, epilogue_schedule = "direct", tile_scheduler = "persistent" })
       refuses(HOPPER, { schedule = name }, "both auto or neither")
       refuses(AMPERE, { schedule = name, epilogue_schedule = "direct" }, name .. " needs 90, not 80")
-      local stream_k = configs.merge(COOPERATIVE, { schedule = name, tile_scheduler = "stream_k" })
+      local stream_k = arguments.merged(COOPERATIVE, { schedule = name, tile_scheduler = "stream_k" })
       assert.equal(name:find("cooperative") ~= nil, (gemm.check(stream_k)))
     end
     refuses(HOPPER, { epilogue_schedule = "tma" }, "both auto or neither")
@@ -103,7 +103,7 @@ describe("GEMM rules", function()
 
   it("raises for a table that is no config", function()
     local function raises(changes, message)
-      assert.error_matches(function() gemm.check(configs.merge(HOPPER, changes)) end, message)
+      assert.error_matches(function() gemm.check(arguments.merged(HOPPER, changes)) end, message)
     end
     raises({ stage = 3 }, 'unknown option "stage"')
     raises({ stages = 2.5 }, "whole number")

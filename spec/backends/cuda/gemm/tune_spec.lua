@@ -1,4 +1,4 @@
-local configs = require "taper.gemm.config"
+local arguments = require "taper.internal.arguments"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -12,7 +12,15 @@ describe("gemm.tune", function()
     assert.error_matches(function() gemm.tune({ m = 0, n = 64, k = 64 }) end, "m must be positive")
     assert.error_matches(function() gemm.tune(problem, { seconds = 0 }) end, "seconds must be")
     assert.error_matches(function() gemm.tune(problem, { configs = "all" }) end, "a list of configs")
-    assert.error_matches(function() gemm.tune(configs.merge(problem, { device = "cpu" })) end, "cpu is not a GPU")
+    assert.error_matches(function() gemm.tune(arguments.merged(problem, { device = "cpu" })) end, "cpu is not a GPU")
+  end)
+
+  it("refuses a config that contradicts the problem, a list with a hole and a surplus argument", function()
+    local problem, tile = { m = 64, n = 64, k = 64 }, { 128, 64, 64 }
+    assert.error_matches(function() gemm.save(problem, { tile = tile, b_layout = "row" }) end, "config's b_layout")
+    assert.error_matches(function() gemm.save(problem, { tile = tile, a = "float16" }) end, "config's a,")
+    assert.error_matches(function() gemm.save(problem, { tile = { 128, 64, 64, k = 32 } }) end, 'has the key "k"')
+    assert.error_matches(function() gemm.candidates(problem, { seconds = 1 }) end, "takes %(problem%)")
   end)
 
   testing.on_device("cuda", function()
