@@ -1,11 +1,11 @@
+local stats = require "taper.internal.stats"
 local testing = require "taper.testing"
-local timer = require "taper.probe.timer"
 local tp = require "taper"
 
 describe("tp.bench", function()
   it("interpolates quantiles", function()
-    assert.same({ 1, 3, 5.5, 7 }, { timer.quantile({ 1, 2, 4, 7 }, 0), timer.quantile({ 1, 2, 4, 7 }, 0.5),
-      timer.quantile({ 4, 7 }, 0.5), timer.quantile({ 7 }, 0.9) })
+    assert.same({ 1, 3, 5.5, 7 }, { stats.quantile({ 1, 2, 4, 7 }, 0), stats.quantile({ 1, 2, 4, 7 }, 0.5),
+      stats.quantile({ 4, 7 }, 0.5), stats.quantile({ 7 }, 0.9) })
   end)
 
   testing.each_device(function(device)
@@ -46,7 +46,8 @@ describe("tp.bench", function()
   end)
 
   it("refuses bad options", function()
-    assert.error_matches(function() tp.bench(function() end, { repeats = 0 }) end, "repeats must be at least 1")
+    assert.error_matches(function() tp.bench(function() end, { repeats = 0 }) end, "repeats must be positive")
+    assert.error_matches(function() tp.bench(print, { repeats = 2, seconds = 1 }) end, "repeats or seconds, not both")
     assert.error_matches(function() tp.bench(function() end, { bytes = "many" }) end, "bytes must be a positive number")
     assert.error_matches(function() tp.bench(function() end, { warm = true }) end, 'unknown option "warm"')
   end)

@@ -11,12 +11,14 @@ local function text(op, name)
   return name
 end
 
+local function pop() C.tp_range_pop() end
+
 ---Opens a range, until the matching `pop`.
 ---@param name string
 function nvtx.push(name) C.tp_range_push(text("push", name)) end
 
 ---Closes the innermost range.
-function nvtx.pop() C.tp_range_pop() end
+function nvtx.pop() pop() end
 
 ---Marks an instant.
 ---@param name string
@@ -29,7 +31,7 @@ function nvtx.mark(name) C.tp_range_mark(text("mark", name)) end
 ---@return any ...
 function nvtx.range(name, fn, ...)
   C.tp_range_push(text("range", name))
-  return core.finally(nvtx.pop, fn, ...)
+  return core.finally(pop, fn, ...)
 end
 
 return arguments.strict(nvtx, "nvtx.")

@@ -71,6 +71,17 @@ describe("cuBLASLt", function()
     assert.equal("50\n", tuned("900 10", cache))
   end)
 
+  it("races our kernel in gemm.tune, which saves whichever wins", function()
+    local script = [[local problem = { m = 256, n = 256, k = 256 }
+      local tuning = tp.gemm.tune(problem, { configs = { { tile = { 128, 64, 64 } } }, seconds = 1e-3, quiet = true })
+      local saved = tp.gemm.saved(problem)
+      local times = ("%.0f %.0f"):format(1e6 * tuning.timings[1].seconds, 1e6 * tuning.library.seconds)
+      print(times, saved and saved.tile[2])]]
+    local cache = support.folder()
+    assert.equal("50 80\t64\n", stand_ins.run({ MOCK_TIMES = 80, TAPER_CACHE_DIR = cache }, script))
+    assert.equal("30 30\tnil\n", stand_ins.run({ MOCK_TIMES = 30, TAPER_CACHE_DIR = cache }, script))
+  end)
+
   it("keeps its own choice in a near tie, and fails if no algorithm runs", function()
     assert.matches("candidate 1 of 2 .*\n200\n$", tuned("200 199"))
     assert.matches("cuBLASLt: no such luck", tuned("0 0"))

@@ -8,11 +8,12 @@ local stand_ins = {}
 local PRELUDE = [[
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 static int number(const char *name) { return getenv(name) ? atoi(getenv(name)) : 0; }
 ]]
 
--- Only the last GPU has memory. Modules fail to load with the code MOCK_LOAD_ERROR. Time passes only as the stand-in
--- for cuBLASLt adds to `mock_ms`.
+-- Only the last GPU has memory. It reads as zeros. Modules fail to load with the code MOCK_LOAD_ERROR. The clock is
+-- `mock_ms`, and a kernel takes 50 microseconds of it.
 local DRIVER = [[
 int cuDriverGetVersion(int *version) { return *version = number("MOCK_DRIVER"), 0; }
 int cuDeviceGetCount(int *count) { return *count = number("MOCK_GPUS"), 0; }
@@ -21,6 +22,7 @@ int cuDeviceGetAttribute(int *value, int which) {
 }
 static long current;
 long mock_uploaded;
+double mock_ms;
 int cuDeviceGet(int *device, int index) { return *device = index, 0; }
 int cuDevicePrimaryCtxRetain(long *context, int device) { return *context = 100 + device, 0; }
 int cuCtxGetCurrent(long *context) { return *context = current, 0; }
@@ -29,12 +31,14 @@ int cuMemAlloc_v2(void **memory, size_t bytes) {
     return *memory = aligned_alloc(512, bytes + 511 & ~511), current != 99 + number("MOCK_GPUS");
 }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t bytes) { return mock_uploaded += bytes, 0; }
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t bytes) { return memset(to, 0, bytes), 0; }
 int cuMemAllocHost_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
 int cuMemsetD32Async(void *memory, int value, size_t count) { return printf("fill %zu with %d\n", count, value), 0; }
 int cuModuleLoadData(void) { return number("MOCK_LOAD_ERROR"); }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) { return *blocks = 1, 0; }
+int cuOccupancyMaxActiveClusters(int *clusters) { return *clusters = 1, 0; }
+int cuLaunchKernelEx(void) { return mock_ms += 0.05, 0; }
 int cuGetErrorName(int error, const char **name) { return *name = "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", 0; }
-double mock_ms;
 int cuEventCreate(double **event) { return *event = calloc(1, sizeof **event), 0; }
 int cuEventRecord(double *event) { return *event = mock_ms, 0; }
 int cuEventElapsedTime(float *ms, double *start, double *end) { return *ms = *end - *start, 0; }
