@@ -8,7 +8,7 @@ local text = require "taper.internal.text"
 local timer = require "taper.probe.timer"
 local tp = require "taper.tensor"
 
-local C, NUMBER = core.C, arguments.optional("number")
+local C, OPTIONAL = core.C, arguments.OPTIONAL
 
 ---@class taper.BenchOptions
 ---@field cold? boolean push everything out of the last cache (a GPU's L2) before each call
@@ -20,7 +20,7 @@ local C, NUMBER = core.C, arguments.optional("number")
 ---@field dtype? taper.Dtype whose ceiling the flops are held against; by default each product's own
 ---@field ceilings? boolean false skips measuring the ceilings, and gives no shares
 
-local OPTIONS = { cold = false, seconds = NUMBER, repeats = NUMBER, warmup = 3, bytes = NUMBER, flops = NUMBER,
+local OPTIONS = { cold = false, seconds = OPTIONAL, repeats = OPTIONAL, warmup = 3, bytes = OPTIONAL, flops = OPTIONAL,
   dtype = arguments.optional("string"), ceilings = true }
 local SECONDS = 0.25
 
