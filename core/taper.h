@@ -26,6 +26,7 @@
 #include "taper/attention.h"
 #include "taper/precision.h"
 #include "taper/files.h"
+#include "taper/data.h"
 #include "taper/http.h"
 #include "taper/tokenizer.h"
 #include "taper/unicode.h"

@@ -3,7 +3,7 @@ local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
-local gzip = require "taper.data.gzip"
+local stream = require "taper.data.stream"
 
 local raise = core.raise
 
@@ -12,14 +12,17 @@ local raise = core.raise
 ---@field count integer
 ---@field owner any keeps the memory alive
 ---@field mapped? integer the bytes of one id, if they lie in a mapped file
+---@field eos? integer the id that ends a document in a shard. Any other piece is one document
 
 ---Token ids to train on, from tp.data.open.
 ---@class taper.Corpus
 ---@field package pieces taper.Piece[]
 ---@field package starts integer[] where each piece starts, from 0; then the total
----@field held_out? taper.Corpus the shards that are named for validation
+---@field held_out? taper.Corpus the files that are named for validation
 ---@field kind "bytes"|"tokenized"|"shards"
 ---@field files string[] the paths that it was read from
+---@field sources? taper.Corpus[] of a mixture, whose own tokens are theirs one after another
+---@field weights? number[] of those
 local Corpus = {}
 Corpus.__index = Corpus
 
@@ -34,6 +37,23 @@ function Corpus.new_(kind, pieces, files, held_out)
     starts[i + 1] = starts[i] + piece.count
   end
   return setmetatable({ kind = kind, pieces = pieces, starts = starts, files = files, held_out = held_out }, Corpus)
+end
+
+---A mixture, whose weights only loaders heed.
+---@param sources taper.Corpus[]
+---@param weights number[]
+---@return taper.Corpus
+function Corpus.mixed_(sources, weights)
+  local pieces, files, held_out, kind = {}, {}, {}, sources[1].kind
+  for _, source in ipairs(sources) do
+    table.move(source.pieces, 1, #source.pieces, #pieces + 1, pieces)
+    table.move(source.files, 1, #source.files, #files + 1, files)
+    held_out[#held_out + 1] = source.held_out
+    if source.kind == "shards" then kind = "shards" end
+  end
+  local self = Corpus.new_(kind, pieces, files, #held_out == #sources and Corpus.mixed_(held_out, weights) or nil)
+  self.sources, self.weights = sources, weights
+  return self
 end
 
 ---How many tokens there are.
@@ -68,6 +88,27 @@ function Corpus:read_(at, count, target)
   self:each_part(at, count, function(piece, offset, length, done) copy(target + done, piece.ids + offset, length) end)
 end
 
+---Writes the number of each token's document within a range, and its position in that, both from 0.
+function Corpus:read_documents_(at, count, documents, positions)
+  local document, position = 0, 0
+  self:each_part(at, count, function(piece, offset, length, done)
+    for i = 0, length - 1 do
+      documents[done + i], positions[done + i], position = document, position, position + 1
+      local ends = piece.eos and piece.ids[offset + i] == piece.eos or not piece.mapped and i == length - 1
+      if ends then document, position = document + 1, 0 end
+    end
+  end)
+end
+
+---Whether it is known where documents end.
+---@return boolean
+function Corpus:has_documents_()
+  for _, piece in ipairs(self.pieces) do
+    if piece.mapped and not piece.eos then return false end
+  end
+  return true
+end
+
 ---Has the system fetch a range from the disk in the background.
 function Corpus:prefetch_(at, count)
   self:each_part(at, count, function(piece, offset, length)
@@ -81,11 +122,17 @@ local BLOCK, SAMPLED_BLOCKS = 2 ^ 12, 2 ^ 12
 ---@return integer
 function Corpus:checksum_()
   local total, ids, sum = self:count(), ffi.new("int32_t[?]", BLOCK), 0
+  if self.sources then
+    for i, source in ipairs(self.sources) do
+      sum = stream.crc32(sum, ffi.new("double[2]", source:checksum_(), self.weights[i]), 16)
+    end
+    return sum
+  end
   local stride = self.kind == "shards" and math.max(BLOCK, math.ceil(total / SAMPLED_BLOCKS)) or BLOCK
   for at = 0, total - 1, stride do
     local count = math.min(BLOCK, total - at)
     self:read_(at, count, ids)
-    sum = gzip.crc32(sum, ids, 4 * count)
+    sum = stream.crc32(sum, ids, 4 * count)
   end
   return sum
 end
@@ -116,21 +163,29 @@ end
 ---@param count? integer
 ---@return taper.Corpus
 function Corpus:narrow(first, count)
+  if self.sources then raise("narrow: a part of a mixture would lose its weights; narrow its sources") end
   local pieces, at, length = {}, range("narrow", self, first, count)
   self:each_part(at, length, function(piece, offset, part)
-    pieces[#pieces + 1] = { ids = piece.ids + offset, count = part, owner = piece.owner, mapped = piece.mapped }
+    pieces[#pieces + 1] = arguments.merged(piece, { ids = piece.ids + offset, count = part })
   end)
   return Corpus.new_(self.kind, pieces, self.files)
 end
 
----A part to train on and a part to validate on: the shards whose names say so if there are any, else the last
----`fraction` (0.05 by default) of the tokens.
+---A part to train on and a part to validate on: the files whose names say so if there are any, else the last
+---`fraction` (0.05 by default) of the tokens. A mixture splits each of its sources.
 ---@param fraction? number
 ---@return taper.Corpus train, taper.Corpus validation
 function Corpus:split(fraction)
   fraction = fraction or 0.05
   if type(fraction) ~= "number" or not (fraction >= 0 and fraction < 1) then
     raise("split: the fraction must be from 0 up to 1, not %s", arguments.describe(fraction))
+  end
+  if self.sources then
+    local train, validation = {}, {}
+    for i, source in ipairs(self.sources) do
+      train[i], validation[i] = source:split(fraction)
+    end
+    return Corpus.mixed_(train, self.weights), Corpus.mixed_(validation, self.weights)
   end
   if self.held_out then return self:narrow(1), self.held_out end
   local kept = self:count() - math.floor(fraction * self:count())

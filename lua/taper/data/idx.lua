@@ -4,8 +4,8 @@ local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local elements = require "taper.io.elements"
 local fs = require "taper.io.fs"
-local gzip = require "taper.data.gzip"
 local json = require "taper.io.json"
+local stream = require "taper.data.stream"
 
 local raise = core.raise
 
@@ -16,7 +16,7 @@ local idx = {}
 ---@param options? taper.TensorOptions
 ---@return taper.Tensor
 function idx.read(path, options)
-  local bytes = gzip.read(path)
+  local bytes = stream.read(path)
   if #bytes < 4 or bytes:sub(1, 3) ~= "\0\0\8" then raise("%s: it is not an IDX file of unsigned bytes", path) end
   local shape, header = json.array({}), 4 + 4 * bytes:byte(4)
   if #bytes < header then raise("%s: the file ends within its header", path) end

@@ -5,18 +5,22 @@ local Loader = require "taper.data.loader"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
-local gzip = require "taper.data.gzip"
+local file = require "taper.io.file"
 local handle = require "taper.tensor.handle"
 local idx = require "taper.data.idx"
 local modes = require "taper.tensor.modes"
 local order = require "taper.data.order"
 local scope = require "taper.tensor.scope"
 local shards = require "taper.data.shards"
+local sources = require "taper.data.sources"
+local stream = require "taper.data.stream"
 local text = require "taper.data.text"
+local tokenize = require "taper.data.tokenize"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 
 local data = { documents = text.documents, fashion_mnist = idx.fashion_mnist, idx = idx.read, save_shard = shards.save }
+data.tokenize = tokenize.run
 
 local CHECKSUM_PART = 2 ^ 22 -- elements copied to the host at once
 
@@ -36,30 +40,94 @@ end
 ---@class taper.CorpusOptions: taper.TextOptions
 ---@field tokenizer? table from tp.tokenizer.load; without one, the tokens of a text are its bytes
 ---@field token_type? "uint16"|"uint32"|"int64" of the ids in .bin files that have no header; uint16 by default
+---@field eos? integer the id that ends a document in shards from other tools; by default the tokenizer's
+
+local function read_text(source, files, settings, found)
+  local pieces, tokenizer = {}, settings.tokenizer
+  text.each(source, files, settings, found, function(document)
+    if document ~= "" then pieces[#pieces + 1] = (tokenizer and as_tokens or as_bytes)(document, tokenizer) end
+  end)
+  return Corpus.new_(tokenizer and "tokenized" or "bytes", pieces, source.files)
+end
+
+---The corpus at a path that is no mixture. Notes in `found` whether it held `shards`, `text` and `records`.
+local function open_source(path, settings, found)
+  local manifest = shards.manifest(path)
+  if manifest and not manifest.done then
+    file.refuse(path, "its shards are unfinished; run the same taper tokenize again")
+  elseif manifest and manifest.weights then
+    local corpora = {}
+    for i = 1, arguments.list(path, "the weights", manifest.weights) do
+      corpora[i] = open_source(tokenize.source_folder(path, i), settings, found)
+    end
+    return data.mix(corpora, manifest.weights)
+  end
+  local source = sources.find(path, settings.exclude)
+  local files = shards.among(source.files, settings.token_type)
+  local corpus
+  if files then
+    corpus = shards.open(files, settings.token_type, settings.eos or settings.tokenizer and settings.tokenizer.eos)
+  else
+    corpus = read_text(source, source.train, settings, found)
+    corpus.held_out = source.validation[1] and read_text(source, source.validation, settings, found)
+  end
+  found[files and "shards" or "text"] = true
+  if corpus:count() == 0 then raise("%s: there is no text and no token in it", path) end
+  return corpus
+end
 
 ---The tokens at a path: text as tp.data.documents reads it, or token shards, which stay on the disk. Each document ends
----with a line end, or with the tokenizer's end-of-text token.
+---with a line end, or with the tokenizer's end-of-text token. A dataset's validation files are held out, and its test
+---files left out. "PATH=WEIGHT,PATH=WEIGHT" is a mixture, as from tp.data.mix.
 ---@param path string
 ---@param options? taper.CorpusOptions
 ---@return taper.Corpus
 function data.open(path, options)
-  local defaults = { tokenizer = arguments.optional("table"), token_type = arguments.optional("string") }
-  local settings = arguments.options("data.open", options, arguments.merged(text.DEFAULTS, defaults))
-  local files = text.files(path, settings.exclude)
-  local corpus = shards.open(files, settings.token_type)
-  if corpus and (settings.field ~= "text" or settings.encoding) then
-    raise("%s holds token shards, so it takes no %s", path, settings.encoding and "encoding" or "field")
-  elseif not corpus and settings.token_type then
-    raise("%s holds no .bin file of token ids, so it takes no token type", path)
-  elseif not corpus then
-    local pieces, tokenizer = {}, settings.tokenizer
-    for _, document in ipairs(text.read(path, files, settings)) do
-      if document ~= "" then pieces[#pieces + 1] = (tokenizer and as_tokens or as_bytes)(document, tokenizer) end
-    end
-    corpus = Corpus.new_(tokenizer and "tokenized" or "bytes", pieces, files)
+  local op, optional = "data.open", arguments.optional
+  local defaults = { tokenizer = optional("table"), token_type = optional("string"), eos = optional("number") }
+  local settings = arguments.options(op, options, arguments.merged(text.DEFAULTS, defaults))
+  if settings.eos then arguments.integer(op, "eos", settings.eos) end
+  local corpora, found, paths, weights = {}, {}, sources.mixture(path)
+  for i, each in ipairs(paths or { path }) do
+    corpora[i] = open_source(each, settings, found)
   end
-  if corpus:count() == 0 then raise("%s: there is no text and no token in it", path) end
-  return corpus
+  if not found.text and (settings.field ~= "text" or settings.encoding) then
+    raise("%s holds token shards, so it takes no %s", path, settings.encoding and "encoding" or "field")
+  elseif not found.shards and (settings.token_type or settings.eos) then
+    raise("%s holds no .bin file of token ids, so it takes no %s", path, settings.eos and "eos" or "token type")
+  end
+  text.check_field(path, settings, found)
+  return weights and data.mix(corpora, weights) or corpora[1]
+end
+
+local function looks_like_bytes(corpus)
+  if corpus.kind ~= "shards" then return corpus.kind == "bytes" end
+  local count = math.min(corpus:count(), 2 ^ 16)
+  return scope.scope(function() return corpus:tokens(1, count, { device = "cpu" }):max():item() < 256 end)
+end
+
+---A mixture: tp.data.windows takes its windows from the corpora in proportion to the weights, whatever their sizes.
+---@param corpora taper.Corpus[]
+---@param weights number[]
+---@return taper.Corpus
+function data.mix(corpora, weights)
+  local op = "data.mix"
+  local count, has_bytes = arguments.list(op, "the corpora", corpora), false
+  if count == 0 or arguments.list(op, "the weights", weights) ~= count then
+    raise("%s: expected one or more corpora and a weight for each, got %d and %d", op, count, #weights)
+  end
+  for i, corpus in ipairs(corpora) do
+    if getmetatable(corpus) ~= Corpus then raise("%s: expected a corpus, got %s", op, arguments.describe(corpus)) end
+    if corpus.sources then raise("%s: source %d is a mixture itself; mix its sources", op, i) end
+    arguments.positive_number(op, "each weight", weights[i])
+    has_bytes = has_bytes or corpus.kind == "bytes"
+  end
+  for _, corpus in ipairs(has_bytes and corpora or {}) do
+    if not looks_like_bytes(corpus) then
+      file.refuse(corpus.files[1], "its tokens cannot be mixed with bytes; give the tokenizer that made them")
+    end
+  end
+  return Corpus.mixed_({ unpack(corpora) }, { unpack(weights) })
 end
 
 ---@class taper.BatchOptions
@@ -70,6 +138,7 @@ end
 ---@class taper.WindowOptions: taper.BatchOptions
 ---@field length integer tokens in a window
 ---@field device? string
+---@field documents? boolean also give each input's document within its window, and its position in that, from 0
 
 ---A loader of int32 `inputs` and `targets` of shape (batch, length) for next-token prediction. The corpus is cut into
 ---windows, and shuffling also moves the cuts from epoch to epoch.
@@ -79,33 +148,56 @@ end
 function data.windows(corpus, options)
   local op = "data.windows"
   local defaults = { batch = OPTIONAL, length = OPTIONAL, shuffle = true, seed = 0, device = modes.get("device") }
-  local settings = arguments.options(op, options, defaults)
+  local settings = arguments.options(op, options, arguments.merged(defaults, { documents = false }))
   local source = type(corpus) == "string" and data.open(corpus) or corpus --[[@as taper.Corpus]]
   if getmetatable(source) ~= Corpus then
     raise("%s: expected a corpus or a path, got %s", op, arguments.describe(corpus))
   end
-  local length, total = arguments.integer(op, "length", settings.length), source:count()
+  local length = arguments.integer(op, "length", settings.length)
   if length < 1 then raise("%s: length must be at least 1", op) end
-  if total <= length then raise("%s: a window needs %d tokens, but there are %d", op, length + 1, total) end
-  local count = math.max(1, math.floor((total - 1) / length) - (settings.shuffle and 1 or 0))
-  local spare = total - count * length
-
-  local function start(pick) return pick.index * length + (pick.key and order.hash(pick.key, 0) % spare or 0) end
-
-  local function gather(picks, shift)
-    local ids = ffi.new("int32_t[?]", #picks * length)
-    for i, pick in ipairs(picks) do
-      source:read_(start(pick) + shift, length, ids + (i - 1) * length)
+  if settings.documents and not source:has_documents_() then
+    raise("%s: the shards do not say which id ends a document; open them with the option eos or tokenizer", op)
+  end
+  local examples = { count = 0, counts = {}, weights = source.weights, tokens = length, files = source.files }
+  local parts = source.sources or { source }
+  for i, part in ipairs(parts) do
+    if part:count() <= length then
+      local where = source.sources and (" in this split of %s"):format(file.printable(part.files[1])) or ""
+      raise("%s: a window needs %d tokens, but there are %d%s", op, length + 1, part:count(), where)
     end
-    return create.frombytes(ffi.string(ids, ffi.sizeof(ids)), "int32", { #picks, length }, { device = settings.device })
+    examples.counts[i] = math.max(1, math.floor((part:count() - 1) / length) - (settings.shuffle and 1 or 0))
+    examples.count = examples.count + examples.counts[i]
   end
 
-  local examples = { count = count, tokens = length, files = source.files }
+  local function locate(pick)
+    local part = parts[pick.source]
+    local spare = part:count() - examples.counts[pick.source] * length
+    return part, pick.index * length + (pick.key and order.hash(pick.key, 0) % spare or 0)
+  end
+
+  function examples.fetch(picks)
+    local batch = {}
+    for i = 1, settings.documents and 4 or 2 do
+      batch[i] = ffi.new("int32_t[?]", #picks * length)
+    end
+    for i, pick in ipairs(picks) do
+      local row, part, start = (i - 1) * length, locate(pick)
+      part:read_(start, length, batch[1] + row)
+      part:read_(start + 1, length, batch[2] + row)
+      if settings.documents then part:read_documents_(start, length, batch[3] + row, batch[4] + row) end
+    end
+    for i, ids in ipairs(batch) do
+      local bytes = ffi.string(ids, ffi.sizeof(ids))
+      batch[i] = create.frombytes(bytes, "int32", { #picks, length }, { device = settings.device })
+    end
+    return unpack(batch)
+  end
+
   function examples.checksum() return source:checksum_() end
-  function examples.fetch(picks) return gather(picks, 0), gather(picks, 1) end
   examples.prefetch = source.kind == "shards" and function(picks)
     for _, pick in ipairs(picks) do
-      source:prefetch_(start(pick), length + 1)
+      local part, start = locate(pick)
+      part:prefetch_(start, length + 1)
     end
   end or nil
   return Loader.new_(op, examples, settings)
@@ -145,7 +237,7 @@ function data.batches(tensors, options)
       local rows = math.max(1, math.floor(CHECKSUM_PART * count / math.max(x:numel(), 1)))
       for first = 1, count, rows do
         local bytes = scope.scope(function() return x:narrow(1, first, math.min(rows, count - first + 1)):tobytes() end)
-        sum = gzip.crc32(sum, bytes, #bytes)
+        sum = stream.crc32(sum, bytes, #bytes)
       end
     end
     return sum

@@ -5,10 +5,14 @@ local order = require "taper.data.order"
 
 local raise = core.raise
 
+---@alias taper.Pick {source: integer, index: integer, key: integer?} `key` stands for a shuffled epoch
+
 ---@class taper.Examples
 ---@field count integer
----@field fetch fun(picks: {index: integer, key: integer?}[]): taper.Tensor ... `key` stands for a shuffled epoch
----@field prefetch? fun(picks: {index: integer, key: integer?}[])
+---@field counts? integer[] in each source of a mixture, which has epochs of its own
+---@field weights? number[] of those sources
+---@field fetch fun(picks: taper.Pick[]): taper.Tensor ...
+---@field prefetch? fun(picks: taper.Pick[])
 ---@field tokens? integer in one example
 ---@field checksum fun(): integer of the contents
 ---@field files? string[]
@@ -49,11 +53,15 @@ end
 ---The `count` examples that come after `position` others.
 ---@package
 function Loader:picks(position, count)
-  local picks, total = {}, self.examples.count
+  local picks, examples = {}, self.examples
   for i = 1, count do
-    local drawn = position + i - 1
-    local key = self.seed and order.hash(self.seed, math.floor(drawn / total))
-    picks[i] = { index = key and order.permute(drawn % total, total, key) or drawn % total, key = key }
+    local source, drawn, total = 1, position + i - 1, examples.count
+    if examples.weights then
+      source, drawn = order.interleave(drawn, examples.weights)
+      total = examples.counts[source]
+    end
+    local key = self.seed and order.hash(self.seed, math.floor(drawn / total) + (source - 1) * 2 ^ 40)
+    picks[i] = { source = source, index = key and order.permute(drawn % total, total, key) or drawn % total, key = key }
   end
   return picks
 end

@@ -32,4 +32,23 @@ function order.permute(index, count, key)
   return index
 end
 
+---Which source of a mixture gives draw number `drawn`, from 0, and how many draws it gave before. Each source takes
+---evenly spaced draws from those that the sources before it left, so any run of draws is close to the weights.
+---@param drawn integer
+---@param weights number[]
+---@return integer source, integer drawn
+function order.interleave(drawn, weights)
+  for source = 1, #weights - 1 do
+    local left = 0
+    for later = source, #weights do
+      left = left + weights[later]
+    end
+    local share = weights[source] / left
+    local taken = math.floor(drawn * share + 0.5)
+    if math.floor((drawn + 1) * share + 0.5) > taken then return source, taken end
+    drawn = drawn - taken
+  end
+  return #weights, drawn
+end
+
 return order

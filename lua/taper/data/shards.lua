@@ -4,11 +4,16 @@ local Corpus = require "taper.data.corpus"
 local Outputs = require "taper.io.outputs"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
+local file_io = require "taper.io.file"
 local fs = require "taper.io.fs"
+local json_file = require "taper.io.json_file"
 
 local C, raise = core.C, core.raise
 
 local shards = {}
+
+---The name of the file in which tp.data.tokenize describes a folder of shards.
+shards.MANIFEST = "tokenize.json"
 
 local HEADER = 1024
 local FORMATS = {
@@ -51,7 +56,7 @@ local function header_of(path)
   end
 end
 
-local function map(path, token_type)
+local function map(path, token_type, eos)
   local size, format, version, count = assert(fs.stat(path)).size, header_of(path)
   local skip = format and HEADER or 0
   if not format then
@@ -67,7 +72,7 @@ local function map(path, token_type)
   if count == 0 then return nil end
   local start = ffi.gc(core.pointer(C.tp_file_map, path, size), function(at) C.tp_file_unmap(at, size) end)
   local ids = ffi.cast(format.pointer, start) + skip / format.width
-  return { ids = ids, count = count, owner = start, mapped = format.width }
+  return { ids = ids, count = count, owner = start, mapped = format.width, eos = eos }
 end
 
 local function role(path)
@@ -77,12 +82,23 @@ local function role(path)
   end
 end
 
+---What tp.data.tokenize recorded in a folder, if anything.
+---@param folder string
+---@return table?
+function shards.manifest(folder)
+  local path = folder:gsub("/$", "") .. "/" .. shards.MANIFEST
+  local manifest = fs.kind(path) == "file" and json_file.read(path)
+  if not (manifest and manifest.format == "taper shards") then return nil end
+  if manifest.version ~= 1 then file_io.refuse(path, "it is from a later version of Taper") end
+  return manifest
+end
+
 ---The shards among some files, or nil if those are text. A .bin file among other files counts if it has a header, is
 ---named for training or validation, or has a stated token type.
 ---@param files string[]
 ---@param token_type? string
----@return taper.Corpus?
-function shards.open(files, token_type)
+---@return string[]?
+function shards.among(files, token_type)
   local found, certain = {}, token_type ~= nil
   for _, file in ipairs(files) do
     local is_file = fs.kind(file) == "file" -- looking into a pipe would use up its start
@@ -91,15 +107,87 @@ function shards.open(files, token_type)
     if is_bin or has_header then found[#found + 1] = file end
     if has_header or is_bin and role(file) then certain = true end
   end
-  if #found == 0 or not certain and #found < #files then return nil end
+  return #found > 0 and (certain or #found == #files) and found or nil
+end
+
+---@param found string[] from shards.among
+---@param token_type? string
+---@param eos? integer the id that ends a document, where no manifest gives it
+---@return taper.Corpus
+function shards.open(found, token_type, eos)
   local groups = { train = {}, validation = {}, test = {} }
   for _, file in ipairs(found) do
     local group = groups[role(file) or "train"]
-    group[#group + 1] = map(file, token_type)
+    local manifest = shards.manifest(file_io.split(file) .. ".")
+    group[#group + 1] = map(file, token_type, manifest and tonumber(manifest.eos) or eos)
   end
   local held_out = #groups.validation > 0 and Corpus.new_("shards", groups.validation, found) or nil
   if #groups.train > 0 then return Corpus.new_("shards", groups.train, found, held_out) end
   return held_out or Corpus.new_("shards", groups.test, found)
+end
+
+local function header(format, count)
+  return ffi.string(ffi.new("int32_t[256]", format.magic, format.version, count), HEADER)
+end
+
+local function packed(format, ids, count)
+  local bytes = ffi.new("char[?]", count * format.width)
+  local target = ffi.cast(format.pointer, bytes)
+  for i = 0, count - 1 do
+    target[i] = ids[i]
+  end
+  return ffi.string(bytes, count * format.width)
+end
+
+---A shard that is written a little at a time, under a hidden name until it is whole.
+---@class taper.ShardWriter
+---@field count integer tokens so far
+---@field package path string
+---@field package draft string
+---@field package format table
+---@field package file file*
+local Writer = {}
+Writer.__index = Writer
+
+---@param path string
+---@param vocab integer
+---@return taper.ShardWriter
+function shards.writer(path, vocab)
+  local folder, name = file_io.split(path)
+  local self = { path = path, draft = folder .. "." .. name, format = FORMATS[vocab <= 2 ^ 16 and 1 or 2], count = 0 }
+  fs.remove(self.draft) -- it could be a link to another file
+  self.file = fs.open(self.draft, "wb")
+  self.file:seek("set", HEADER)
+  return setmetatable(self, Writer)
+end
+
+---@package
+function Writer:attempt(...)
+  local code = fs.attempt(self.file, ...)
+  if code then raise("cannot write %s: %s", self.path, fs.cause(code)) end
+end
+
+---@param ids ffi.cdata* a pointer to int32
+---@param count integer
+function Writer:append(ids, count)
+  self:attempt("write", packed(self.format, ids, count))
+  self.count = self.count + count
+end
+
+---Waits for the disk, then gives the shard its name.
+function Writer:commit()
+  self:attempt("flush")
+  self.file:seek("set", 0)
+  self:attempt("write", header(self.format, self.count))
+  self:attempt("close")
+  fs.sync(self.draft)
+  fs.rename(self.draft, self.path)
+end
+
+---Removes what was not committed.
+function Writer:discard()
+  if io.type(self.file) == "file" then self.file:close() end
+  os.remove(self.draft)
 end
 
 ---Writes a corpus as a token shard in llm.c's format, so that a large text is tokenized only once.
@@ -107,6 +195,7 @@ end
 ---@param corpus taper.Corpus
 function shards.save(path, corpus)
   if getmetatable(corpus) ~= Corpus then raise("save_shard: expected a corpus from tp.data.open") end
+  if corpus.sources then raise("save_shard: a shard cannot hold the weights of a mixture; use tp.data.tokenize") end
   Outputs.new({ { option = "save_shard", path = path } }):spare("the corpus", corpus.files)
   local count, largest = corpus:count(), 0
   if count >= 2 ^ 28 then raise("save_shard: %d tokens are too many for one shard; save parts with narrow", count) end
@@ -116,14 +205,7 @@ function shards.save(path, corpus)
     largest = math.max(largest, ids[i])
   end
   local format = FORMATS[largest < 2 ^ 16 and 1 or 2]
-  local header = ffi.new("int32_t[256]", format.magic, format.version, count)
-  local bytes = ffi.new("char[?]", HEADER + count * format.width)
-  ffi.copy(bytes, header, HEADER)
-  local packed = ffi.cast(format.pointer, bytes + HEADER)
-  for i = 0, count - 1 do
-    packed[i] = ids[i]
-  end
-  fs.write(path, ffi.string(bytes, ffi.sizeof(bytes)))
+  fs.write(path, header(format, count) .. packed(format, ids, count))
 end
 
 return shards

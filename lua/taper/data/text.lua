@@ -1,179 +1,207 @@
--- Documents from text files, JSON Lines and folders of them.
+-- Documents from text files, JSON records and Parquet tables.
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local encoding = require "taper.data.encoding"
 local file = require "taper.io.file"
 local fs = require "taper.io.fs"
-local gzip = require "taper.data.gzip"
 local json = require "taper.io.json"
+local parquet = require "taper.data.parquet"
+local records = require "taper.data.records"
+local sources = require "taper.data.sources"
+local stream = require "taper.data.stream"
 
 local raise = core.raise
 
 local text = {}
 
+-- ---- Blocks of clean text ----
+
+-- Byte order marks, each with the bytes that surround an ASCII character. UTF-32's begin like UTF-16's.
+local WIDE = {
+  { "\255\254\0\0", "", "\0\0\0", "UTF32LE" }, { "\0\0\254\255", "\0\0\0", "", "UTF32BE" },
+  { "\255\254", "", "\0", "UTF16LE" }, { "\254\255", "\0", "", "UTF16BE" }, { "\239\187\191", "", "" },
+}
+
+---The byte order mark that later blocks need, and the bytes before and after an ASCII character.
+local function layout(head, name)
+  for _, wide in ipairs(WIDE) do
+    if head:sub(1, #wide[1]) == wide[1] then return wide[1], wide[2], wide[3] end
+  end
+  name = (name or ""):upper():gsub("%W", ""):gsub("^UTF%d%d$", "%0LE")
+  for _, wide in ipairs(WIDE) do
+    if name == wide[4] then return "", wide[2], wide[3] end
+  end
+  return "", "", ""
+end
+
+---The length up to the last line end, or else the last space or comma, which cuts no character in two.
+local function whole_length(bytes, before, after)
+  for _, ascii in ipairs({ "\n", " ", "," }) do
+    local unit = before .. ascii .. after
+    for at = #bytes - #bytes % #unit, #unit, -#unit do
+      if bytes:byte(at - #after) == ascii:byte() and bytes:sub(at - #unit + 1, at) == unit then return at end
+    end
+  end
+end
+
+---Calls `visit(text, whether more follows, bytes of the file read)` for each block of a file, which is all of it
+---unless `settings.block` gives a size. Gives the reason if the file is not text.
+local function each_block(path, settings, visit)
+  return stream.reading(path, function(read)
+    local size, rest, done, mark, before, after = settings.block or math.huge, "", 0, "", nil, nil
+    repeat
+      local bytes, offset = read(size)
+      local more, prefix = #bytes == size, mark
+      if done == 0 then mark, before, after = layout(bytes, settings.encoding) end
+      bytes = rest .. bytes
+      local length = more and whole_length(bytes, before, after) or #bytes
+      local place = done == 0 and path or ("%s from byte %d"):format(path, done)
+      local content, why = encoding.decode(prefix .. bytes:sub(1, length), place, settings.encoding)
+      if not content then return done == 0 and why or raise("%s: %s", place, why) end
+      if more and length == #bytes and not content:find("^[\n ,]", -1) then
+        file.refuse(place, "%d bytes have no line end, space or comma, so they cannot be read in parts", length)
+      end
+      rest, done = bytes:sub(length + 1), done + length
+      visit(content, more, offset)
+    until not more
+  end)
+end
+
+-- ---- Files ----
+
 local function has_text(record, field) return type(record) == "table" and type(record[field]) == "string" end
 
--- Replaces escapes of half a surrogate pair by U+FFFD. JavaScript and Java leave them when they cut text.
-local function without_halves(source)
-  -- A byte that JSON forbids stands for "\u" in the escapes that must stay: backslashes and whole pairs.
-  source = source:gsub("\\\\", "\001005c"):gsub("\\u([dD][89abAB]%x%x)\\u([dD][c-fC-F]%x%x)", "\1%1\1%2")
-  return (source:gsub("\\u[dD][89a-fA-F]%x%x", "\\ufffd"):gsub("\1", "\\u"))
-end
-
-local NOT_FINITE = { NaN = "null", Infinity = "null", ["-Infinity"] = "null" }
-
--- Replaces Python's NaN and Infinity by null, outside strings. Escaped quotes and backslashes are first spelled as
--- codes, so that every quote that is left starts or ends a string.
-local function without_infinities(source)
-  source = source:gsub("\\(.)", { ['"'] = "\\u0022", ["\\"] = "\\u005c" })
-  local function mend(bare, quoted) return bare:gsub("%-?%a+", NOT_FINITE) .. quoted end
-  return (source:gsub('([^"]*)("?[^"]*"?)', mend))
-end
-
--- Parses JSON, and accepts two faults that scraped records often have and jansson refuses.
-local function parse(source)
-  local value, why, line = json.parse(source)
-  local mendable = why and (why:find("^invalid Unicode") or why:find("^invalid token near '[NI-]"))
-  if not mendable then return value, why, line end
-  return json.parse(without_infinities(without_halves(source)))
-end
-
-local function each_line(content, path)
-  local lines, number = content:gmatch("([^\n]*)\n?"), 0
-  return function()
-    for line in lines do
-      number = number + 1
-      if line:find("%S") then
-        local record, why = parse(line)
-        if why then raise("%s:%d: invalid JSON (JSON Lines has one record a line): %s", path, number, why) end
-        return number, record
+local function whole(list)
+  return function(_, visit)
+    return function()
+      for place, record in ipairs(list) do
+        visit(record, place)
       end
     end
   end
 end
 
----What a record has in place of a string in `field`, and which other fields it has.
-local function advice(record, field)
-  if type(record) ~= "table" or json.is_array(record) then return "" end
-  local others, value = {}, record[field]
-  for _, key in ipairs(arguments.sorted_keys(record)) do
-    if key ~= field then others[#others + 1] = key end
-  end
-  local kind = value == json.null and "null" or json.is_array(value) and "a list"
-    or type(value) == "table" and "an object" or "a " .. type(value)
-  local found = value ~= nil and (", which holds %s"):format(kind) or ""
-  if not others[1] then return found .. '; save the data as one record a line, such as {"text": "..."}' end
-  return ("%s; set the field to one of %s"):format(found, file.printable(table.concat(others, ", ")))
-end
-
-local function add_records(documents, path, field, ...)
-  local before, lacking, first_place, first = #documents, 0, nil, nil
-  for place, record in ... do
-    if has_text(record, field) then
-      documents[#documents + 1] = encoding.unify_lines(record[field])
-    else
-      lacking, first_place, first = lacking + 1, first_place or place, first or record
-    end
-  end
-  if lacking == 0 then return true end
-  if #documents > before then
-    core.warn("%s: left out %d records with no string in the field %q, such as number %d", path, lacking, field,
-      first_place)
-    return true
-  end
-  raise("%s: no record has a string in the field %q%s", path, field, advice(first, field))
-end
-
--- Adds a file's documents, and says whether they were records. Records are recognised by their content too, since
--- such files have any name. Other JSON in a folder, such as that of a source tree, is text like any other.
-local function add_file(documents, content, path, field, named)
+-- How to read a file's records, from its first block; nil for plain text. Records are recognised by their content too,
+-- since such files have any name. Other JSON in a folder, such as that of a source tree, is text like any other.
+local function framing(content, more, path, field, named)
   if content:find("^version https://git%-lfs") then
     file.refuse(path, "it is a Git LFS pointer, not the data; run git lfs pull")
   end
-  local extension = path:lower():gsub("%.gz$", ""):match("%.(%w+)$")
+  local extension = sources.extension(path)
   local must = extension == "jsonl" or extension == "ndjson" or extension == "json" and named
-  if must or content:find("^%s*[%[{]") then
-    local whole, why, line = parse(content)
-    local records = json.is_array(whole) and whole or { whole }
-    if not why and (must or has_text(records[1], field)) then
-      return add_records(documents, path, field, ipairs(records))
-    elseif must and content:find("^%s*%[") then
-      raise("%s:%d: invalid JSON: %s", path, line, why)
-    elseif must or has_text(parse(content:match("%S[^\n]*")), field) then
-      return add_records(documents, path, field, each_line(content, path))
-    end
+  if not (must or content:find("^%s*[%[{]")) then return nil end
+  local is_array = content:find("^%s*%[")
+  if more and is_array then
+    local first = nil
+    pcall(records.array(path, function(record) first = record; error("found") end), content, true)
+    return (must or has_text(first, field)) and records.array or nil
+  elseif not more then
+    local value, why, line = records.parse(content)
+    local list = json.is_array(value) and value or { value }
+    if not why and (must or has_text(list[1], field)) then return whole(list) end
+    if must and is_array then raise("%s:%d: invalid JSON: %s", path, line, why) end
   end
-  documents[#documents + 1] = content
-  return false
+  return (must or has_text(records.parse(content:match("%S[^\n]*")), field)) and records.lines or nil
+end
+
+---Hands a file's documents to `visit`. Gives whether they were records, or nil and why the file is not text.
+local function read_file(path, settings, named, visit)
+  local field, size = settings.field, (fs.stat(path) or { size = 0 }).size
+  local kept, lacking, first_place, advice, done = 0, 0, nil, nil, 0
+  local function row(value, place)
+    if type(value) == "string" then
+      kept = kept + 1
+      return visit(encoding.unify_lines(value), false, done)
+    end
+    lacking, first_place = lacking + 1, first_place or place
+  end
+  local function record(value, place)
+    if has_text(value, field) then return row(value[field], place) end
+    advice = advice or records.advice(value, field)
+    row(nil, place)
+  end
+
+  local feed = nil ---@type function|false|nil
+  local is_table = parquet.is(path)
+  if is_table then
+    advice = parquet.each(path, field, function(value, share)
+      done = share * size
+      row(value, kept + lacking + 1)
+    end)
+  else
+    local why = each_block(path, settings, function(content, more, offset)
+      done = offset
+      if feed == nil then
+        local frame = framing(content, more, path, field, named)
+        feed = frame and frame(path, record) or false
+      end
+      if feed then feed(content, more) else visit(content, more, done) end
+    end)
+    if why then return nil, why end
+  end
+  if lacking > 0 and kept == 0 then raise("%s: no record has a string in the field %q%s", path, field, advice) end
+  if lacking > 0 then
+    core.warn("%s: left out %d records with no string in the field %q, such as number %d", path, lacking, field,
+      first_place)
+  end
+  return is_table or feed ~= false
 end
 
 ---@class taper.TextOptions
----@field field? string the field of JSON records that holds the text; "text" by default
+---@field field? string the field of JSON records, or the column of a table, that holds the text; "text" by default
 ---@field encoding? string for files that are not UTF-8 and have no byte order mark, such as "latin1" or "shift_jis"
 ---@field exclude? fun(path: string): boolean leaves files of a folder out
 
 text.DEFAULTS = { field = "text", encoding = arguments.optional("string"), exclude = arguments.optional("function") }
 
----The files to read at a path: itself, or those below a folder that `exclude` does not pick.
----@param path string
----@param exclude? fun(path: string): boolean
----@return string[]
-function text.files(path, exclude)
-  if fs.kind(path) ~= "folder" then return { path } end
-  local files = {}
-  for _, each in ipairs(fs.files(path)) do
-    if not (exclude and exclude(each)) then files[#files + 1] = each end
-  end
-  return files
-end
-
--- The files that describe a published dataset, and are not part of it.
-local ABOUT = { "^readme", "^licen[cs]e", "^copying", "^citation", "^changelog", "^dataset_.*json$", "^state%.json$" }
-
-local function is_about(path)
-  local name = select(2, file.split(path)):lower()
-  for _, pattern in ipairs(ABOUT) do
-    if name:find(pattern) then return true end
-  end
-  return false
-end
-
----The documents in the files that text.files found at `path`.
----@param path string
----@param files string[]
----@param settings taper.TextOptions
----@return string[]
-function text.read(path, files, settings)
-  local documents, skipped, named = {}, {}, fs.kind(path) ~= "folder"
-  local has_data, has_records, table_fault = false, false, nil
-  for _, each in ipairs(files) do
-    local content, why = encoding.decode(gzip.read(each), each, settings.encoding)
-    if content then
-      has_records = add_file(documents, content, each, settings.field, named) or has_records
-      has_data = has_data or content ~= "" and not is_about(each)
-    else
-      skipped[#skipped + 1] = ("%s: %s"):format(each, why)
-      local is_data = each:find("%.parquet$") or each:find("%.arrow$") or each:find("%.jsonl?%.%w+$")
-      table_fault = table_fault or is_data and skipped[#skipped]
+---Calls `visit` with each document of some files, the file's number, and how many of its bytes are read. With
+---`settings.block`, a longer text comes in parts, and `more` is true of all but the last.
+---@param source taper.Source
+---@param files string[] some of the source's
+---@param settings {field: string, encoding?: string, block?: integer}
+---@param found {records?: boolean} notes whether any file held records
+---@param visit fun(document: string, more: boolean, number: integer, bytes: number)
+function text.each(source, files, settings, found, visit)
+  local skipped, has_data = {}, false
+  for number, path in ipairs(files) do
+    local is_data = not sources.is_about(path)
+    local has_records, why = read_file(path, settings, source.is_file, function(document, more, bytes)
+      has_data = has_data or is_data and document ~= ""
+      visit(document, more, number, bytes)
+    end)
+    found.records = found.records or has_records
+    if why then
+      skipped[#skipped + 1] = ("%s: %s"):format(path, why)
+      local is_table = path:find("%.arrow$") or path:find("%.jsonl?%.%w+$") or path:find("%.parquet%.%w+$")
+      if is_table then raise("%s", skipped[#skipped]) end
     end
   end
-  if table_fault or #skipped > 0 and not has_data then raise("%s", table_fault or skipped[1]) end
-  if #skipped > 0 then core.warn("left out %d of the files in %s, such as %s", #skipped, path, skipped[1]) end
-  if settings.field ~= "text" and not has_records then
-    raise("%s holds no JSON records with a string in the field %q", path, settings.field)
-  end
-  return documents
+  if #skipped > 0 and not has_data then raise("%s", skipped[1]) end
+  if #skipped > 0 then core.warn("left out %d of the files in %s, such as %s", #skipped, source.path, skipped[1]) end
 end
 
----The documents at a path, as UTF-8 with "\n" line ends: one for each text file or JSON record. Files may be gzipped.
----A folder is read in sorted order, without hidden files; its binary files are left out with a warning,
----unless they are the data itself.
+---Refuses a field that nothing used.
+---@param path string
+---@param settings {field: string}
+---@param found {records?: boolean}
+function text.check_field(path, settings, found)
+  if settings.field == "text" or found.records then return end
+  raise("%s holds no JSON records with a string in the field %q", path, settings.field)
+end
+
+---The documents at a path or a glob, as UTF-8 with "\n" line ends: one for each text file, JSON record or Parquet row.
+---Files may be compressed with gzip or zstd. A folder is read in sorted order, without hidden files; its binary files
+---are left out with a warning, unless they are the data itself.
 ---@param path string
 ---@param options? taper.TextOptions
 ---@return string[]
 function text.documents(path, options)
-  local settings = arguments.options("documents", options, text.DEFAULTS)
-  return text.read(path, text.files(path, settings.exclude), settings)
+  local settings, documents, found = arguments.options("documents", options, text.DEFAULTS), {}, {}
+  if sources.mixture(path) then raise("documents: a list cannot hold the weights of a mixture; read each source") end
+  local source = sources.find(path, settings.exclude)
+  text.each(source, source.data, settings, found, function(document) documents[#documents + 1] = document end)
+  text.check_field(path, settings, found)
+  return documents
 end
 
 return text
