@@ -103,6 +103,7 @@ return function(args)
   report("libedit", "line editing in the REPL", library, "install libedit2", "libedit.so.2", "libedit.so.0")
   report("Oniguruma", "tokenizers", library, "install libonig5", "libonig.so.5")
   report("libcurl", "downloading models", library, "install libcurl4", "libcurl.so.4", "libcurl-gnutls.so.4")
+  report("DuckDB", "Parquet files", require("taper.data.parquet").library)
   report("MPI", "several processes", library, "install openmpi-bin", "libmpi.so.40", "libmpi.so.12", "libmpich.so.12")
   report("NCCL", "several GPUs", library, "install libnccl2, from NVIDIA", "libnccl.so.2")
 

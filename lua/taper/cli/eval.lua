@@ -28,6 +28,7 @@ local function read_ids(given, option, most, model, tokenizer)
   local path, reading = given[option], { field = given.field, encoding = given.encoding, token_type = given.token_type }
   reading.tokenizer, reading.exclude = tokenizer, given.outputs:own()
   local corpus = tp.data.open(path, reading)
+  if corpus.sources then core.raise("--%s takes no mixture; give one of its sources", option) end
   given.outputs:spare("--" .. option, corpus.files)
   local ids = corpus:tokens(1, math.min(corpus:count(), most or math.huge), { device = "cpu" })
   local largest = ids:max():item()

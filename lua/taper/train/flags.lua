@@ -3,6 +3,7 @@ local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
 local file = require "taper.io.file"
 local fs = require "taper.io.fs"
+local sources = require "taper.data.sources"
 
 local flags = {}
 
@@ -23,8 +24,9 @@ local AMOUNT, FRACTION = number_from(0, math.huge), number_from(0, 1)
 -- without a word for its value is a switch. One that `needs` others does nothing unless one of those is set.
 local GROUPS = {
   { "Data",
-    { "data PATH", "text, JSON Lines (gzipped or not), token shards, or a folder of them", path = true },
-    { "field NAME", "the field of JSON records that holds the text", default = "text", fixed = true },
+    { "data PATH", "text, JSON Lines, Parquet or token shards: a file, a folder, a glob, or PATH=WEIGHT,PATH=WEIGHT",
+      path = true },
+    { "field NAME", "the JSON field or Parquet column that holds the text", default = "text", fixed = true },
     { "encoding NAME", "of text that is not UTF-8, such as latin1", fixed = true },
     { "token-type TYPE", "of the ids in .bin files without a header: uint16 (the default), uint32 or int64",
       choices = { "uint16", "uint32", "int64" } },
@@ -110,6 +112,7 @@ end
 
 -- Makes a path absolute, since a run may be resumed from another folder. A model's name on the hub stays as it is.
 local function anchored(key, value)
+  if key == "data" and os.getenv("PWD") then return sources.absolute(value, os.getenv("PWD") --[[@as string]]) end
   local is_name = (key == "init" or key == "tokenizer") and not fs.kind(value)
   return (is_name or value:find("^/") or not os.getenv("PWD")) and value or os.getenv("PWD") .. "/" .. value
 end
