@@ -60,7 +60,7 @@ local functions = {
 }
 for _, group in ipairs({ algebra, create, like, random, shapes, views }) do
   for name, fn in pairs(group) do
-    if name ~= "with_options" and name ~= "check_ends" then functions[name] = fn end
+    if name ~= "with_options" and name ~= "check_ends" and name ~= "held_within" then functions[name] = fn end
   end
 end
 

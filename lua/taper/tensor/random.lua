@@ -43,7 +43,7 @@ end
 ---@param high number
 ---@param with_high boolean whether `high` itself is in the range
 ---@return number, number
-local function held_within(op, dtype, low, high, with_high)
+function random.held_within(op, dtype, low, high, with_high)
   create.check_ends(op, dtype, low, high)
   local least, most = held_beside(dtype, low, 1, true), held_beside(dtype, high, -1, with_high)
   if least > most or most ~= most then
@@ -92,7 +92,7 @@ function random.randint(low, high, shape, options)
   return sample("randint", shape, options, "int64", function(draw, dtype)
     local code, span = arguments.dtype("randint", dtype), ffi.cast("int64_t", high) - low
     if dtype == "bool" and (low < 0 or high > 2) then raise("randint: bool holds only 0 and 1") end
-    local least, most = held_within("randint", code, low, high - 1, true)
+    local least, most = random.held_within("randint", code, low, high - 1, true)
     local x = (draw(true):bitwise_right_shift(1) * 2 ^ 32 + draw(true)) % span + low
     return (least ~= low or most ~= high - 1) and x:clamp(least, most) or x
   end)
@@ -133,7 +133,7 @@ function Tensor:uniform_(low, high)
   if low > high then raise("uniform_: low must not be above high, got %g and %g", low, high) end
   check_floating("uniform_", self)
   if low == high then return self:fill_(low) end
-  local least, most = held_within("uniform_", C.tp_layout_of(self.ptr_).stored, low, high, false)
+  local least, most = random.held_within("uniform_", C.tp_layout_of(self.ptr_).stored, low, high, false)
   local dtype = high - low > 2 ^ 127 and "float64" or composite.wide_dtype(self)
   if low == 0 and high == 1 then dtype = self:dtype() end -- the same values as tp.rand
   scope.fuse(function()
