@@ -56,6 +56,26 @@ describe("tp.train.fit on two ranks", function()
     assert.same({ 1, 1 }, { reports(alone), reports(output) }, output)
   end)
 
+  it("counts every target the same when the ranks ignore different numbers of them", function()
+    launch.succeed(2, [[
+      local tp = require "taper"
+      tp.seed(1)
+      local x, y = tp.randn({ 8, 2 }), tp.tensor({ -100, -100, 2, 1, 1, -100, 0, 0 }, { dtype = "int64" })
+      for _, parts in ipairs({ 1, 2 }) do
+        local model = tp.nn.Linear(2, 3)
+        tp.dist.parallel(model)
+        local loss = tp.nn.cross_entropy(model(x), y)
+        local stepped = model.weight - tp.grad(loss, model.weight)[1]
+        local result = tp.train.fit({
+          model = model, optimizer = tp.optim.SGD(model:parameters(), { lr = 1 }), accumulate = parts, steps = 1,
+          data = tp.data.batches({ x, y }, { batch = 4 / parts, shuffle = false }),
+        })
+        assert(math.abs(result.history[1].loss - loss:item()) < 1e-6)
+        assert((model.weight - stepped):abs():amax():item() < 1e-6)
+      end
+    ]])
+  end)
+
   it("ends promptly when a rank raises or is killed, and resumes as if unbroken", function()
     launch.succeed(2, JOB, folder .. "/whole", 4, 0.1)
     for fault, message in pairs({ raise = "rank one gave up", kill = "signal 9" }) do

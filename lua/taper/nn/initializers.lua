@@ -1,8 +1,10 @@
 -- nn.init: first values for parameters. Each function fills a tensor in place, without a gradient, and returns it.
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local linalg = require "taper.tensor.linalg"
 local members = require "taper.nn.members"
 local modes = require "taper.tensor.modes"
+local random = require "taper.tensor.random"
 local tp = require "taper.tensor"
 
 local init = {}
@@ -37,14 +39,13 @@ function init.zeros_(x) return init.constant_(x, 0) end
 ---@return taper.Tensor x
 function init.ones_(x) return init.constant_(x, 1) end
 
----Uniform values.
+---Uniform values from `low` up to but without `high`.
 ---@param x taper.Tensor
 ---@param low? number 0 by default
 ---@param high? number 1 by default
 ---@return taper.Tensor x
 function init.uniform_(x, low, high)
-  low, high = low or 0, high or 1
-  return fill(x, function(shape, options) return tp.rand(shape, options) * (high - low) + low end)
+  return modes.get("skipping_init") and x or tp.no_grad(x.uniform_, x, low, high)
 end
 
 ---Normal values.
@@ -54,6 +55,39 @@ end
 ---@return taper.Tensor x
 function init.normal_(x, mean, std)
   return fill(x, function(shape, options) return tp.randn(shape, options) * (std or 1) + (mean or 0) end)
+end
+
+---The inverse of erf: Winitzki's approximation (2008), refined by Newton's method.
+local function erfinv(y)
+  local logarithm = (1 - y:square()):log()
+  local middle = 2 / (math.pi * 0.147) + logarithm / 2
+  local x = y:sign() * ((middle:square() - logarithm / 0.147):sqrt() - middle):clamp_min(0):sqrt()
+  for _ = 1, 3 do
+    x = x - (x:erf() - y) * x:square():exp() * (math.sqrt(math.pi) / 2)
+  end
+  return x
+end
+
+---Normal values that lie from `low` to `high`. As in PyTorch, the bounds are values, not multiples of `std`.
+---@param x taper.Tensor
+---@param mean? number 0 by default
+---@param std? number 1 by default
+---@param low? number -2 by default
+---@param high? number 2 by default
+---@return taper.Tensor x
+function init.trunc_normal_(x, mean, std, low, high)
+  local op = "trunc_normal_"
+  mean, std, low, high = mean or 0, arguments.positive_number(op, "std", std or 1), low or -2, high or 2
+  if not (low < high and low - mean < 7 * std and mean - high < 7 * std) then
+    core.raise("%s: low must be below high, and the range within 7 deviations of the mean", op)
+  end
+  local least, most = random.held_within(op, arguments.dtype(op, x:dtype()), low, high, true)
+  return fill(x, function(shape, options)
+    local scale, like = std * math.sqrt(2), { dtype = "float64", device = options.device }
+    local first, last = tp.full({}, (low - mean) / scale, like):erf(), tp.full({}, (high - mean) / scale, like):erf()
+    local quantiles = first + (last - first) * (tp.rand(shape, options):double() + 2 ^ -25) -- never an end of the range
+    return (erfinv(quantiles) * scale + mean):clamp(least, most)
+  end)
 end
 
 local function fans(op, x)

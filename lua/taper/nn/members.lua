@@ -93,7 +93,7 @@ local function gather(holder, prefix, list, seen)
     end
     if #list > count then guards.get(holder, key) end
   end
-  if (#list > before or next(holder) == nil) and not is_module(holder) then guards.keys(holder) end
+  if (#list > before or next(holder) == nil) and prefix ~= "" then guards.keys(holder) end
 end
 
 ---A module's own members, in sorted path order.
@@ -102,7 +102,7 @@ end
 function members.own(module)
   local list, seen = {}, {}
   guards.watch(module)
-  guards.keys(module.fields_)
+  guards.get(module.inner_, "additions")
   gather(module, "", list, seen)
   gather(module.fields_, "", list, seen)
   return list

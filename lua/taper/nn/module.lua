@@ -41,6 +41,8 @@ local function set(self, key, value)
     guards.set(holder, key, value)
   end
   self.inner_.checked = nil
+  local is_member = type(value) == "table" or handle.is_tensor(value) and value.role_ ~= 0
+  if is_member and not old then self.inner_.additions = (self.inner_.additions or 0) + 1 end -- for members.own's guard
   if is_module(old) then members.disown(self, tostring(key), old) end
   if holder == self and is_module(value) then return members.adopt_child(self, tostring(key), value) end -- an append
   if type(value) == "table" then members.adopt(self) end

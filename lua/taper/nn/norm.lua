@@ -1,5 +1,5 @@
--- Layer, RMS and batch normalisation. All compute in float32 whatever the input's dtype, and keep only the input and
--- its statistics for backward.
+-- Layer, RMS, group and batch normalisation. All compute in float32 whatever the input's dtype, and keep only the
+-- input and its statistics for backward.
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
@@ -101,8 +101,8 @@ function nn.rms_norm(x, weight, options)
 end
 
 ---Checks the input of a norm that has no weight to check it against.
-local function of_width(layer, x)
-  if not layer.weight and handle.Tensor.size(x, -1) ~= layer.width then
+local function of_width(layer, x, dim)
+  if not layer.weight and handle.Tensor.size(x, dim or -1) ~= layer.width then
     core.raise("%s: the width %d does not fit the input %s", layer.class_name, layer.width, arguments.shape_text(x))
   end
   return x
@@ -141,6 +141,89 @@ nn.RMSNorm = norm_class("RMSNorm", { eps = 1e-5, elementwise_affine = true })
 ---@param x taper.Tensor (..., width)
 ---@return taper.Tensor
 function nn.RMSNorm:forward(x) return nn.rms_norm(of_width(self, x), self.weight, { eps = self.eps }) end
+
+-- ---- Group normalisation ----
+
+---Normalises each of `groups` runs of channels of each example (batch, channels, ...), and applies a `weight` and a
+---`bias` for each channel; in the activation dtype.
+---@param x taper.Tensor
+---@param groups integer
+---@param weight? taper.Tensor
+---@param bias? taper.Tensor
+---@param options? {eps?: number}
+---@return taper.Tensor
+function nn.group_norm(x, groups, weight, bias, options)
+  local op = "group_norm"
+  local how = { dim = -1, eps = arguments.options(op, options, { eps = 1e-5 }).eps, centers = true }
+  if handle.Tensor.dim(x) < 2 or x:size(2) % arguments.positive(op, "the groups", groups) ~= 0 then
+    core.raise("%s: %s groups do not divide the channels of %s", op, groups, arguments.shape_text(x))
+  end
+  check_operands(op, x:movedim(2, -1), weight, bias)
+  return tp.fuse(function()
+    local rows = widen(x):unflatten(2, { groups, x:size(2) / groups }):flatten(3)
+    local normal = autocast.without(normalize, rows, nil, nil, how):reshape(x:shape())
+    return finish(x, normal:movedim(2, -1), weight, bias):movedim(-1, 2)
+  end)
+end
+
+---nn.group_norm with a weight and a bias of its own.
+---@class taper.nn.GroupNorm: taper.nn.Module
+---@overload fun(groups: integer, channels: integer, options?: table): taper.nn.Module
+nn.GroupNorm = Module:extend("GroupNorm")
+
+---@param groups integer
+---@param channels integer
+---@param options? {eps?: number, affine?: boolean}
+function nn.GroupNorm:init(groups, channels, options)
+  local op = "GroupNorm"
+  options = arguments.layer_options(op, options, { eps = 1e-5, affine = true })
+  if arguments.positive(op, "the channels", channels) % arguments.positive(op, "the groups", groups) ~= 0 then
+    core.raise("%s: %d groups do not divide %d channels", op, groups, channels)
+  end
+  self.groups, self.width, self.eps = groups, channels, options.eps
+  if options.affine then
+    self.weight = init.ones_(init.parameter({ channels }, options))
+    self.bias = init.zeros_(init.parameter({ channels }, options))
+  end
+end
+
+---@param x taper.Tensor (batch, channels, ...)
+---@return taper.Tensor
+function nn.GroupNorm:forward(x)
+  return nn.group_norm(of_width(self, x, 2), self.groups, self.weight, self.bias, { eps = self.eps })
+end
+
+function nn.GroupNorm:extra_repr() return ("%d, %d"):format(self.groups, self.width) end
+
+-- ---- Unit vectors ----
+
+local function unit(x, p, dim, eps) return widen(x) / widen(x):norm(p, dim, { keepdim = true }):clamp_min(eps) end
+
+---`x` over its `p`-norm (2) along `dim` (2, the channels), or over `eps` (1e-12) if that is larger.
+---@param x taper.Tensor
+---@param options? {p?: number, dim?: integer, eps?: number}
+---@return taper.Tensor
+function nn.normalize(x, options)
+  options = arguments.options("normalize", options, { p = 2, dim = 2, eps = 1e-12 })
+  check_operands("normalize", x, nil, nil)
+  return tp.fuse(function() return unit(x, options.p, options.dim, options.eps):to(x:dtype()) end)
+end
+
+---The cosine of the angle between `a` and `b`, which broadcast, along `dim` (2). Norms below `eps` (1e-8) count as it.
+---Like a loss, it gives float32 for 16-bit inputs.
+---@param a taper.Tensor
+---@param b taper.Tensor
+---@param options? {dim?: integer, eps?: number}
+---@return taper.Tensor
+function nn.cosine_similarity(a, b, options)
+  options = arguments.options("cosine_similarity", options, { dim = 2, eps = 1e-8 })
+  check_operands("cosine_similarity", a, nil, nil)
+  check_operands("cosine_similarity", b, nil, nil)
+  return tp.fuse(function()
+    local shape, dim, eps = (a + b):shape(), options.dim, options.eps
+    return (unit(a:expand(shape), 2, dim, eps) * unit(b:expand(shape), 2, dim, eps)):sum(dim)
+  end)
+end
 
 -- ---- Batch normalisation ----
 
