@@ -16,7 +16,7 @@ typedef struct {
 } Target;
 
 struct tp_backward {
-    bool retain_graph;
+    bool retain_graph, create_graph;
     int64_t arrivals;
     TP_ARRAY(Waiting *) heap;
     tp_table waiting; /* by node */
@@ -26,7 +26,7 @@ struct tp_backward {
     Waiting *current;      /* off the heap and having its turn */
     int hooked;            /* during a hook's pause, the output that it is for; else -1 */
     bool handed_over;      /* the current node is custom, and has paused */
-    TP_ARRAY(tp_tensor *) saved;
+    TP_ARRAY(tp_tensor *) saved; /* counted: what the pause lends */
     TP_ARRAY(bool) wanted;
 };
 
@@ -80,38 +80,70 @@ typedef struct {
     tp_tensor *total; /* counted */
 } Delivery;
 
-/* What each edge's gradient becomes with its result added. Edges may repeat, so totals go in as they are made. */
-static tp_status add_up(tp_backward *pass, int count, const tp_tape_input *inputs, tp_tensor *const *results,
-                        Delivery *undo) {
-    for (int i = 0; i < count; i++) {
-        if (!inputs[i].edge.node || !results[i]) continue;
-        Waiting *entry = waiting_for(pass, inputs[i].edge.node);
-        if (!entry) return tp_failure();
-        tp_tensor **place = &entry->grads[inputs[i].edge.output],
-                  *grad = tp_tape_ops->sum_to(results[i], &inputs[i].layout);
-        if (grad && *place) grad = tp_tape_ops->add(*place, grad);
-        if (!grad) return tp_failure();
-        undo[i] = (Delivery){place, *place};
-        *place = tp_retain(grad);
-    }
+/* Adds `grad` to the gradient that waits at `input`'s edge: to all of it, or to the part that is `view`. */
+static tp_status deliver(tp_backward *pass, const tp_tape_input *input, const tp_layout *view, tp_tensor *grad,
+                         Delivery *undo) {
+    Waiting *entry = waiting_for(pass, input->edge.node);
+    if (!entry) return tp_failure();
+    tp_tensor **place = &entry->grads[input->edge.output];
+    grad = view ? tp_tape_ops->add_to_view(*place, &input->layout, view, grad)
+                : tp_tape_ops->sum_to(grad, &input->layout);
+    if (grad && *place && !view) grad = tp_tape_ops->add(*place, grad);
+    if (!grad) return tp_failure();
+    *undo = (Delivery){place, *place};
+    *place = tp_retain(grad);
     return TP_OK;
 }
 
-/* Runs the node's rule, if it is given, and adds the results to the inputs' gradients, all as one fused region. */
-static tp_status pass_on(tp_backward *pass, const Waiting *entry, int count, const tp_tape_input *inputs,
-                         tp_tensor *given) {
+/* A view is small if the tensor that it comes from has more than SMALL_BY times its elements. That tensor's gradient is
+ * laid out like the tensor, so it must not have more than SPARSEST places for each element. */
+enum { SMALL_BY = 4, SPARSEST = 16 };
+
+/* Whether `input` was made by a view whose gradient nobody asks for. */
+static bool can_skip(const tp_backward *pass, const tp_tape_input *input, int64_t trace) {
+    const tp_tape_node *node = input->edge.node;
+    return node->notes.view && node->trace == trace && tp_layout_equal(&node->notes.layout, &input->layout) &&
+           !node->hooks.count && !tp_table_get(&pass->first_target, key_of(node));
+}
+
+/* If the node makes a small view, the tensor that it comes from, through any views between; else NULL. Its gradient is
+ * added there in place, so that x[t] in a loop costs a row each time, where the rules would make all of x. */
+static const tp_tape_input *source_of_small_view(const tp_backward *pass, const tp_tape_node *node) {
+    const tp_layout *view = &node->notes.layout;
+    if (!node->notes.view || pass->create_graph || !tp_layout_count(view) || !tp_layout_distinct(view)) return NULL;
+    const tp_tape_input *source = NULL;
+    for (const tp_tape_input *input = node->inputs;; input = input->edge.node->inputs) {
+        int64_t count = tp_layout_count(&input->layout);
+        if (count > SMALL_BY * tp_layout_count(view) && tp_layout_distinct(&input->layout) &&
+            tp_layout_span(&input->layout) <= SPARSEST * count)
+            source = input;
+        if (!can_skip(pass, input, node->trace)) return source;
+    }
+}
+
+static tp_status apply_rule(tp_backward *pass, const Waiting *entry, tp_tensor **results, Delivery *undo) {
+    tp_tape_node *node = entry->node;
+    const tp_tape_input *source = source_of_small_view(pass, node);
+    if (source) return deliver(pass, source, &node->notes.layout, entry->grads[0], undo);
+    TP_TRY(pass->create_graph ? tp_record_rule(node, entry->grads, results) : node->rule(node, entry->grads, results));
+    for (int i = 0; i < node->input_count; i++)
+        if (tp_wanted(node, i) && results[i]) TP_TRY(deliver(pass, &node->inputs[i], NULL, results[i], &undo[i]));
+    return TP_OK;
+}
+
+/* Gives `entry` its turn or, with none, delivers `given` to `input`: as one fused region, and all or nothing. */
+static tp_status pass_on(tp_backward *pass, const Waiting *entry, const tp_tape_input *input, tp_tensor *given) {
+    int count = entry ? entry->node->input_count : 1;
     tp_tensor **results = tp_calloc((size_t)count, sizeof(tp_tensor *));
     Delivery *undo = tp_calloc((size_t)count, sizeof *undo);
     if (!results || !undo) return free(results), free(undo), TP_OUT_OF_MEMORY;
     tp_mode_set modes = tp_mode;
-    tp_mode.grad = false;
+    tp_mode.grad = pass->create_graph;
     tp_mode.autocast = -1;
     if (entry) tp_mode.place = entry->node->place;
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
-    results[0] = given;
-    tp_status status = entry ? entry->node->rule(entry->node, entry->grads, results) : TP_OK;
-    if (!status) status = add_up(pass, count, inputs, results, undo);
+    tp_status status = entry ? apply_rule(pass, entry, results, undo) : deliver(pass, input, NULL, given, undo);
     status = tp_fuse_finish(scope, status);
     tp_mode = modes;
     for (int i = count - 1; i >= 0; i--) {
@@ -122,6 +154,11 @@ static tp_status pass_on(tp_backward *pass, const Waiting *entry, int count, con
     free(results);
     free(undo);
     return status;
+}
+
+/* A gradient from outside, as the pass takes it: with its history only under create_graph. */
+static tp_tensor *taken(const tp_backward *pass, tp_tensor *grad) {
+    return pass->create_graph ? grad : tp_detach(grad);
 }
 
 static tp_status check_fit(const char *what, const tp_layout *layout, tp_tensor *grad) {
@@ -143,8 +180,8 @@ tp_status tp_backward_seed(tp_backward *pass, tp_tensor *x, tp_tensor *grad) {
     TP_TRY(check_fit("the gradient", &x->layout, grad));
     tp_tape_input input = {.layout = x->layout};
     TP_TRY(tp_tape_edge(x, &input.edge));
-    tp_tensor *plain = tp_detach(grad);
-    tp_status status = plain ? pass_on(pass, NULL, 1, &input, plain) : tp_failure();
+    grad = taken(pass, grad);
+    tp_status status = grad ? pass_on(pass, NULL, &input, grad) : tp_failure();
     tp_tape_release(input.edge.node);
     return status;
 }
@@ -154,7 +191,7 @@ tp_status tp_backward_answer(tp_backward *pass, int input, tp_tensor *grad) {
     if (entry && pass->hooked >= 0) {
         tp_tensor **place = &entry->grads[pass->hooked];
         TP_TRY(check_fit("a hook's result", &(*place)->layout, grad));
-        TP_TRY(tp_made(grad = tp_tape_ops->cast(tp_detach(grad), (*place)->layout.dtype)));
+        TP_TRY(tp_made(grad = tp_tape_ops->cast(taken(pass, grad), (*place)->layout.dtype)));
         tp_release(*place);
         *place = tp_retain(grad);
         return TP_OK;
@@ -164,8 +201,13 @@ tp_status tp_backward_answer(tp_backward *pass, int input, tp_tensor *grad) {
     const tp_tape_input *target = &entry->node->inputs[input];
     if (!target->edge.node) return TP_OK;
     TP_TRY(check_fit("a custom op's gradient", &target->layout, grad));
-    TP_TRY(tp_made(grad = tp_detach(grad)));
-    return pass_on(pass, NULL, 1, target, grad);
+    grad = pass->create_graph && !tp_requires_grad(grad)
+               ? tp_tape_dead_end(entry->node,
+                                  "a custom op or a compiled function whose backward is not recorded. A compiled "
+                                  "function has one when tp.grad is called inside it",
+                                  grad)
+               : taken(pass, grad);
+    return grad ? pass_on(pass, NULL, target, grad) : tp_failure();
 }
 
 /* ---- One node's turn ---- */
@@ -187,7 +229,7 @@ static tp_status check_node(const tp_tape_node *node) {
     return TP_OK;
 }
 
-/* A .grad has a row-major storage of its own. */
+/* Adds to a leaf's .grad, which always has a row-major storage of its own. */
 static tp_status accumulate(tp_tensor *leaf, tp_tensor *grad) {
     tp_mode_set modes = tp_mode;
     tp_mode.grad = false;
@@ -216,6 +258,7 @@ static int next_hook(tp_backward *pass, Waiting *entry) {
     return 0;
 }
 
+/* Gives the entry's gradients to the inputs of tp.grad that they belong to. */
 static void serve_targets(tp_backward *pass, const Waiting *entry) {
     for (int at = (int)tp_table_get(&pass->first_target, key_of(entry->node)); at; at = pass->targets.at[at - 1].next) {
         Target *target = &pass->targets.at[at - 1];
@@ -223,12 +266,21 @@ static void serve_targets(tp_backward *pass, const Waiting *entry) {
     }
 }
 
+static void drop_lent(tp_backward *pass) {
+    while (pass->saved.count) tp_release(pass->saved.at[--pass->saved.count]);
+}
+
+/* Pauses the pass, so that its caller can run a custom node. */
 static tp_status hand_over(tp_backward *pass, Waiting *entry, tp_pause *pause) {
-    const tp_tape_node *node = entry->node;
-    pass->saved.count = pass->wanted.count = 0;
+    tp_tape_node *node = entry->node;
+    drop_lent(pass);
     if (!TP_RESERVE(pass->saved, node->saved_count) || !TP_RESERVE(pass->wanted, node->input_count))
         return TP_OUT_OF_MEMORY;
-    for (int i = 0; i < node->saved_count; i++) pass->saved.at[i] = tp_saved(node, i);
+    for (int i = 0; i < node->saved_count; i++) {
+        tp_tensor *x = tp_saved(node, i);
+        if (x && pass->create_graph) TP_TRY(tp_made(x = tp_saved_with_history(node, i)));
+        pass->saved.at[pass->saved.count++] = tp_retain(x);
+    }
     for (int i = 0; i < node->input_count; i++) pass->wanted.at[i] = tp_wanted(node, i);
     *pause = (tp_pause){node->token,  node->output_count, node->saved_count, node->input_count,
                         entry->grads, pass->saved.at,     pass->wanted.at};
@@ -247,7 +299,7 @@ static tp_status take_turn(tp_backward *pass, Waiting *entry, tp_pause *pause) {
     if (node->leaf) return pass->targets.count ? TP_OK : accumulate(node->leaf, entry->grads[0]);
     if (node->sequence == pass->earliest) return pass->retain_graph = true, TP_OK; /* the last turn needs no rule */
     TP_TRY(check_node(node));
-    return node->token ? hand_over(pass, entry, pause) : pass_on(pass, entry, node->input_count, node->inputs, NULL);
+    return node->token ? hand_over(pass, entry, pause) : pass_on(pass, entry, NULL, NULL);
 }
 
 tp_status tp_backward_run(tp_backward *pass, tp_pause *pause) {
@@ -259,6 +311,7 @@ tp_status tp_backward_run(tp_backward *pass, tp_pause *pause) {
         TP_TRY(take_turn(pass, pass->current, pause));
         if (pause->token) break;
         if (!pass->retain_graph) tp_tape_drop_saved(pass->current->node);
+        drop_lent(pass);
         discard(pass->current);
         pass->current = NULL;
         pass->handed_over = false;
@@ -287,10 +340,13 @@ tp_backward *tp_backward_new(bool retain_graph, int count, tp_tensor *const *inp
     return pass;
 }
 
+void tp_backward_create_graph(tp_backward *pass) { pass->create_graph = true; }
+
 tp_tensor *tp_backward_result(tp_backward *pass, int index) { return pass->targets.at[index].grad; }
 
 void tp_backward_free(tp_backward *pass) {
     if (!pass) return;
+    drop_lent(pass);
     discard(pass->current);
     for (int i = 0; i < pass->heap.count; i++) discard(pass->heap.at[i]);
     for (int i = 0; i < pass->targets.count; i++) {

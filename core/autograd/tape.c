@@ -32,7 +32,7 @@ void tp_tape_drop_saved(tp_tape_node *node) {
     }
 }
 
-/* Through a list, since a tape can be far deeper than the stack. */
+/* Frees the nodes that this leaves unused in a loop, not by recursion, since a tape can be far deeper than the stack. */
 void tp_tape_release(tp_tape_node *node) {
     static tp_tape_node *dead;
     static bool sweeping;
@@ -75,12 +75,19 @@ void tp_tape_link_view(tp_tensor *view, tp_tensor *x) {
     view->rewrites = view->base->rewrites;
 }
 
+tp_tape_notes tp_strided_notes(const tp_tensor *x, const tp_layout *view) {
+    const tp_layout *whole = &x->layout;
+    bool dense = tp_layout_distinct(whole) && tp_layout_span(whole) == tp_numel(x);
+    bool inside = view->offset >= whole->offset && view->offset + tp_layout_span(view) <= whole->offset + tp_numel(x);
+    return (tp_tape_notes){.layout = *view, .view = dense && inside};
+}
+
 tp_status tp_tape_refresh(tp_tensor *x) {
     if (!x->base || x->rewrites == x->base->rewrites) return TP_OK;
     bool was_on = tp_mode.grad;
     tp_mode.grad = true;
-    tp_tensor *renewed =
-        tp_tape_simple("a view", tp_tape_ops->view_rule, x->base, x, &(tp_tape_notes){.layout = x->layout});
+    tp_tape_notes notes = tp_strided_notes(x->base, &x->layout);
+    tp_tensor *renewed = tp_tape_simple("a view", tp_tape_ops->view_rule, x->base, x, &notes);
     tp_mode.grad = was_on;
     if (renewed) x->rewrites = x->base->rewrites;
     return tp_made(renewed);
@@ -88,11 +95,14 @@ tp_status tp_tape_refresh(tp_tensor *x) {
 
 /* ---- Recording ---- */
 
-static tp_tape_node *new_node(int input_count, int saved_count) {
+tp_tape_node *tp_tape_new_node(int input_count, int saved_count) {
     size_t inputs = (size_t)input_count * sizeof(tp_tape_input), saved = (size_t)saved_count * sizeof(tp_tape_saved);
     tp_tape_node *node = tp_calloc(1, sizeof *node + inputs + saved);
     if (!node) return NULL;
     *node = (tp_tape_node){.references = 1, .input_count = input_count, .output_count = 1, .saved_count = saved_count};
+    node->sequence = next_sequence++;
+    node->trace = tp_trace_id();
+    node->place = tp_mode.place;
     node->inputs = (tp_tape_input *)(node + 1);
     node->saved = (tp_tape_saved *)(node->inputs + input_count);
     return node;
@@ -107,8 +117,9 @@ tp_status tp_tape_edge(tp_tensor *x, tp_edge *edge) {
         *edge = x->history.node ? x->history : (tp_edge){x->leaf, 0};
         edge->node->references++;
     } else if (x->wants_grad) {
-        edge->node = x->leaf = new_node(0, 0);
+        edge->node = x->leaf = tp_tape_new_node(0, 0);
         if (!x->leaf) return TP_OUT_OF_MEMORY;
+        x->leaf->sequence = x->leaf->trace = x->leaf->place = 0;
         x->leaf->leaf = tp_retain(x);
         x->leaf->name = "a leaf";
     }
@@ -121,6 +132,12 @@ bool tp_tape_listens(int count, tp_tensor *const *inputs) {
     return false;
 }
 
+static int position_of(const tp_tensor *x, int count, tp_tensor *const *list) {
+    for (int i = 0; i < count; i++)
+        if (list[i] == x) return i;
+    return -1;
+}
+
 static tp_status fill_node(tp_tape_node *node, const tp_tape_entry *entry, bool with_history) {
     for (int i = 0; i < entry->input_count; i++) {
         TP_TRY(tp_tape_edge(entry->inputs[i], &node->inputs[i].edge));
@@ -131,19 +148,19 @@ static tp_status fill_node(tp_tape_node *node, const tp_tape_entry *entry, bool 
         if (!x) continue;
         tp_tensor *kept = with_history || !x->storage ? x : tp_detach(x); /* an output must not hold its own node */
         if (!kept) return tp_failure();
-        node->saved[i] = (tp_tape_saved){tp_retain(kept), tp_version(x)};
+        int input = entry->notes && entry->notes->saves_casts ? i : position_of(x, entry->input_count, entry->inputs);
+        node->saved[i] =
+            (tp_tape_saved){tp_retain(kept), tp_version(x), input, position_of(x, entry->output_count, entry->outputs)};
     }
     return TP_OK;
 }
 
 static tp_tape_node *prepare(const tp_tape_entry *entry, bool with_history) {
-    tp_tape_node *node = new_node(entry->input_count, entry->saved_count);
+    tp_tape_node *node = tp_tape_new_node(entry->input_count, entry->saved_count);
     if (!node) return NULL;
     if (fill_node(node, entry, with_history)) return tp_tape_release(node), NULL;
-    node->sequence = next_sequence++;
-    node->trace = tp_trace_id();
+    node->sequence = next_sequence++; /* after the nodes that renewing a view has made */
     node->name = entry->name;
-    node->place = tp_mode.place;
     node->rule = entry->rule;
     node->output_count = entry->output_count;
     if (entry->notes) node->notes = *entry->notes;
@@ -163,36 +180,43 @@ void tp_tape_attach(tp_tape_node *node, tp_tensor *const *outputs) {
     tp_tape_release(node);
 }
 
-static tp_status record(const tp_tape_entry *entry, const tp_custom_node *custom) {
-    tp_tape_node *node = prepare(entry, custom && custom->recompute);
+tp_status tp_tape_record(const tp_tape_entry *entry) {
+    if (!tp_tape_listens(entry->input_count, entry->inputs)) return TP_OK;
+    tp_tape_node *node = prepare(entry, false);
     if (!node) return tp_failure();
-    if (custom) node->token = take_token(custom->token);
     tp_tape_attach(node, entry->outputs);
     return TP_OK;
 }
 
-tp_status tp_tape_record(const tp_tape_entry *entry) {
-    return tp_tape_listens(entry->input_count, entry->inputs) ? record(entry, NULL) : TP_OK;
-}
-
 tp_tensor *tp_tape_simple(const char *name, tp_gradient_rule *rule, tp_tensor *x, tp_tensor *y,
                           const tp_tape_notes *notes) {
-    return !y || tp_tape_record(&(tp_tape_entry){name, rule, 1, 1, 0, &x, &y, NULL, notes}) ? NULL : y;
+    if (!y || !tp_tape_listens(1, &x)) return y;
+    tp_tape_node *node = prepare(&(tp_tape_entry){name, rule, 1, 1, 0, &x, &y, NULL, notes}, false);
+    if (!node) return NULL;
+    node->notes.second_order = true;
+    tp_tape_attach(node, &y);
+    return y;
 }
 
-tp_status tp_record_custom(tp_custom_node *node) {
+tp_status tp_record_custom(tp_custom_node *custom) {
     if (!room_for_token()) return TP_OUT_OF_MEMORY;
-    for (int i = 0; i < node->output_count; i++) {
-        tp_tensor *alias = tp_detach(node->outputs[i]);
-        if (!alias) return tp_failure();
-        node->outputs[i] = alias;
+    tp_tape_node *node = NULL;
+    if ((custom->recompute && tp_mode.grad) || tp_tape_listens(custom->input_count, custom->inputs)) {
+        node = prepare(&(tp_tape_entry){"a custom op", NULL, custom->input_count, custom->output_count,
+                                        custom->saved_count, custom->inputs, custom->outputs, custom->saved, NULL},
+                       custom->recompute);
+        if (!node) return tp_failure();
+        node->recomputes = custom->recompute;
     }
-    if (!(node->recompute && tp_mode.grad) && !tp_tape_listens(node->input_count, node->inputs))
-        return release_token(take_token(node->token)), TP_OK;
-    tp_tape_entry entry = {
-        "a custom op", NULL, node->input_count, node->output_count, node->saved_count, node->inputs, node->outputs,
-        node->saved,   NULL};
-    return record(&entry, node);
+    for (int i = 0; i < custom->output_count; i++) {
+        tp_tensor *alias = tp_detach(custom->outputs[i]);
+        if (!alias) return tp_tape_release(node), tp_failure();
+        custom->outputs[i] = alias;
+    }
+    if (!node) return release_token(take_token(custom->token)), TP_OK;
+    node->token = take_token(custom->token);
+    tp_tape_attach(node, custom->outputs);
+    return TP_OK;
 }
 
 tp_status tp_add_hook(tp_tensor *x, int token) {

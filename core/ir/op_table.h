@@ -77,10 +77,14 @@ OP(relu,         1, ANY,  SAME, 0,      tp_maximum(a, (T)0),     "where(le(y, 0)
 OP(sigmoid,      1, REAL, SAME, COSTLY, tp_sigmoid(a),           "g * y * (1 - y)",         "1 / (1 + exp(-a))")
 OP(silu,         1, REAL, SAME, COSTLY, tp_div(a, 1 + tp_exp(-a)), "g * sigmoid(a) * (1 + a * (1 - sigmoid(a)))", "a * sigmoid(a)")
 OP(gelu_erf,     1, REAL, SAME, COSTLY, tp_normal_cdf(a) * a,    "g * gelu_erf_slope(a)",   NULL)
-OP(gelu_erf_slope, 1, REAL, SAME, COSTLY, tp_normal_cdf(a) + a * (T)0.3989422804014327 * tp_exp((T)-0.5 * a * a), "", NULL)
+OP(gelu_erf_slope, 1, REAL, SAME, COSTLY, tp_normal_cdf(a) + a * (T)0.3989422804014327 * tp_exp((T)-0.5 * a * a),
+                 "g * 0.3989422804014327 * exp(-0.5 * a * a) * (2 - a * a)", NULL)
 OP(gelu_tanh,    1, REAL, SAME, COSTLY, (T)0.5 * a * (1 + tp_gelu_gate(a)), "g * gelu_tanh_slope(a, gelu_gate(a))", NULL)
-OP(gelu_gate,    1, REAL, SAME, COSTLY, tp_gelu_gate(a),         "",                        NULL)
-OP(gelu_tanh_slope, 2, REAL, SAME, 0,   tp_gelu_slope(a, b),     "",                        NULL)
+OP(gelu_gate,    1, REAL, SAME, COSTLY, tp_gelu_gate(a),
+                 "g * (1 - y * y) * 0.7978845608028654 * (1 + 0.134145 * a * a)", NULL)
+OP(gelu_tanh_slope, 2, REAL, SAME, 0,   tp_gelu_slope(a, b),
+                 "g * 0.3989422804014327 * (1 - b * b) * (1 + 0.402435 * a * a); "
+                 "g * (0.5 - 0.7978845608028654 * a * b * (1 + 0.134145 * a * a))", NULL)
 
 OP(maximum,      2, ANY,  SAME, STEPS,  tp_maximum(a, b),
                  "where(lt(a, b), 0, where(eq(a, b), g / 2, g)); where(gt(a, b), 0, where(eq(a, b), g / 2, g))", "the larger; NaN wins")

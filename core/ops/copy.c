@@ -1,7 +1,7 @@
 /* Ops that move elements: casts, clones, writes and concatenation. */
 #include "ops/ops.h"
 
-/* The open conditions. Each flag is a bool scalar that takes in the ones before it. */
+/* The open conditions. Each flag is a bool scalar: its own condition and all those before it. */
 typedef struct {
     tp_tensor *flag; /* counted */
     int suspensions;
@@ -47,7 +47,7 @@ static tp_status emit_copy(tp_tensor *target, const tp_layout *layout, tp_operan
     return node.count ? tp_emit(layout->device, &node) : TP_OK;
 }
 
-/* The loop follows the target's memory. */
+/* Loops in the order of the target's memory, so that writes are sequential. */
 tp_status tp_write(tp_tensor *target, tp_tensor *source, bool disjoint) {
     if (!target || !source) return tp_failure();
     tp_layout from = source->layout;
@@ -181,10 +181,8 @@ tp_tensor *tp_cat(int count, tp_tensor *const *parts, int dim) {
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
     tp_tensor *y = tp_fuse_leave(scope, join(count, parts, dim, &layout));
-    return !y || tp_tape_record(
-                     &(tp_tape_entry){"cat", cat_gradient, count, 1, 0, parts, &y, NULL, &(tp_tape_notes){.dim = dim}})
-               ? NULL
-               : y;
+    tp_tape_notes notes = {.dim = dim, .second_order = true};
+    return !y || tp_tape_record(&(tp_tape_entry){"cat", cat_gradient, count, 1, 0, parts, &y, NULL, &notes}) ? NULL : y;
 }
 
 tp_status tp_rebind(tp_tensor *x, tp_tensor *source) {

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-/* Memory for a new tensor even inside a graph, where it is a constant. */
+/* A new tensor with these bytes. It gets memory at once even inside a graph, where it is a constant. */
 static tp_tensor *uploaded(const void *bytes, const tp_layout *layout) {
     tp_tensor *x = tp_device_ready(layout->device) ? NULL : tp_result(layout);
     if (!x || tp_storage_allocate(x->storage)) return NULL;
@@ -55,7 +55,7 @@ static tp_status download(const char *op, tp_tensor *x, void *bytes) {
 
 tp_status tp_to_bytes(tp_tensor *x, void *bytes) { return download("read", x, bytes); }
 
-/* Every NaN becomes the plain one: LuaJIT would take some payloads for pointers. */
+/* One element as a double. Every NaN becomes the plain one: LuaJIT would take some payloads for pointers. */
 static double number_at(const void *bytes, int64_t index, tp_dtype dtype) {
     double number = tp_element_convert(tp_element_load(bytes, index, dtype), tp_dtype_compute(dtype), TP_FLOAT64).real;
     return isnan(number) ? NAN : number;

@@ -25,7 +25,7 @@ static tp_tensor *checked(const char *op, tp_tensor *x, int dim, tp_tensor *inde
     return safe || tp_last_status() != TP_INVALID ? safe : tp_refuse("%s: %s", op, tp_last_error());
 }
 
-/* x's layout over the index's shape, standing still along `dim`. */
+/* x's layout with the index's shape, and a stride of 0 along `dim`, where the index gives the position. */
 static tp_layout over_index(const tp_tensor *x, int dim, const tp_tensor *index) {
     tp_layout layout = x->layout;
     memcpy(layout.shape, index->layout.shape, sizeof layout.shape);
@@ -49,7 +49,7 @@ static tp_tensor *gather(tp_tensor *x, int dim, tp_tensor *index) {
     return node.count && tp_emit(layout.device, &node) ? NULL : y;
 }
 
-/* Into `target`, which nothing else sees. `source` is a number, or at least as large as the index. */
+/* Scatters into `target`, a new tensor, and returns it. `source` is a number, or at least as large as the index. */
 static tp_tensor *scatter_into(tp_tensor *target, int dim, tp_tensor *index, tp_tensor *source, bool add) {
     if (!target || !source) return NULL;
     int order[TP_MAX_RANK];
@@ -72,28 +72,44 @@ static tp_tensor *scatter_into(tp_tensor *target, int dim, tp_tensor *index, tp_
     return node.count && tp_emit(to.device, &node) ? NULL : target;
 }
 
-static tp_status gather_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
-    const tp_layout *x = &node->inputs->layout;
-    tp_tensor *zeros = tp_full_like(x, 0, tp_dtype_compute(x->dtype));
-    return tp_made(results[0] = scatter_into(zeros, node->notes.dim, tp_saved(node, 0), grads[0], true));
+/* ---- With their gradients. Each is the other's. ---- */
+
+static tp_gradient_rule gather_gradient, scatter_gradient;
+
+static tp_tensor *recorded_gather(tp_tensor *x, int dim, tp_tensor *index) {
+    tp_tensor *y = index ? gather(x, dim, index) : NULL;
+    tp_tape_notes notes = {.dim = dim, .second_order = true};
+    return !y || tp_tape_record(&(tp_tape_entry){"gather", gather_gradient, 1, 1, 1, &x, &y, &index, &notes}) ? NULL : y;
 }
 
-tp_tensor *tp_gather(tp_tensor *x, int dim, tp_tensor *index) {
-    index = checked("gather", x, dim, index);
-    tp_tensor *y = index ? gather(x, dim, index) : NULL;
-    return !y || tp_tape_record(
-                     &(tp_tape_entry){"gather", gather_gradient, 1, 1, 1, &x, &y, &index, &(tp_tape_notes){.dim = dim}})
-               ? NULL
-               : y;
+/* Records that `y` is `x` with `source` scattered into it. */
+static tp_tensor *record_scatter(tp_tensor *y, tp_tensor *x, int dim, tp_tensor *index, tp_tensor *source, bool add) {
+    tp_tensor *inputs[] = {x, source};
+    tp_tape_notes notes = {.op = add ? TP_SUM : TP_OVERWRITE, .dim = dim, .second_order = true};
+    tp_tape_entry entry = {add ? "scatter_add" : "scatter", scatter_gradient, 2, 1, 1, inputs, &y, &index, &notes};
+    return !y || tp_tape_record(&entry) ? NULL : y;
+}
+
+static tp_status gather_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
+    const tp_layout *x = &node->inputs->layout;
+    int dim = node->notes.dim;
+    tp_tensor *zeros = tp_full_like(x, 0, tp_dtype_compute(x->dtype)), *index = tp_saved(node, 0), *g = grads[0];
+    return tp_made(results[0] = record_scatter(scatter_into(zeros, dim, index, g, true), NULL, dim, index, g, true));
 }
 
 static tp_status scatter_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
     tp_tensor *g = grads[0], *index = tp_saved(node, 0);
     int dim = node->notes.dim;
-    if (tp_wanted(node, 0))
-        TP_TRY(tp_made(results[0] =
-                           node->notes.op == TP_SUM ? g : scatter_into(tp_clone(g), dim, index, tp_integer(0), false)));
-    return tp_wanted(node, 1) ? tp_made(results[1] = gather(g, dim, index)) : TP_OK;
+    results[0] = g;
+    if (tp_wanted(node, 0) && node->notes.op != TP_SUM) {
+        tp_tensor *cleared = scatter_into(tp_clone(g), dim, index, tp_integer(0), false);
+        TP_TRY(tp_made(results[0] = record_scatter(cleared, g, dim, index, NULL, false)));
+    }
+    return tp_wanted(node, 1) ? tp_made(results[1] = recorded_gather(g, dim, index)) : TP_OK;
+}
+
+tp_tensor *tp_gather(tp_tensor *x, int dim, tp_tensor *index) {
+    return recorded_gather(x, dim, checked("gather", x, dim, index));
 }
 
 tp_tensor *tp_scatter(tp_tensor *x, int dim, tp_tensor *index, tp_tensor *source, bool add) {
@@ -110,15 +126,5 @@ tp_tensor *tp_scatter(tp_tensor *x, int dim, tp_tensor *index, tp_tensor *source
     }
     tp_dtype dtype = x->layout.dtype; /* sums are made in a type that devices add atomically */
     tp_tensor *target = tp_clone(tp_cast(tp_detach(x), add ? tp_dtype_compute(dtype) : dtype));
-    tp_tensor *y = tp_cast(scatter_into(target, dim, index, source, add), dtype);
-    tp_tape_entry entry = {op,
-                           scatter_gradient,
-                           2,
-                           1,
-                           1,
-                           (tp_tensor *[]){x, source},
-                           &y,
-                           &index,
-                           &(tp_tape_notes){.op = add ? TP_SUM : TP_OVERWRITE, .dim = dim}};
-    return !y || tp_tape_record(&entry) ? NULL : y;
+    return record_scatter(tp_cast(scatter_into(target, dim, index, source, add), dtype), x, dim, index, source, add);
 }

@@ -1,4 +1,6 @@
-/* What the op files share. */
+/* Ops: each checks its operands, works out the result's shape and dtype, emits nodes (compiler/record.h) and records its
+ * gradient rule (autograd/tape.h). They may use those two layers and the ones below, and reach a backend only through
+ * its table. This header has what the op files share. */
 #ifndef TP_OPS_H
 #define TP_OPS_H
 
@@ -44,6 +46,10 @@ tp_tensor *tp_product(tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype dtyp
 /* Checks that autograd allows the write, and prepares its node if it needs one; then, after it, attaches that. */
 tp_status tp_tape_prepare_write(tp_tensor *target, tp_tensor *source, tp_tape_node **node);
 void tp_tape_attach_write(tp_tensor *target, tp_tape_node *node);
+/* tp_write, with history. For gradient rules, which no tp_when_begin governs. */
+tp_status tp_write_recorded(tp_tensor *target, tp_tensor *source, bool disjoint);
+/* See tp_gradient_ops. */
+tp_tensor *tp_add_to_view(tp_tensor *total, const tp_layout *whole, const tp_layout *view, tp_tensor *grad);
 /* The rule of a view of the input's storage with the layout in the notes. */
 tp_gradient_rule tp_strided_gradient;
 /* The rule that hands the gradient on as it is. */

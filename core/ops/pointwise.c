@@ -91,7 +91,7 @@ static tp_tensor *record(int op, tp_tensor *const *operands, tp_tensor *y) {
         if (used >> k & 1) saved[k] = k == TP_FORMULA_Y ? y : operands[k];
     int saved_count = used == 1U << TP_FORMULA_G ? 0 : TP_FORMULA_G;
     tp_tape_entry entry = {
-        row->info.name, gradient, row->info.arity, 1, saved_count, operands, &y, saved, &(tp_tape_notes){.op = op}};
+        row->info.name, gradient, row->info.arity, 1, saved_count, operands, &y, saved, &(tp_tape_notes){.op = op, .second_order = true}};
     return tp_tape_record(&entry) ? NULL : y;
 }
 
@@ -100,7 +100,7 @@ static tp_tensor *record(int op, tp_tensor *const *operands, tp_tensor *y) {
 static bool compares(int op) { return tp_op_table[op].result == TP_BOOL; }
 
 /* Comparing with a number compares with its nearest value of the tensor's dtype. Integers may need a wider type. */
-static void fit_constant(tp_node *node, tp_operand *operand, tp_dtype dtype) {
+static void convert_constant(tp_node *node, tp_operand *operand, tp_dtype dtype) {
     if (compares(node->op) && tp_dtype_is_float(dtype)) {
         int64_t room = 0;
         tp_element_store(&room, 0, dtype, tp_element_convert(operand->number, operand->dtype, dtype));
@@ -159,14 +159,14 @@ static tp_tensor *compute(int op, int arity, tp_tensor *const *operands, const t
                     .operands = views};
     for (int i = 0; i < arity; i++) {
         views[i] = expanded_operand(operands[i], &shape);
-        if (!operands[i]->storage) fit_constant(&node, &views[i], dtype);
+        if (!operands[i]->storage) convert_constant(&node, &views[i], dtype);
     }
     views[arity] = tp_operand_of(y, &shape);
     return node.count && tp_emit_keyed(shape.device, &node, key ? &(tp_op_key){*key, &shape} : NULL) ? NULL : y;
 }
 
 /* Hashes all that `compute` depends on, or is false if the op must make its node, as when that is recorded. Of a number
- * that is only whether it fits 32 bits, except in a comparison, where fit_constant may round it. */
+ * that is only whether it fits 32 bits, except in a comparison, where convert_constant may round it. */
 static bool key_of(int op, int arity, tp_tensor *const *operands, tp_hash *key) {
     if (!tp_emit_is_plain()) return false;
     tp_hasher hasher = {0};
@@ -204,6 +204,31 @@ static tp_tensor *compute_cached(int op, int arity, tp_tensor *const *operands, 
     return tp_emit_cached(launch, data, compares(op) ? NULL : numbers) ? NULL : y;
 }
 
+/* Whether a number, as operand `at`, can give right results in `dtype` although that cannot hold it. Floats are computed
+ * in a wider type, and a limit on the far side is never reached. */
+static bool may_exceed(int op, int at, double number, tp_dtype dtype) {
+    if (op == TP_OP_where) return at == 0;
+    if (tp_dtype_is_float(dtype)) return true;
+    switch (op) {
+    case TP_OP_add:
+    case TP_OP_mul: return tp_dtype_holds(dtype, -number);
+    case TP_OP_sub: return tp_dtype_holds(dtype, at == 0 ? number / 2 : -number);
+    case TP_OP_maximum:
+    case TP_OP_clamp_min: return number < 0;
+    case TP_OP_minimum:
+    case TP_OP_clamp_max: return number > 0;
+    case TP_OP_clamp_between: return (at == 1) == (number < 0);
+    default: return true;
+    }
+}
+
+static tp_status check_numbers(int op, int arity, tp_tensor *const *operands, tp_dtype dtype) {
+    for (int i = 0; i < arity; i++)
+        if (!operands[i]->storage && !may_exceed(op, i, tp_number_of(operands[i]), dtype))
+            TP_TRY(tp_check_number(tp_op_table[op].info.name, dtype, operands[i]));
+    return TP_OK;
+}
+
 tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor *d) {
     if (!tp_op_describe(op)) return tp_refuse("%d is not an op", op);
     if (op == TP_OP_pow && cheap_power(a, b) >= 0) op = cheap_power(a, b);
@@ -216,7 +241,7 @@ tp_tensor *tp_apply(int op, tp_tensor *a, tp_tensor *b, tp_tensor *c, tp_tensor 
     const tp_cached_launch *launch = keyed ? tp_cached_launch_find(key) : NULL;
     tp_tensor *y =
         launch ? compute_cached(op, arity, operands, launch) : compute(op, arity, operands, keyed ? &key : NULL);
-    return y ? record(op, operands, y) : NULL;
+    return !y || check_numbers(op, arity, operands, y->layout.dtype) ? NULL : record(op, operands, y);
 }
 
 static tp_status apply_in_place(int op, tp_tensor *const *given) {

@@ -17,7 +17,7 @@ tp_tensor *tp_as_matrix(tp_tensor *x) {
     return walks_by(&layout, 2, 1) || walks_by(&layout, 1, 2) ? tp_alias(x, &layout) : tp_clone(x);
 }
 
-/* For integers, which no library multiplies. */
+/* The product of integers, which no library multiplies, as a broadcast multiplication and a sum. */
 static tp_tensor *sum_of_products(tp_tensor *a, tp_tensor *b, tp_dtype dtype) {
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
@@ -56,15 +56,32 @@ tp_tensor *tp_product(tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype dtyp
 
 /* ---- With its gradient ---- */
 
-/* left x right with the dtype of `like`, and column-major if that is, so that a weight's gradient needs no transposing.
- */
+static tp_gradient_rule product_gradient;
+
+/* tp_product of the operands cast to `operands` (-1: as they are), with its gradient. */
+static tp_tensor *recorded_product(const char *op, tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype operands,
+                                   tp_dtype dtype) {
+    if (!a || !b) return NULL;
+    tp_tensor *inputs[] = {a, b, bias}, *cast[3] = {0};
+    for (int i = 0; i < 3; i++) {
+        if (!inputs[i]) continue;
+        cast[i] = operands < 0 ? tp_detach(inputs[i]) : tp_cast(tp_detach(inputs[i]), operands);
+        if (!cast[i]) return NULL;
+    }
+    tp_tensor *y = tp_product(cast[0], cast[1], cast[2], dtype);
+    tp_tensor *saved[] = {tp_requires_grad(b) ? cast[0] : NULL, tp_requires_grad(a) ? cast[1] : NULL};
+    tp_tape_notes notes = {.second_order = true, .saves_casts = true};
+    return !y || tp_tape_record(&(tp_tape_entry){op, product_gradient, 3, 1, 2, inputs, &y, saved, &notes}) ? NULL : y;
+}
+
+/* left x right with the dtype of `like`. It is column-major if that is, so a weight's gradient needs no transposing. */
 static tp_tensor *product_like(tp_tensor *left, tp_tensor *right, const tp_layout *like) {
-    if (!walks_by(like, 1, 2) || walks_by(like, 2, 1)) return tp_product(left, right, NULL, like->dtype);
-    return tp_transpose(tp_product(tp_transpose(right, 1, 2), tp_transpose(left, 1, 2), NULL, like->dtype), 1, 2);
+    if (!walks_by(like, 1, 2) || walks_by(like, 2, 1)) return recorded_product("matmul", left, right, NULL, -1, like->dtype);
+    return tp_transpose(recorded_product("matmul", tp_transpose(right, 1, 2), tp_transpose(left, 1, 2), NULL, -1, like->dtype), 1, 2);
 }
 
 static tp_status product_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
-    tp_tensor *g = tp_as_matrix(grads[0]);
+    tp_tensor *g = tp_mode.grad ? grads[0] : tp_as_matrix(grads[0]); /* which makes an alias with no history */
     TP_TRY(tp_made(results[2] = g));
     if (tp_wanted(node, 0))
         TP_TRY(tp_made(results[0] = product_like(g, tp_transpose(tp_saved(node, 1), 1, 2), &node->inputs[0].layout)));
@@ -81,14 +98,7 @@ static tp_tensor *batched(const char *op, tp_tensor *a, tp_tensor *b, tp_tensor 
     if (!lowered && dtype != other)
         return tp_refuse("%s: the dtypes differ, %s and %s", op, tp_dtype_name(dtype), tp_dtype_name(other));
     if (lowered) dtype = tp_mode.autocast;
-    tp_tensor *left = tp_cast(tp_detach(a), dtype), *right = tp_cast(tp_detach(b), dtype),
-              *added = bias ? tp_cast(tp_detach(bias), dtype) : NULL;
-    tp_tensor *y = bias && !added ? NULL : tp_product(left, right, added, dtype);
-    tp_tensor *saved[] = {tp_requires_grad(b) ? left : NULL, tp_requires_grad(a) ? right : NULL};
-    return !y || tp_tape_record(
-                     &(tp_tape_entry){op, product_gradient, 3, 1, 2, (tp_tensor *[]){a, b, bias}, &y, saved, NULL})
-               ? NULL
-               : y;
+    return recorded_product(op, a, b, bias, dtype, dtype);
 }
 
 /* ---- Shapes ---- */

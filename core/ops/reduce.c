@@ -15,6 +15,20 @@ static tp_tensor *with_kept_dims(tp_tensor *y, const tp_tape_node *node) {
     return tp_reshape(y, x->rank, shape);
 }
 
+/* For each element, the product of the others along `dims`, which zeros hide from a division. */
+static tp_tensor *product_of_others(tp_tensor *x, unsigned dims) {
+    tp_dtype dtype = x ? x->layout.dtype : 0;
+    tp_tensor *zeros = tp_reduce(TP_SUM, tp_binary(eq, x, tp_integer(0)), dims, true, TP_INT64);
+    tp_tensor *nonzero = tp_formula("where(eq(a, 0), 1, a)", x, NULL, NULL, NULL);
+    tp_tensor *rest = tp_reduce(TP_PRODUCT, nonzero, dims, true, dtype);
+    if (!tp_mode.grad)
+        return tp_formula("where(eq(a, 0), where(eq(b, 1), c, 0), where(eq(b, 0), c / a, 0))", x, zeros, rest, NULL);
+    /* The same values, but where one other element is zero, the result keeps its derivative with respect to that. */
+    tp_tensor *zero = tp_formula("where(eq(a, 0), a, 0)", x, NULL, NULL, NULL);
+    tp_tensor *other = tp_binary(sub, tp_reduce(TP_SUM, zero, dims, true, dtype), zero);
+    return tp_formula("where(eq(b - eq(a, 0), 0), c, where(eq(b - eq(a, 0), 1), d * c, 0)) / where(eq(a, 0), 1, a)", x, zeros, rest, other);
+}
+
 static tp_status reduce_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
     const tp_layout *input = &node->inputs->layout;
     unsigned dims = node->notes.dims;
@@ -23,13 +37,7 @@ static tp_status reduce_gradient(const tp_tape_node *node, tp_tensor *const *gra
         return tp_made(results[0] = tp_expand(tp_cast(g, input->dtype), input->rank, input->shape));
     tp_dtype wide = tp_dtype_compute(input->dtype);
     tp_tensor *x = tp_cast(tp_saved(node, 0), wide);
-    if (node->notes.op == TP_PRODUCT) { /* the product of the others, which zeros hide from a division */
-        tp_tensor *zero = tp_binary(eq, x, tp_integer(0)), *zeros = tp_reduce(TP_SUM, zero, dims, true, TP_INT64);
-        tp_tensor *rest =
-            tp_reduce(TP_PRODUCT, tp_formula("where(eq(a, 0), 1, a)", x, NULL, NULL, NULL), dims, true, wide);
-        return tp_made(results[0] = tp_formula("d * where(eq(a, 0), where(eq(b, 1), c, 0), where(eq(b, 0), c / a, 0))",
-                                               x, zeros, rest, g));
-    }
+    if (node->notes.op == TP_PRODUCT) return tp_made(results[0] = tp_binary(mul, g, product_of_others(x, dims)));
     tp_tensor *y = tp_cast(with_kept_dims(tp_saved(node, 1), node), wide); /* ties share the gradient */
     tp_tensor *hit = tp_formula("logical_or(eq(a, b), isnan(a))", x, y, NULL, NULL);
     return tp_made(results[0] =
@@ -110,7 +118,7 @@ tp_tensor *tp_reduce(int reducer, tp_tensor *x, unsigned dims, bool keepdim, tp_
                            &x,
                            &y,
                            (tp_tensor *[]){x, y},
-                           &(tp_tape_notes){.op = reducer, .dims = dims}};
+                           &(tp_tape_notes){.op = reducer, .dims = dims, .second_order = true}};
     return tp_tape_record(&entry) ? NULL : y;
 }
 

@@ -9,6 +9,12 @@ static tp_tensor *linked(tp_tensor *x, const tp_layout *layout) {
     return y;
 }
 
+/* A view of some or all of x's elements, with its gradient rule. */
+static tp_tensor *view_of(const char *op, tp_gradient_rule *rule, tp_tensor *x, tp_tape_notes notes) {
+    notes.view = true;
+    return tp_tape_simple(op, rule, x, linked(x, &notes.layout), &notes);
+}
+
 tp_tensor *tp_reinterpret(tp_tensor *x, tp_dtype stored, tp_dtype dtype) {
     if (!tp_given("view", x)) return NULL;
     bool nominal = dtype == TP_FLOAT32 || dtype == TP_FLOAT16 || dtype == TP_BFLOAT16;
@@ -71,7 +77,7 @@ tp_tensor *tp_view(tp_tensor *x, int rank, const int64_t *shape) {
         return tp_refuse("view: shape %s with strides %s cannot be seen as %s without a copy; use reshape",
                          TP_SHAPE_TEXT(x), tp_shape_text(x->layout.rank, x->layout.strides),
                          tp_shape_text(rank, shape));
-    return tp_tape_simple("view", reshape_gradient, x, linked(x, &layout), NULL);
+    return view_of("view", reshape_gradient, x, (tp_tape_notes){.layout = layout});
 }
 
 tp_tensor *tp_reshape(tp_tensor *x, int rank, const int64_t *shape) {
@@ -104,8 +110,8 @@ tp_tensor *tp_permute(tp_tensor *x, const int *order) {
         notes.dims |= 1U << order[d];
         notes.order[order[d]] = d;
     }
-    tp_layout layout = tp_layout_permuted(&x->layout, order);
-    return tp_tape_simple("permute", permute_gradient, x, linked(x, &layout), &notes);
+    notes.layout = tp_layout_permuted(&x->layout, order);
+    return view_of("permute", permute_gradient, x, notes);
 }
 
 tp_tensor *tp_transpose(tp_tensor *x, int a, int b) {
@@ -126,7 +132,7 @@ tp_tensor *tp_expand(tp_tensor *x, int rank, const int64_t *shape) {
         return tp_refuse("expand: %s", tp_last_error());
     if (!tp_layout_expand(&layout, rank, sizes))
         return tp_refuse("expand: shape %s does not broadcast to %s", TP_SHAPE_TEXT(x), tp_shape_text(rank, shape));
-    return tp_tape_simple("expand", tp_identity_gradient, x, linked(x, &layout), NULL);
+    return view_of("expand", tp_identity_gradient, x, (tp_tape_notes){.layout = layout});
 }
 
 /* ---- Parts ---- */
@@ -141,7 +147,7 @@ static tp_layout sliced(tp_layout layout, int dim, int64_t first, int64_t length
 static tp_status slice_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
     const tp_tape_notes *notes = &node->notes;
     results[0] = tp_full_like(&node->inputs->layout, 0, grads[0]->layout.dtype);
-    return tp_write(tp_slice(results[0], notes->dim, notes->first, grads[0]->layout.shape[notes->dim], notes->step),
+    return tp_write_recorded(tp_slice(results[0], notes->dim, notes->first, grads[0]->layout.shape[notes->dim], notes->step),
                     grads[0], false);
 }
 
@@ -152,8 +158,7 @@ tp_tensor *tp_slice(tp_tensor *x, int dim, int64_t first, int64_t length, int64_
     if (first < 0 || length < 0 || first > size || length > (size > first ? (size - first - 1) / step + 1 : 0))
         return tp_refuse("slice: the range does not fit a dimension of size %" PRId64, size);
     tp_layout layout = sliced(x->layout, dim, first, length, step);
-    return tp_tape_simple("slice", slice_gradient, x, linked(x, &layout),
-                          &(tp_tape_notes){.dim = dim, .first = first, .step = step});
+    return view_of("slice", slice_gradient, x, (tp_tape_notes){.dim = dim, .first = first, .step = step, .layout = layout});
 }
 
 tp_tensor *tp_select(tp_tensor *x, int dim, int64_t index) {
@@ -171,7 +176,7 @@ static tp_status split_gradient(const tp_tape_node *node, tp_tensor *const *grad
     int64_t first = 0;
     for (int i = 0; i < node->output_count; i++) {
         int64_t length = tp_saved(node, i)->number.whole;
-        TP_TRY(tp_write(tp_slice(results[0], node->notes.dim, first, length, 1), grads[i] ? grads[i] : tp_integer(0),
+        TP_TRY(tp_write_recorded(tp_slice(results[0], node->notes.dim, first, length, 1), grads[i] ? grads[i] : tp_integer(0),
                         true));
         first += length;
     }
@@ -196,28 +201,28 @@ tp_status tp_split(tp_tensor *x, int dim, int count, const int64_t *lengths, tp_
     }
     if (!status)
         status = tp_tape_record(
-            &(tp_tape_entry){"split", split_gradient, 1, count, count, &x, parts, saved, &(tp_tape_notes){.dim = dim}});
+            &(tp_tape_entry){"split", split_gradient, 1, count, count, &x, parts, saved, &(tp_tape_notes){.dim = dim, .second_order = true}});
     free(saved);
     return status;
 }
 
 tp_tensor *tp_as_strided(tp_tensor *x, int rank, const int64_t *shape, const int64_t *strides, int64_t offset) {
-    tp_tape_notes notes = {0};
-    tp_layout *layout = &notes.layout;
-    if (!tp_given("as_strided", x) || tp_layout_make(layout, rank, shape, x->layout.dtype, x->layout.device))
+    tp_layout layout;
+    if (!tp_given("as_strided", x) || tp_layout_make(&layout, rank, shape, x->layout.dtype, x->layout.device))
         return NULL;
-    layout->stored = x->layout.stored;
-    layout->offset = offset;
-    int64_t room = x->storage->bytes / tp_dtype_size(layout->stored), left = offset < 0 ? -1 : room - 1 - offset;
+    layout.stored = x->layout.stored;
+    layout.offset = offset;
+    int64_t room = x->storage->bytes / tp_dtype_size(layout.stored), left = offset < 0 ? -1 : room - 1 - offset;
     for (int d = 0; d < rank; d++) {
-        layout->strides[d] = strides[d];
+        layout.strides[d] = strides[d];
         if (strides[d] < 0) return tp_refuse("as_strided: strides must not be negative");
         if (shape[d] > 1 && left >= 0)
             left = strides[d] > left / (shape[d] - 1) ? -1 : left - strides[d] * (shape[d] - 1);
     }
-    if (left < 0 && tp_layout_count(layout))
+    if (left < 0 && tp_layout_count(&layout))
         return tp_refuse("as_strided: shape %s with strides %s at offset %" PRId64 " leaves a storage of %" PRId64
                          " elements",
                          tp_shape_text(rank, shape), tp_shape_text(rank, strides), offset, room);
-    return tp_tape_simple("as_strided", tp_strided_gradient, x, linked(x, layout), &notes);
+    tp_tape_notes notes = tp_strided_notes(x, &layout);
+    return tp_tape_simple("as_strided", tp_strided_gradient, x, linked(x, &layout), &notes);
 }

@@ -1,7 +1,7 @@
 /* Freed records of one size, kept for reuse. Lua's collector frees tensors by the ten thousand, and malloc would hand
  * those pages back to the system and then fault them in again. */
-#ifndef TP_SPARES_H
-#define TP_SPARES_H
+#ifndef TP_FREE_LIST_H
+#define TP_FREE_LIST_H
 
 #include "base/base.h"
 
@@ -13,7 +13,7 @@ enum { TP_FREE_LIST_MAX = 1 << 17 };
 #endif
 enum { TP_FREE_LIST_REFILL = 256 };
 
-/* Starts zeroed. A spare record starts with the address of the next. */
+/* Starts zeroed. A free record starts with the address of the next. */
 typedef struct {
     void *first;
     int count;

@@ -1,4 +1,5 @@
-/* The inside of tensors and storage. */
+/* The runtime: dtypes, layouts, storage, the allocator and devices. It holds memory and runs no op, and may use only
+ * base/. Backends register their devices with it (device.h). This header has the inside of tensors and storage. */
 #ifndef TP_TENSOR_H
 #define TP_TENSOR_H
 
@@ -19,8 +20,8 @@ typedef struct tp_storage {
     int64_t id;     /* grows with each storage made */
     int64_t writes; /* its version: grows with each write */
     char *data;
-    bool deferred; /* no memory yet: a graph will compute it, or did and has ended */
-    bool graphed;  /* a graph has known it */
+    bool deferred; /* has no memory: it is yet to be computed, or was a temporary of a graph that has ended */
+    bool graphed;  /* it has been part of a graph */
     tp_block *block;
     void (*release)(void *owner); /* for adopted memory */
     void *owner;
@@ -39,10 +40,10 @@ struct tp_tensor {
     tp_element number;
 
     bool wants_grad;           /* set on leaves */
-    tp_edge history;           /* counted, unless it is a leaf's own node */
+    tp_edge history;           /* counted */
     tp_tensor *grad;           /* counted */
     tp_tensor *base;           /* counted: the tensor that this one is a view of */
-    int64_t rewrites;          /* writes through it or its views that changed its history; on a view, those seen */
+    int64_t rewrites;          /* how many writes changed its history; a view has the count that it last saw */
     struct tp_tape_node *leaf; /* uncounted: gathers this leaf's gradient, while a tape refers to it */
     TP_ARRAY(int) hooks;       /* a leaf's */
     int64_t noted, grad_noted; /* the last trace that took note of it, and of its gradient */
@@ -60,6 +61,7 @@ extern bool tp_trace_is_open;
 tp_block *tp_allocate(tp_device device, int64_t bytes);
 void tp_deallocate(tp_block *block);
 char *tp_block_data(const tp_block *block);
+/* Whether a device has passed its soft limit, so that it is time to collect garbage. */
 bool tp_memory_pressed(void);
 
 /* ---- Storage and tensors (tensor.c) ---- */

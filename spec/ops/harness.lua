@@ -49,6 +49,25 @@ function harness.with_gradients(fn)
   end
 end
 
+---`fn` as a function that gives the gradients of its floating arguments, with their history. The gradient of the result
+---depends on the result, so that a linear op's rule is differentiated too.
+function harness.recorded_gradients(fn)
+  local function gradients(...)
+    local args, leaves = { ... }, {}
+    for i, x in ipairs(args) do
+      if x:is_floating_point() and not x.requires_grad then args[i] = x:detach():requires_grad_() end
+      leaves[#leaves + 1] = x:is_floating_point() and args[i] or nil
+    end
+    local y = fn(unpack(args))
+    local grads = tp.grad(y, leaves, { grad_outputs = y:sin() + 2, allow_unused = true, create_graph = true })
+    for i, leaf in ipairs(leaves) do
+      grads[i] = (grads[i] or 0) + 0 * leaf -- so that even a constant has a history
+    end
+    return unpack(grads)
+  end
+  return function(...) return tp.enable_grad(gradients, ...) end
+end
+
 ---What the plain evaluator gives on the CPU.
 local function evaluated(case, form)
   local fn = harness.with_gradients(case.bind(form.sizes))
@@ -98,6 +117,7 @@ local function check_on_cpu(case)
     check_value(case, ODD, "cpu", call)
     if differentiable and not case.rounds then
       assert.gradients_match(case.bind(ODD.sizes, call), tensors, { samples = 24 })
+      assert.gradients_match(harness.recorded_gradients(case.bind(ODD.sizes, call)), tensors, { samples = 4 })
     end
   end
 end

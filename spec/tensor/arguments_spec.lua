@@ -39,6 +39,13 @@ describe("arguments", function()
     assert.is_true(tp.full({}, 2, { dtype = "bool" }):item())
   end)
 
+  it("may be numbers outside a dtype's range where the result is inside it", function()
+    local bytes = tp.tensor({ 1, 200 }, { dtype = "uint8" })
+    assert.same({ { 0, 199 }, { 255, 56 } }, { (bytes + -1):totable(), (256 - bytes):totable() })
+    assert.same({ { 1, 200 }, { 1, 200 } }, { bytes:clamp(-1, 300):totable(), (bytes % 256):totable() })
+    assert.close(tp.tensor({ 2 ^ -10 }, { dtype = "float16" }) * 2 ^ 20, { 1024 })
+  end)
+
   it("keep their values when booleans and numbers mix, and their options after a nil", function()
     assert.same({ 1, 2.5 }, tp.tensor({ true, 2.5 }):totable())
     assert.equal("int32", tp.arange(3, nil, nil, { dtype = "int32" }):dtype())

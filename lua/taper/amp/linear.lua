@@ -82,6 +82,7 @@ local function backward(saved, grad)
 end
 
 local apply = autograd.custom_op({
+  once_differentiable = true,
   forward = function(saved, x, weight, bias, call)
     local y
     saved.call, saved.dtypes = call, { x:dtype(), weight:dtype() }

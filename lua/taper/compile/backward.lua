@@ -28,7 +28,7 @@ local function pick(list, positions)
 end
 
 ---Whether an error says nothing about the function, so that the next call should trace again.
-local function is_passing(message) return message:find("out of [host ]*memory") or message:find("interrupted") end
+local function is_transient(message) return message:find("out of [host ]*memory") or message:find("interrupted") end
 
 ---@param plan taper.CompiledBackward
 local function trace_pass(plan, stand_ins, results, options)
@@ -38,7 +38,7 @@ local function trace_pass(plan, stand_ins, results, options)
     pcall(autograd.grad, outputs, pick(stand_ins, plan.inputs), { grad_outputs = seeds, allow_unused = true })
   if not ok then
     C.tp_trace_abandon()
-    if is_passing(tostring(found)) then error(found, 0) end
+    if is_transient(tostring(found)) then error(found, 0) end
     plan.failure = found --[[@as string]]
     return
   end
@@ -85,6 +85,7 @@ end
 ---The gradient in the row-major, aligned form that the program was traced for.
 local function as_traced(grad, like)
   if not grad then return create.zeros(like.shape, like.options) end
+  grad = grad:detach()
   return grad:is_contiguous() and grad:storage_offset() == 0 and grad:view(like.shape) or grad:clone()
 end
 

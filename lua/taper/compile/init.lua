@@ -1,6 +1,8 @@
 -- tp.compile: traces a function once for each kind of call, and replays it.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
+local assignments = require "taper.compile.assignments"
+local autograd = require "taper.tensor.autograd"
 local backward = require "taper.compile.backward"
 local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
@@ -31,7 +33,8 @@ end
 ---@field call table the arguments and modes, with placeholders for tensors
 ---@field guards taper.Guard[]
 ---@field captured table<number, taper.Tensor> those that require gradients
----@field twins table<integer, integer|taper.Tensor>
+---@field aliases table<integer, integer|taper.Tensor>
+---@field backpropagates? boolean the function runs a backward pass
 ---@field results table with placeholders for tensors
 ---@field result_count integer
 ---@field backward? taper.CompiledBackward
@@ -60,25 +63,27 @@ local function same(was, now)
   return true
 end
 
----To autograd a tensor is an identity, not just memory. For each argument that requires gradients: the position of an
----earlier one that is the same tensor, or the tensor itself if the function also captures it.
+---Finds the arguments that cannot have a stand-in of their own, because their gradients must reach one tensor. Each maps
+---to the position of an earlier argument that is the same tensor, or to the tensor itself if the function also captures
+---it or must run its hooks.
 ---@param tensors taper.Tensor[]
----@param captured table<number, taper.Tensor> by programs.identity
+---@param variant taper.Variant
 ---@return table<integer, integer|taper.Tensor>
-local function find_twins(tensors, captured)
-  local twins, first = {}, {}
+local function find_aliases(tensors, variant)
+  local aliases, first = {}, {}
   for i, x in ipairs(tensors) do
-    local identity = x.requires_grad and programs.identity(x)
+    local identity = x.requires_grad and handle.identity(x)
     if identity then
-      twins[i], first[identity] = captured[identity] or first[identity], first[identity] or i
+      local hooked = variant.backpropagates and autograd.hook_revisions[identity] and x
+      aliases[i], first[identity] = variant.captured[identity] or hooked or first[identity], first[identity] or i
     end
   end
-  return twins
+  return aliases
 end
 
-local function same_twins(was, now)
-  for i, twin in pairs(was) do
-    if not rawequal(twin, now[i]) then return false end
+local function same_aliases(was, now)
+  for i, alias in pairs(was) do
+    if not rawequal(alias, now[i]) then return false end
     now[i] = nil
   end
   return next(now) == nil
@@ -95,8 +100,8 @@ local function mismatch(variant, call, tensors, count, pointers)
     end
   end
   if not same(variant.call, call) then return "a mode (gradients, autocast, tp.when) changed" end
-  if not same_twins(variant.twins, find_twins(tensors, variant.captured)) then
-    return "an argument that requires gradients changed which other tensor it is"
+  if not same_aliases(variant.aliases, find_aliases(tensors, variant)) then
+    return "an argument that requires gradients changed which other tensor it is, or has hooks"
   end
   local why = guards.mismatch(variant.guards) or C.tp_program_mismatch(variant.program, count, pointers)
   return why ~= nil and (type(why) == "string" and why or ffi.string(why)) or nil
@@ -107,22 +112,35 @@ local function under_conditions(call, index, fn)
   return control.when(call.conditions[index], under_conditions, call, index + 1, fn)
 end
 
+---A backward pass in the trace has the hooks of its leaves built in, so it depends on them.
+---@param variant taper.Variant
+---@param backpropagates boolean
+local function note_captured(variant, backpropagates)
+  programs.add_captured(variant.captured)
+  variant.backpropagates = variant.backpropagates or backpropagates
+  for identity in pairs(backpropagates and variant.captured or {}) do
+    guards.get(autograd.hook_revisions, identity)
+  end
+end
+
 ---@param self taper.Compiled
 local function trace(self, variant, call, stand_ins)
   local options = ffi.new("tp_compile_options", self.options.exact, not self.options.fuse, self.arena)
   guards.watch(tree.hollow(call.args)) -- the objects among them, which the function gets as they are
   local seen = {}
   for i, stand_in in ipairs(stand_ins) do
-    local twin = variant.twins[i]
-    seen[i] = type(twin) == "number" and stand_ins[twin] or twin or stand_in
+    local alias = variant.aliases[i]
+    seen[i] = type(alias) == "number" and stand_ins[alias] or alias or stand_in
   end
+  call = tree.fill(call, seen)
+  local assigned, passes = assignments.watch(call.args), autograd.passes
   local returned = tree.pack(
     core.finally(
-      function() programs.add_captured(variant.captured) end,
-      function() return under_conditions(tree.fill(call, seen), 1, self.fn) end
+      function() note_captured(variant, autograd.passes > passes) end,
+      function() return under_conditions(call, 1, self.fn) end
     )
   )
-  local results = { returned, control.traced_taps }
+  local results = { returned, control.traced_taps, assigned() }
   local outputs = tree.tensors(results)
   variant.results = tree.hollow(results)
   variant.backward = backward.trace(stand_ins, outputs, options)
@@ -131,10 +149,11 @@ local function trace(self, variant, call, stand_ins)
   variant.program, variant.result_count = programs.finish(outputs, options), #outputs
 end
 
----Traces once more if the function turns out to capture one of its arguments.
+---Traces once more if the function turns out to capture one of its arguments, or to need its hooks.
 ---@param self taper.Compiled
-local function record(self, call, tensors, captured)
-  local variant = { call = tree.hollow(call), captured = captured, twins = find_twins(tensors, captured) }
+local function record(self, call, tensors, captured, backpropagates)
+  local variant = { call = tree.hollow(call), captured = captured, backpropagates = backpropagates }
+  variant.aliases = find_aliases(tensors, variant)
   local conditions, stand_ins = control.conditions, programs.begin(C.tp_trace_begin, tensors)
   control.conditions, control.traced_taps = {}, {}
   guards.begin()
@@ -142,7 +161,9 @@ local function record(self, call, tensors, captured)
   C.tp_trace_abandon()
   variant.guards = guards.finish()
   control.conditions, control.traced_taps = conditions, nil
-  if not same_twins(variant.twins, find_twins(tensors, captured)) then return record(self, call, tensors, captured) end
+  if not same_aliases(variant.aliases, find_aliases(tensors, variant)) then
+    return record(self, call, tensors, captured, variant.backpropagates)
+  end
   if not ok then error(why, 0) end
   return variant
 end
@@ -194,6 +215,7 @@ function Compiled:__call(...)
   for name, x in pairs(results[2]) do
     control.taps[name] = x:keep()
   end
+  if results[3][1] then assignments.apply(results[3], tree.pack(...)) end
   return tree.unpack(results[1])
 end
 

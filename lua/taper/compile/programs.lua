@@ -18,13 +18,6 @@ function programs.begin(open, tensors)
   return handle.take(count, stand_ins)
 end
 
----A number that is equal for handles to one tensor, while that lives.
----@param x taper.Tensor
----@return number
-function programs.identity(x)
-  return tonumber(ffi.cast("uintptr_t", x.ptr_)) --[[@as number]]
-end
-
 ---The tensors that `at(0, ...)`, `at(1, ...)` and so on lend, up to a NULL.
 ---@param at any
 ---@param ... any
@@ -42,7 +35,7 @@ end
 ---@param captured table<number, taper.Tensor>
 function programs.add_captured(captured)
   for _, x in ipairs(programs.borrow_all(C.tp_trace_captured)) do
-    if x.requires_grad then captured[programs.identity(x)] = captured[programs.identity(x)] or x:keep() end
+    if x.requires_grad then captured[handle.identity(x)] = captured[handle.identity(x)] or x:keep() end
   end
 end
 

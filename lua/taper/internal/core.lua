@@ -64,9 +64,10 @@ function core.collect()
   C.tp_memory_collected()
 end
 
--- A C pointer does not keep its Lua handle alive, so handles wait here from `anchor` until the call has returned.
+-- The handles of the C call that is being made. A C pointer does not keep its Lua handle alive, so this list does.
 local anchors, anchored = { false, false, false, false }, 0 -- luacheck: ignore 241
 
+---Keeps `object` alive until core.end_call.
 ---@param object any
 function core.anchor(object)
   anchored = anchored + 1
@@ -75,16 +76,16 @@ end
 
 ---Ends a C call: takes a reference to its result, if any, and drops its other tensors and its anchors.
 ---@param pointer? ffi.cdata*
----@return boolean pressed whether it is time to collect
+---@return boolean over_limit whether it is time to collect
 function core.settle(pointer)
   anchors[1], anchors[2], anchors[3], anchors[4] = nil, nil, nil, nil -- a short loop would end the caller's trace
   for i = 5, anchored do
     anchors[i] = nil
   end
   anchored = 0
-  local pressed = C.tp_claim(pointer)
+  local over_limit = C.tp_claim(pointer)
   ledger.sweep()
-  return pressed
+  return over_limit
 end
 
 ---If set, called before each op. The anomaly mode notes the Lua line with it.

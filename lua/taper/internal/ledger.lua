@@ -1,5 +1,6 @@
--- The C tensors that Lua's handles own, oldest first. A handle has no finaliser, which would cost more than a small op
--- and might run long after the handle has gone. It is held weakly beside its pointer, and a scope is a position here.
+-- The list of the C tensors that Lua's handles own, oldest first, by which they are freed. Each entry holds its handle
+-- weakly beside the C pointer: a sweep releases the pointers whose handles have gone, and a scope releases the entries
+-- added since it began. This replaces finalisers, which cost more than a small op and may run late.
 local ffi = require "ffi"
 local C = require "taper.internal.library"
 local new_table = require "table.new"
@@ -9,13 +10,13 @@ local ledger = {}
 local WEAK = { __mode = "v" }
 local Pointers = ffi.typeof("tp_tensor *[?]")
 
--- Both count from 1. handles[0] is garbage, so it goes when the collector has cleared the table.
+-- Both count from 1. handles[0] is an unreferenced table: once it has gone, the collector has run.
 local count, room = 0, 1024
 local handles, pointers = setmetatable(new_table(room, 0), WEAK), Pointers(room + 1)
 
--- The collector sees a tenth of the host memory that a tensor takes, so left alone it lets dead ones pile up. It is run
--- after this many new tensors for each KiB of its heap; much sooner, it would cost as much as a small op. The
--- ledger's own entries are not counted, or their growth would put off each collection further.
+-- We run the collector after this many new tensors for each KiB of its heap. It sees only a tenth of the host memory
+-- that a tensor takes, so left alone it lets dead ones pile up; much sooner, it would cost as much as a small op. The
+-- ledger's own entries do not count as heap, or their growth would put off each collection further.
 local NEW_PER_KIB, ENTRIES_PER_KIB, collect_at = 20, 64, math.huge
 
 ---@class taper.OpenScope

@@ -49,23 +49,29 @@ end
 ---@return boolean
 function Tensor:is_leaf() return C.tp_is_leaf(peek("is_leaf", self)) end
 
--- ---- Tokens ----
+-- ---- Tokens: the numbers by which the tape names Lua closures ----
 
 ---@alias taper.Resume fun(pass: ffi.cdata*, grads: taper.Tensor[], saved: taper.Tensor[], wanted: boolean[])
 
 ---@type table<integer, taper.Resume>
 local closures, last_token = {}, 0
 
+---For each leaf that has had a hook, by handle.identity: a number that changes when one is added or removed.
+---@type table<number, integer>
+autograd.hook_revisions = {}
+local hooked_leaves, last_revision = {}, 0 -- by token
+
 local function drop_released()
   repeat
     local token = C.tp_released_token()
-    closures[token] = nil
+    if hooked_leaves[token] then autograd.hook_revisions[hooked_leaves[token]] = nil end
+    closures[token], hooked_leaves[token] = nil, nil
   until token == 0
 end
 
 core.after_sweep = drop_released
 
--- Its closure is stored once the core has taken the token, since only then will the core release it.
+-- An unused token. Its closure is stored once the core has taken it, since only then will the core release it.
 local function new_token()
   drop_released()
   repeat
@@ -134,10 +140,15 @@ local function drive(pass, outputs, grads, target_count)
   return results
 end
 
-local function run_pass(outputs, grads, inputs, retain_graph)
+---How many backward passes have started. By this a trace knows whether its function ran one.
+autograd.passes = 0
+
+local function run_pass(outputs, grads, inputs, retain_graph, create_graph)
   local pass = core.pointer(C.tp_backward_new, retain_graph, handle.pointers("grad", inputs))
+  if create_graph then C.tp_backward_create_graph(pass) end
+  autograd.passes = autograd.passes + 1
   local grad, autocast = core.modes.grad, core.modes.autocast
-  core.modes.grad, core.modes.autocast = false, -1
+  core.modes.grad, core.modes.autocast = create_graph, -1
   return core.finally(function()
     core.modes.grad, core.modes.autocast = grad, autocast
     C.tp_backward_free(pass)
@@ -153,22 +164,33 @@ function Tensor:backward(grad, options)
     arguments.no_more("backward", "its options last", options)
     grad, options = nil, grad
   end
-  run_pass({ self }, { grad }, {}, arguments.options("backward", options, { retain_graph = false }).retain_graph)
+  options = arguments.options("backward", options, { retain_graph = false })
+  run_pass({ self }, { grad }, {}, options.retain_graph, false)
 end
+
+---@class taper.GradOptions
+---@field grad_outputs? taper.Tensor|taper.Tensor[] the gradient of each output; needed unless it has one element
+---@field create_graph? boolean give the results a history, so that they can be differentiated in turn
+---@field retain_graph? boolean allow another pass through the same ops; by default only with `create_graph`
+---@field allow_unused? boolean
+
+local GRAD = {
+  grad_outputs = arguments.optional("tensor", "table"),
+  create_graph = false,
+  retain_graph = arguments.optional("boolean"),
+  allow_unused = false,
+}
 
 ---The gradients of `outputs` with respect to `inputs`, as a list, leaving every `.grad` alone. An input that no
 ---gradient reaches is an error, or with `allow_unused` a nil.
 ---@param outputs taper.Tensor|taper.Tensor[]
 ---@param inputs taper.Tensor|taper.Tensor[]
----@param options? {grad_outputs?: taper.Tensor|taper.Tensor[], retain_graph?: boolean, allow_unused?: boolean}
+---@param options? taper.GradOptions
 ---@return taper.Tensor[]
 function autograd.grad(outputs, inputs, options)
   local function listed(value) return type(value) == "table" and value or { value } end
-  options = arguments.options(
-    "grad",
-    options,
-    { grad_outputs = arguments.OPTIONAL, retain_graph = false, allow_unused = false }
-  )
+  options = arguments.options("grad", options, GRAD)
+  if options.retain_graph == nil then options.retain_graph = options.create_graph end
   local seeds = listed(options.grad_outputs)
   outputs, inputs = listed(outputs), listed(inputs)
   if arguments.list("grad", "the inputs", inputs) == 0 then raise("grad: no inputs were given") end
@@ -176,7 +198,7 @@ function autograd.grad(outputs, inputs, options)
   for key in pairs(seeds) do -- a nil is allowed here, for an output with one element
     if not outputs[key] then raise("grad: there is no output for grad_outputs[%s]", arguments.describe(key)) end
   end
-  local grads = run_pass(outputs, seeds, inputs, options.retain_graph)
+  local grads = run_pass(outputs, seeds, inputs, options.retain_graph, options.create_graph)
   for i = 1, options.allow_unused and 0 or #inputs do
     if not grads[i] then raise("grad: the outputs do not depend on input %d; pass allow_unused = true for a nil", i) end
   end
@@ -195,7 +217,18 @@ function Tensor:register_hook(hook)
     if replacement then autograd.answer(pass, 1, replacement) end
   end
   core.settle(nil)
-  return { remove = function() active[1] = nil end }
+  hooked_leaves[token] = self:is_leaf() and handle.identity(self) or nil
+  local function revise()
+    last_revision = last_revision + 1
+    if hooked_leaves[token] then autograd.hook_revisions[hooked_leaves[token]] = last_revision end
+  end
+  revise()
+  return {
+    remove = function()
+      active[1] = nil
+      revise()
+    end,
+  }
 end
 
 -- ---- Custom gradients ----
@@ -205,31 +238,50 @@ local function zeros_like(x)
   return function() return create.zeros(shape, options) end
 end
 
+---Under create_graph, gives a constant gradient a history. Whatever backward records from it then has one too, so the
+---core can take an answer with none for a dead end.
+local function with_history(grad)
+  if not (core.modes.grad and grad and grad:is_floating_point()) or grad.requires_grad then return grad end
+  return grad:detach():requires_grad_()
+end
+
+---@class taper.CustomOpOptions
+---@field forward function
+---@field backward function
+---@field materialize_grads? boolean with false, an output that no gradient reached gives backward nil, not zeros
+---@field once_differentiable? boolean with true, a second derivative through the op is an error
+
+local ANY = arguments.OPTIONAL
+local CUSTOM_OP = { forward = ANY, backward = ANY, materialize_grads = true, once_differentiable = false }
+
 ---An op with a gradient of your own. `forward(saved, ...)` runs without recording, and puts in the table `saved` what
 ---`backward(saved, grad, ...)` needs. That gets one gradient per output, and returns one per argument, nil where there
 ---is none. In both, `saved.needs_grad[i]` says whether argument i wants one.
----@param definition {forward: function, backward: function}
+---
+---Under `create_graph`, backward runs with gradients on, and the saved arguments and results have their history. A
+---second derivative that needs any other saved tensor is an error.
+---@param definition taper.CustomOpOptions
 ---@return fun(...): taper.Tensor, ...
 function autograd.custom_op(definition)
-  definition =
-    arguments.options("custom_op", definition, { forward = arguments.OPTIONAL, backward = arguments.OPTIONAL })
+  definition = arguments.options("custom_op", definition, CUSTOM_OP)
   local forward, backward = definition.forward, definition.backward
   if type(forward) ~= "function" or type(backward) ~= "function" then
     raise("custom_op: forward and backward must be functions")
   end
 
   local function run(...)
-    local inputs, positions, needs_grad = {}, {}, {}
+    local inputs, positions, needs_grad, listens = {}, {}, {}, false
     for i = 1, select("#", ...) do
       local value = select(i, ...)
       needs_grad[i] = core.modes.grad and is_tensor(value) and value.requires_grad
-      if needs_grad[i] then
+      listens = listens or needs_grad[i]
+      if core.modes.grad and is_tensor(value) then
         inputs[#inputs + 1], positions[#inputs + 1] = value, i
       end
     end
     local saved = { needs_grad = needs_grad }
     local results = tree.pack(modes.no_grad(forward, saved, ...))
-    if #inputs == 0 then return tree.unpack(results) end
+    if not listens then return tree.unpack(results) end
 
     local outputs, zeros, skeleton, place = tree.tensors(results), {}, tree.hollow(saved), core.modes.place
     for i, y in ipairs(outputs) do
@@ -237,11 +289,12 @@ function autograd.custom_op(definition)
     end
     local function differentiate(pass, grads, kept)
       for i = 1, #zeros do
-        grads[i] = grads[i] or zeros[i]()
+        grads[i] = with_history(grads[i] or definition.materialize_grads and zeros[i]() or nil)
       end
-      local answers = { backward(tree.fill(skeleton, kept), unpack(grads)) }
+      local recorded = core.modes.grad and not definition.once_differentiable
+      local answers = { modes.with("grad", recorded, backward, tree.fill(skeleton, kept), unpack(grads, 1, #zeros)) }
       for input, position in ipairs(positions) do
-        if answers[position] then autograd.answer(pass, input, answers[position]) end
+        if needs_grad[position] and answers[position] then autograd.answer(pass, input, answers[position]) end
       end
     end
     local function closure(...) modes.with("place", place, differentiate, ...) end
@@ -255,7 +308,8 @@ local function with_modes(values, index, fn)
   return modes.with(modes.replayed[index], values[index], with_modes, values, index + 1, fn)
 end
 
----A journal either notes values, passing through its `outer` one, or gives back those of `replay` in order.
+---Calls `fn` and notes its value in the journal and in the `outer` ones; or, in a recompute's second run, takes the next
+---value from `replay` instead.
 local function through(journal, fn)
   if not journal then return fn() end
   if journal.replay then

@@ -30,7 +30,7 @@ function control.when(flag, fn, ...)
   end, fn, ...)
 end
 
--- State must have its values even if the fused region around it fails.
+-- Runs `init` and its ops at once: state must have its values even if the fused region around it fails.
 local function made_now(init, ...)
   local results = tree.pack(scope.scope(init, ...))
   core.check(C.tp_fuse_flush)

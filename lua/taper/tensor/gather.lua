@@ -42,7 +42,7 @@ composite.in_place("scatter_add")
 -- ---- Whole slices ----
 
 ---A vector of positions along `dim`, repeated over x's other dimensions.
-local function spread(op, x, dim, index)
+local function expand_index(op, x, dim, index)
   dim = dims.position(op, x, dim)
   handle.peek(op, index)
   if index:dim() > 1 then
@@ -59,10 +59,10 @@ end
 ---@param dim integer
 ---@param index taper.Tensor
 ---@return taper.Tensor
-function Tensor:index_select(dim, index) return self:gather(dim, spread("index_select", self, dim, index)) end
+function Tensor:index_select(dim, index) return self:gather(dim, expand_index("index_select", self, dim, index)) end
 
 local function scatter_slices(op, x, dim, index, source, add)
-  index = spread(op, x, dim, index)
+  index = expand_index(op, x, dim, index)
   handle.peek(op, source)
   if arguments.shape_text(source) ~= arguments.shape_text(index) then
     core.raise("%s: the source must have shape %s, not %s",
@@ -93,7 +93,7 @@ composite.in_place("index_copy")
 ---@param value number|boolean
 ---@return taper.Tensor
 function Tensor:index_fill(dim, index, value)
-  return scatter("index_fill", self, dim, spread("index_fill", self, dim, index), value, false)
+  return scatter("index_fill", self, dim, expand_index("index_fill", self, dim, index), value, false)
 end
 composite.in_place("index_fill")
 

@@ -106,6 +106,13 @@ local function peek(op, x)
 end
 handle.peek = peek
 
+---A number that is equal for handles to one tensor, while that lives.
+---@param x taper.Tensor
+---@return number
+function handle.identity(x)
+  return tonumber(ffi.cast("uintptr_t", x.ptr_)) --[[@as number]]
+end
+
 ---The C tensor, as an argument of the very next handle.make or core.check: run no other op in between.
 ---@param op string
 ---@param x any
@@ -162,9 +169,9 @@ end
 ---@param ptr ffi.cdata*
 ---@return taper.Tensor
 local function claim(ptr)
-  local pressed = core.settle(ptr)
+  local over_limit = core.settle(ptr)
   local x = wrap(ptr)
-  if pressed then core.collect() end
+  if over_limit then core.collect() end
   return x
 end
 handle.claim = claim

@@ -20,7 +20,7 @@ local function check_mask(op, mask)
 end
 
 ---`value` in a form that leaves x's dtype as it is.
-local function fitted(x, value)
+local function as_fill_value(x, value)
   if handle.is_tensor(value) then return value:to(x:dtype()) end
   return x:is_floating_point() and value or create.full({}, value, composite.like(x))
 end
@@ -31,7 +31,7 @@ end
 ---@return taper.Tensor
 function Tensor:masked_fill(mask, value)
   check_mask("masked_fill", mask)
-  return scope.fuse(function() return ops.where(mask, fitted(self, value), self) end)
+  return scope.fuse(function() return ops.where(mask, as_fill_value(self, value), self) end)
 end
 composite.in_place("masked_fill")
 

@@ -10,7 +10,7 @@ local Tensor = handle.Tensor
 
 local product = {}
 
----The recipe in force; a monitor brings one that rounds nothing.
+---The recipe in force. Under a monitor with no recipe, it is one that rounds nothing.
 local function recipe_in_force()
   local monitor = modes.get("monitor")
   return modes.get("recipe") or monitor and monitor.plain
@@ -21,7 +21,7 @@ local function roundable(x, like)
     and (core.modes.autocast >= 0 or x:dtype() == like:dtype())
 end
 
----Whatever does not fit is left to the plain product, which says why.
+---Whether a recipe can multiply these. If not, the plain product runs, or reports the mistake.
 local function fits(x, weight, bias)
   return is_tensor(x) and roundable(x, x) and roundable(weight, x) and x:dim() > 0 and weight:dim() == 2
     and x:size(-1) == weight:size(2) and (not bias or roundable(bias, x) and bias:dim() == 1 and #bias == #weight)

@@ -103,8 +103,8 @@ function Tensor:unbind(dim)
   return parts
 end
 
----as_strided has no gradient for elements that overlap.
-local function restridable(x) return x.requires_grad and x:overlaps() and x:clone() or x end
+---`x`, or a copy if its elements overlap, since as_strided has no gradient for those.
+local function without_overlap(x) return x.requires_grad and x:overlaps() and x:clone() or x end
 
 ---A view of the elements whose position in `dim2` is that in `dim1` plus `offset`, as a new last dimension.
 ---@param offset? integer 0 by default
@@ -115,7 +115,7 @@ function Tensor:diagonal(offset, dim1, dim2)
   offset = arguments.integer("diagonal", "the offset", offset or 0)
   dim1, dim2 = dims.position("diagonal", self, dim1 or 1), dims.position("diagonal", self, dim2 or 2)
   if dim1 == dim2 then raise("diagonal: the two dimensions must differ") end
-  local x = restridable(self)
+  local x = without_overlap(self)
   local down, right, shape, strides = math.max(-offset, 0), math.max(offset, 0), {}, {}
   for d = 1, x:dim() do
     if d ~= dim1 and d ~= dim2 then
@@ -139,7 +139,7 @@ function Tensor:unfold(dim, size, step)
   if size < 0 or spare < 0 or arguments.integer("unfold", "the step", step) < 1 then
     raise("unfold: windows of %d, %d apart, do not fit a dimension of size %d", size, step, self:size(dim))
   end
-  local x = restridable(self)
+  local x = without_overlap(self)
   local shape, strides = x:shape(), x:stride()
   shape[#shape + 1], strides[#shape + 1] = size, strides[dim]
   shape[dim], strides[dim] = math.floor(spare / step) + 1, strides[dim] * step

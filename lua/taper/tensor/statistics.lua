@@ -1,5 +1,6 @@
 -- Reductions composed from sums and extremes. Each takes one dimension, a list of them, or nothing for all.
 local arguments = require "taper.internal.arguments"
+local autograd = require "taper.tensor.autograd"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
@@ -15,7 +16,7 @@ local KEEP, KEEPDIM = { keepdim = true }, { keepdim = false }
 local TYPED = { keepdim = false, dtype = arguments.OPTIONAL }
 
 ---How many elements go into each result.
-local function folded(op, x, dim)
+local function count_reduced(op, x, dim)
   local mask, count = dims.mask(op, x, dim), 1
   for d, size in ipairs(x:shape()) do
     if dims.has(mask, d) then count = count * size end
@@ -23,7 +24,7 @@ local function folded(op, x, dim)
   return count
 end
 
-local function average(x, dim, keepdim) return x:sum(dim, { keepdim = keepdim }) / folded("mean", x, dim) end
+local function average(x, dim, keepdim) return x:sum(dim, { keepdim = keepdim }) / count_reduced("mean", x, dim) end
 
 ---The average.
 ---@param dim? integer|integer[]
@@ -38,11 +39,29 @@ end
 ---@field keepdim? boolean
 ---@field correction? number subtracted from the count: 1 by default, 0 for the population's
 
-local function spread(op, x, dim, options)
+---The sum of squared deviations from the mean. Its gradient has no term for the mean, since deviations add up to zero.
+---They are a result as well, so that a second derivative can go through them.
+local squared_deviations = autograd.custom_op({
+  materialize_grads = false,
+  forward = function(saved, x, dim, keepdim)
+    local mean = average(x, dim, true)
+    saved.deviations, saved.dim, saved.kept_shape = x - mean, dim, mean:shape()
+    return saved.deviations:square():sum(dim, { keepdim = keepdim }), saved.deviations
+  end,
+  backward = function(saved, of_sum, of_deviations)
+    return scope.fuse(function()
+      local direct = of_sum and of_sum:reshape(saved.kept_shape) * (2 * saved.deviations)
+      local centered = of_deviations and of_deviations - average(of_deviations, saved.dim, true)
+      return direct and centered and direct + centered or direct or centered
+    end)
+  end,
+})
+
+local function dispersion(op, x, dim, options)
   dim, options = dims.reduction(op, x, dim, options, { keepdim = false, correction = 1 })
   return composite.widely(composite.result_dtype(op, x), function(wide)
-    local squares = (wide - average(wide:detach(), dim, true)):square():sum(dim, { keepdim = options.keepdim })
-    local variance = squares / math.max(folded(op, x, dim) - options.correction, 0)
+    local squares = squared_deviations(wide, dim, options.keepdim)
+    local variance = squares / math.max(count_reduced(op, x, dim) - options.correction, 0)
     return op == "std" and ops.norm_sqrt(variance) or variance
   end, x)
 end
@@ -51,13 +70,13 @@ end
 ---@param dim? integer|integer[]
 ---@param options? taper.SpreadOptions
 ---@return taper.Tensor
-function Tensor:var(dim, options) return spread("var", self, dim, options) end
+function Tensor:var(dim, options) return dispersion("var", self, dim, options) end
 
 ---The standard deviation.
 ---@param dim? integer|integer[]
 ---@param options? taper.SpreadOptions
 ---@return taper.Tensor
-function Tensor:std(dim, options) return spread("std", self, dim, options) end
+function Tensor:std(dim, options) return dispersion("std", self, dim, options) end
 
 local function vector_norm(x, p, dim, keep)
   if p == 2 then return ops.norm_sqrt(x:square():sum(dim, keep)) end
@@ -118,7 +137,7 @@ end
 
 local function position_of(op, fold, x, dim, options)
   dim, options = dims.reduction(op, x, dim, options, KEEPDIM)
-  if folded(op, x, dim) == 0 then
+  if count_reduced(op, x, dim) == 0 then
     core.raise("%s: no elements to choose from in shape %s", op, arguments.shape_text(x))
   end
   return scope.fuse(function()

@@ -43,6 +43,20 @@ function tree.tensors(value)
   return list
 end
 
+local function list_tables(value, list, seen)
+  if type(value) ~= "table" or getmetatable(value) or seen[value] then return list end
+  list[#list + 1], seen[value] = value, true
+  for _, key in ipairs(arguments.sorted_keys(value)) do
+    list_tables(value[key], list, seen)
+  end
+  return list
+end
+
+---The plain tables in tree.map's order, starting with `value` itself.
+---@param value any
+---@return table[]
+function tree.tables(value) return list_tables(value, {}, {}) end
+
 ---The structure alone, which holds no memory. tree.fill puts tensors back.
 ---@generic T
 ---@param value T
