@@ -21,11 +21,11 @@ struct tp_backward {
     TP_ARRAY(Waiting *) heap;
     tp_table waiting; /* by node */
     TP_ARRAY(Target) targets;
-    int64_t earliest;      /* the least sequence number among the targets; nodes before it cannot lead to one */
-    tp_table first_target; /* by node: the position + 1 of the first in its list */
-    Waiting *current;      /* off the heap and having its turn */
-    int hooked;            /* during a hook's pause, the output that it is for; else -1 */
-    bool handed_over;      /* the current node is custom, and has paused */
+    int64_t earliest;            /* the least sequence number among the targets; nodes before it cannot lead to one */
+    tp_table first_target;       /* by node: the position + 1 of the first in its list */
+    Waiting *current;            /* off the heap and having its turn */
+    int hooked;                  /* during a hook's pause, the output that it is for; else -1 */
+    bool handed_over;            /* the current node is custom, and has paused */
     TP_ARRAY(tp_tensor *) saved; /* counted: what the pause lends */
     TP_ARRAY(bool) wanted;
 };
@@ -86,8 +86,8 @@ static tp_status deliver(tp_backward *pass, const tp_tape_input *input, const tp
     Waiting *entry = waiting_for(pass, input->edge.node);
     if (!entry) return tp_failure();
     tp_tensor **place = &entry->grads[input->edge.output];
-    grad = view ? tp_tape_ops->add_to_view(*place, &input->layout, view, grad)
-                : tp_tape_ops->sum_to(grad, &input->layout);
+    grad =
+        view ? tp_tape_ops->add_to_view(*place, &input->layout, view, grad) : tp_tape_ops->sum_to(grad, &input->layout);
     if (grad && *place && !view) grad = tp_tape_ops->add(*place, grad);
     if (!grad) return tp_failure();
     *undo = (Delivery){place, *place};

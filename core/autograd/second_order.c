@@ -61,7 +61,8 @@ tp_tensor *tp_saved_with_history(tp_tape_node *node, int index) {
         return input->layout.dtype == x->layout.dtype ? leading_to(x, input->edge) : cast_of(x, input);
     }
     if (saved->output >= 0) return leading_to(x, (tp_edge){node, saved->output});
-    return tp_tape_dead_end(node, "a tensor that a custom op saved, and that is neither its argument nor its result", x);
+    return tp_tape_dead_end(node, "a tensor that a custom op saved, and that is neither its argument nor its result",
+                            x);
 }
 
 static tp_status run_unrecorded(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {

@@ -32,7 +32,8 @@ void tp_tape_drop_saved(tp_tape_node *node) {
     }
 }
 
-/* Frees the nodes that this leaves unused in a loop, not by recursion, since a tape can be far deeper than the stack. */
+/* Frees the nodes that this leaves unused in a loop, not by recursion, since a tape can be far deeper than the stack.
+ */
 void tp_tape_release(tp_tape_node *node) {
     static tp_tape_node *dead;
     static bool sweeping;

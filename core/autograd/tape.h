@@ -75,8 +75,8 @@ tp_status tp_tape_record(const tp_tape_entry *entry);
 /* The same in two parts, for an op that may not fail once it has changed something. Release the node, or attach it. */
 tp_tape_node *tp_tape_prepare(const tp_tape_entry *entry);
 void tp_tape_attach(tp_tape_node *node, tp_tensor *const *outputs);
-/* The usual case: one input, one output, nothing saved, and a rule that is made of recorded ops. Returns `y`, or NULL if
- * that is NULL or recording fails. */
+/* The usual case: one input, one output, nothing saved, and a rule that is made of recorded ops. Returns `y`, or NULL
+ * if that is NULL or recording fails. */
 tp_tensor *tp_tape_simple(const char *name, tp_gradient_rule *rule, tp_tensor *x, tp_tensor *y,
                           const tp_tape_notes *notes);
 

@@ -79,7 +79,8 @@ static tp_gradient_rule gather_gradient, scatter_gradient;
 static tp_tensor *recorded_gather(tp_tensor *x, int dim, tp_tensor *index) {
     tp_tensor *y = index ? gather(x, dim, index) : NULL;
     tp_tape_notes notes = {.dim = dim, .second_order = true};
-    return !y || tp_tape_record(&(tp_tape_entry){"gather", gather_gradient, 1, 1, 1, &x, &y, &index, &notes}) ? NULL : y;
+    return !y || tp_tape_record(&(tp_tape_entry){"gather", gather_gradient, 1, 1, 1, &x, &y, &index, &notes}) ? NULL
+                                                                                                              : y;
 }
 
 /* Records that `y` is `x` with `source` scattered into it. */

@@ -1,6 +1,6 @@
-/* Ops: each checks its operands, works out the result's shape and dtype, emits nodes (compiler/record.h) and records its
- * gradient rule (autograd/tape.h). They may use those two layers and the ones below, and reach a backend only through
- * its table. This header has what the op files share. */
+/* Ops: each checks its operands, works out the result's shape and dtype, emits nodes (compiler/record.h) and records
+ * its gradient rule (autograd/tape.h). They may use those two layers and the ones below, and reach a backend only
+ * through its table. This header has what the op files share. */
 #ifndef TP_OPS_H
 #define TP_OPS_H
 

@@ -90,8 +90,15 @@ static tp_tensor *record(int op, tp_tensor *const *operands, tp_tensor *y) {
     for (int k = 0; k < TP_FORMULA_G; k++)
         if (used >> k & 1) saved[k] = k == TP_FORMULA_Y ? y : operands[k];
     int saved_count = used == 1U << TP_FORMULA_G ? 0 : TP_FORMULA_G;
-    tp_tape_entry entry = {
-        row->info.name, gradient, row->info.arity, 1, saved_count, operands, &y, saved, &(tp_tape_notes){.op = op, .second_order = true}};
+    tp_tape_entry entry = {row->info.name,
+                           gradient,
+                           row->info.arity,
+                           1,
+                           saved_count,
+                           operands,
+                           &y,
+                           saved,
+                           &(tp_tape_notes){.op = op, .second_order = true}};
     return tp_tape_record(&entry) ? NULL : y;
 }
 
@@ -204,8 +211,8 @@ static tp_tensor *compute_cached(int op, int arity, tp_tensor *const *operands, 
     return tp_emit_cached(launch, data, compares(op) ? NULL : numbers) ? NULL : y;
 }
 
-/* Whether a number, as operand `at`, can give right results in `dtype` although that cannot hold it. Floats are computed
- * in a wider type, and a limit on the far side is never reached. */
+/* Whether a number, as operand `at`, can give right results in `dtype` although that cannot hold it. Floats are
+ * computed in a wider type, and a limit on the far side is never reached. */
 static bool may_exceed(int op, int at, double number, tp_dtype dtype) {
     if (op == TP_OP_where) return at == 0;
     if (tp_dtype_is_float(dtype)) return true;

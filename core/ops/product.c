@@ -76,8 +76,10 @@ static tp_tensor *recorded_product(const char *op, tp_tensor *a, tp_tensor *b, t
 
 /* left x right with the dtype of `like`. It is column-major if that is, so a weight's gradient needs no transposing. */
 static tp_tensor *product_like(tp_tensor *left, tp_tensor *right, const tp_layout *like) {
-    if (!walks_by(like, 1, 2) || walks_by(like, 2, 1)) return recorded_product("matmul", left, right, NULL, -1, like->dtype);
-    return tp_transpose(recorded_product("matmul", tp_transpose(right, 1, 2), tp_transpose(left, 1, 2), NULL, -1, like->dtype), 1, 2);
+    if (!walks_by(like, 1, 2) || walks_by(like, 2, 1))
+        return recorded_product("matmul", left, right, NULL, -1, like->dtype);
+    return tp_transpose(
+        recorded_product("matmul", tp_transpose(right, 1, 2), tp_transpose(left, 1, 2), NULL, -1, like->dtype), 1, 2);
 }
 
 static tp_status product_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {

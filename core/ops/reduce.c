@@ -26,7 +26,8 @@ static tp_tensor *product_of_others(tp_tensor *x, unsigned dims) {
     /* The same values, but where one other element is zero, the result keeps its derivative with respect to that. */
     tp_tensor *zero = tp_formula("where(eq(a, 0), a, 0)", x, NULL, NULL, NULL);
     tp_tensor *other = tp_binary(sub, tp_reduce(TP_SUM, zero, dims, true, dtype), zero);
-    return tp_formula("where(eq(b - eq(a, 0), 0), c, where(eq(b - eq(a, 0), 1), d * c, 0)) / where(eq(a, 0), 1, a)", x, zeros, rest, other);
+    return tp_formula("where(eq(b - eq(a, 0), 0), c, where(eq(b - eq(a, 0), 1), d * c, 0)) / where(eq(a, 0), 1, a)", x,
+                      zeros, rest, other);
 }
 
 static tp_status reduce_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {

@@ -147,8 +147,9 @@ static tp_layout sliced(tp_layout layout, int dim, int64_t first, int64_t length
 static tp_status slice_gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_tensor **results) {
     const tp_tape_notes *notes = &node->notes;
     results[0] = tp_full_like(&node->inputs->layout, 0, grads[0]->layout.dtype);
-    return tp_write_recorded(tp_slice(results[0], notes->dim, notes->first, grads[0]->layout.shape[notes->dim], notes->step),
-                    grads[0], false);
+    return tp_write_recorded(
+        tp_slice(results[0], notes->dim, notes->first, grads[0]->layout.shape[notes->dim], notes->step), grads[0],
+        false);
 }
 
 tp_tensor *tp_slice(tp_tensor *x, int dim, int64_t first, int64_t length, int64_t step) {
@@ -158,7 +159,8 @@ tp_tensor *tp_slice(tp_tensor *x, int dim, int64_t first, int64_t length, int64_
     if (first < 0 || length < 0 || first > size || length > (size > first ? (size - first - 1) / step + 1 : 0))
         return tp_refuse("slice: the range does not fit a dimension of size %" PRId64, size);
     tp_layout layout = sliced(x->layout, dim, first, length, step);
-    return view_of("slice", slice_gradient, x, (tp_tape_notes){.dim = dim, .first = first, .step = step, .layout = layout});
+    return view_of("slice", slice_gradient, x,
+                   (tp_tape_notes){.dim = dim, .first = first, .step = step, .layout = layout});
 }
 
 tp_tensor *tp_select(tp_tensor *x, int dim, int64_t index) {
@@ -176,8 +178,8 @@ static tp_status split_gradient(const tp_tape_node *node, tp_tensor *const *grad
     int64_t first = 0;
     for (int i = 0; i < node->output_count; i++) {
         int64_t length = tp_saved(node, i)->number.whole;
-        TP_TRY(tp_write_recorded(tp_slice(results[0], node->notes.dim, first, length, 1), grads[i] ? grads[i] : tp_integer(0),
-                        true));
+        TP_TRY(tp_write_recorded(tp_slice(results[0], node->notes.dim, first, length, 1),
+                                 grads[i] ? grads[i] : tp_integer(0), true));
         first += length;
     }
     return TP_OK;
@@ -200,8 +202,8 @@ tp_status tp_split(tp_tensor *x, int dim, int count, const int64_t *lengths, tp_
         if (!parts[i] || !saved[i]) status = tp_failure();
     }
     if (!status)
-        status = tp_tape_record(
-            &(tp_tape_entry){"split", split_gradient, 1, count, count, &x, parts, saved, &(tp_tape_notes){.dim = dim, .second_order = true}});
+        status = tp_tape_record(&(tp_tape_entry){"split", split_gradient, 1, count, count, &x, parts, saved,
+                                                 &(tp_tape_notes){.dim = dim, .second_order = true}});
     free(saved);
     return status;
 }

@@ -8,7 +8,7 @@
  * current device as it was. */
 typedef struct {
     const char *type; /* "cpu" */
-    /* 0 with the error set if there is none. */
+    /* How many there are. If none, it sets the error to say why. */
     int (*count)(void);
     tp_status (*open)(tp_device device);
 
@@ -16,9 +16,9 @@ typedef struct {
     void (*free)(tp_device device, void *data);
     /* Returns once `host` may be reused, without waiting for the device. */
     tp_status (*upload)(tp_device device, void *data, const void *host, int64_t bytes);
-    /* Waits. */
+    /* Returns once the bytes have arrived. */
     tp_status (*download)(tp_device device, void *host, const void *data, int64_t bytes);
-    /* Within the device. May be captured. */
+    /* Within the device. It can be part of a CUDA graph. */
     tp_status (*copy)(tp_device device, void *target, const void *source, int64_t bytes);
     tp_status (*synchronize)(tp_device device);
 

@@ -10,7 +10,9 @@ local assignments = {}
 ---@field key any
 ---@field value any
 
-local function unchanged(a, b) return rawequal(a, b) or type(a) == "number" and type(b) == "number" and a ~= a and b ~= b end
+local function unchanged(a, b)
+  return rawequal(a, b) or type(a) == "number" and type(b) == "number" and a ~= a and b ~= b
+end
 
 ---Notes what the tables hold, and returns a function that lists the assignments since then.
 ---@param args table
@@ -24,7 +26,9 @@ function assignments.watch(args)
     local list = {}
     for i, fields in ipairs(tables) do
       for _, key in ipairs(arguments.sorted_keys(arguments.merged(before[i], fields))) do
-        if not unchanged(before[i][key], fields[key]) then list[#list + 1] = { table = i, key = key, value = fields[key] } end
+        if not unchanged(before[i][key], fields[key]) then
+          list[#list + 1] = { table = i, key = key, value = fields[key] }
+        end
       end
     end
     return list

@@ -63,9 +63,9 @@ local function same(was, now)
   return true
 end
 
----Finds the arguments that cannot have a stand-in of their own, because their gradients must reach one tensor. Each maps
----to the position of an earlier argument that is the same tensor, or to the tensor itself if the function also captures
----it or must run its hooks.
+---Finds the arguments that cannot have a stand-in of their own, because their gradients must reach one tensor. Each
+---maps to the position of an earlier argument that is the same tensor, or to the tensor itself if the function also
+---captures it or must run its hooks.
 ---@param tensors taper.Tensor[]
 ---@param variant taper.Variant
 ---@return table<integer, integer|taper.Tensor>
@@ -126,7 +126,7 @@ end
 ---@param self taper.Compiled
 local function trace(self, variant, call, stand_ins)
   local options = ffi.new("tp_compile_options", self.options.exact, not self.options.fuse, self.arena)
-  guards.watch(tree.hollow(call.args)) -- the objects among them, which the function gets as they are
+  guards.watch(tree.structure(call.args)) -- the objects among them, which the function gets as they are
   local seen = {}
   for i, stand_in in ipairs(stand_ins) do
     local alias = variant.aliases[i]
@@ -142,7 +142,7 @@ local function trace(self, variant, call, stand_ins)
   )
   local results = { returned, control.traced_taps, assigned() }
   local outputs = tree.tensors(results)
-  variant.results = tree.hollow(results)
+  variant.results = tree.structure(results)
   variant.backward = backward.trace(stand_ins, outputs, options)
   local keeps_all = core.modes.repeatable or not self.options.fuse -- a second copy may round otherwise
   C.tp_trace_recompute(self.options.recompute or keeps_all and 0 or RECOMPUTE)
@@ -152,7 +152,7 @@ end
 ---Traces once more if the function turns out to capture one of its arguments, or to need its hooks.
 ---@param self taper.Compiled
 local function record(self, call, tensors, captured, backpropagates)
-  local variant = { call = tree.hollow(call), captured = captured, backpropagates = backpropagates }
+  local variant = { call = tree.structure(call), captured = captured, backpropagates = backpropagates }
   variant.aliases = find_aliases(tensors, variant)
   local conditions, stand_ins = control.conditions, programs.begin(C.tp_trace_begin, tensors)
   control.conditions, control.traced_taps = {}, {}

@@ -47,7 +47,7 @@ function programs.finish(results, options)
   local count, pointers = handle.pointers("compile", results)
   local program = C.tp_trace_end(count, pointers, options)
   if program == nil then core.fail() end
-  core.settle(nil)
+  core.end_call(nil)
   return ffi.gc(program --[[@as ffi.cdata*]], C.tp_program_free)
 end
 

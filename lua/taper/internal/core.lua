@@ -77,7 +77,7 @@ end
 ---Ends a C call: takes a reference to its result, if any, and drops its other tensors and its anchors.
 ---@param pointer? ffi.cdata*
 ---@return boolean over_limit whether it is time to collect
-function core.settle(pointer)
+function core.end_call(pointer)
   anchors[1], anchors[2], anchors[3], anchors[4] = nil, nil, nil, nil -- a short loop would end the caller's trace
   for i = 5, anchored do
     anchors[i] = nil
@@ -95,7 +95,7 @@ core.before_call = nil
 ---Ends a C call that failed, and raises its error.
 function core.fail()
   local message = ffi.string(C.tp_last_error())
-  core.settle(nil)
+  core.end_call(nil)
   core.raise("%s", message)
 end
 
@@ -129,7 +129,7 @@ function core.pointer(fn, ...)
   return pointer
 end
 
----The same for a function that returns a status. Tensors that it handed back stay valid until core.settle.
+---The same for a function that returns a status. Tensors that it handed back stay valid until core.end_call.
 ---@param fn any
 ---@param ... any
 function core.attempt(fn, ...)
@@ -139,12 +139,12 @@ function core.attempt(fn, ...)
   if status ~= 0 then core.fail() end
 end
 
----core.attempt, then core.settle.
+---core.attempt, then core.end_call.
 ---@param fn any
 ---@param ... any
 function core.check(fn, ...)
   core.attempt(fn, ...)
-  if core.settle(nil) then core.collect() end
+  if core.end_call(nil) then core.collect() end
 end
 
 local function finish(cleanup, ok, ...)

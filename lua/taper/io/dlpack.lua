@@ -16,7 +16,7 @@ local dlpack = {}
 function dlpack.to_dlpack(x, options)
   local legacy = arguments.options("to_dlpack", options, { legacy = false }).legacy
   local managed = core.pointer(C.tp_to_dlpack, handle.pointer("to_dlpack", x), legacy)
-  core.settle(nil)
+  core.end_call(nil)
   return managed
 end
 

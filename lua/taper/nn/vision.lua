@@ -116,7 +116,7 @@ function nn.max_pool2d(x, kernel, options)
 end
 
 local function mean(x, dims)
-  return composite.widely(x:dtype(), function(wide) return wide:mean(dims) end, x)
+  return composite.in_float32(x:dtype(), function(wide) return wide:mean(dims) end, x)
 end
 
 ---The mean of each window, padding included.
@@ -149,7 +149,8 @@ function nn.adaptive_avg_pool2d(x, size)
   if handle.Tensor.dim(x) < 3 then
     raise("%s: expected (batch, channels, height, width), got %s", op, arguments.shape_text(x))
   end
-  return composite.widely(x:dtype(), function(wide) return averaged_to(averaged_to(wide, -2, height), -1, width) end, x)
+  return composite.in_float32(
+    x:dtype(), function(wide) return averaged_to(averaged_to(wide, -2, height), -1, width) end, x)
 end
 
 local function pooling(name, fn)

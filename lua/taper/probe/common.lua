@@ -56,7 +56,7 @@ end
 ---@return any
 function common.describe(fn, ...)
   local text = ffi.string(core.pointer(fn, ...))
-  core.settle(nil)
+  core.end_call(nil)
   return json.decode(text)
 end
 

@@ -216,7 +216,7 @@ function Tensor:register_hook(hook)
     local replacement = active[1] and active[1](grads[1])
     if replacement then autograd.answer(pass, 1, replacement) end
   end
-  core.settle(nil)
+  core.end_call(nil)
   hooked_leaves[token] = self:is_leaf() and handle.identity(self) or nil
   local function revise()
     last_revision = last_revision + 1
@@ -283,7 +283,7 @@ function autograd.custom_op(definition)
     local results = tree.pack(modes.no_grad(forward, saved, ...))
     if not listens then return tree.unpack(results) end
 
-    local outputs, zeros, skeleton, place = tree.tensors(results), {}, tree.hollow(saved), core.modes.place
+    local outputs, zeros, skeleton, place = tree.tensors(results), {}, tree.structure(saved), core.modes.place
     for i, y in ipairs(outputs) do
       zeros[i] = zeros_like(y)
     end
@@ -308,8 +308,8 @@ local function with_modes(values, index, fn)
   return modes.with(modes.replayed[index], values[index], with_modes, values, index + 1, fn)
 end
 
----Calls `fn` and notes its value in the journal and in the `outer` ones; or, in a recompute's second run, takes the next
----value from `replay` instead.
+---Calls `fn` and notes its value in the journal and in the `outer` ones; or, in a recompute's second run, takes the
+---next value from `replay` instead.
 local function through(journal, fn)
   if not journal then return fn() end
   if journal.replay then
@@ -340,7 +340,7 @@ function autograd.recompute(fn, ...)
   for i, name in ipairs(modes.replayed) do
     values[i] = modes.get(name)
   end
-  local saved, skeleton = tree.tensors(args), tree.hollow(args)
+  local saved, skeleton = tree.tensors(args), tree.structure(args)
   local device = saved[1] and saved[1]:device() or modes.get("device")
   saved[#saved + 1] = create.random_state(device):clone()
   local journal = { outer = modes.get("journal"), at = 0 }

@@ -35,7 +35,7 @@ end
 ---@param x taper.Tensor
 ---@param ... any
 ---@return taper.Tensor
-function composite.widely(dtype, fn, x, ...)
+function composite.in_float32(dtype, fn, x, ...)
   return scope.fuse(
     function(...) return fn(dtype == "float64" and x:to(dtype) or composite.widen(x), ...):to(dtype) end,
     ...

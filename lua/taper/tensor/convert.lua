@@ -175,7 +175,7 @@ arguments.strict(Pending)
 ---@return taper.Pending
 function Tensor:item_async()
   local read = ffi.gc(core.pointer(C.tp_item_async, pointer("item_async", self)), C.tp_pending_free)
-  core.settle(nil)
+  core.end_call(nil)
   return setmetatable({ read = read, is_bool = self:dtype() == "bool" }, Pending)
 end
 

@@ -169,7 +169,7 @@ end
 ---@param ptr ffi.cdata*
 ---@return taper.Tensor
 local function claim(ptr)
-  local over_limit = core.settle(ptr)
+  local over_limit = core.end_call(ptr)
   local x = wrap(ptr)
   if over_limit then core.collect() end
   return x
@@ -196,7 +196,7 @@ function handle.take(count, pointers)
   for i = 1, count do
     list[i] = handle.borrow(pointers[i - 1])
   end
-  if core.settle(nil) then core.collect() end
+  if core.end_call(nil) then core.collect() end
   return list
 end
 

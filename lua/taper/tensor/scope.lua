@@ -64,7 +64,7 @@ function scope.fuse(fn, ...)
   if not ok or status == C.TP_OUT_OF_MEMORY then C.tp_fuse_abandon() end
   if not ok then error(status, 0) end
   if status ~= 0 then core.raise("%s", ffi.string(C.tp_last_error())) end
-  if core.settle(nil) then core.collect() end
+  if core.end_call(nil) then core.collect() end
   return tree.unpack(results)
 end
 

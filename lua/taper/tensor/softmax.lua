@@ -5,7 +5,7 @@ local composite = require "taper.tensor.composite"
 local dims = require "taper.tensor.layout"
 local handle = require "taper.tensor.handle"
 
-local widely, widen = composite.widely, composite.widen
+local in_float32, widen = composite.in_float32, composite.widen
 
 ---@class taper.Tensor
 local Tensor = handle.Tensor
@@ -18,11 +18,11 @@ local function shifted(x, dim) return x:numel() > 0 and x - x:amax(dim, KEEP) or
 local function along_rows(op, value, slope)
   local apply = autograd.custom_op({
     forward = function(saved, x, dim, dtype)
-      saved.y, saved.dim, saved.dtype = widely(dtype, value, x, dim), dim, x:dtype()
+      saved.y, saved.dim, saved.dtype = in_float32(dtype, value, x, dim), dim, x:dtype()
       return saved.y
     end,
     backward = function(saved, grad)
-      return widely(saved.dtype, function(y) return slope(y, widen(grad), saved.dim) end, saved.y)
+      return in_float32(saved.dtype, function(y) return slope(y, widen(grad), saved.dim) end, saved.y)
     end,
   })
   return function(x, dim, options)
@@ -64,13 +64,13 @@ end
 local logsumexp = autograd.custom_op({
   forward = function(saved, x, dim, dtype)
     saved.x, saved.dim = x, dim
-    return widely(dtype, function(wide)
+    return in_float32(dtype, function(wide)
       local below, largest = below_largest(wide, dim)
       return below:exp():sum(dim, KEEP):log() + largest
     end, x)
   end,
   backward = function(saved, grad) -- softmax anew, since the rounded result has lost its low bits
-    return widely(saved.x:dtype(), function(x)
+    return in_float32(saved.x:dtype(), function(x)
       local powers = below_largest(x, saved.dim):exp()
       return powers * (widen(grad) / powers:sum(saved.dim, KEEP))
     end, saved.x)

@@ -32,7 +32,7 @@ local function average(x, dim, keepdim) return x:sum(dim, { keepdim = keepdim })
 ---@return taper.Tensor
 function Tensor:mean(dim, options)
   dim, options = dims.reduction("mean", self, dim, options, TYPED)
-  return composite.widely(composite.result_dtype("mean", self, options.dtype), average, self, dim, options.keepdim)
+  return composite.in_float32(composite.result_dtype("mean", self, options.dtype), average, self, dim, options.keepdim)
 end
 
 ---@class taper.SpreadOptions
@@ -59,7 +59,7 @@ local squared_deviations = autograd.custom_op({
 
 local function dispersion(op, x, dim, options)
   dim, options = dims.reduction(op, x, dim, options, { keepdim = false, correction = 1 })
-  return composite.widely(composite.result_dtype(op, x), function(wide)
+  return composite.in_float32(composite.result_dtype(op, x), function(wide)
     local squares = squared_deviations(wide, dim, options.keepdim)
     local variance = squares / math.max(count_reduced(op, x, dim) - options.correction, 0)
     return op == "std" and ops.norm_sqrt(variance) or variance
@@ -100,7 +100,7 @@ function Tensor:norm(p, dim, options)
   if p ~= nil and type(p) ~= "number" then core.raise("norm: p must be a number, not %s", arguments.describe(p)) end
   dim, options = dims.reduction("norm", self, dim, options, TYPED)
   local dtype = composite.result_dtype("norm", self, options.dtype)
-  return composite.widely(dtype, vector_norm, self, p or 2, dim, { keepdim = options.keepdim })
+  return composite.in_float32(dtype, vector_norm, self, p or 2, dim, { keepdim = options.keepdim })
 end
 
 -- ---- Truth ----

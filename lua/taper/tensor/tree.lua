@@ -61,7 +61,7 @@ function tree.tables(value) return list_tables(value, {}, {}) end
 ---@generic T
 ---@param value T
 ---@return T
-function tree.hollow(value)
+function tree.structure(value)
   return tree.map(value, function() return handle.placeholder end)
 end
 
