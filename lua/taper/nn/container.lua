@@ -60,13 +60,13 @@ local function most_arguments(layers)
   return most
 end
 
----How many arguments a layer takes after its input.
+---How many arguments a layer takes after its input. One of the user's gets them all, as any Lua function does.
 function further_arguments(layer)
   if members.is_module(layer) and layer.forward == nn.Sequential.forward then return most_arguments(layer) end
   local fn = members.is_module(layer) and layer.forward or layer
   fn = arguments.original(fn)
   if OPERANDS[fn] then return OPERANDS[fn] - 1 end
-  local info = type(fn) == "function" and debug.getinfo(fn, "u")
+  local info = type(fn) == "function" and core.is_own(fn) and debug.getinfo(fn, "u")
   if not info or info.isvararg then return math.huge end
   return math.max(info.nparams - (members.is_module(layer) and 2 or 1), 0)
 end
