@@ -76,6 +76,13 @@ return {
   end,
   tokenizer = tokenizer_reader("tokenizer.json"),
   tokenizer_config = tokenizer_reader("tokenizer_config.json"),
+  sentencepiece = function(folder)
+    json.save(folder .. "/tokenizer.json", tokenizers.sentencepiece())
+    return "tokenizer.json", damage.json, function()
+      local tokenizer = tp.tokenizer.load(folder)
+      tokenizer:decode(tokenizer:encode("aé  a<s> 世\255"))
+    end
+  end,
   generation_config = function(folder)
     local model = tp.models.GPT(SIZES)
     model.generation_config = { eos_token_id = { 1, 2 }, temperature = 0.5, do_sample = true, num_beams = 1 }

@@ -1,6 +1,7 @@
 -- Small tokenizer.json files.
 local definition = require "taper.tokenizer.definition"
 local json = require "taper.io.json"
+local steps = require "taper.tokenizer.steps"
 local support = require "spec.support"
 local tp = require "taper"
 
@@ -31,6 +32,26 @@ function samples.definition(merges)
     end
   end
   return { model = { type = "BPE", vocab = vocab, merges = list }, pre_tokenizer = { type = "ByteLevel" } }
+end
+
+---A vocabulary of characters with Llama 2's steps. Ids 0 to 255 are the fallback bytes, and 256 is unknown.
+function samples.sentencepiece()
+  local vocab = {}
+  for byte = 0, 255 do
+    vocab[("<0x%02X>"):format(byte)] = byte
+  end
+  for i, token in ipairs({ "<unk>", "▁", "a", "é", "▁a", "aé", "▁▁" }) do
+    vocab[token] = 255 + i
+  end
+  local model = { type = "BPE", vocab = vocab, merges = { "▁ a", "a é", "▁ ▁" }, unk_token = "<unk>" }
+  model.byte_fallback, model.fuse_unk = true, true
+  local spaces = { type = "Replace", pattern = { String = " " }, content = "▁" }
+  return {
+    model = model,
+    added_tokens = { { id = 263, content = "<s>", special = true } },
+    normalizer = { type = "Sequence", normalizers = { { type = "Prepend", prepend = "▁" }, spaces } },
+    decoder = steps.llama("always").decoder,
+  }
 end
 
 ---A post-processor that puts one token before every text.

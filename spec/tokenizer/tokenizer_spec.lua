@@ -115,6 +115,30 @@ describe("the tokenizer", function()
     end
   end)
 
+  it("puts a split's matches where its behavior says", function()
+    for behavior, words in pairs({
+      Removed = { "a", "b" },
+      MergedWithPrevious = { "-", "a-", "-", "b" },
+      MergedWithNext = { "-a", "-", "-b" },
+      Contiguous = { "-", "a", "--", "b" },
+    }) do
+      local split = { type = "Split", behavior = behavior, pattern = { String = "-" } }
+      assert_words(sequence(split, { type = "ByteLevel", use_regex = false }), words, "-a--b")
+    end
+    local inverted = { type = "Split", behavior = "Removed", pattern = { Regex = "-+" }, invert = true }
+    assert_words(sequence(inverted, { type = "ByteLevel", use_regex = false }), { "-", "--" }, "-a--b")
+  end)
+
+  it("normalizes Unicode", function()
+    local apart = "e\u{301} e\u{301} "
+    for form, wanted in pairs({ NFC = "é é ﬁ", NFD = apart .. "ﬁ", NFKC = "é é fi", NFKD = apart .. "fi" }) do
+      local given = samples.definition()
+      given.normalizer = { type = form }
+      local tokenizer = samples.load(given)
+      assert.equal(wanted .. "\255", tokenizer:decode(tokenizer:encode("é e\u{301} ﬁ\255")))
+    end
+  end)
+
   it("gives back any bytes, valid UTF-8 or not", function()
     local tokenizer, text =
       samples.load(samples.definition({ { "a", "b" } })), "ab\255\0é\237\160\128 😀\240\159ab\195"
@@ -147,6 +171,19 @@ describe("the tokenizer", function()
       assert.equal("a<s>>", tokenizer:decode({ 256, 97, 257 }, { skip_special_tokens = true }))
     end)
 
+    it("lets them strip white space or stand only as whole words, inside RoBERTa's frame", function()
+      local stripping = samples.definition()
+      stripping.added_tokens = {
+        { id = 256, content = "<l>", lstrip = true },
+        { id = 257, content = "<r>", rstrip = true },
+        { id = 258, content = "ab", single_word = true },
+      }
+      stripping.post_processor = { type = "RobertaProcessing", cls = { "[", 91 }, sep = { "]", 93 } }
+      local tokenizer = samples.load(stripping)
+      assert.same({ "[", "x", "<l>", " ", "<r>", "y", "]" }, pieces(tokenizer, "x\n\u{3000}<l> <r> \ty"))
+      assert.same({ "[", "ab", ".", "a", "b", "_", "\195", "\169", "a", "b", "]" }, pieces(tokenizer, "ab.ab_éab"))
+    end)
+
     it("learns the end of a text from its folder, and saves that folder as it was", function()
       local config = '\239\187\191{"eos_token": {"content": "<s>"},\r\n "bos_token": "<s>>"}'
       local source = support.folder({ ["tokenizer.json"] = json.encode(given), ["tokenizer_config.json"] = config })
@@ -172,17 +209,14 @@ describe("the tokenizer", function()
     end
     for cause, change in pairs({
       ["the model WordPiece"] = function(given) given.model.type = "WordPiece" end,
-      ["byte_fallback"] = function(given) given.model.byte_fallback = true end,
+      ["byte_fallback"] = function(given) given.model.byte_fallback, given.model.vocab.a = true, nil end,
       ["dropout"] = function(given) given.model.dropout = 0.1 end,
-      ["the normalizer NFC"] = function(given) given.normalizer = { type = "NFC" } end,
-      ["the pre-tokenizer Metaspace"] = function(given) given.pre_tokenizer.type = "Metaspace" end,
-      ["must be ByteLevel"] = function(given) given.pre_tokenizer = nil end,
+      ["the normalizer Precompiled"] = function(given) given.normalizer = { type = "Precompiled" } end,
+      ["the pre-tokenizer Whitespace"] = function(given) given.pre_tokenizer.type = "Whitespace" end,
+      ["after ByteLevel"] = function(given) given.pre_tokenizer = sequence(given.pre_tokenizer, { type = "Digits" }) end,
       ["the decoder Fuse"] = function(given) given.decoder = { type = "Fuse" } end,
-      ["the post-processor RobertaProcessing"] = function(given)
-        given.post_processor = { type = "RobertaProcessing" }
-      end,
-      ["has lstrip"] = function(given) given.added_tokens = { { id = 256, content = "mm", lstrip = true } } end,
-      ["behavior Removed"] = split("a", "Removed"),
+      ["the post-processor Other"] = function(given) given.post_processor = { type = "Other" } end,
+      ["behavior Dropped"] = split("a", "Dropped"),
       ["unmatched parenthesis"] = split("(a"),
       ['needs "ab"'] = function(given) given.model.merges = { "a b" } end,
       ["merge 1 is not a pair"] = function(given) given.model.merges = { "a" } end,

@@ -44,7 +44,7 @@ return function(args)
     top_p = given.top_p,
     vocab = tokenizer and tokenizer.size or 256,
     stop = model.generation_config.eos_token_id or tokenizer and tokenizer.eos,
-    on_token = function(id) emit(tokenizer and tokenizer:decode({ id }) or string.char(id)) end,
+    on_token = function(id) emit(tokenizer and tokenizer:decode({ id }, { continuation = true }) or string.char(id)) end,
   })
   emit("\n")
   return 0

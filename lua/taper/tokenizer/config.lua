@@ -24,7 +24,7 @@ local PLAIN_CLASSES = { PreTrainedTokenizerFast = true, TokenizersBackend = true
 ---@field added table[] added tokens as tokenizer.json lists them. One that is only `named` has no id
 ---@field roles table<string, string> the text of bos_token, eos_token and their like
 ---@field prefix_space? boolean
----@field legacy? boolean
+---@field llama_scheme? string the prepend_scheme of the Metaspace with which Llama's class replaces the file's steps
 ---@field split_special_tokens boolean
 ---@field add_bos_token? boolean
 ---@field add_eos_token? boolean
@@ -84,6 +84,10 @@ local function numbered_tokens(path, decoder, older, named)
   return tokens
 end
 
+local function llama_scheme(settings)
+  return settings.add_prefix_space == false and "never" or settings.legacy and "always" or "first"
+end
+
 ---Reads what a tokenizer's other files say.
 ---@param folder string for messages
 ---@param files table<string, string> their contents by name
@@ -109,7 +113,7 @@ function config.read(folder, files)
     added = json.array(added),
     roles = roles,
     prefix_space = steps.add_prefix_space,
-    legacy = steps.legacy,
+    llama_scheme = tostring(settings.tokenizer_class):find("^LlamaTokenizer") and llama_scheme(settings) or nil,
     split_special_tokens = settings.split_special_tokens == true,
     add_bos_token = settings.add_bos_token,
     add_eos_token = settings.add_eos_token,

@@ -1,4 +1,4 @@
--- Byte-level BPE tokenizers, from Hugging Face's tokenizer.json.
+-- BPE tokenizers, from Hugging Face's tokenizer.json.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local config = require "taper.tokenizer.config"
@@ -26,7 +26,9 @@ local DEFINITION = "tokenizer.json"
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
 
-function Tokenizer:__tostring() return ("Tokenizer(byte-level BPE, %d ids)"):format(self.size) end
+function Tokenizer:__tostring()
+  return ("Tokenizer(%sBPE, %d ids)"):format(self.tables.byte_level and "byte-level " or "", self.size)
+end
 
 ---@class taper.EncodeOptions
 ---@field add_special_tokens? boolean add the tokens that the file puts around every text (true)
@@ -55,19 +57,26 @@ end
 ---@return integer[]
 function Tokenizer:encode(text, options) return self:encode_tensor(text, options):totable() end
 
+---@class taper.DecodeOptions
+---@field skip_special_tokens? boolean (false)
+---@field continuation? boolean the ids follow others, so a space that starts them is kept (false)
+
 ---The bytes that the ids stand for. They may end in the middle of a character.
 ---@param ids integer[]|taper.Tensor
----@param options? {skip_special_tokens?: boolean}
+---@param options? taper.DecodeOptions
 ---@return string
 function Tokenizer:decode(ids, options)
-  local skip = arguments.options("decode", options, { skip_special_tokens = false }).skip_special_tokens
+  options = arguments.options("decode", options, { skip_special_tokens = false, continuation = false })
   if handle.is_tensor(ids) then ids = ids:totable() end
   if type(ids) ~= "table" then raise("decode: expected a list of ids, got %s", describe(ids)) end
   local parts = {}
   for i = 1, arguments.list("decode", "the ids", ids) do
     local id = ids[i]
     local bytes = self.tables.bytes[id] or raise("decode: %s is not one of the %d ids", describe(id), self.size)
-    parts[i] = skip and self.tables.special[id] and "" or bytes
+    if not (options.skip_special_tokens and self.tables.special[id]) then parts[#parts + 1] = bytes end
+  end
+  for _, decoder in ipairs(self.tables.decoders) do
+    parts = decoder(parts, options.continuation)
   end
   return table.concat(parts)
 end

@@ -93,7 +93,7 @@ local function sampler(options, tokenizer)
   settings.vocab = tokenizer and tokenizer.size or 256
   return function(model)
     local drawn = models.generate(model, ids, settings)
-    if tokenizer then return (options.prompt or "") .. tokenizer:decode(drawn) end
+    if tokenizer then return (options.prompt or "") .. tokenizer:decode(drawn, { continuation = true }) end
     local bytes = {}
     for i, id in ipairs(drawn) do
       bytes[i] = string.char(id)
