@@ -8,6 +8,7 @@ require "taper.testing"
 -- usage: LOG BATCH DROPOUT [STOP_AT [FAULT]]; the checkpoint goes beside the log.
 local JOB = [[
 local tp = require "taper"
+require("ffi").cdef "int raise(int signal);"
 local log, batch, dropout, stop_at, fault = ...
 local out = log .. ".out"
 tp.seed(1)
@@ -26,7 +27,7 @@ tp.train.fit({
   log = log,
   out = out,
   save_every = 5,
-  resume = require("taper.io.fs").stat(out) and out,
+  resume = require("taper.io.fs").stat(out .. "/checkpoint.safetensors") and out,
   stop_at = tonumber(stop_at or ""),
   on_record = misbehave,
 })
