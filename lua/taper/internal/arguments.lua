@@ -89,7 +89,7 @@ end
 
 ---Makes each public function of a module or class refuse arguments after its last parameter. One that takes `...`,
 ---or whose name starts with `_`, stays as it is. Call it once the table is complete.
----@generic T: table
+---@generic T
 ---@param owner T
 ---@param prefix? string goes before each name in messages
 ---@return T owner

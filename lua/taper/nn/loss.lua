@@ -184,7 +184,7 @@ function nn.binary_cross_entropy_with_logits(logits, target, options)
   local op, factor = "binary_cross_entropy_with_logits", arguments.optional("tensor", "number")
   options = options_of(op, options, { weight = factor, pos_weight = factor })
   return by_element(op, logits, target, options, function(x, y)
-    local losses = (options.pos_weight or 1) * y * softplus(-x) + (1 - y) * softplus(x)
+    local losses = (options.pos_weight or 1) * y * softplus(x:neg()) + (1 - y) * softplus(x)
     return options.weight and losses * options.weight or losses
   end)
 end
