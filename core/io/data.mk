@@ -2,6 +2,7 @@ LIBS += -lzstd
 PACKAGES += libzstd1 libzstd-dev
 
 # DuckDB reads Parquet, and is opened when first needed. Debian lacks it, so it comes from conda-forge.
+# Later builds there need a newer libstdc++ than Debian 12's, which cuDNN or MPI may have loaded first.
 .PHONY: parquet
 parquet: $(DEPS)/duckdb/lib/libduckdb.so
 $(DEPS)/duckdb/lib/libduckdb.so:
@@ -9,7 +10,7 @@ $(DEPS)/duckdb/lib/libduckdb.so:
 		{ echo "taper: libduckdb comes from conda-forge. Install micromamba, mamba or conda" >&2; exit 1; }; \
 	echo "fetching libduckdb"; \
 	"$$conda" create --yes --quiet --prefix "$(abspath $(DEPS))/duckdb" --override-channels -c conda-forge \
-		'libduckdb>=1.2,<2' >/dev/null
+		libduckdb=1.3 >/dev/null
 
 # Where it cannot be fetched, its specs are skipped, and say so.
 .PHONY: try-parquet
