@@ -39,6 +39,10 @@ describe("Parquet", function()
     end
   end)
 
+  it("takes no encoding", function()
+    assert.error_matches(function() tp.data.open(path_of("hub"), { encoding = "latin1" }) end, "takes no encoding")
+  end)
+
   it("takes a file's name as text, whatever it is", function()
     for _, name in ipairs({ "it's.parquet", "*.parquet", "[a].parquet", "text=1/a\\b.parquet", "\255", "bare" }) do
       local folder = support.folder({ [name] = TABLE, ["a.parquet"] = "not this one" })

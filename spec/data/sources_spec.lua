@@ -57,6 +57,8 @@ describe("a dataset's folder", function()
     assert.equal("r\nm\nx\nt\n", text_of(tp.data.open(code)))
     local folder = support.folder({ ["train.jsonl"] = record("t"), ["test.jsonl"] = record("x") })
     assert.equal("x\n", text_of(tp.data.open(folder .. "/test*")))
+    local topics = support.folder({ ["news.jsonl"] = record("n"), ["unit_test.jsonl"] = record("u") })
+    assert.equal("n\nu\n", text_of(tp.data.open(topics)))
   end)
 
   it("is refused if it has several subsets", function()

@@ -103,6 +103,8 @@ describe("tokenize", function()
     local function batch(corpus)
       return tp.cat({ tp.data.windows(corpus, { batch = 16, length = 12, documents = true }):next() }):totable()
     end
+    assert.equal(1000, tp.data.open(out).vocab)
+    assert.error_matches(function() tp.data.open(out, { tokenizer = words(2000) }) end, "two tokenizers are mixed")
     assert.same(batch(tp.data.open(mixture, { tokenizer = words() })), batch(tp.data.open(out)))
   end)
 end)

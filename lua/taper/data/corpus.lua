@@ -21,6 +21,7 @@ local raise = core.raise
 ---@field held_out? taper.Corpus the files that are named for validation
 ---@field kind "bytes"|"tokenized"|"shards"
 ---@field files string[] the paths that it was read from
+---@field vocab? integer the size of the vocabulary, where the tokenizer or the shards' manifest gives it
 ---@field sources? taper.Corpus[] of a mixture, whose own tokens are theirs one after another
 ---@field weights? number[] of those
 local Corpus = {}
@@ -53,7 +54,20 @@ function Corpus.mixed_(sources, weights)
   end
   local self = Corpus.new_(kind, pieces, files, #held_out == #sources and Corpus.mixed_(held_out, weights) or nil)
   self.sources, self.weights = sources, weights
+  for _, source in ipairs(sources) do
+    self:claim_vocab_(source.vocab, source.files[1])
+  end
   return self
+end
+
+---Notes the size of the vocabulary that the tokens of `path` come from, if known, and refuses a second one.
+---@param vocab? integer
+---@param path string
+function Corpus:claim_vocab_(vocab, path)
+  if vocab and self.vocab and vocab ~= self.vocab then
+    raise("%s: two tokenizers are mixed, one of %d ids and one of %d; use the same for all", path, vocab, self.vocab)
+  end
+  self.vocab = self.vocab or vocab
 end
 
 ---How many tokens there are.

@@ -50,7 +50,7 @@ local function read_text(source, files, settings, found)
   return Corpus.new_(tokenizer and "tokenized" or "bytes", pieces, source.files)
 end
 
----The corpus at a path that is no mixture. Notes in `found` whether it held `shards`, `text` and `records`.
+---The corpus at one path. Notes in `found` whether it held `shards` or `text`, beside what text.each notes.
 local function open_source(path, settings, found)
   local manifest = shards.manifest(path)
   if manifest and not manifest.done then
@@ -71,6 +71,7 @@ local function open_source(path, settings, found)
     corpus = read_text(source, source.train, settings, found)
     corpus.held_out = source.validation[1] and read_text(source, source.validation, settings, found)
   end
+  corpus:claim_vocab_(settings.tokenizer and settings.tokenizer.size, path)
   found[files and "shards" or "text"] = true
   if corpus:count() == 0 then raise("%s: there is no text and no token in it", path) end
   return corpus
@@ -96,7 +97,7 @@ function data.open(path, options)
   elseif not found.shards and (settings.token_type or settings.eos) then
     raise("%s holds no .bin file of token ids, so it takes no %s", path, settings.eos and "eos" or "token type")
   end
-  text.check_field(path, settings, found)
+  text.check_used(path, settings, found)
   return weights and data.mix(corpora, weights) or corpora[1]
 end
 

@@ -115,15 +115,19 @@ end
 ---@param eos? integer the id that ends a document, where no manifest gives it
 ---@return taper.Corpus
 function shards.open(found, token_type, eos)
-  local groups = { train = {}, validation = {}, test = {} }
+  local groups, manifests = { train = {}, validation = {}, test = {} }, {}
   for _, file in ipairs(found) do
-    local group = groups[role(file) or "train"]
-    local manifest = shards.manifest(file_io.split(file) .. ".")
-    group[#group + 1] = map(file, token_type, manifest and tonumber(manifest.eos) or eos)
+    local group, folder = groups[role(file) or "train"], file_io.split(file)
+    manifests[folder] = manifests[folder] or shards.manifest(folder .. ".") or {}
+    group[#group + 1] = map(file, token_type, tonumber(manifests[folder].eos) or eos)
   end
   local held_out = #groups.validation > 0 and Corpus.new_("shards", groups.validation, found) or nil
-  if #groups.train > 0 then return Corpus.new_("shards", groups.train, found, held_out) end
-  return held_out or Corpus.new_("shards", groups.test, found)
+  local corpus = #groups.train > 0 and Corpus.new_("shards", groups.train, found, held_out)
+    or held_out or Corpus.new_("shards", groups.test, found)
+  for _, file in ipairs(found) do
+    corpus:claim_vocab_(tonumber(manifests[file_io.split(file)].vocab), file)
+  end
+  return corpus
 end
 
 local function header(format, count)

@@ -104,7 +104,7 @@ local SPLITS = {
   train = "train", training = "train", test = "test", testing = "test",
   val = "validation", valid = "validation", validation = "validation", dev = "validation",
 }
-local RECORDS = { parquet = true, jsonl = true, ndjson = true }
+local TABLES = { parquet = true, jsonl = true, ndjson = true }
 
 ---The split that a word in a file's name gives, or else one in the nearest folder's.
 local function split_of(relative)
@@ -115,35 +115,39 @@ local function split_of(relative)
   return folder ~= "" and split_of(folder:sub(1, -2)) or nil
 end
 
+---The YAML at the top of a dataset's README, if a folder has one.
+local function card_of(path)
+  local readme = fs.kind(path .. "/README.md") == "file" and fs.read(path .. "/README.md", 2 ^ 22) or ""
+  return readme:match("^\239?\187?\191?%-%-%-(.-)\n%-%-%-")
+end
+
 -- Subsets often hold the same text twice, as raw and cleaned, or whole and sampled.
 local function refuse_subsets(path)
-  local card = fs.kind(path .. "/README.md") == "file" and fs.read(path .. "/README.md", 2 ^ 22) or ""
-  local names = {}
-  for name in (card:match("^\239?\187?\191?%-%-%-(.-)\n%-%-%-") or ""):gmatch("config_name:%s*['\"]?([^%s'\"]+)") do
-    if not names[name] then names[#names + 1], names[name] = name, true end
+  local names, seen = {}, {}
+  for name in (card_of(path) or ""):gmatch("config_name:%s*['\"]?([^%s'\"]+)") do
+    if not seen[name] then names[#names + 1], seen[name] = name, true end
   end
   if #names < 2 then return end
   file.refuse(path, "the dataset has %d subsets, so name the folder of one, or its files by a glob: %s", #names,
     table.concat(names, ", "))
 end
 
----The data among a folder's files if they are a dataset: the tables if there is Parquet; else all but the README and
----its like, if those are all JSON Lines, or all named for a split.
-local function dataset_files(path, files, skip)
-  local data, tables, others, has_parquet, has_train, all_named = {}, {}, {}, false, false, true
+---The data among some files if they are a dataset, and not just a folder of text. Beside a README and its like, a
+---dataset holds only tables, or tables and a card, or mostly Parquet, or only files that are named for a split.
+local function dataset_files(path, files, split)
+  local tables, others, parquets, all_named, has_train = {}, {}, 0, true, false
   for _, each in ipairs(files) do
-    local extension, split = sources.extension(each), split_of(each:sub(skip + 1))
-    if RECORDS[extension] or not sources.is_about(each) then
-      data[#data + 1] = each
-      table.insert(RECORDS[extension] and tables or others, each)
-      has_parquet, has_train = has_parquet or extension == "parquet", has_train or split == "train"
-      all_named = all_named and split ~= nil
+    local extension = sources.extension(each)
+    if TABLES[extension] or not sources.is_about(each) then
+      table.insert(TABLES[extension] and tables or others, each)
+      parquets = parquets + (extension == "parquet" and 1 or 0)
+      all_named, has_train = all_named and split(each), has_train or split(each) == "train"
     end
   end
-  if has_parquet and others[1] then
-    core.warn("left out %d of the files in %s, which are not tables, such as %s", #others, path, others[1])
-  end
-  return (has_parquet or tables[1] and not others[1]) and tables or all_named and has_train and data or nil
+  if not tables[1] then return all_named and has_train and others or nil end
+  if #others > parquets and not card_of(path) then return nil end
+  if others[1] then core.warn("left out %d files in %s that are not tables, such as %s", #others, path, others[1]) end
+  return tables
 end
 
 ---@class taper.Source
@@ -151,7 +155,7 @@ end
 ---@field is_file boolean it names one file
 ---@field files string[] all that it stands for
 ---@field data string[] those without what describes a dataset
----@field train string[] the training split, or else the split that there is
+---@field train string[] the training split, or all the data if no file is named for that
 ---@field validation string[]
 
 ---The files at a path: itself, or those below a folder or a glob that `exclude` does not pick.
@@ -167,15 +171,17 @@ function sources.find(path, exclude)
     if not (exclude and exclude(each)) then files[#files + 1] = each end
   end
   local source = { path = path, is_file = is_file, files = files, data = files, train = files, validation = {} }
-  local data = not is_file and dataset_files(path, files, skip)
+  local function split(each) return split_of(each:sub(skip + 1)) end
+  local data = not is_file and dataset_files(path, files, split)
   if not data then return source end
   refuse_subsets(path)
-  local splits = { train = {}, validation = {}, test = {} }
+  local splits, has_train = { train = {}, validation = {}, test = {} }, false
   for _, each in ipairs(data) do
-    table.insert(splits[split_of(each:sub(skip + 1)) or "train"], each)
+    table.insert(splits[split(each) or "train"], each)
+    has_train = has_train or split(each) == "train"
   end
-  source.data, source.train = data, splits.validation[1] and splits.validation or splits.test
-  if splits.train[1] then source.train, source.validation = splits.train, splits.validation end
+  source.data, source.train = data, data
+  if has_train then source.train, source.validation = splits.train, splits.validation end
   return source
 end
 

@@ -71,6 +71,7 @@ end
 
 local function has_text(record, field) return type(record) == "table" and type(record[field]) == "string" end
 
+---Like records.lines, for records that are parsed already.
 local function whole(list)
   return function(_, visit)
     return function()
@@ -93,7 +94,7 @@ local function framing(content, more, path, field, named)
   local is_array = content:find("^%s*%[")
   if more and is_array then
     local first = nil
-    pcall(records.array(path, function(record) first = record; error("found") end), content, true)
+    pcall(records.array(path, function(record) first = first or record end), content, true) -- text may start with [
     return (must or has_text(first, field)) and records.array or nil
   elseif not more then
     local value, why, line = records.parse(content)
@@ -104,8 +105,8 @@ local function framing(content, more, path, field, named)
   return (must or has_text(records.parse(content:match("%S[^\n]*")), field)) and records.lines or nil
 end
 
----Hands a file's documents to `visit`. Gives whether they were records, or nil and why the file is not text.
-local function read_file(path, settings, named, visit)
+---Hands a file's documents to `visit`. Gives the reason if the file is not text.
+local function read_file(path, settings, named, found, visit)
   local field, size = settings.field, (fs.stat(path) or { size = 0 }).size
   local kept, lacking, first_place, advice, done = 0, 0, nil, nil, 0
   local function row(value, place)
@@ -122,8 +123,8 @@ local function read_file(path, settings, named, visit)
   end
 
   local feed = nil ---@type function|false|nil
-  local is_table = parquet.is(path)
-  if is_table then
+  if parquet.is(path) then
+    found.records = true
     advice = parquet.each(path, field, function(value, share)
       done = share * size
       row(value, kept + lacking + 1)
@@ -137,14 +138,14 @@ local function read_file(path, settings, named, visit)
       end
       if feed then feed(content, more) else visit(content, more, done) end
     end)
-    if why then return nil, why end
+    if why then return why end
+    found.decoded, found.records = true, found.records or feed ~= false
   end
   if lacking > 0 and kept == 0 then raise("%s: no record has a string in the field %q%s", path, field, advice) end
   if lacking > 0 then
     core.warn("%s: left out %d records with no string in the field %q, such as number %d", path, lacking, field,
       first_place)
   end
-  return is_table or feed ~= false
 end
 
 ---@class taper.TextOptions
@@ -159,17 +160,16 @@ text.DEFAULTS = { field = "text", encoding = arguments.optional("string"), exclu
 ---@param source taper.Source
 ---@param files string[] some of the source's
 ---@param settings {field: string, encoding?: string, block?: integer}
----@param found {records?: boolean} notes whether any file held records
+---@param found {records?: boolean, decoded?: boolean} notes whether any file held records, or text in some encoding
 ---@param visit fun(document: string, more: boolean, number: integer, bytes: number)
 function text.each(source, files, settings, found, visit)
   local skipped, has_data = {}, false
   for number, path in ipairs(files) do
     local is_data = not sources.is_about(path)
-    local has_records, why = read_file(path, settings, source.is_file, function(document, more, bytes)
+    local why = read_file(path, settings, source.is_file, found, function(document, more, bytes)
       has_data = has_data or is_data and document ~= ""
       visit(document, more, number, bytes)
     end)
-    found.records = found.records or has_records
     if why then
       skipped[#skipped + 1] = ("%s: %s"):format(path, why)
       local is_table = path:find("%.arrow$") or path:find("%.jsonl?%.%w+$") or path:find("%.parquet%.%w+$")
@@ -180,13 +180,15 @@ function text.each(source, files, settings, found, visit)
   if #skipped > 0 then core.warn("left out %d of the files in %s, such as %s", #skipped, source.path, skipped[1]) end
 end
 
----Refuses a field that nothing used.
+---Refuses a field or an encoding that no file took.
 ---@param path string
----@param settings {field: string}
----@param found {records?: boolean}
-function text.check_field(path, settings, found)
-  if settings.field == "text" or found.records then return end
-  raise("%s holds no JSON records with a string in the field %q", path, settings.field)
+---@param settings {field: string, encoding?: string}
+---@param found {records?: boolean, decoded?: boolean}
+function text.check_used(path, settings, found)
+  if settings.field ~= "text" and not found.records then
+    raise("%s holds no JSON records with a string in the field %q", path, settings.field)
+  end
+  if settings.encoding and not found.decoded then raise("%s holds no text file, so it takes no encoding", path) end
 end
 
 ---The documents at a path or a glob, as UTF-8 with "\n" line ends: one for each text file, JSON record or Parquet row.
@@ -200,7 +202,7 @@ function text.documents(path, options)
   if sources.mixture(path) then raise("documents: a list cannot hold the weights of a mixture; read each source") end
   local source = sources.find(path, settings.exclude)
   text.each(source, source.data, settings, found, function(document) documents[#documents + 1] = document end)
-  text.check_field(path, settings, found)
+  text.check_used(path, settings, found)
   return documents
 end
 

@@ -170,7 +170,7 @@ local function write_split(run, plan, split)
     end)
     local is_empty = not writer and place.tokens == 0
     if split == "train" and is_empty then raise("%s: there is no text in it", plan.source.path) end
-    if split == "train" and plan.is_last then text.check_field(run.path, settings, run.found) end
+    if split == "train" and plan.is_last then text.check_used(run.path, settings, run.found) end
     record({ done = true })
   end)
 end
@@ -192,7 +192,8 @@ local function write_all(path, plans, settings)
   local result = { tokens = 0, validation_tokens = 0, shards = 0 }
   for _, plan in ipairs(plans) do
     total = total + bytes_of(plan.inputs.train) + bytes_of(plan.inputs.validation)
-    if plan.manifest.train or plan.manifest.validation then run.found.records = true end -- in files that are done
+    local has_begun = plan.manifest.train or plan.manifest.validation
+    if has_begun then run.found = { records = true, decoded = true } end -- perhaps in files that are done
   end
   local progress, started = Progress.new(io.stderr, math.max(total, 1)), C.tp_clock()
   local function describe(read)
@@ -200,7 +201,9 @@ local function write_all(path, plans, settings)
     local rate = run.tokens / (C.tp_clock() - started)
     return ("%s%s tokens  %s/s"):format(share, format.short(run.tokens), format.short(rate))
   end
-  function run.show(read) return settings.quiet or progress:show(done + read, describe, done + read) end
+  function run.show(read)
+    if not settings.quiet then progress:show(done + read, describe, done + read) end
+  end
 
   core.finally(function() progress:close() end, function()
     for i, plan in ipairs(plans) do
