@@ -35,8 +35,9 @@ local SHAPE = { "layers", "width", "heads", "vocab" }
 
 local function padded(vocab) return math.ceil(vocab / 128) * 128 end
 
--- Shards do not state their vocabulary, and are too large to scan. The sizes are of bytes, GPT-2, uint16, Llama 3.
+-- Other tools' shards state no vocabulary, and are too large to scan. The sizes are of bytes, GPT-2, uint16, Llama 3.
 local function vocab_of_shards(corpus)
+  if corpus.vocab then return padded(corpus.vocab) end
   local largest = tp.scope(function()
     return corpus:tokens(1, math.min(corpus:count(), 2 ^ 20), { device = "cpu" }):max():item()
   end)
