@@ -41,7 +41,7 @@ local parquet = {}
 
 local ADVICE = "run `make parquet` in Taper's checkout, or install conda-forge's libduckdb in the active conda "
   .. "environment, or put libduckdb.so from duckdb.org on the library path"
--- One thread keeps one row group in memory. Nothing is downloaded, and nothing spills to the disk.
+-- One thread reads one page at a time. Nothing is downloaded, and nothing spills to the disk.
 local SETTINGS = {
   threads = "1", autoinstall_known_extensions = "false", autoload_known_extensions = "false", temp_directory = "",
 }
@@ -137,6 +137,7 @@ local function read_column(connection, alias, path, field, visit)
     file.refuse(path, 'it has no column of strings named "%s"%s; set the field to the one with text', field, listing)
   end
   run("SELECT count(*)::VARCHAR FROM " .. source, function(count) rows = assert(tonumber(count)) end)
+  run("SET streaming_buffer_size = '1kB'", error) -- it does not count long strings, and by default holds 60,000 rows
   run(("SELECT #%d FROM %s"):format(number, source), function(text)
     done = done + 1
     if kind == "BLOB" and text and select(2, utf8.repair(text)) then

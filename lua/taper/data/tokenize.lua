@@ -22,7 +22,8 @@ local C, raise = core.C, core.raise
 local tokenize = {}
 
 -- Sizes in bytes of text. BLOCK and PART decide what a recorded position means, so the manifest holds them.
-local BLOCK, PART, LARGEST_JOB, IN_FLIGHT = 2 ^ 22, 2 ^ 17, 2 ^ 22, 2 ^ 24
+local BLOCK, PART, LARGEST_JOB, IN_FLIGHT = 2 ^ 22, 2 ^ 17, 2 ^ 22, 2 ^ 23
+local MOST_WORKERS = IN_FLIGHT / PART -- by default; one reader cannot feed more
 local PART_OVERHEAD = 256 -- what a part costs beside its text, so that a job of short ones stays small too
 local SAMPLED = 2 ^ 16
 local SPLITS = { "validation", "train" }
@@ -257,7 +258,7 @@ end
 ---@class taper.TokenizeOptions: taper.TextOptions
 ---@field tokenizer? taper.Tokenizer without one, the tokens of a text are its bytes
 ---@field shard_tokens? integer in each shard but the last; 100,000,000 by default
----@field workers? integer processes that tokenize; by default one for each core
+---@field workers? integer processes that tokenize; by default one for each core, up to 64
 ---@field quiet? boolean show no progress
 
 ---Streams the text that tp.data.open reads at `path` into token shards in the folder `out`, on all cores and in bounded
@@ -269,7 +270,7 @@ end
 function tokenize.run(path, out, options)
   local op = "data.tokenize"
   local defaults = { tokenizer = arguments.optional("table"), shard_tokens = 1e8, quiet = false }
-  defaults.workers = C.tp_thread_count()
+  defaults.workers = math.min(C.tp_thread_count(), MOST_WORKERS)
   local settings = arguments.options(op, options, arguments.merged(text.DEFAULTS, defaults))
   arguments.positive(op, "workers", settings.workers)
   if arguments.positive(op, "shard_tokens", settings.shard_tokens) >= 2 ^ 31 then
