@@ -15,7 +15,7 @@ return function(args)
   parser:option("--field", "The field of JSON records, or the Parquet column, that holds the text.", "text")
   parser:option("--encoding", "Of text that is not UTF-8, such as latin1.")
   parser:option("--shard-tokens", "Tokens in each shard. (default: 100000000)", nil, count(1))
-  parser:option("--workers", "Processes that tokenize. By default one for each core, up to 64.", nil, count(1))
+  parser:option("--workers", "Processes that tokenize. By default one for each core, up to 32.", nil, count(1))
   parser:flag("--quiet", "Print nothing.")
   local given = parser:parse(args)
   local result = tp.data.tokenize(given.data, given.out, {

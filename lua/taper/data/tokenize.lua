@@ -23,7 +23,7 @@ local tokenize = {}
 
 -- Sizes in bytes of text. BLOCK and PART decide what a recorded position means, so the manifest holds them.
 local BLOCK, PART, LARGEST_JOB, IN_FLIGHT = 2 ^ 22, 2 ^ 17, 2 ^ 22, 2 ^ 23
-local MOST_WORKERS = IN_FLIGHT / PART -- by default; one reader cannot feed more
+local MOST_WORKERS = 32 -- by default. Each costs memory, and one reader cannot feed more
 local PART_OVERHEAD = 256 -- what a part costs beside its text, so that a job of short ones stays small too
 local SAMPLED = 2 ^ 16
 local SPLITS = { "validation", "train" }
@@ -258,7 +258,7 @@ end
 ---@class taper.TokenizeOptions: taper.TextOptions
 ---@field tokenizer? taper.Tokenizer without one, the tokens of a text are its bytes
 ---@field shard_tokens? integer in each shard but the last; 100,000,000 by default
----@field workers? integer processes that tokenize; by default one for each core, up to 64
+---@field workers? integer processes that tokenize; by default one for each core, up to 32
 ---@field quiet? boolean show no progress
 
 ---Streams the text that tp.data.open reads at `path` into token shards in the folder `out`, on all cores and in bounded
