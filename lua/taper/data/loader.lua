@@ -5,14 +5,14 @@ local order = require "taper.data.order"
 
 local raise = core.raise
 
----@alias taper.Pick {source: integer, index: integer, key: integer?} `key` stands for a shuffled epoch
+---@alias taper.Draw {source: integer, index: integer, key: integer?} `key` stands for a shuffled epoch
 
 ---@class taper.Examples
 ---@field count integer
 ---@field counts? integer[] in each source of a mixture, which has epochs of its own
 ---@field weights? number[] of those sources
----@field fetch fun(picks: taper.Pick[]): taper.Tensor ...
----@field prefetch? fun(picks: taper.Pick[])
+---@field fetch fun(picks: taper.Draw[]): taper.Tensor ...
+---@field prefetch? fun(picks: taper.Draw[])
 ---@field tokens? integer in one example
 ---@field checksum fun(): integer of the contents
 ---@field files? string[]

@@ -56,8 +56,9 @@ end
 
 local function new_manifest(settings)
   local tokenizer, sum = settings.tokenizer, 0
-  for _, name in ipairs(arguments.sorted_keys(tokenizer and tokenizer.files or {})) do
-    sum = checksum(sum, tokenizer.files[name])
+  local files = tokenizer and tokenizer.files or {}
+  for _, name in ipairs(arguments.sorted_keys(files)) do
+    sum = checksum(sum, files[name])
   end
   return {
     format = "taper shards", version = 1, done = false, block = BLOCK, part = PART,
@@ -154,7 +155,11 @@ local function write_split(run, plan, split)
     end
   end
 
-  core.finally(function() return writer and writer:discard() end, function()
+  local function discard()
+    if writer then writer:discard() end
+  end
+
+  core.finally(discard, function()
     workers.run(settings.workers, function(submit)
       each_job(run, plan.source, input, from, function(job, start, read)
         submit(function()
