@@ -31,7 +31,7 @@ SOURCES := $(sort $(shell find core -name '*.c'))
 # Lua calls jansson and zlib through the library's handle, so they are linked whether or not the core needs them.
 LIBS := -lm -ldl -lpthread -Wl,--push-state,--no-as-needed -ljansson -lz -Wl,--pop-state
 PACKAGES := luajit libluajit-5.1-common lua-argparse lua-busted libjansson4 libjansson-dev zlib1g zlib1g-dev \
-	libopenblas0-pthread
+	libopenblas0-pthread node-d3
 # A folder of the core may add to SOURCES, TP_CFLAGS, LIBS and PACKAGES.
 PARTS := $(sort $(shell find core -name '*.mk'))
 include $(PARTS)
@@ -46,7 +46,7 @@ remember = $(shell mkdir -p $(BUILD)/settings && cd $(BUILD)/settings && \
 say = $(if $(filter 1,$(V))$(findstring s,$(firstword -$(MAKEFLAGS))),,@printf '  %-5s %s\n' $1 $2;)
 
 .PHONY: all train reference clean
-all: $(TAPER) $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua
+all: $(TAPER) $(BUILD)/lib/libtaper.so $(BUILD)/lua/taper/declarations.lua $(BUILD)/lua/taper/lab/d3.lua
 
 $(DEPS)/.ready: $(call remember,packages,$(sort $(PACKAGES))) tools/fetch.sh
 	@CC="$(CC)" tools/fetch.sh $(DEPS) $(sort $(PACKAGES))
@@ -67,6 +67,12 @@ $(BUILD)/lib/libtaper.so $(BUILD)/install/libtaper.so: $(OBJECTS) $(call remembe
 $(BUILD)/lua/taper/declarations.lua: core/taper.h $(wildcard core/taper/*.h) | $(DEPS)/.ready
 	@mkdir -p $(@D)
 	$(call say,GEN,$@) { echo 'return [['; grep -v -e '^#include <' -e '^#pragma' $< | $(CC) -E -P -Icore -; echo ']]'; } > $@
+
+# The plotting library that pages carry, with its licence, as a Lua string. It is empty on a system that has no such package.
+D3 = cat $1/usr/share/nodejs/d3/dist/d3.min.js && echo && sed 's|^|// |' $1/usr/share/doc/node-d3/copyright
+$(BUILD)/lua/taper/lab/d3.lua: $(DEPS)/.ready
+	@mkdir -p $(@D)
+	$(call say,GEN,$@) { echo 'return [=====['; { $(call D3,$(DEPS)); } || { $(call D3,); }; echo ']=====]'; } 2>/dev/null > $@
 
 $(TAPER): tools/taper.sh
 	$(call say,COPY,$@) install -D $< $@

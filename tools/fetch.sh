@@ -24,6 +24,7 @@ installed() {
     library=$(echo "$1" | sed -E 's/^zlib1g/libz/; s/-openssl//; s/[0-9]*-(dev|pthread)$|-?[0-9]+$//')
     case $1 in
     luajit | libluajit*) command -v luajit >/dev/null ;;
+    node-*) ;; # only the plots of pages need it
     lua-*) luajit -e "os.exit(package.searchpath('${1#lua-}', package.path) ~= nil)" 2>/dev/null ;;
     *-dev) echo 'int main(void) { return 0; }' | ${CC:-cc} -x c - "-l${library#lib}" -o "$root/.probe" 2>/dev/null ;;
     *) PATH=$PATH:/sbin:/usr/sbin ldconfig -p | grep -q "${library}[a-z]*\.so" ;;

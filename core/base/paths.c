@@ -61,6 +61,15 @@ tp_status tp_folder_make(const char *path) {
     return TP_OK;
 }
 
+const char *tp_folder_scratch(void) {
+    static char path[PATH_MAX];
+    const char *parent = getenv("TMPDIR");
+    snprintf(path, sizeof path, "%s/taper-XXXXXX", parent && *parent ? parent : "/tmp");
+    if (mkdtemp(path)) return path;
+    refused("make the folder", path);
+    return NULL;
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
     (void)status, (void)kind, (void)place;
     return remove(path);

@@ -33,6 +33,9 @@ tp_status tp_link_make(const char *path, const char *target);
 /* The Castagnoli checksum. */
 uint32_t tp_crc32c(const void *bytes, size_t count);
 
+/* The 128-bit XXH3 hash in hexadecimal, in a short-lived buffer. */
+const char *tp_digest(const void *bytes, size_t count);
+
 /* DLPack, without a copy. `managed` is a DLManagedTensorVersioned, or with `legacy` a DLManagedTensor. */
 
 /* Waits for the device. The receiver calls the deleter once, on the thread that uses this library. */

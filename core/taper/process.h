@@ -28,6 +28,8 @@ void tp_path_describe(const char *path, tp_path_info *info);
 const char *tp_folder_names(const char *path, int *bytes);
 /* Makes the folder and its parents. */
 tp_status tp_folder_make(const char *path);
+/* Makes a new folder under TMPDIR. Its path is valid until the next call. */
+const char *tp_folder_scratch(void);
 /* Removes a file, or a folder with all that is in it. Links are not followed, and an absent path is no error. */
 tp_status tp_path_remove(const char *path);
 /* Waits until a file's contents, or a folder's entries, are on the disk. */

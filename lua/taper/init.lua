@@ -21,6 +21,7 @@ local MODULES = {
   hif8 = "taper.hif8",
   json = "taper.io.json",
   linalg = "taper.tensor.linalg",
+  lab = "taper.lab",
   models = "taper.models",
   nn = "taper.nn",
   optim = "taper.optim",

@@ -3,7 +3,7 @@
 local Journal = require "taper.train.journal"
 local checkpoint = require "taper.train.checkpoint"
 local damage = require "spec.parsers.damage"
-local flags = require "taper.train.flags"
+local flags = require "taper.lab.flags"
 local fs = require "taper.io.fs"
 local json = require "taper.io.json"
 local samples = require "spec.io.samples"

@@ -1,21 +1,21 @@
 -- taper generate: continues a text with a language model.
+local Experiment = require "taper.lab.experiment"
+local Subject = require "taper.lab.subject"
 local command = require "taper.cli.model_options"
 local core = require "taper.internal.core"
+local flags = require "taper.lab.flags"
 local fs = require "taper.io.fs"
 local tp = require "taper"
 
-local function parse(args)
-  local parser = command.parser("taper generate", "Continues a text with a language model.")
-  parser:epilog("The model's generation_config.json changes the defaults in brackets.")
-  parser:option("--prompt", "The text to continue; - reads standard input.", "")
-  parser:option("--tokens", "How many tokens to make at most (100).", nil, command.count(0))
-  parser:option("--temperature", "0 takes the likeliest token (1).", nil, tonumber)
-  parser:option("--top-k", "Keep only this many of the likeliest tokens; 0 keeps all (50).", nil, command.count(0))
-  parser:option("--top-p", "Keep only the likeliest tokens that add up to this probability (1).", nil, tonumber)
-  parser:option("--seed", "The same seed gives the same text. By default each run differs.", nil, command.count(0))
-  parser:option("--precision", "fp32, bf16, fp8, hif8, or another of those that taper train takes.", "fp32")
-  return parser:parse(args)
-end
+local GROUPS = { Subject.OPTIONS, { "Sampling; the model's generation_config.json changes these defaults",
+  { "prompt TEXT", "the text to continue; - reads standard input" },
+  { "tokens N", "how many tokens to make at most (100)", flags.WHOLE },
+  { "temperature X", "0 takes the likeliest token (1)", flags.AMOUNT },
+  { "top-k N", "keep only this many of the likeliest tokens; 0 keeps all (50)", flags.WHOLE },
+  { "top-p X", "keep only the likeliest tokens that add up to this probability (1)", flags.AMOUNT },
+  { "seed S", "the same seed gives the same text; by default each run differs", flags.WHOLE },
+  { "precision NAME", "fp32, bf16, fp8, hif8, or another of those that taper train takes", default = "fp32" },
+} }
 
 ---The ids of a prompt. An empty one becomes the token that starts a text.
 local function prompt_ids(text, tokenizer)
@@ -29,23 +29,31 @@ local function emit(text)
   if fault then core.raise("cannot write to standard output: %s", fs.cause(fault)) end
 end
 
-return function(args)
-  local given = parse(args)
-  local precision = tp.precision.setup(given.precision)
-  local text = given.prompt == "-" and io.read("*a") or given.prompt
-  local model, tokenizer = command.open(given)
-  local ids = prompt_ids(text, tokenizer)
+local function generate(source, given)
+  local precision = tp.precision.setup(given.precision or "fp32")
+  local text = given.prompt == "-" and io.read("*a") or given.prompt or ""
+  local subject = Subject.open(source, given)
+  local model, tokenizer = subject:decoder(), subject.tokenizer
+  local ids, defaults = prompt_ids(text, tokenizer), model.generation_config or {}
   tp.seed(given.seed or math.floor(core.C.tp_clock() * 1e6))
   emit(text)
-  command.within(precision, tp.models.generate, model, ids, {
+  tp.amp.autocast(precision.autocast or { enabled = false }, tp.models.generate, model, ids, {
     tokens = given.tokens,
     temperature = given.temperature,
-    top_k = given.top_k or model.generation_config.top_k or 50,
+    top_k = given.top_k or defaults.top_k or 50,
     top_p = given.top_p,
     vocab = tokenizer and tokenizer.size or 256,
-    stop = model.generation_config.eos_token_id or tokenizer and tokenizer.eos,
-    on_token = function(id) emit(tokenizer and tokenizer:decode({ id }, { continuation = true }) or string.char(id)) end,
+    stop = defaults.eos_token_id or tokenizer and tokenizer.eos,
+    on_token = function(id)
+      emit(tokenizer and tokenizer:decode({ id }, { continuation = true }) or string.char(id))
+    end,
   })
   emit("\n")
+end
+
+return function(args)
+  local source, given = command.parse(args, "taper generate", "Continues a text with a language model.", GROUPS)
+  given.device = flags.device(given.device)
+  Experiment.within(given, generate, source, given)
   return 0
 end

@@ -1,6 +1,6 @@
 -- taper tokenize: streams text, JSON Lines or Parquet into token shards.
 local argparse = require "argparse"
-local count = require("taper.cli.model_options").count
+local count = require("taper.lab.flags").COUNT
 local text = require "taper.internal.text"
 local tp = require "taper"
 local utf8 = require "taper.internal.utf8"
@@ -14,8 +14,8 @@ return function(args)
   parser:option("--out", "A new or empty folder, which taper train then takes as --data."):count(1)
   parser:option("--field", "The field of JSON records, or the Parquet column, that holds the text.", "text")
   parser:option("--encoding", "Of text that is not UTF-8, such as latin1.")
-  parser:option("--shard-tokens", "Tokens in each shard. (default: 100000000)", nil, count(1))
-  parser:option("--workers", "Processes that tokenize. By default one for each core, up to 32.", nil, count(1))
+  parser:option("--shard-tokens", "Tokens in each shard. (default: 100000000)", nil, count)
+  parser:option("--workers", "Processes that tokenize. By default one for each core, up to 32.", nil, count)
   parser:flag("--quiet", "Print nothing.")
   local given = parser:parse(args)
   local result = tp.data.tokenize(given.data, given.out, {

@@ -24,4 +24,31 @@ function stats.median(values)
   return stats.quantile(sorted, 0.5)
 end
 
+---@param values number[] not empty
+---@return number
+function stats.mean(values)
+  local sum = 0
+  for _, value in ipairs(values) do
+    sum = sum + value
+  end
+  return sum / #values
+end
+
+-- The 97.5% points of Student's t by degrees of freedom. Beyond them, its expansion about the normal is within 0.001.
+local STUDENT = { 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228 }
+local function student(freedom)
+  return STUDENT[freedom] or 1.96 + 2.372 / freedom + 2.823 / freedom ^ 2 + 2.556 / freedom ^ 3
+end
+
+---Half the width of the 95% confidence interval of the mean.
+---@param values number[] two or more
+---@return number
+function stats.interval(values)
+  local mean, squares, count = stats.mean(values), 0, #values
+  for _, value in ipairs(values) do
+    squares = squares + (value - mean) ^ 2
+  end
+  return student(count - 1) * math.sqrt(squares / (count - 1) / count)
+end
+
 return stats

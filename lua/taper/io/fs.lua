@@ -38,6 +38,15 @@ function fs.kind(path)
   return info and info.kind
 end
 
+---Whether two paths lead to one existing file or folder.
+---@param a? string
+---@param b? string
+---@return boolean
+function fs.same(a, b)
+  local first, second = a and fs.stat(a), b and fs.stat(b)
+  return first and second and first.id == second.id or false
+end
+
 ---The names in a folder, sorted.
 ---@param path string
 ---@return string[]
@@ -71,6 +80,10 @@ function fs.files(path) return walk(path, {}, {}) end
 ---Makes a folder and its parents, unless they exist.
 ---@param path string
 function fs.mkdir(path) core.attempt(C.tp_folder_make, checked(path)) end
+
+---Makes a new folder under TMPDIR that only this user can enter, and gives its path.
+---@return string
+function fs.scratch_folder() return ffi.string(core.pointer(C.tp_folder_scratch)) end
 
 ---Removes a file, or a folder with all that is in it, if it exists.
 ---@param path string

@@ -41,8 +41,12 @@ local function identity(path)
   return (name == "" and "" or identity(folder == "" and "." or folder)) .. "/" .. name
 end
 
-local function is_named(output, name)
-  for _, pattern in ipairs(output.names) do
+---Whether a name matches one of the patterns.
+---@param names string[]
+---@param name string
+---@return boolean
+function Outputs.is_named(names, name)
+  for _, pattern in ipairs(names) do
     if name:find(pattern) then return true end
   end
   return false
@@ -52,7 +56,7 @@ local function existing_files(output)
   local path, found = reachable(output.path), {}
   if not output.names then return { path } end
   for _, name in ipairs(fs.kind(path) == "folder" and fs.list(path) or {}) do
-    if is_named(output, name) then found[#found + 1] = path .. "/" .. name end
+    if Outputs.is_named(output.names, name) then found[#found + 1] = path .. "/" .. name end
   end
   return found
 end
@@ -62,7 +66,7 @@ local function collides(output, other)
   if output.names or fs.kind(output.path) == "other" then return false end
   local folder, name = file.split(output.path)
   if identity(output.path) == identity(other.path) then return true end
-  return other.names ~= nil and is_named(other, name) and identity(folder .. ".") == identity(other.path)
+  return other.names and Outputs.is_named(other.names, name) and identity(folder .. ".") == identity(other.path)
 end
 
 ---Refuses two outputs that are one file.

@@ -5,8 +5,8 @@ local handle = require "taper.tensor.handle"
 local names = {}
 
 ---The public modules, which `taper` loads on first use.
-names.MODULES = { "nn", "optim", "amp", "hif8", "precision", "data", "train", "models", "tokenizer", "dist", "cuda",
-  "gemm", "probe", "testing", "fs", "json" }
+names.MODULES = { "nn", "optim", "amp", "hif8", "precision", "data", "train", "lab", "models", "tokenizer", "dist",
+  "cuda", "gemm", "probe", "testing", "fs", "json" }
 
 local KEYWORDS = { "break", "else", "elseif", "false", "function", "local", "repeat", "return", "then", "true", "until",
   "while" }

@@ -1,7 +1,9 @@
 -- All the state of a run in one safetensors file, so that one rename replaces it and loading runs no code.
 --
 -- Tensors are named "model.", "optimizer.", "precision." or "random." and then as in that part's state dict. The
--- metadata key "checkpoint" holds JSON: the version, the step, the data's position, and the caller's own notes.
+-- metadata key "checkpoint" holds JSON: the version, the step, the data's position, the text of the run's Lua files,
+-- and the caller's own notes.
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local elements = require "taper.io.elements"
@@ -10,6 +12,7 @@ local fs = require "taper.io.fs"
 local json = require "taper.io.json"
 local save = require("taper.io").save
 local shards = require "taper.io.shards"
+local sources = require "taper.train.sources"
 local tp = require "taper.tensor"
 
 local raise = core.raise
@@ -24,6 +27,8 @@ local PARTS = { "model", "optimizer", "precision" } -- in this order: loading we
 ---@field step integer
 ---@field skipped integer
 ---@field precision string
+---@field phase? integer which of the precisions in that word was in use, from the second on
+---@field sources? table<string, string> by role
 ---@field data table
 ---@field notes? table
 
@@ -36,7 +41,7 @@ local function streams(device) return { cpu = tp.random_state("cpu"), device = t
 ---Replaces the folder's checkpoint. Every rank must call it; the first writes.
 ---@param folder string
 ---@param parts table the model, optimizer, precision and data, and their device
----@param header {step: integer, skipped: integer, notes: table?}
+---@param header table the fields of a header, but for the version and the data
 function checkpoint.save(folder, parts, header)
   local tensors, own = {}, streams(parts.device)
   tensors["random.cpu"] = dist.all_gather(own.cpu)
@@ -47,8 +52,8 @@ function checkpoint.save(folder, parts, header)
       tensors[part .. "." .. name] = x
     end
   end
-  local whole = { version = VERSION, step = header.step, skipped = header.skipped, notes = header.notes }
-  whole.precision, whole.data = parts.precision.name, parts.data:state_dict()
+  local whole = arguments.merged(header, { version = VERSION, data = parts.data:state_dict() })
+  whole.precision = header.precision or parts.precision.name
   save(checkpoint.path(folder), tensors, { metadata = { checkpoint = json.encode(whole) } })
 end
 
@@ -84,27 +89,74 @@ local function restore_streams(saved, device)
   end
 end
 
----Loads a folder's checkpoint into the parts of a run.
----@param folder string
----@param parts table as for checkpoint.save
----@param allow_changes boolean go on even if the data is not what it was
----@return taper.train.Header
-function checkpoint.restore(folder, parts, allow_changes)
-  local dicts = { model = {}, optimizer = {}, precision = {}, random = {} }
+---The header, and the state dict of each part that `wanted` has a key for.
+local function read_parts(folder, wanted)
   local header = scan(folder, function(names, read)
-    local x = read("cpu")
+    local x
     for _, name in ipairs(names) do
       local part, rest = name:match("^(%a+)%.(.+)$")
-      if dicts[part] then dicts[part][rest] = x end
+      if wanted[part] then
+        x = x or read("cpu")
+        wanted[part][rest] = x
+      end
     end
   end)
-  file.blame(checkpoint.path(folder), function()
-    if header.precision ~= parts.precision.name then
-      raise("it was trained in %s, not %s", header.precision, parts.precision.name)
+  return header, wanted
+end
+
+---Loads only the weights.
+---@param folder string
+---@param model taper.nn.Module
+function checkpoint.restore_model(folder, model)
+  tp.scope(function()
+    local _, dicts = read_parts(folder, { model = {} })
+    file.blame(checkpoint.path(folder), model.load_state_dict, model, dicts.model)
+  end)
+end
+
+---Refuses a change since the checkpoint, or if changes are allowed, reports it.
+local function changed(allowed, format, ...)
+  if allowed then return core.warn("since the checkpoint, " .. format, ...) end
+  raise(format .. "; to go on all the same, add --allow-changes (the option allow_changes)", ...)
+end
+
+---Whether the saved state of the precision belongs to the one that is in use now.
+local function compare_definitions(header, now, paths, allowed)
+  local same, saved = header.precision == now.precision, type(header.sources) == "table" and header.sources or {}
+  if not same then changed(allowed, "it was trained in %s, not %s", header.precision, now.precision) end
+  for _, role in ipairs(arguments.sorted_keys(now.sources or {})) do
+    local before, is_recipe = saved[role], role:find("^recipe")
+    if type(before) == "string" and before ~= now.sources[role] and (same or not is_recipe) then
+      changed(allowed, "the %s file %s has changed: %s", role, paths[role],
+        sources.difference(before, now.sources[role]))
+      same = same and not is_recipe
     end
-    parts.data:load_state_dict(header.data, allow_changes and { allow_changes = true } or nil)
+  end
+  return same and header.phase == now.phase
+end
+
+local function restore_data(loader, state, allowed)
+  local loaded, why = pcall(loader.load_state_dict, loader, state)
+  if loaded then return end
+  if not allowed then error(why, 0) end
+  loader:load_state_dict(state, { allow_changes = true })
+  changed(true, "the data has changed")
+end
+
+---Loads a folder's checkpoint into the parts of a run. In another precision, the scales start afresh.
+---@param folder string
+---@param parts table as for checkpoint.save
+---@param now? table the header that the run would save
+---@param settings? {allow_changes?: boolean, sources?: table<string, string>}
+---@return taper.train.Header
+function checkpoint.restore(folder, parts, now, settings)
+  now, settings = now or { precision = parts.precision.name }, settings or {}
+  local header, dicts = read_parts(folder, { model = {}, optimizer = {}, precision = {}, random = {} })
+  file.blame(checkpoint.path(folder), function()
+    local same_precision = compare_definitions(header, now, settings.sources, settings.allow_changes)
+    restore_data(parts.data, header.data, settings.allow_changes)
     for _, part in ipairs(PARTS) do
-      parts[part]:load_state_dict(dicts[part])
+      if part ~= "precision" or same_precision then parts[part]:load_state_dict(dicts[part]) end
     end
     restore_streams(dicts.random, parts.device)
   end)

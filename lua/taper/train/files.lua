@@ -10,17 +10,30 @@ local files = {}
 
 ---The files that a run with these options writes.
 ---@param options {log?: string, tensorboard?: string, out?: string}
----@param command? boolean they are a command's, which also saves the model
+---@param more? taper.Output[] for a command, which also saves a model: its other outputs
 ---@return taper.Outputs
-function files.outputs(options, command)
-  local prefix = command and "--" or ""
-  local names = { "^checkpoint%.safetensors$", unpack(command and Outputs.MODEL or {}) }
+function files.outputs(options, more)
+  local prefix, names = more and "--" or "", { "^checkpoint%.safetensors$" }
+  if more then names = { "^run%.json$", names[1], unpack(Outputs.MODEL) } end
   local function has_run() return fs.kind(checkpoint.path(options.out)) ~= nil end
   return Outputs.new({
     { option = prefix .. "log", path = options.log, is_earlier = Journal.is_log },
     { option = prefix .. "tensorboard", path = options.tensorboard, names = { "tfevents" }, is_earlier = fs.kind },
     { option = prefix .. "out", path = options.out, names = names, is_earlier = has_run },
+    unpack(more or {}),
   })
+end
+
+---Refuses now a path that could not be written when the work is done.
+---@param path string
+---@param out? string a folder that will be there by then
+function files.check_writable(path, out)
+  local folder = path:match("^(.*)/") or "."
+  local will_exist = out and folder == out:gsub("/+$", "")
+  if not will_exist and fs.kind(folder .. "/") ~= "folder" then
+    core.raise("cannot write %s: there is no folder %s/", path, folder)
+  end
+  if fs.kind(path) == "folder" then core.raise("cannot write %s: it is a folder", path) end
 end
 
 ---Refuses fit's options if the run would write over a file that it reads.
@@ -29,16 +42,17 @@ function files.spare_inputs(settings)
   local outputs = files.outputs({ log = settings.log, out = settings.out })
   outputs:spare("data", settings.data.files)
   outputs:spare("validation", settings.validation and settings.validation.files)
-  if tostring(settings.precision):find("%.lua$") then outputs:spare("precision", settings.precision) end
+  for role, path in pairs(settings.sources) do
+    outputs:spare("the " .. role, path)
+  end
   if settings.resume then files.outputs({ log = settings.log }):spare("resume", checkpoint.path(settings.resume)) end
 end
 
 ---Refuses a folder that holds the checkpoint of another run.
 ---@param settings {out?: string, resume?: string}
 function files.spare_checkpoint(settings)
-  local present = settings.out and fs.stat(checkpoint.path(settings.out))
-  local resumed = settings.resume and fs.stat(checkpoint.path(settings.resume))
-  if present and not (resumed and resumed.id == present.id) then
+  local path = settings.out and checkpoint.path(settings.out)
+  if path and fs.kind(path) and not fs.same(path, settings.resume and checkpoint.path(settings.resume)) then
     core.raise("%s holds a checkpoint already; resume it, remove it, or choose another folder", settings.out)
   end
 end

@@ -6,8 +6,8 @@ local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local files = require "taper.train.files"
 local modes = require "taper.tensor.modes"
-local setup = require "taper.amp.setup"
 local signals = require "taper.train.signals"
+local sources = require "taper.train.sources"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 
@@ -20,7 +20,8 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field steps integer
 ---@field loss? fun(output: taper.Tensor, ...): taper.Tensor gets the rest of the batch too; nn.cross_entropy by default
 ---@field objective? fun(model: table, ...): taper.Tensor instead of `loss`: from the model and a batch to the loss
----@field precision? string|table a name such as "bf16" or "hif8", or a recipe; "fp32" by default
+---@field precision? string|table a name such as "bf16" or "hif8", or a recipe; "fp32" by default.
+---"nvfp4+bf16@0.9" switches at that share of the steps
 ---@field clip? number the most that the gradients' joint norm may be
 ---@field accumulate? integer batches in a step
 ---@field count? fun(...): number|taper.Tensor how many targets of a batch the loss averages over, if it masks any
@@ -30,7 +31,9 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field eval_batches? integer the most batches of `validation` to measure
 ---@field sample? fun(model: table, step: integer): string called every `sample_every` steps and at the end
 ---@field sample_every? integer
----@field monitor? boolean gathers each layer's statistics every `eval_every` steps and at the end
+---@field monitor? boolean gathers each layer's statistics every `monitor_every` steps and at the end
+---@field monitor_every? integer `eval_every` by default
+---@field allow_divergence? boolean a run that diverges ends with `diverged` in its result, not with an error
 ---@field anomaly? boolean stops at the first op that gives inf or NaN, and names it; slow
 ---@field log? string the path of a JSON Lines file
 ---@field log_every? integer steps between its lines; 1 by default
@@ -39,10 +42,12 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field quiet? boolean prints nothing
 ---@field out? string a folder for the checkpoint, which is saved at the end, and before a signal ends the run
 ---@field save_every? integer
+---@field save_at_end? boolean with false, only a run that is cut short leaves a checkpoint
 ---@field resume? string a folder whose checkpoint to go on from
----@field allow_changes? boolean resumes even if the data is not what it was
+---@field allow_changes? boolean resumes even with other data, another precision or an edited file
+---@field sources? table<string, string> paths of Lua files by role, such as {model = "net.lua"}, that a resume checks
 ---@field stop_at? integer ends early at this step, as an interruption would
----@field notes? table stored in the checkpoint as JSON
+---@field notes? table stored as JSON in the checkpoint, and on the log's first line
 
 ---@class taper.train.Result
 ---@field step integer the last one
@@ -53,20 +58,22 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field step_ms? number the median
 ---@field peak_bytes integer
 ---@field monitor? table[] the latest statistics
+---@field diverged? string why the run was given up
 ---@field write_error? string why the log or TensorBoard lacks some records
 
 local KINDS = {
   model = "table", data = "table", optimizer = "table", validation = "table", notes = "table", compile = "table",
   loss = "function", objective = "function", count = "function", sample = "function", on_record = "function",
-  log = "string", tensorboard = "string", out = "string", resume = "string", clip = "number",
+  log = "string", tensorboard = "string", out = "string", resume = "string", clip = "number", sources = "table",
 }
 local COUNTS = {
   "steps", "accumulate", "eval_every", "eval_batches", "sample_every", "log_every", "save_every", "stop_at",
+  "monitor_every",
 }
 
 local function parse(options)
   local defaults = { precision = OPTIONAL, monitor = false, anomaly = false, quiet = false, accumulate = 1 }
-  defaults.allow_changes = false
+  defaults.allow_changes, defaults.allow_divergence, defaults.save_at_end = false, false, true
   for _, name in ipairs(COUNTS) do
     defaults[name] = defaults[name] or OPTIONAL
   end
@@ -99,7 +106,8 @@ end
 -- An option, in words what it needs, and the options of which one must be set.
 local NEEDS = {
   { "save_every", "a folder in out", "out" },
-  { "notes", "a folder in out", "out" },
+  { "notes", "a folder in out, or a log", "out", "log" },
+  { "monitor_every", "monitor", "monitor" },
   { "allow_changes", "a folder in resume", "resume" },
   { "eval_every", "validation or monitor", "validation", "monitor" },
   { "eval_batches", "validation", "validation" },
@@ -127,7 +135,7 @@ end
 
 local function run(settings)
   files.spare_checkpoint(settings)
-  local current = Run.new(settings, setup.setup(settings.precision or "fp32"))
+  local current = Run.new(settings)
   local result = core.finally(function() current.journal:close() end, current.train, current)
   result.write_error = current.journal.write_error
   return result
@@ -141,8 +149,9 @@ end
 function train.fit(options)
   local settings = parse(options)
   check(settings)
+  settings.sources = sources.paths(settings.sources, settings.precision)
   files.spare_inputs(settings)
-  settings.log_every = settings.log_every or 1
+  settings.log_every, settings.monitor_every = settings.log_every or 1, settings.monitor_every or settings.eval_every
   settings.device = settings.optimizer:parameters()[1]:device()
   settings.model:train()
   settings.optimizer:zero_grad()

@@ -1,5 +1,6 @@
 -- Where the records of a run go: the terminal, a JSON Lines log and TensorBoard.
 local Progress = require "taper.internal.progress"
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local fs = require "taper.io.fs"
@@ -10,6 +11,7 @@ local text = require "taper.internal.text"
 ---@field progress? taper.Progress
 ---@field path? string
 ---@field log? file*
+---@field notes? table for the first line that it writes
 ---@field cut? boolean the log ends in part of a line
 ---@field events? table
 ---@field write_error? string the first reason that a record was not written
@@ -54,7 +56,7 @@ end
 ---@param resumed_at integer
 ---@return taper.train.Journal
 function Journal.open(settings, resumed_at)
-  local self = setmetatable({ path = settings.log }, Journal)
+  local self = setmetatable({ path = settings.log, notes = settings.notes }, Journal)
   if dist.rank() > 0 then return self end
   self.progress = not settings.quiet and Progress.new(io.stdout, settings.steps) or nil
   self.log = settings.log and open_log(settings.log, resumed_at)
@@ -84,6 +86,7 @@ end
 
 -- After a line that a full disk cut short, the next one starts on a line of its own.
 local function add_line(self, record)
+  if self.notes then record, self.notes = arguments.merged(record, { notes = self.notes }), nil end
   local size = self.log:seek("end")
   local unwritten = fs.attempt(self.log, "write", self.cut and "\n" or "", json.encode(record), "\n")
   local unflushed = fs.attempt(self.log, "flush")
@@ -92,12 +95,21 @@ local function add_line(self, record)
   if fault then report_loss(self, "the log %s is losing lines: %s", self.path, fs.cause(fault)) end
 end
 
+local MONITORED = { "snr", "flushed", "clipped", "amax" }
+
 -- TensorBoard shows text as Markdown, in which an indented block stays as it is.
 local function add_events(events, record)
   for name, value in pairs(record) do
     if type(value) == "number" and name ~= "step" then events:add_scalar(name, value, record.step) end
     if type(value) == "string" then
       events:add_text(name, "    " .. value:gsub("\r\n?", "\n"):gsub("\n", "\n    "), record.step)
+    end
+  end
+  for _, row in ipairs(record.monitor or {}) do
+    local operand = (row.product and row.product .. "/" or "") .. row.operand
+    for _, figure in ipairs(MONITORED) do
+      local tag = ("%s/%s/%s"):format(figure, row.layer, operand)
+      if math.abs(row[figure]) < math.huge then events:add_scalar(tag, row[figure], record.step) end
     end
   end
   events:flush()

@@ -6,7 +6,9 @@ local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local monitor = require "taper.amp.monitor"
+local phases = require "taper.train.phases"
 local signals = require "taper.train.signals"
+local sources = require "taper.train.sources"
 local stats = require "taper.internal.stats"
 local tp = require "taper.tensor"
 local utf8 = require "taper.internal.utf8"
@@ -29,6 +31,7 @@ local PACE_WINDOW = 20 -- steps that the speed is averaged over
 ---@field lr? number this and the next two come every 10 steps
 ---@field loss_scale? number
 ---@field skipped? integer steps so far that changed nothing, because of an overflow or a NaN
+---@field precision? string on the first step after a switch
 ---@field val_loss? number
 ---@field sample? string
 ---@field monitor? table[]
@@ -38,20 +41,37 @@ local PACE_WINDOW = 20 -- steps that the speed is averaged over
 local Run = {}
 Run.__index = Run
 
+---Makes the steps from now on run in the precision of one phase.
+---@package
+function Run:enter_phase(index)
+  local precision = self.phases[index].precision
+  self.phase, self.scaler, self.parts.precision = index, precision.scaler, precision
+  self.stepper = Step.new(self.settings, precision)
+  self.monitor = self.settings.monitor and monitor.new()
+end
+
+---What a checkpoint says about the run's definition.
+---@package
+function Run:header()
+  local phase = self.phase > 1 and self.phase or nil
+  return { precision = self.phases.name, phase = phase, sources = self.sources, notes = self.settings.notes }
+end
+
 ---@param settings table fit's options, checked
----@param precision table
 ---@return taper.train.Run
-function Run.new(settings, precision)
-  local self = setmetatable({ settings = settings, scaler = precision.scaler, queue = {}, times = {} }, Run)
-  self.stepper = Step.new(settings, precision)
-  self.monitor = settings.monitor and monitor.new()
-  self.parts = { model = settings.model, optimizer = settings.optimizer, data = settings.data, precision = precision }
+function Run.new(settings)
+  local self = setmetatable({ settings = settings, queue = {}, times = {} }, Run)
+  self.phases = phases.new(settings.precision or "fp32", settings.steps)
+  self.sources = next(settings.sources) and sources.read(settings.sources)
+  self.parts = { model = settings.model, optimizer = settings.optimizer, data = settings.data }
   self.parts.device = settings.device
-  if dist.size() > 1 then settings.data:split(dist.rank(), dist.size()) end
-  local header = settings.resume and tp.scope(checkpoint.restore, settings.resume, self.parts, settings.allow_changes)
+  local header = settings.resume and checkpoint.header(settings.resume)
   if header and header.step > settings.steps then
     raise("the checkpoint is at step %d, beyond the %d steps asked for", header.step, settings.steps)
   end
+  self:enter_phase(phases.at(self.phases, math.max(header and header.step or 0, 1)))
+  if dist.size() > 1 then settings.data:split(dist.rank(), dist.size()) end
+  if header then tp.scope(checkpoint.restore, settings.resume, self.parts, self:header(), settings) end
   self.first, self.not_finite = header and header.step or 0, 0
   self.step, self.saved_at = self.first, settings.resume == settings.out and self.first
   self.result = { history = {}, validation = {}, skipped = header and header.skipped or 0 }
@@ -65,18 +85,29 @@ end
 
 local function finite(number) return math.abs(number) < math.huge end
 
----@package
-function Run:give_up()
+local function refuse_not_finite(step, count)
   raise("training stopped at step %d: the loss or its gradient was inf or NaN for %d steps in a row, and those steps "
-    .. "were skipped. Lower the learning rate, or find the op with the option anomaly", self.step, self.not_finite)
+    .. "were skipped. Lower the learning rate, or find the op with the option anomaly", step, count)
+end
+
+---Calls `check(...)`, whose error means that the run has diverged. That ends it, with the error or as a result.
+---@package
+function Run:diverges_if(check, ...)
+  local passed, cause = pcall(check, ...)
+  if passed then return end
+  -- Ranks read a step's figures at different times, so they could not agree on where to stop.
+  if not self.settings.allow_divergence or dist.size() > 1 then error(cause, 0) end
+  self.result.diverged = self.result.diverged or cause
 end
 
 ---@package
 function Run:check_health(record, stuck)
   self.result.skipped = record.skipped or self.result.skipped
   self.not_finite = finite(record.loss) and finite(record.grad_norm) and 0 or self.not_finite + 1
-  if stuck then self.scaler:check(stuck) end
-  if not self.scaler and self.not_finite >= PATIENCE then self:give_up() end
+  if stuck then self:diverges_if(self.scaler.check, self.scaler, stuck) end
+  if not self.scaler and self.not_finite >= PATIENCE then
+    self:diverges_if(refuse_not_finite, self.step, self.not_finite)
+  end
 end
 
 ---@package
@@ -102,7 +133,7 @@ end
 ---@package
 function Run:receive()
   local entry = table.remove(self.queue, 1)
-  local record = { step = entry.step }
+  local record = { step = entry.step, precision = entry.precision }
   for name, pending in pairs(entry.reads) do
     record[name] = pending:get()
   end
@@ -117,7 +148,8 @@ function Run:publish(record)
   local settings, history, stuck = self.settings, self.result.history, record.stuck
   record.stuck = nil
   history[#history + 1] = { step = record.step, loss = record.loss }
-  local special = record.val_loss or record.sample or record.monitor or record.step == settings.steps
+  local special = record.val_loss or record.sample or record.monitor or record.precision
+    or record.step == settings.steps
   self.journal:add(record, special or record.step % settings.log_every == 0)
   local called, fault = pcall(settings.on_record or type, record)
   if not called then self:abandon(fault) end
@@ -132,7 +164,7 @@ function Run:due(every) return self.step == self.settings.steps or every ~= nil 
 ---@package
 function Run:launch(detailed)
   local optimizer, reads, through = self.settings.optimizer, {}, self.settings.anomaly and anomaly.detect_anomaly
-  if self.monitor and self:due(self.settings.eval_every) then
+  if self.monitor and self:due(self.settings.monitor_every) then
     -- The monitor needs extra memory, so the peak is read before it first runs.
     if self.step > self.first + 1 then self.result.peak_bytes = self.result.peak_bytes or self:peak() end
     through = function(...) return self.monitor:watch(...) end
@@ -144,7 +176,8 @@ function Run:launch(detailed)
   if detailed and self.scaler then reads.stuck = self.scaler:tensors().stuck:item_async() end
   reads.grad_norm = norm:item_async()
   reads.loss = loss:item_async()
-  self.queue[#self.queue + 1] = { step = self.step, reads = reads }
+  self.queue[#self.queue + 1] = { step = self.step, reads = reads, precision = self.switched_to }
+  self.switched_to = nil
 end
 
 ---Adds the validation loss, a sample and the monitor's rows, where they are due, to the latest step's record.
@@ -159,7 +192,7 @@ function Run:inspect(record)
   if settings.sample and self:due(settings.sample_every) and dist.rank() == 0 then
     record.sample = stepper:aside(settings.sample, settings.model, self.step)
   end
-  if self.monitor and self:due(settings.eval_every) then
+  if self.monitor and self:due(settings.monitor_every) then
     result.monitor = self.monitor:rows()
     record.monitor = result.monitor
     self.journal:note("%s", self.monitor:table())
@@ -170,7 +203,9 @@ end
 function Run:save()
   local settings = self.settings
   local skipped = self.step + self.applied_offset - settings.optimizer:applied_steps():item()
-  tp.scope(checkpoint.save, settings.out, self.parts, { step = self.step, skipped = skipped, notes = settings.notes })
+  local header = self:header()
+  header.step, header.skipped = self.step, skipped
+  tp.scope(checkpoint.save, settings.out, self.parts, header)
   self.saved_at = self.step
 end
 
@@ -203,14 +238,36 @@ function Run:must_stop()
   return signal ~= 0
 end
 
+---Waits for every step in flight.
+---@package
+function Run:drain()
+  while self.queue[1] do
+    self:publish(self:receive())
+  end
+end
+
+---Changes the precision if the next step starts a phase.
+---@package
+function Run:switch_phase()
+  local index = phases.at(self.phases, self.step + 1)
+  if index == self.phase then return false end
+  self:drain()
+  self:enter_phase(index)
+  core.collect() -- the old step's memory, before the new one takes its own
+  self.switched_to, self.read_at = self.parts.precision.name, nil
+  self.journal:note("step %d: switching to %s", self.step + 1, utf8.printable(self.switched_to))
+  return true
+end
+
 ---@package
 function Run:advance(last)
-  local settings, queue = self.settings, self.queue
+  local settings, queue, switched = self.settings, self.queue, self:switch_phase()
   self.step = self.step + 1
-  local inspecting = (settings.validation or self.monitor) and self:due(settings.eval_every)
+  local inspecting = settings.validation and self:due(settings.eval_every)
+    or self.monitor and self:due(settings.monitor_every)
     or settings.sample and self:due(settings.sample_every)
   local saving = settings.out and self.step < last and self:due(settings.save_every)
-  local pausing = inspecting or saving or self.step == self.first + 1
+  local pausing = inspecting or saving or switched or self.step == self.first + 1
   tp.scope(self.launch, self, pausing or self.step == last or self.step % DETAIL_EVERY == 0)
   while queue[1] and (pausing or #queue >= AHEAD or queue[1].reads.loss:ready()) do
     local record = self:receive()
@@ -228,17 +285,16 @@ end
 function Run:train()
   local settings, result = self.settings, self.result
   local last = math.min(settings.steps, settings.stop_at or math.huge)
-  while self.step < last do
+  while self.step < last and not result.diverged do
     self:advance(last)
     if self:must_stop() then break end
   end
-  while self.queue[1] do
-    self:publish(self:receive())
-  end
+  self:drain()
   if self.not_finite > 0 and self.not_finite == self.step and not finite(result.history[self.step].loss) then
-    self:give_up()
+    self:diverges_if(refuse_not_finite, self.step, self.not_finite)
   end
-  if settings.out and self.saved_at ~= self.step then
+  local wanted = not result.diverged and (settings.save_at_end or self.step < settings.steps)
+  if settings.out and wanted and self.saved_at ~= self.step then
     self:save()
     dist.barrier()
     self.journal:note("saved step %d in %s", self.step, utf8.printable(settings.out))

@@ -1,0 +1,87 @@
+-- Opening a trained model: a Hugging Face folder or name, or the checkpoint of a run whose model has no such form.
+local Outputs = require "taper.io.outputs"
+local architectures = require "taper.lab.architectures"
+local arguments = require "taper.internal.arguments"
+local checkpoint = require "taper.train.checkpoint"
+local core = require "taper.internal.core"
+local file = require "taper.io.file"
+local flags = require "taper.lab.flags"
+local fs = require "taper.io.fs"
+local hub = require "taper.io.hub"
+local models = require "taper.models"
+local sources = require "taper.train.sources"
+local tokenizers = require "taper.tokenizer"
+local tp = require "taper.tensor"
+
+local raise = core.raise
+
+local saved = {}
+
+---The options of the run in a folder, if its model must be made anew and filled from the checkpoint.
+---@param source string
+---@return table<string, any>?
+function saved.run_options(source)
+  if not fs.kind(checkpoint.path(source)) or fs.kind(source .. "/config.json") then return nil end
+  return flags.recall(source)
+end
+
+local function check_model_file(source, run, options)
+  if not flags.is_file(run and run.model) then
+    if options.model and options.model ~= (run and run.model) then
+      raise("--model cannot go with %s, which has a model of its own", source)
+    end
+    return
+  end
+  if not flags.is_file(options.model) then
+    raise("a checkpoint never runs code by itself, so give --model %s again", file.printable(run.model))
+  end
+  local before, now = (checkpoint.header(source).sources or {}).model, sources.read({ options.model })[1]
+  if type(before) == "string" and before ~= now then
+    core.warn("%s has changed since %s was trained: %s", options.model, source, sources.difference(before, now))
+  end
+end
+
+---The model in a folder or on the hub, on the default device.
+---@param source string
+---@param options {model?: string, revision?: string, dropout?: number, recompute?: boolean, [string]: any}
+---@return taper.lab.Parts, table<string, any>? run the options that it was trained with, if it came from a checkpoint
+function saved.model(source, options)
+  if options.revision and options.revision ~= "main" and fs.kind(source) then
+    raise("--revision picks a version on the hub, but %s is a folder here", source)
+  end
+  local run, changes = saved.run_options(source), { dropout = options.dropout, recompute = options.recompute }
+  check_model_file(source, run, options)
+  if not run then return { model = models.load(source, arguments.merged(changes, { revision = options.revision })) } end
+  run = arguments.merged(arguments.merged(run, changes), { model = options.model, data = options.data })
+  tp.seed(run.seed or 0) -- a file may draw more than its weights, such as its data
+  local parts = run.init and not run.model and { model = models.load(run.init, changes) }
+    or architectures.build(run, function() return run.vocab or 256 end)
+  checkpoint.restore_model(source, parts.model)
+  return parts, run
+end
+
+---The tokenizer that goes with a model: the one that `name` gives, or else its own. Nil stands for bytes.
+---@param source? string
+---@param name? string
+---@param revision? string
+---@return taper.Tokenizer?
+function saved.tokenizer(source, name, revision)
+  if name then return name ~= "bytes" and tokenizers.load(name) or nil end
+  if not (source and hub.open(source, revision or "main"):find("tokenizer.json")) then return nil end
+  return tokenizers.load(source, { revision = revision })
+end
+
+---The files of a model that are read when it is opened.
+---@param source string
+---@param revision? string
+---@return string[]
+function saved.files(source, revision)
+  local folder = fs.kind(source) and source or file.split(hub.open(source, revision or "main"):need("config.json"))
+  local paths = { saved.run_options(folder) and checkpoint.path(folder) }
+  for _, name in ipairs(fs.list(folder)) do
+    if Outputs.is_named(Outputs.MODEL, name) then paths[#paths + 1] = folder:gsub("/+$", "") .. "/" .. name end
+  end
+  return paths
+end
+
+return saved

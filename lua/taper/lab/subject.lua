@@ -1,0 +1,120 @@
+-- A trained model that a command measures or samples, with its tokenizer and the text to try it on.
+local Outputs = require "taper.io.outputs"
+local core = require "taper.internal.core"
+local data = require "taper.data"
+local file = require "taper.io.file"
+local flags = require "taper.lab.flags"
+local sampling = require "taper.lab.sampling"
+local saved = require "taper.lab.saved"
+
+local raise = core.raise
+
+local LONGEST_DEFAULT = 1024
+
+---@class taper.lab.Subject
+---@field model taper.nn.Module in evaluation mode
+---@field parts taper.lab.Parts
+---@field tokenizer? taper.Tokenizer nil if its tokens are bytes
+---@field context integer
+---@field vocab integer
+---@field private options table<string, any>
+---@field private outputs taper.Outputs
+---@field private run? table<string, any> the options that it was trained with
+local Subject = {}
+Subject.__index = Subject
+
+---The options that say which model.
+Subject.OPTIONS = { "Model",
+  { "model FILE", "the .lua file that the run was trained with, if any" },
+  { "revision NAME", "a branch, a tag or a commit on the hub (default: main)" },
+  { "tokenizer MODEL", "another model's tokenizer, a tokenizer.json, or bytes; by default the model's own" },
+  { "device D", "cpu, cuda or cuda:N; by default the GPU if there is one" },
+}
+
+local READING = { field = true, encoding = true, token_type = true }
+
+---The options that say which text.
+Subject.DATA = { "Data",
+  { "data PATH", "text or token shards, as taper train takes them" },
+  { "length N", "tokens in a window; by default the model's context, up to 1024", flags.COUNT },
+  unpack(flags.groups({}, function(key) return READING[key] end)[2], 2),
+}
+
+---Opens a model on the default device.
+---@param source string a folder, a run's folder, or a name on the hub
+---@param options table<string, any>
+---@param outputs? taper.Outputs what the command will write
+---@return taper.lab.Subject
+function Subject.open(source, options, outputs)
+  local parts, run = saved.model(file.path("the model", source), options)
+  local self = setmetatable({ parts = parts, model = parts.model:eval(), options = options, run = run }, Subject)
+  local config = parts.read and { context = run.length, vocab = run.vocab or 256 } or parts.model.config
+  self.context, self.vocab, self.outputs = config.context, config.vocab, outputs or Outputs.new({})
+  self.tokenizer = saved.tokenizer(source, options.tokenizer, options.revision)
+  if run and not (self.tokenizer or options.tokenizer) then
+    self.tokenizer = saved.tokenizer(run.init, run.tokenizer)
+  end
+  if not (self.tokenizer or options.tokenizer or parts.data) and self.vocab > 256 then
+    raise("%s has no tokenizer.json; name one with --tokenizer, or say --tokenizer bytes", source)
+  end
+  if self.tokenizer and self.tokenizer.size > self.vocab then
+    raise("%s: the tokenizer has %d ids, but the model only %d", source, self.tokenizer.size, self.vocab)
+  end
+  self.outputs:spare("the model", saved.files(source, options.revision))
+  self.outputs:spare("--model", options.model)
+  self.outputs:spare("--tokenizer", options.tokenizer ~= "bytes" and options.tokenizer or nil)
+  return self
+end
+
+---The model as tp.models.generate and tp.models.perplexity take it.
+---@return taper.models.Decoder
+function Subject:decoder() return sampling.decoder(self.model, self.context, self.vocab) end
+
+---The tokens of the text that an option names.
+---@param key "data"|"calibration"
+---@return taper.Corpus
+function Subject:corpus(key)
+  local reading = { tokenizer = self.tokenizer, exclude = self.outputs:own() }
+  for option in pairs(READING) do
+    reading[option] = self.options[option]
+  end
+  local corpus = data.open(self.options[key] or raise("there is nothing to measure on; give --%s PATH", key), reading)
+  if corpus.sources then raise("--%s takes no mixture; give one of its sources", key) end
+  self.outputs:spare("--" .. key, corpus.files)
+  return corpus
+end
+
+---Refuses ids that the model does not have.
+---@param ids taper.Tensor
+---@param key string the option that they come from
+---@return taper.Tensor ids
+function Subject:check_ids(ids, key)
+  local largest = ids:max():item()
+  if largest >= self.vocab then
+    raise("%s has the token %d, but the model has only %d", self.options[key], largest, self.vocab)
+  end
+  return ids
+end
+
+---Batches to measure on: a model file's own held-out ones, or else windows of the text, in order.
+---@param tokens? integer use only this many
+---@param batch? integer
+---@return taper.Loader
+function Subject:loader(tokens, batch)
+  local options, parts = self.options, self.parts
+  if parts.data then
+    for _, key in ipairs({ "length", "tokenizer", "field", "encoding", "token_type", "data" }) do
+      if options[key] and not (key == "data" and parts.read.data) then
+        raise("%s cannot go with %s, which has data of its own", flags.spelled(key), options.model)
+      end
+    end
+    local loader = parts.validation or parts.data
+    return loader.each and loader or raise("the data of %s needs the method each of a loader", options.model)
+  end
+  local corpus, length = self:corpus("data"), options.length or math.min(self.context, LONGEST_DEFAULT)
+  if length > self.context then raise("--length %d is beyond the model's context of %d", length, self.context) end
+  corpus = corpus:narrow(1, math.min(corpus:count(), tokens or math.huge))
+  return data.windows(corpus, { batch = batch or parts.read and self.run.batch or 1, length = length, shuffle = false })
+end
+
+return Subject
