@@ -15,6 +15,7 @@
 typedef long long tp_long;
 typedef unsigned long long tp_ulong;
 typedef unsigned char tp_bool, tp_uint8, tp_e4m3, tp_e5m2, tp_hif8;
+typedef signed char tp_int8;
 typedef unsigned short tp_float16, tp_bfloat16;
 typedef int tp_int32;
 typedef tp_long tp_int64;
@@ -67,12 +68,14 @@ TP_INLINE float tp_narrow(double x) {
 
 TP_INLINE int tp_decode_bool(tp_bool x) { return x != 0; }
 TP_INLINE int tp_decode_uint8(tp_uint8 x) { return x; }
+TP_INLINE int tp_decode_int8(tp_int8 x) { return x; }
 TP_INLINE int tp_decode_int32(tp_int32 x) { return x; }
 TP_INLINE tp_long tp_decode_int64(tp_int64 x) { return x; }
 TP_INLINE float tp_decode_float32(tp_float32 x) { return x; }
 TP_INLINE double tp_decode_float64(tp_float64 x) { return x; }
 TP_INLINE tp_bool tp_encode_bool(int x) { return x != 0; }
 TP_INLINE tp_uint8 tp_encode_uint8(int x) { return (tp_uint8)x; }
+TP_INLINE tp_int8 tp_encode_int8(int x) { return (tp_int8)x; }
 TP_INLINE tp_int32 tp_encode_int32(int x) { return x; }
 TP_INLINE tp_int64 tp_encode_int64(tp_long x) { return x; }
 TP_INLINE tp_float32 tp_encode_float32(float x) { return x; }

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#define WHOLE_DTYPES(X) X(BOOL, bool, int) X(UINT8, uint8, int) X(INT32, int32, int) X(INT64, int64, tp_long)
+#define WHOLE_DTYPES(X) X(BOOL, bool, int) X(UINT8, uint8, int) X(INT8, int8, int) X(INT32, int32, int) X(INT64, int64, tp_long)
 #define REAL_DTYPES(X)                                                                                                 \
     X(E4M3, e4m3, float)                                                                                               \
     X(E5M2, e5m2, float)                                                                                               \
@@ -21,7 +21,7 @@ static const struct {
 
 const char *tp_dtype_name(tp_dtype dtype) { return dtype >= 0 && dtype < TP_DTYPE_COUNT ? dtypes[dtype].name : NULL; }
 int tp_dtype_size(tp_dtype dtype) { return dtypes[dtype].size; }
-bool tp_dtype_is_float(tp_dtype dtype) { return dtype > TP_INT64; }
+bool tp_dtype_is_float(tp_dtype dtype) { return dtype > TP_INT64 && dtype != TP_INT8; }
 
 tp_dtype tp_dtype_compute(tp_dtype dtype) {
     if (dtype == TP_INT64 || dtype == TP_FLOAT64) return dtype;
@@ -29,6 +29,10 @@ tp_dtype tp_dtype_compute(tp_dtype dtype) {
 }
 
 tp_dtype tp_dtype_promote(tp_dtype a, tp_dtype b) {
+    if (a != b && (a == TP_INT8 || b == TP_INT8)) {
+        tp_dtype other = a == TP_INT8 ? b : a;
+        return other == TP_BOOL ? TP_INT8 : (tp_dtype)tp_max(other, TP_INT32);
+    }
     bool rivals = a != b && tp_dtype_is_float(a) && tp_dtype_is_float(b) && tp_dtype_size(a) == tp_dtype_size(b);
     return rivals ? TP_FLOAT32 : (tp_dtype)tp_max(a, b);
 }

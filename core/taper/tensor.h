@@ -13,13 +13,14 @@ enum {
     TP_FLOAT32,
     TP_FLOAT64,
     TP_HIF8, /* only ever stored: such a tensor presents a nominal dtype */
+    TP_INT8, /* last, so that the numbers of the others stay as released */
     TP_DTYPE_COUNT
 };
 
 const char *tp_dtype_name(tp_dtype dtype);
 int tp_dtype_size(tp_dtype dtype);
 bool tp_dtype_is_float(tp_dtype dtype);
-/* PyTorch's promotion of two dtypes. */
+/* PyTorch's promotion of two dtypes; but int8 and uint8 give int32, as there is no int16. */
 tp_dtype tp_dtype_promote(tp_dtype a, tp_dtype b);
 /* What `number` becomes when it is stored as `dtype`. */
 double tp_dtype_round(tp_dtype dtype, double number);

@@ -40,7 +40,7 @@ local function parse(line)
 end
 
 local cases = {}
-for _, group in ipairs({ "pointwise", "functions", "shapes", "reductions", "rows", "indexing" }) do
+for _, group in ipairs({ "pointwise", "functions", "shapes", "reductions", "rows", "statistics", "indexing" }) do
   cases[group] = {}
   for i, line in ipairs(require("spec.ops.cases." .. group)) do
     cases[group][i] = parse(line)

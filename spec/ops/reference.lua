@@ -48,8 +48,8 @@ function words.split(position, size) return math.ceil(position / size), (positio
 function words.sum(list, count)
   return fold(list, 0, function(total, x) return total + x end, count)
 end
-function words.product(list)
-  return fold(list, 1, function(total, x) return total * x end)
+function words.product(list, count)
+  return fold(list, 1, function(total, x) return total * x end, count)
 end
 function words.largest(list)
   return fold(list, -math.huge, function(best, x) return math.max(best, x) end)
@@ -93,6 +93,34 @@ function words.order(list, direction)
     function(a, b) return list[a] == list[b] and a < b or (list[a] - list[b]) * (direction or 1) < 0 end
   )
   return positions
+end
+
+function words.first(list, count) return { unpack(list, 1, count) } end
+function words.last_at(list, choose)
+  return table.remove(filter(list, function(x, i) return x == choose(list) and i end))
+end
+
+function words.quantile(list, q)
+  local order, rank = words.order(list), q * (#list - 1)
+  local below, above = list[order[math.floor(rank) + 1]], list[order[math.ceil(rank) + 1]]
+  return below + (above - below) * (rank % 1)
+end
+
+function words.distinct(list)
+  local seen = {}
+  local found = filter(list, function(x)
+    seen[x] = (seen[x] or 0) + 1
+    return seen[x] == 1 and x
+  end)
+  table.sort(found)
+  return found
+end
+
+---The values whose position in `at` is `wanted`; and `own`, if there are none or it is `included`.
+function words.scattered(list, at, wanted, own, included)
+  local found = filter(list, function(x, i) return at[i] == wanted and x end)
+  found[#found + 1] = (included or #found == 0) and own or nil
+  return found
 end
 
 local chosen = setmetatable({}, { __mode = "k" })

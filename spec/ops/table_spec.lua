@@ -1,3 +1,4 @@
+local arguments = require "taper.internal.arguments"
 local cases = require "spec.ops.cases"
 
 -- Files of the tensor layer that have specs of their own.
@@ -11,7 +12,7 @@ describe("the table of ops", function()
     shape size dim stride storage_offset storage_id numel dtype stored_dtype element_size device overlaps
     is_floating_point is_contiguous is_tensor tensor frombytes empty item item_async totable tobytes tostring cpu cuda
     equal allclose rand randn randint randperm rand_like randn_like random_state normal_ uniform_ bernoulli bernoulli_
-    multinomial]]
+    multinomial finfo]]
 
   it("has a line for every op", function()
     local covered, missing = {}, {}
@@ -25,7 +26,7 @@ describe("the table of ops", function()
     end
     for _, group in ipairs({ Tensor, functions }) do
       for name, fn in pairs(group) do
-        local file = debug.getinfo(fn, "S").source:match("taper/tensor/(%w+)%.lua$")
+        local file = debug.getinfo(arguments.original(fn), "S").source:match("taper/tensor/([%w_]+)%.lua$")
         if file and not NOT_OPS[file] and not covered[name] then missing[#missing + 1] = name end
       end
     end

@@ -333,7 +333,7 @@ function arguments.sizes(op, shape)
   return rank, sizes
 end
 
----@alias taper.Dtype "float64"|"float32"|"float16"|"bfloat16"|"int64"|"int32"|"uint8"|"bool"|"e4m3"|"e5m2"|string
+---@alias taper.Dtype "float64"|"float32"|"float16"|"bfloat16"|"int64"|"int32"|"int8"|"uint8"|"bool"|string
 
 ---The name of each dtype by its C code.
 ---@type table<integer, string>

@@ -23,6 +23,7 @@ local TYPES = {
   { name = "BOOL", code = "b1", dtype = "bool", width = 1 },
   { name = "I16", code = "i2", dtype = "int32", width = 2 },
   { name = "I8", code = "i1", dtype = "int32", width = 1 },
+  { name = "I8", code = "i1", dtype = "int8", width = 1 }, -- read only where a note from Taper says so
   { name = "U64", code = "u8", dtype = "int64", width = 8, is_unsigned = true },
   { name = "U32", code = "u4", dtype = "int64", width = 4, is_unsigned = true },
   { name = "U16", code = "u2", dtype = "int32", width = 2, is_unsigned = true },

@@ -20,7 +20,7 @@ function npy.write(path, x)
   )
   if x:stored_dtype() == "hif8" then
     header = header .. " # taper: hif8 " .. x:dtype()
-  elseif row.code:find("^V") then
+  elseif row.code:find("^V") or row.dtype == "int8" then
     header = header .. " # taper: " .. x:dtype()
   end
   header = header .. (" "):rep(-(#MAGIC + 5 + #header) % 64) .. "\n"
@@ -78,6 +78,7 @@ local function read_encoding(source, header, dtype)
   local name = dtype or header:match("# taper: (%w+)")
   local row = code == "f1" and elements.find("dtype", "e5m2") -- as ml_dtypes writes it
     or code:find("^V[12]$") and named_type(source, descr, tonumber(code:sub(2)), name)
+    or code == "i1" and name == "int8" and elements.find("dtype", "int8")
     or elements.find("code", code)
   if not row then return source:refuse("the dtype '%s' is not supported", descr) end
   if dtype and dtype ~= row.dtype then source:refuse("it holds %s, not %s; convert it with :to()", row.dtype, dtype) end

@@ -1,4 +1,4 @@
--- One safetensors file. What the format cannot say (ties, HiF8) is JSON under the metadata key "taper".
+-- One safetensors file. What the format cannot say (ties, HiF8, int8) is JSON under the metadata key "taper".
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local elements = require "taper.io.elements"
@@ -35,7 +35,7 @@ local function with_notes(metadata, notes)
   for key, value in pairs(metadata) do
     all[key] = value
   end
-  if next(notes.tied) or next(notes.hif8) then all.taper = json.encode(notes) end
+  if next(notes.tied) or next(notes.hif8) or notes.int8 then all.taper = json.encode(notes) end
   return all
 end
 
@@ -48,14 +48,15 @@ function safetensors.write(path, tensors, metadata)
     local wider = tensors[a]:element_size() - tensors[b]:element_size()
     return wider > 0 or wider == 0 and a < b
   end)
-  local entries, hif8, offset = {}, {}, 0
+  local entries, hif8, int8, offset = {}, {}, nil, 0
   for _, name in ipairs(names) do
     local x = tensors[name]
     local after = offset + x:numel() * x:element_size()
     entries[name] = { dtype = elements.of(x).name, shape = json.array(x:shape()), data_offsets = { offset, after } }
     hif8[name], offset = x:stored_dtype() == "hif8" and x:dtype() or nil, after
+    int8 = int8 or x:dtype() == "int8" or nil
   end
-  entries.__metadata__ = with_notes(metadata, { version = VERSION, tied = tied, hif8 = hif8 })
+  entries.__metadata__ = with_notes(metadata, { version = VERSION, tied = tied, hif8 = hif8, int8 = int8 })
   local header = json.encode(entries)
   header = header .. (" "):rep(-#header % 8)
   if #header > file.MOST_JSON then file.refuse(path, "the header would exceed %d bytes", file.MOST_JSON) end
@@ -143,7 +144,7 @@ local function read_notes(source, text, header)
       source:refuse('its Taper metadata is damaged: "%s" cannot be tied to "%s"', alias, name)
     end
   end
-  return tied, hif8
+  return tied, hif8, notes.int8 == true
 end
 
 ---Calls `visit(names, read)` for each distinct tensor in the file's order, after checking the whole header. `names` has
@@ -157,10 +158,11 @@ function safetensors.each(path, visit)
     local metadata = read_metadata(source, header.__metadata__)
     header.__metadata__ = nil
     local entries, names = read_entries(source, header, source.size - data_start), {}
-    local tied, hif8 = read_notes(source, metadata.taper, header)
+    local tied, hif8, int8 = read_notes(source, metadata.taper, header)
     metadata.taper = nil
     for _, entry in ipairs(entries) do
       names[entry.name] = { entry.name }
+      if int8 and entry.encoding.name == "I8" then entry.encoding = elements.find("dtype", "int8") end
     end
     for _, alias in ipairs(arguments.sorted_keys(tied)) do
       table.insert(names[tied[alias]], alias)

@@ -70,6 +70,15 @@ function composite.in_place(name)
   end
 end
 
+---For an op whose result has a size that depends on the values.
+---@param op string
+---@param advice string what to do instead
+function composite.refuse_in_trace(op, advice)
+  if core.C.tp_tracing() then
+    core.raise("%s: the result's size depends on the values, so it cannot be compiled; %s", op, advice)
+  end
+end
+
 ---0, 1, ... along one dimension of `x`, with size 1 in the others.
 ---@param x taper.Tensor
 ---@param dim integer from 1

@@ -52,6 +52,10 @@ function Tensor:int() return self:to("int32") end
 ---@return taper.Tensor
 function Tensor:byte() return self:to("uint8") end
 
+---The tensor as int8.
+---@return taper.Tensor
+function Tensor:char() return self:to("int8") end
+
 ---The tensor as bool.
 ---@return taper.Tensor
 function Tensor:bool() return self:to("bool") end

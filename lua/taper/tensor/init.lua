@@ -5,6 +5,7 @@ local arguments = require "taper.internal.arguments"
 local autograd = require "taper.tensor.autograd"
 local control = require "taper.tensor.control"
 local create = require "taper.tensor.create"
+local finfo = require "taper.tensor.finfo"
 local handle = require "taper.tensor.handle"
 local like = require "taper.tensor.like"
 local modes = require "taper.tensor.modes"
@@ -16,11 +17,14 @@ local shapes = require "taper.tensor.shape"
 local views = require "taper.tensor.views"
 require "taper.tensor.arithmetic"
 require "taper.tensor.convert"
+require "taper.tensor.cumulative"
+require "taper.tensor.distribution"
 require "taper.tensor.gather"
 require "taper.tensor.hif8"
 require "taper.tensor.index"
 require "taper.tensor.masks"
 require "taper.tensor.reduce"
+require "taper.tensor.scatter_reduce"
 require "taper.tensor.softmax"
 require "taper.tensor.sort"
 require "taper.tensor.statistics"
@@ -28,6 +32,7 @@ require "taper.tensor.statistics"
 ---@class taper.tensor
 ---@field [string] any
 local functions = {
+  finfo = finfo,
   is_tensor = handle.is_tensor,
   linear = product.linear,
 
@@ -66,11 +71,12 @@ end
 
 -- The methods that are also functions: tp.sum(x, 1) is x:sum(1).
 local METHODS = [[
-  addcdiv addcmul all allclose amax amin any argmax argmin argsort bernoulli bmm chunk clamp clone count_nonzero
-  cumsum diag diagonal dot equal flatten flip gather gelu index_add index_copy index_fill index_select isclose
-  log_softmax logsumexp masked_fill masked_select matmul max mean min mm movedim multinomial nan_to_num narrow nonzero
-  norm one_hot outer pad permute prod repeat_interleave reshape roll scatter scatter_add searchsorted select softmax
-  sort split squeeze std sum t tile topk transpose tril triu unbind unflatten unfold unsqueeze var]]
+  addcdiv addcmul all allclose amax amin any argmax argmin argsort bernoulli bincount bmm chunk clamp clone
+  count_nonzero cummax cummin cumprod cumsum diag diagonal dot equal flatten flip gather gelu index_add index_copy
+  index_fill index_select isclose log_softmax logcumsumexp logsumexp masked_fill masked_select matmul max mean median
+  min mm movedim multinomial nan_to_num narrow nonzero norm one_hot outer pad permute prod quantile repeat_interleave
+  reshape roll scatter scatter_add scatter_reduce searchsorted select softmax sort split squeeze std sum t tile topk
+  transpose tril triu unbind unflatten unfold unique unsqueeze var]]
 for name in METHODS:gmatch("%S+") do
   functions[name] = function(x, ...)
     handle.peek(name, x)

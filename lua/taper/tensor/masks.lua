@@ -4,6 +4,7 @@ local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local dims = require "taper.tensor.layout"
+local finfo = require "taper.tensor.finfo"
 local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
 local scope = require "taper.tensor.scope"
@@ -46,20 +47,11 @@ function Tensor:clamp(low, high)
 end
 composite.in_place("clamp")
 
-local LARGEST = {
-  float64 = (2 - 2 ^ -52) * 2 ^ 1023,
-  float32 = (2 - 2 ^ -23) * 2 ^ 127,
-  bfloat16 = (2 - 2 ^ -7) * 2 ^ 127,
-  float16 = 65504,
-  e5m2 = 57344,
-  e4m3 = 448,
-}
-
 ---Replaces NaN, by default with 0, and the infinities, by default with the dtype's largest finite values.
 ---@param options? {nan?: number, posinf?: number, neginf?: number}
 ---@return taper.Tensor
 function Tensor:nan_to_num(options)
-  local largest = LARGEST[self:dtype()]
+  local largest = self:is_floating_point() and finfo(self:dtype()).max
   options = arguments.options("nan_to_num", options, { nan = 0, posinf = largest or 0, neginf = -(largest or 0) })
   if not largest then return self:clone() end
   return scope.fuse(function()
@@ -94,9 +86,7 @@ composite.in_place("triu")
 
 ---The row-major offsets of the non-zero elements.
 local function offsets(op, x)
-  if core.C.tp_tracing() then
-    raise("%s: the result's size depends on the values, so it cannot be compiled; use tp.where or masked_fill", op)
-  end
+  composite.refuse_in_trace(op, "use tp.where or masked_fill")
   local chosen = x:flatten():ne(0)
   local count = chosen:sum():item()
   return scope.fuse(function()
