@@ -29,8 +29,8 @@ typedef struct versioned_array {
 } versioned_array;
 
 static const uint8_t codes[TP_DTYPE_COUNT] = {
-    [TP_INT8] = 0,    [TP_INT32] = 0,   [TP_INT64] = 0,    [TP_UINT8] = 1, [TP_FLOAT16] = 2, [TP_FLOAT32] = 2,
-    [TP_FLOAT64] = 2, [TP_BFLOAT16] = 4, [TP_BOOL] = 6,  [TP_E4M3] = 10,   [TP_E5M2] = 12};
+    [TP_INT8] = 0,    [TP_INT32] = 0,    [TP_INT64] = 0, [TP_UINT8] = 1, [TP_FLOAT16] = 2, [TP_FLOAT32] = 2,
+    [TP_FLOAT64] = 2, [TP_BFLOAT16] = 4, [TP_BOOL] = 6,  [TP_E4M3] = 10, [TP_E5M2] = 12};
 
 /* ---- Exporting: the context is an alias that holds the storage, the shape and the strides ---- */
 
@@ -82,7 +82,9 @@ static tp_status layout_of(const array *from, tp_layout *layout) {
     if (device_of(from) < 0)
         return tp_fail(TP_INVALID, "device %d of type %d is not supported", from->device_index, from->device_type);
     tp_dtype dtype = 0;
-    while (dtype < TP_DTYPE_COUNT && (dtype == TP_HIF8 || codes[dtype] != from->code || 8 * tp_dtype_size(dtype) != from->bits)) dtype++;
+    while (dtype < TP_DTYPE_COUNT &&
+           (dtype == TP_HIF8 || codes[dtype] != from->code || 8 * tp_dtype_size(dtype) != from->bits))
+        dtype++;
     if (dtype == TP_DTYPE_COUNT || from->lanes != 1)
         return tp_fail(TP_INVALID, "no dtype has code %d, %d bits and %d lanes", from->code, from->bits, from->lanes);
     if (from->rank > 0 && !from->shape) return tp_fail(TP_INVALID, "the shape is null");

@@ -6,7 +6,8 @@
 
 #include <math.h>
 
-#define WHOLE_DTYPES(X) X(BOOL, bool, int) X(UINT8, uint8, int) X(INT8, int8, int) X(INT32, int32, int) X(INT64, int64, tp_long)
+#define WHOLE_DTYPES(X)                                                                                                \
+    X(BOOL, bool, int) X(UINT8, uint8, int) X(INT8, int8, int) X(INT32, int32, int) X(INT64, int64, tp_long)
 #define REAL_DTYPES(X)                                                                                                 \
     X(E4M3, e4m3, float)                                                                                               \
     X(E5M2, e5m2, float)                                                                                               \

@@ -37,6 +37,7 @@ local DIFFERENCES = {
   { "^x:copysign", forms = "NaN and infinities", gradients = not_finite },
   { "^x:addcdiv", forms = "tiny numbers", gradients = not_finite },
   { "^x:atan2", forms = "tiny numbers", gradients = not_finite },
+  { "^x:quantile", forms = "ties, tiny numbers", gradients = every },
   { "^x:remainder", forms = "tiny numbers", value = not_finite },
   { "^p:pow%(%-0.5", forms = "tiny numbers", gradients = not_finite },
   { "^p:pow%(%-0.5", forms = "NaN and infinities", gradients = function(_, ours) return ours:isnan() end },

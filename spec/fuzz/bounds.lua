@@ -80,7 +80,7 @@ function bounds.after(step, operands, y)
   else
     size, slope, curvature = move.bound(a.size, b and b.size or 0, c and c.size or 0, n)
   end
-  size = y:dtype() == "uint8" and 255 or max(size, 1)
+  size = y:dtype():find("int8") and 255 or max(size, 1)
   if size > (round == 2 ^ -11 and 2 ^ 15 or 2 ^ 30) then return nil end
 
   -- Whole numbers that their dtypes hold take no rounding, in any order.

@@ -31,7 +31,7 @@ local SIZES = {
 local SHAPES =
   { "A, B, C", "A, B, C", "A, B, C", "B, C", "B, C", "C", "C", "A, B, 1", "A, 1, C", "B, 1", "", "8, C", "B" }
 local FLOATS = { "float32", "float32", "float32", "bfloat16", "bfloat16", "float16", "float64" }
-local OTHERS = { "int64", "int64", "int32", "uint8", "bool", "bool" }
+local OTHERS = { "int64", "int64", "int32", "int8", "uint8", "bool", "bool" }
 
 ---A tensor of that shape: row-major, transposed, starting at an odd address, or with gaps.
 local function laid_out(shape, fill)

@@ -57,24 +57,6 @@ local function add_chunk(sums, operands, wanted, targets, options)
   return sums
 end
 
-local sum_with_early_gradients = tp.custom_op({
-  forward = function(saved, x, weight, bias, targets, chunks, options)
-    local sums = { rows = {} }
-    each_chunk(x, targets, chunks, function(rows, labels)
-      tp.scope(add_chunk, sums, { rows, weight, bias }, saved.needs_grad, labels, options)
-    end)
-    saved.sums = { sums.rows[1] and tp.cat(sums.rows, 1) or false, sums[WEIGHT] or false, sums[BIAS] or false }
-    return sums.loss
-  end,
-  backward = function(saved, grad)
-    local grads = {}
-    for i = X, BIAS do
-      grads[i] = saved.sums[i] and saved.sums[i] * grad or nil
-    end
-    return unpack(grads, X, BIAS)
-  end,
-})
-
 local function sum_with_recompute(x, weight, bias, targets, chunks, options)
   local sum
   each_chunk(x, targets, chunks, function(rows, labels)
@@ -83,6 +65,43 @@ local function sum_with_recompute(x, weight, bias, targets, chunks, options)
   end)
   return sum
 end
+
+---For a second derivative: the gradients once more, with their history.
+local function recorded_gradients(saved, grad)
+  local operands, asked, grads = {}, {}, {}
+  for i = X, BIAS do -- as new views, or the pass would go on from x to a weight that is tied to the embedding
+    operands[i] = saved.operands[i] and saved.operands[i]:view_as(saved.operands[i])
+    asked[#asked + 1] = saved.needs_grad[i] and operands[i] or nil
+  end
+  local loss = modes.with("autocast", saved.autocast, sum_with_recompute, operands[X], operands[WEIGHT], operands[BIAS],
+    unpack(saved.rest))
+  local found = tp.grad(loss, asked, { grad_outputs = grad, create_graph = true })
+  for i = X, BIAS do
+    grads[i] = saved.needs_grad[i] and table.remove(found, 1) or nil
+  end
+  return unpack(grads, X, BIAS)
+end
+
+local sum_with_early_gradients = tp.custom_op({
+  forward = function(saved, x, weight, bias, targets, chunks, options)
+    local sums = { rows = {} }
+    each_chunk(x, targets, chunks, function(rows, labels)
+      tp.scope(add_chunk, sums, { rows, weight, bias }, saved.needs_grad, labels, options)
+    end)
+    saved.sums = { sums.rows[1] and tp.cat(sums.rows, 1) or false, sums[WEIGHT] or false, sums[BIAS] or false }
+    saved.operands, saved.rest = { x, weight, bias }, { targets, chunks, options }
+    saved.autocast = modes.get("autocast")
+    return sums.loss
+  end,
+  backward = function(saved, grad)
+    if tp.is_grad_enabled() then return recorded_gradients(saved, grad) end
+    local grads = {}
+    for i = X, BIAS do
+      grads[i] = saved.sums[i] and saved.sums[i] * grad or nil
+    end
+    return unpack(grads, X, BIAS)
+  end,
+})
 
 ---Whether the logits' gradient is rounded to a format of narrow range. It must then carry the loss scale, which only
 ---backward knows: without it, small probabilities vanish, and an overflow stays however far the scale backs off.

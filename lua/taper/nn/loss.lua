@@ -57,6 +57,10 @@ end
 local function entropy_gradient(saved, grad)
   local logits, rows, options = saved.logits, saved.rows, saved.options
   local x, smoothing = capped(logits, options.softcap), options.label_smoothing
+  if tp.is_grad_enabled() then -- a second derivative goes through the sum; the peak cancels
+    rows.peak, rows.count = rows.peak:detach(), rows.count:detach()
+    rows.sum = (x - rows.peak):exp():sum(-1, KEEP)
+  end
   -- This kernel is limited by arithmetic, so every factor that a row shares is computed once for the row.
   local weight = tp.where(rows.valid, options.reduction == "mean" and grad / rows.count or grad:unsqueeze(-1), 0)
   local result = (x - rows.peak):exp() * (weight / rows.sum)

@@ -33,17 +33,23 @@ local function finish(x, normal, weight, bias)
   return normal:to(autocast.activation_dtype(x))
 end
 
-local function forward(x, weight, bias, how)
+local function statistics(x, how)
   local mean = how.centers and mean_along(widen(x), how.dim) or nil
   local deviations = centered(x, mean)
   local variance = mean_along(deviations:square(), how.dim)
+  return mean, (variance + how.eps):rsqrt(), deviations, variance
+end
+
+local function forward(x, weight, bias, how)
+  local mean, scale, deviations, variance = statistics(x, how)
   if how.observe then how.observe(mean, variance) end
-  local scale = (variance + how.eps):rsqrt()
   return finish(x, deviations * scale, weight, bias), mean, scale
 end
 
 local function backward(saved, grad)
-  local needs, dim, g = saved.needs_grad, saved.dim, widen(grad)
+  local needs, dim, g = saved.needs_grad, saved.how.dim, widen(grad)
+  -- A second derivative goes through the statistics, so they need a history.
+  if tp.is_grad_enabled() then saved.mean, saved.scale = statistics(saved.x, saved.how) end
   local normal = centered(saved.x, saved.mean) * saved.scale
   local weighted = saved.weight and g * saved.weight or g
   local along = centered(weighted, saved.mean and mean_along(weighted, dim))
@@ -57,7 +63,7 @@ local normalize = tp.custom_op({
   forward = function(saved, x, weight, bias, how)
     local y
     y, saved.mean, saved.scale = tp.fuse(forward, x, weight, bias, how)
-    saved.x, saved.weight, saved.dim = x, weight, how.dim
+    saved.x, saved.weight, saved.how = x, weight, how
     return y
   end,
   backward = function(saved, grad) return tp.fuse(backward, saved, grad) end,

@@ -59,7 +59,7 @@ local rotate = tp.custom_op({
     saved.cos, saved.sin = tp.fuse(tables, x, positions, options)
     return tp.fuse(turn, x, saved.cos, saved.sin, tp.add)
   end,
-  backward = function(saved, grad) return tp.fuse(turn, grad, saved.cos, saved.sin, tp.sub) end,
+  backward = function(saved, grad) return tp.fuse(turn, grad, saved.cos:detach(), saved.sin:detach(), tp.sub) end,
 })
 
 ---Turns the features of `x` (..., length, size) by their positions: 0, 1, ... along the length, or `positions`, which

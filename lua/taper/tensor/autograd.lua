@@ -41,6 +41,7 @@ function Tensor:detach() return handle.make(C.tp_detach, pointer("detach", self)
 ---@param on? boolean true by default
 ---@return taper.Tensor self
 function Tensor:requires_grad_(on)
+  peek("requires_grad_", self)
   self.requires_grad = type(on) == "nil" or on
   return self
 end

@@ -13,7 +13,7 @@ local Tensor = handle.Tensor
 local cumulative = {}
 
 ---The running results of an associative `combine(earlier, later)` along `dim`, by Hillis and Steele's scan: each step
----combines every element with one twice as far back as the step before. With sorted `keys`, it restarts at each new key.
+---combines every element with one twice as far back as the step before. With sorted `keys`, each new key restarts it.
 ---@param x taper.Tensor
 ---@param dim integer
 ---@param combine fun(earlier: taper.Tensor, later: taper.Tensor): taper.Tensor
@@ -37,7 +37,9 @@ end
 ---@return taper.Tensor
 function Tensor:cumprod(dim)
   dim = dims.position("cumprod", self, dim)
-  if not self:is_floating_point() then return scope.fuse(function() return cumulative.scan(self:long(), dim, ops.mul) end) end
+  if not self:is_floating_point() then
+    return scope.fuse(function() return cumulative.scan(self:long(), dim, ops.mul) end)
+  end
   local dtype = composite.result_dtype("cumprod", self)
   return scope.fuse(function()
     -- The product of a stretch may overflow where that from the start does not. So work in float64, and where even that

@@ -52,7 +52,9 @@ end
 ---@return taper.Tensor values, taper.Tensor positions
 function Tensor:median(dim, options)
   dim, options = dims.reduction("median", self, dim, options, { keepdim = false })
-  if not dim then return scope.fuse(function() return median_of_all(self):view(scalar_shape(self, options.keepdim)) end) end
+  if not dim then
+    return scope.fuse(function() return median_of_all(self):view(scalar_shape(self, options.keepdim)) end)
+  end
   dim = dims.position("median", self, dim)
   check_not_empty("median", self, dim)
   return scope.fuse(function()
@@ -92,8 +94,8 @@ end
 ---@field keepdim? boolean
 ---@field interpolation? "linear"|"lower"|"higher"|"nearest"|"midpoint" between two elements; "linear" by default
 
----The value that the fraction `q` of the elements lie below, along `dim` or among all; NaN if there is one. With several
----fractions, the result has a first dimension for them. A tensor `q` outside [0, 1] is reported as an index of -1.
+---The value that the fraction `q` of the elements lie below, along `dim` or among all; NaN if there is one. With
+---several fractions, the result has a first dimension for them. A tensor `q` outside [0, 1] is reported as index -1.
 ---@param q number|number[]|taper.Tensor
 ---@param dim? integer
 ---@param options? taper.QuantileOptions
@@ -117,8 +119,8 @@ end
 
 -- ---- Distinct values and counts ----
 
----The distinct values in ascending order, as a vector; each NaN is distinct. It waits for the device. On request it also
----gives where each element is among them, and then how often each occurs.
+---The distinct values in ascending order, as a vector; each NaN is distinct. It waits for the device. On request it
+---also gives where each element is among them, and then how often each occurs.
 ---@param options? {return_inverse?: boolean, return_counts?: boolean}
 ---@return taper.Tensor values, taper.Tensor? inverse, taper.Tensor? counts
 function Tensor:unique(options)
@@ -159,6 +161,7 @@ function Tensor:bincount(weights, options)
   if #self > 0 and not core.C.tp_tracing() then bins = math.max(bins, self:amax():item() + 1, 1) end
   local dtype = not weights and "int64" or weights:dtype() == "float32" and "float32" or "float64"
   return scope.fuse(function()
-    return create.zeros({ bins }, composite.like(self, { dtype = dtype })):scatter_add(1, self, weights and weights:to(dtype) or 1)
+    local empty = create.zeros({ bins }, composite.like(self, { dtype = dtype }))
+    return empty:scatter_add(1, self, weights and weights:to(dtype) or 1)
   end)
 end

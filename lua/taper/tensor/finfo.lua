@@ -2,8 +2,8 @@
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 
--- Stored mantissa bits, and the least and greatest exponents of normal numbers. e4m3 has no infinity, and gives its last
--- code to NaN.
+-- Stored mantissa bits, and the least and greatest exponents of normal numbers. e4m3 has no infinity, and gives its
+-- last code to NaN.
 local FLOATS = {
   float64 = { 52, -1022, 1023 },
   float32 = { 23, -126, 127 },

@@ -42,8 +42,9 @@ return {
     "n.scatter_reduce(2, ids, m, 'amin', include_self=False)", "I, J, K",
     "smallest(scattered(m(i, j, _), ids(i, j, _), k - 1, n(i, j, k)))" },
 
-  { "n:char() * 20 - m:char()", "n.char() * 20 - m.char()", "I, J, K", "(n(i, j, k) * 20 - m(i, j, k) + 128) % 256 - 128" },
-  { "n:char():sort(2)", "n.char().sort(1)[0]", "I, J, K", "n(i, order(n(i, _, k))[j], k)" },
+  { "(n:char() * 20 - m:char()):int()", "(n.char() * 20 - m.char()).int()", "I, J, K",
+    "(n(i, j, k) * 20 - m(i, j, k) + 128) % 256 - 128" },
+  { "n:char():sort(2):int()", "n.char().sort(1)[0].int()", "I, J, K", "n(i, order(n(i, _, k))[j], k)" },
   { "n:char():sum(3)", "n.char().sum(2)", "I, J", "sum(n(i, j, _))" },
   { "n:char() * x", "n.char() * x", "I, J, K", "n(i, j, k) * x(i, j, k)" },
 }
