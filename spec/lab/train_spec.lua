@@ -22,6 +22,16 @@ describe("tp.lab.train", function()
     refused(options({ model = "huge" }), 'unknown model "huge" .*llama%-tiny')
   end)
 
+  it("trains the modern preset, which is opened again from its checkpoint", function()
+    local folder, options = samples.folder()
+    local sizes = { model = "modern", layers = 1, width = 8, heads = 2, vocab = 256, out = folder .. "/run",
+      sample = 2 }
+    local model = lab.train(options(sizes)).model
+    local ids = tp.data.open(folder .. "/text"):tokens(1, 5)
+    local found = lab.evaluate(folder .. "/run", { data = folder .. "/text", tokens = 5, device = "cpu" })
+    assert.near(tp.models.perplexity(model, ids), found[1].perplexity, 1e-3)
+  end)
+
   it("checks its options as the command does", function()
     local _, options = samples.folder()
     refused(options({ step = 1 }), 'unknown option "step"')

@@ -1,6 +1,7 @@
 -- What --model names: a preset, or a Lua file with a model of the user's own.
 local GPT = require "taper.models.gpt"
 local Llama = require "taper.models.llama"
+local Modern = require "taper.models.modern"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local flags = require "taper.lab.flags"
@@ -22,6 +23,7 @@ local PRESETS = {
   ["llama-tiny"] = preset(Llama, "tiny", 2e-3, 20),
   ["llama-small"] = preset(Llama, "small", 1e-3, 100),
   ["llama-124m"] = preset(Llama, "124m", 6e-4, 100),
+  modern = preset(Modern, "modern", 6e-4, 100),
 }
 
 ---The preset of that name: its `config`, and the `lr`, `warmup` and `batch` that suit it. A file gets those of "tiny".

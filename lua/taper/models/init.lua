@@ -27,6 +27,9 @@ models.GPT = require "taper.models.gpt"
 ---The class of the Llama family.
 models.Llama = require "taper.models.llama"
 
+---The class of the preset `modern`, which has no Hugging Face form.
+models.Modern = require "taper.models.modern"
+
 local WEIGHTS = "model.safetensors"
 
 local function find_named(folder, name) return folder:find(name) or folder:find(name .. ".index.json") end
