@@ -2,6 +2,7 @@
 # make train        trains a small GPT on the project's own text and prints a sample
 # make test         runs the specs; SPEC=spec/ops picks some
 # make test-mpi     runs the specs that start mpirun
+# make test-browser tries the page of taper compare in Chromium
 # make sanitize     runs the specs under ASan and UBSan
 # make cross-check  compares with PyTorch and other Python tools
 # make bench        times Taper against PyTorch; CASES="gpt2 kernels" picks some

@@ -1,10 +1,10 @@
 -- usage: taper spec/run.lua [PATH...] [BUSTED OPTION...]
 -- Runs busted in this process, or with JOBS=N each file in a process of its own, N at a time.
--- spec/cross and spec/mpi need more than Taper, so they run only when named.
+-- spec/browser, spec/cross and spec/mpi need more than Taper, so they run only when named.
 local fs = require "taper.io.fs"
 local support = require "spec.support"
 
-local APART = { "spec/cross/", "spec/mpi/" }
+local APART = { "spec/browser/", "spec/cross/", "spec/mpi/" }
 local COUNTS = "\n*(%d+) passed, (%d+) failed, (%d+) skipped\n$"
 
 local function belongs(file, root)

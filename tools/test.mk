@@ -1,5 +1,5 @@
-# The specs (those that need nothing, MPI or Python) and the benchmarks.
-.PHONY: test test-mpi cross-check sanitize bench timings
+# The specs (those that need nothing, MPI, a browser or Python) and the benchmarks.
+.PHONY: test test-mpi test-browser cross-check sanitize bench timings
 
 # How many spec files run at once, each in its own process. Empty, they run one after another in a single one.
 export JOBS ?= $(if $(SPEC),,2)
@@ -10,6 +10,10 @@ test: all
 
 test-mpi: all
 	@$(TAPER) spec/run.lua $(or $(SPEC),spec/mpi)
+
+# CHROMIUM names the browser, if it is not chromium.
+test-browser: all
+	@$(TAPER) spec/run.lua $(or $(SPEC),spec/browser)
 
 # A second build, in a folder that mirrors the checkout. Only the interpreter gets the runtime, not what it starts, and
 # leaks are not looked for, since the registries of devices and kernels last until the exit.

@@ -26,8 +26,8 @@ function curves.add(self, record)
   if not (record.monitor and record.monitor[1]) then return end
   local rows = {}
   for i, row in ipairs(record.monitor) do
-    rows[i] = { layer = row.layer, product = row.product, operand = row.operand, snr = finite(row.snr),
-      flushed = row.flushed, clipped = row.clipped }
+    rows[i] = { layer = row.layer, product = row.product, products = row.products, operand = row.operand,
+      snr = finite(row.snr), flushed = row.flushed, clipped = row.clipped }
   end
   self.monitor = record.monitor
   table.insert(self.monitor_history, { step = record.step, rows = rows })

@@ -10,7 +10,7 @@ local utf8 = require "taper.internal.utf8"
 local report = {}
 
 local PARTS = debug.getinfo(1, "S").source:match("^@(.*)report%.lua$") .. "page/"
-local MOST_POINTS, MOST_COLUMNS = 500, 60
+local MOST_POINTS, MOST_COLUMNS = 250, 60
 local MARK = '<meta name="generator" content="Taper">'
 
 local ESCAPES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&quot;", ["'"] = "&#39;" }
@@ -46,7 +46,8 @@ local function heat(history)
     for _, row in ipairs(entry.rows) do
       local name = json.encode({ row.layer, row.product or "", row.operand })
       if not by_name[name] then
-        by_name[name] = { layer = row.layer, product = row.product, operand = row.operand, cells = {} }
+        by_name[name] = { layer = row.layer, product = row.product, products = row.products, cells = {} }
+        by_name[name].operand = row.operand
         series[#series + 1] = by_name[name]
       end
       table.insert(by_name[name].cells, { entry.step, rounded(row.snr), rounded(row.flushed), rounded(row.clipped) })

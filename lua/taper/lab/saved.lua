@@ -52,7 +52,8 @@ function saved.model(source, options)
   local run, changes = saved.run_options(source), { dropout = options.dropout, recompute = options.recompute }
   check_model_file(source, run, options)
   if not run then return { model = models.load(source, arguments.merged(changes, { revision = options.revision })) } end
-  run = arguments.merged(arguments.merged(run, changes), { model = options.model, data = options.data })
+  run = arguments.merged(arguments.merged(run, changes),
+    { model = options.model, data = options.data, batch = options.batch })
   tp.seed(run.seed or 0) -- a file may draw more than its weights, such as its data
   local parts = run.init and not run.model and { model = models.load(run.init, changes) }
     or architectures.build(run, function() return run.vocab or 256 end)

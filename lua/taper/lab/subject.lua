@@ -99,12 +99,13 @@ end
 ---Batches to measure on: a model file's own held-out ones, or else windows of the text, in order.
 ---@param tokens? integer use only this many
 ---@param batch? integer
+---@param usual? integer the batch by default, unless a file was trained with its own
 ---@return taper.Loader
-function Subject:loader(tokens, batch)
+function Subject:loader(tokens, batch, usual)
   local options, parts = self.options, self.parts
   if parts.data then
-    for _, key in ipairs({ "length", "tokenizer", "field", "encoding", "token_type", "data" }) do
-      if options[key] and not (key == "data" and parts.read.data) then
+    for _, key in ipairs({ "length", "tokenizer", "field", "encoding", "token_type", "data", "batch" }) do
+      if options[key] and not parts.read[key] then
         raise("%s cannot go with %s, which has data of its own", flags.spelled(key), options.model)
       end
     end
@@ -114,7 +115,8 @@ function Subject:loader(tokens, batch)
   local corpus, length = self:corpus("data"), options.length or math.min(self.context, LONGEST_DEFAULT)
   if length > self.context then raise("--length %d is beyond the model's context of %d", length, self.context) end
   corpus = corpus:narrow(1, math.min(corpus:count(), tokens or math.huge))
-  return data.windows(corpus, { batch = batch or parts.read and self.run.batch or 1, length = length, shuffle = false })
+  batch = batch or parts.read and parts.read.batch and self.run.batch or usual or 1
+  return data.windows(corpus, { batch = batch, length = length, shuffle = false })
 end
 
 return Subject

@@ -188,8 +188,8 @@ function lines(parent, series, plot) {
 
 // ---- Heat maps ----
 
-// Cells {row, column, value, text} on a grid; a null value stays grey. `map` has a title, the rows, the columns and
-// their name `x`, a sequential `colour` scale, and `format` for the key.
+// Cells {row, column, value, text, marked} on a grid; a null value stays grey. `map` has a title, the rows, the columns
+// and their name `x`, a sequential `colour` scale, and `format` for the key.
 function heatMap(parent, cells, map) {
   const longest = d3.max(map.rows, (row) => Math.min(row.length, 34)), WIDTH = map.width || 400, TOP = 52;
   const left = 8 + 5.6 * longest, right = WIDTH - 8, bottom = TOP + map.rows.length * (map.pitch || 11);
@@ -200,6 +200,10 @@ function heatMap(parent, cells, map) {
     .attr("width", x.bandwidth()).attr("height", y.bandwidth() - 0.5)
     .attr("fill", (cell) => (cell.value === null ? RULE : map.colour(cell.value)))
     .on("mousemove", (cell) => showTip([cell.row, `${map.x} ${cell.column}`, ...cell.text])).on("mouseleave", hideTip);
+
+  svg.append("g").attr("fill", "#fff").attr("stroke", INK).attr("pointer-events", "none").selectAll("circle")
+    .data(cells.filter((cell) => cell.marked)).join("circle").attr("r", 3)
+    .attr("cx", (cell) => x(cell.column) + x.bandwidth() / 2).attr("cy", (cell) => y(cell.row) + y.bandwidth() / 2);
 
   const stride = map.everyColumn ? 1 : Math.ceil(map.columns.length / 5);
   const labelled = map.columns.filter((_, i) => (map.columns.length - 1 - i) % stride === 0);

@@ -31,7 +31,8 @@ function menu(parent, name, labels, first, change) {
 // Colours tell precisions apart and dashes the varied options; with one precision, colours take the options.
 function styled(trial, keys, points) {
   const setting = settingOf(trial, keys), alone = trials.every((each) => each.precision === trials[0].precision);
-  const [colour, dash] = alone ? [colourOf(setting), "none"] : [colourOf(trial.precision), dashOf(setting)];
+  const [colour, dash] = alone ? [colourOf(setting), "none"]
+    : [colourOf(trial.precision), setting ? dashOf(setting) : "none"];
   return { name: nameOf(trial, keys), colour, dash, points, diverged: trial.runs.some((run) => run.diverged) };
 }
 
@@ -85,15 +86,25 @@ function lossSection() {
 // ---- Layers ----
 
 const decibels = (snr) => (snr === null || snr === undefined ? "exact" : snr.toFixed(1) + " dB");
-const shareScale = () => d3.scaleSequentialLog([1e-5, 1], d3.interpolateYlOrRd).clamp(true);
+
+// A log scale of colours over at most four decades of these sizes.
+function sizeScale(sizes) {
+  const [least = 0, most = 1] = d3.extent(sizes.filter((size) => size > 0 && size < Infinity));
+  return d3.scaleSequentialLog([Math.min(most / 2, Math.max(most / 1e4, least)), most], d3.interpolateYlOrRd).clamp(true);
+}
+
+// One rounding may serve both of an operand's products.
+const productsOf = (row) => row.products || [row.product || "all"];
 
 function heatMaps(parent, heat, product) {
-  const series = heat.series.filter((each) => (each.product || "all") === product);
+  const series = heat.series.filter((each) => productsOf(each).includes(product));
   const rowOf = (each) => `${each.layer} ${each.operand}`;
-  const [worst = 0, best = 1] = d3.extent(series.flatMap((each) => each.cells.map((cell) => cell[1])));
-  const snr = d3.scaleSequential([Math.max(best, worst + 1), worst], d3.interpolateYlGnBu);
-  const maps = [["SNR", snr, decibels], ["Underflow", shareScale(), d3.format(".2~p")],
-    ["Clipping", shareScale(), d3.format(".2~p")]];
+  const column = (i) => series.flatMap((each) => each.cells.map((cell) => cell[i])).filter((value) => value !== null);
+  // The few layers that a recipe leaves wide would take up most of the scale.
+  const ratios = column(1).sort(d3.ascending), worst = ratios[0] || 0, good = d3.quantile(ratios, 0.75) || 0;
+  const snr = d3.scaleSequential([Math.max(good, worst + 1), worst], d3.interpolateYlGnBu).clamp(true);
+  const maps = [["SNR", snr, decibels], ["Underflow", sizeScale(column(2)), d3.format(".2~p")],
+    ["Clipping", sizeScale(column(3)), d3.format(".2~p")]];
   maps.forEach(([name, colour, format], i) => {
     const cells = series.flatMap((each) => each.cells.map(([step, ...figures]) => {
       const value = i === 0 ? figures[i] : figures[i] || null;
@@ -123,7 +134,7 @@ function histograms(parent, rows) {
 function layerSection(watched) {
   const body = section("Each layer against its format", "For the first seed: the signal over the rounding noise, the "
     + "share of values that became zero, and the share beyond the format's largest. Darker is worse, and grey is none.");
-  const products = unique(watched.flatMap((trial) => trial.layers.map((row) => row.product || "all")));
+  const products = unique(watched.flatMap((trial) => trial.layers.flatMap(productsOf)));
   const choices = body.append("div").attr("class", "choices"), maps = body.append("div").attr("class", "plots maps");
   const chosenTrial = menu(choices, "Run", watched.map((trial) => nameOf(trial)), watched.length - 1, draw);
   const chosenProduct = menu(choices, "Product", products, 0, draw);
@@ -134,7 +145,7 @@ function layerSection(watched) {
 
   function draw() {
     const trial = watched[chosenTrial()], product = products[chosenProduct()];
-    const rows = trial.layers.filter((row) => (row.product || "all") === product);
+    const rows = trial.layers.filter((row) => productsOf(row).includes(product));
     maps.html("");
     if (trial.heat && rows.length) heatMaps(maps, trial.heat, product);
     histograms(table.html(""), rows);
@@ -146,20 +157,19 @@ function layerSection(watched) {
 
 function sensitivitySection() {
   const plots = section("Sensitivity", "What rounding one operand of one product does, with all else in full precision. "
-    + "Darker is worse, and grey is no change.").append("div").attr("class", "plots");
+    + "Darker is worse, grey is no change, and a dot marks what the new recipe keeps in bfloat16.").append("div").attr("class", "plots");
   const rows = sensitivity.slice().sort((a, b) => a.position - b.position), brief = d3.format(".2~e");
   const columnOf = (row) => `${row.product.replace("_grad", " grad")}: ${row.operand}`;
   for (const [title, read] of [["Error of the gradient", (row) => row.error], ["Change of the loss", (row) => row.loss],
     ["1 - cosine of the gradient", (row) => 1 - row.cosine], ["Bias of the gradient", (row) => row.bias]]) {
-    const cells = rows.map((row) => ({
-      row: row.layer, column: columnOf(row), value: Math.abs(read(row)) || null,
-      text: [`${title}: ${brief(read(row))}`, row.kept ? "kept in higher precision" : ""].filter(Boolean),
-    }));
-    const most = d3.max(cells, (cell) => cell.value) || 1;
-    const least = Math.min(most / 2, Math.max(most / 1e4, d3.min(cells, (cell) => cell.value) || 0));
-    const colour = d3.scaleSequentialLog([least, most], d3.interpolateYlOrRd).clamp(true);
+    const cells = rows.map((row) => {
+      const value = row.error === null ? Infinity : read(row); // JSON has null for an overflow
+      const text = [`${title}: ${brief(value)}`, ...(row.kept ? ["kept in bfloat16"] : [])];
+      return { row: row.layer, column: columnOf(row), value: Math.abs(value) || null, text, marked: row.kept };
+    });
+    const colour = sizeScale(cells.map((cell) => cell.value));
     heatMap(plots, cells, { title, rows: unique(cells.map((cell) => cell.row)), columns: unique(rows.map(columnOf)),
-      x: "operand of", colour, format: brief, width: 720, pitch: 14, everyColumn: true });
+      x: "product: operand", colour, format: brief, width: 680, pitch: 14, everyColumn: true });
   }
 }
 
