@@ -257,7 +257,7 @@ local CUSTOM_OP = { forward = ANY, backward = ANY, materialize_grads = true, onc
 
 ---An op with a gradient of your own. `forward(saved, ...)` runs without recording, and puts in the table `saved` what
 ---`backward(saved, grad, ...)` needs. That gets one gradient per output, and returns one per argument, nil where there
----is none. In both, `saved.needs_grad[i]` says whether argument i wants one.
+---is none. In both, `saved.needs_grad[i]` says whether argument i wants one. A tensor inside a table gets none.
 ---
 ---Under `create_graph`, backward runs with gradients on, and the saved arguments and results have their history. A
 ---second derivative that needs any other saved tensor is an error.
