@@ -33,10 +33,12 @@ LAYERS = {
     "capped_loss": lambda x: F.cross_entropy(2 * torch.tanh(F.linear(x[:, :, 0].flatten(0, 1), square) / 2), labels),
     "soft_labels": lambda x: F.cross_entropy(x[0].flatten(0, 1), x[1].softmax(-1).flatten(0, 1), label_smoothing=0.1),
     "huber": lambda x: F.huber_loss(x[0], x[1], delta=0.7),
-    "binary": lambda x: F.binary_cross_entropy_with_logits(
-        30 * x[0], x[1].sigmoid(), given["vector"].abs(), reduction="none", pos_weight=given["vector"].exp()
-    )
-    / 100,
+    "binary": lambda x: (
+        F.binary_cross_entropy_with_logits(
+            30 * x[0], x[1].sigmoid(), given["vector"].abs(), reduction="none", pos_weight=given["vector"].exp()
+        )
+        / 100
+    ),
     "kl_div": lambda x: F.kl_div(x[0].log_softmax(-1), x[1].softmax(-1), reduction="batchmean"),
     "kl_div_of_logs": lambda x: F.kl_div(x[0], x[1], reduction="none", log_target=True),
     "group_norm": lambda x: F.group_norm(x.transpose(1, 3), 3, given["vector"], given["vector"]),

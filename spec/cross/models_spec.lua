@@ -24,21 +24,30 @@ local function assert_matches(model, folder, name)
       (logits - wanted.logits):abs():max():item()
     )
   )
-  assert.close(logits, wanted.logits, { atol = 2e-3 })
+  assert.close(logits, wanted.logits, { atol = 1e-3, rtol = 0 })
+  local padded = tp.no_grad(model, wanted.ids, { mask = wanted.mask, positions = wanted.positions })
+  assert.close(padded:narrow(2, 4, #IDS - 3), wanted.padded, { atol = 1e-3, rtol = 0 })
   assert.near(wanted.loss:item(), math.log(tp.models.perplexity(model, wanted.ids[1])), 1e-4)
   assert.same(
     wanted.greedy:totable(),
-    tp.models.generate(model, wanted.ids[1]:totable(), { tokens = 8, temperature = 0 })
+    tp.models.generate(model, wanted.ids[1]:totable(), { tokens = 8, temperature = 0, stop = {} })
   )
 end
 
 describe("transformers", function()
   testing.each_device(function(device)
-    it("saves seeded models that we load", function()
-      local folder = new_folder()
+    it("saves seeded models of each family that we load, and loads our copies of them", function()
+      local folder, copies, models = new_folder(), {}, {}
       python("make", device, folder)
-      for _, name in ipairs({ "gpt2", "gpt2-untied", "llama", "llama3" }) do
-        assert_matches(tp.models.load(folder .. "/" .. name), folder, name)
+      for i, name in ipairs(fs.list(folder .. "/seeded")) do
+        copies[i], models[name] = ("%s/%s-copy"):format(folder, name), tp.models.load(folder .. "/seeded/" .. name)
+        assert_matches(models[name], folder, name)
+        tp.models.save(copies[i], models[name])
+      end
+      assert.equal(13, #copies)
+      python("run", device, folder, unpack(copies))
+      for name, model in pairs(models) do
+        assert_matches(model, folder, name .. "-copy")
       end
     end)
 
@@ -57,6 +66,9 @@ describe("transformers", function()
           { rope_base = 500, rope_scaling = rope, head_size = 16, layers = 1, std = 0.1 }
         ),
       }
+      for _, class in ipairs({ "Mistral", "Qwen2", "Qwen3", "Olmo2", "Gemma3", "Mixtral", "Qwen3Moe" }) do
+        models[class] = tp.models[class]("tiny", sizes)
+      end
       for name, model in pairs(models) do
         paths[#paths + 1] = folder .. "/" .. name
         tp.models.save(paths[#paths], model, { max_shard_size = name == "llama" and 4e5 or nil })

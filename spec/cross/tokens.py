@@ -133,7 +133,9 @@ def main(folder, manual, *named):
         if config:
             (place / "tokenizer_config.json").write_text(json.dumps(config[0]))
             tokenizer = AutoTokenizer.from_pretrained(place).backend_tokenizer
-        chosen = short + {"gpt2": long + pages, "smollm2": long, "llama3": long, "llama2": long + pages[:50]}.get(name, [])
+        chosen = short + {"gpt2": long + pages, "smollm2": long, "llama3": long, "llama2": long + pages[:50]}.get(
+            name, []
+        )
         encoded = [each.ids for each in tokenizer.encode_batch_fast(chosen)]
         save_file({str(i): np.int32(ids) for i, ids in enumerate(encoded, 1)}, place / "ids.safetensors")
         (place / "decoded.json").write_text(json.dumps(tokenizer.decode_batch(encoded[: len(SCRIPTS)], False)))

@@ -10,6 +10,7 @@ local models = tp.models
 local SIZES = { vocab = 20, context = 8, layers = 2, width = 16, heads = 4, std = 0.2 }
 local ROPE =
   { rope_type = "llama3", factor = 4, low_freq_factor = 1, high_freq_factor = 2, original_max_position_embeddings = 8 }
+local YARN = { rope_type = "yarn", factor = 4, original_max_position_embeddings = 4, beta_slow = 0.5 }
 
 local function saved(model, options)
   local folder = support.folder() .. "/model"
@@ -37,10 +38,20 @@ describe("model folders", function()
         models.GPT(SIZES, { bias = false, tied = false, activation = "relu", hidden = 24, eps = 0.1 }),
         models.Llama(SIZES, { kv_heads = 2, head_size = 8, rope_base = 50, rope_scaling = ROPE }),
         models.Llama(SIZES, { bias = true, tied = false }),
+        models.Llama(SIZES, { attention_bias = true, rope_scaling = YARN }),
+        models.Mistral(SIZES),
+        models.Mistral(SIZES, { window = 3 }),
+        models.Qwen2(SIZES, { window = 3, windowed = { false, true } }),
+        models.Qwen3(SIZES, { head_size = 8 }),
+        models.Olmo2(SIZES, { kv_heads = 2 }),
+        models.Gemma3(SIZES, { window = 3, windowed = { true, false }, softcap = 2, attention_scale = 3 ^ -0.5 }),
+        models.Mixtral(SIZES, { experts = 3, hidden = 8 }),
+        models.Qwen3Moe(SIZES, { expert_hidden = 8, sparse = { false, true }, normalize_experts = false }),
       }) do
         local loaded = models.load(saved(model, { max_shard_size = 8000 }))
         assert.close(logits(loaded), logits(model))
         assert.equal(model.config.tied, loaded.head.weight == loaded.embed.weight)
+        assert.equal(model.class_name, loaded.class_name)
         assert.is_false(loaded.training)
         assert.is_true(loaded.embed.weight.requires_grad)
       end
@@ -98,6 +109,21 @@ describe("model folders", function()
     end
   end)
 
+  it("tell a window that is null from one that is absent", function()
+    local mistral = models.Mistral(SIZES)
+    assert.is_nil(changed(mistral, function(config) config.sliding_window = json.null end).config.window)
+    assert.equal(4096, changed(mistral, function(config) config.sliding_window = nil end).config.window)
+  end)
+
+  it("load in little more memory than the model takes", function()
+    local folder = saved(models.Llama(SIZES, { vocab = 2 ^ 19 }):to("bfloat16"))
+    tp.empty_cache()
+    tp.reset_peak_memory()
+    local before = tp.memory().peak
+    local model = models.load(folder)
+    assert.is_true(tp.memory().peak - before < 1.2 * 4 * model:num_parameters())
+  end)
+
   it("keep whole floats as floats", function()
     local text = fs.read(saved(models.Llama(SIZES, { rope_scaling = ROPE })) .. "/config.json")
     for _, entry in ipairs({ '"rope_theta": 10000.0', '"factor": 4.0', '"attention_dropout": 0.0', 'size": 20\n' }) do
@@ -135,11 +161,12 @@ describe("model folders", function()
       ["5 heads do not divide"] = { gpt, "n_head", 5 },
       ["the limit is 1024"] = { gpt, "n_layer", 1e9 },
       ["quantization_config"] = { llama, "quantization_config", {} },
-      ["the rope type yarn"] = { llama, "rope_scaling", { type = "yarn" } },
+      ["the rope type longrope"] = { llama, "rope_scaling", { type = "longrope" } },
       ["linear rope without a factor"] = { llama, "rope_scaling", { type = "linear" } },
       ["is_causal = false"] = { llama, "is_causal", false },
       ["pruned_heads"] = { gpt, "pruned_heads", { ["0"] = { 1 } } },
-      ["mlp_bias"] = { llama, "mlp_bias", true },
+      ["attn_logit_softcapping = 50"] = { models.Gemma3(SIZES), "attn_logit_softcapping", 50 },
+      ['"linear_attention" in layer_types'] = { models.Qwen3(SIZES), "layer_types", { "linear_attention", "" } },
     }) do
       local message = refuses(cause, changed, case[1], function(config) config[case[2]] = case[3] end)
       assert.truthy(message:find("config.json: ", 1, true))
@@ -167,6 +194,9 @@ describe("model folders", function()
   it("are not written for a model that transformers would compute differently", function()
     refuses("expected a GPT or a Llama", saved, tp.nn.Linear(1, 1))
     refuses('no hidden_act for "geglu"', saved, models.Llama(SIZES, { activation = "geglu" }))
+    refuses("LlamaForCausalLM cannot have this model's window", saved, models.Llama(SIZES, { window = 3 }))
+    refuses("cannot have this model's qk_norm", saved, models.Qwen2(SIZES, { qk_norm = "head" }))
+    refuses("cannot have this model's attention_scale", saved, models.Gemma3(SIZES, { attention_scale = 0.3 }))
     local model = models.GPT(SIZES)
     model.extra = tp.nn.Linear(1, 1)
     refuses("no place for the parameter extra.bias", saved, model)

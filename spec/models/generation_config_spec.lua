@@ -59,6 +59,13 @@ describe("a folder's generation settings", function()
     assert.truthy(saved:find('"temperature": 2.0,\n  "top_k": 2\n', 1, true), saved)
   end)
 
+  it("penalize repeats, and drop what is far less likely than the best", function()
+    local model = models.load(folder_with({ repetition_penalty = 1e4, do_sample = false }))
+    tp.no_grad(function() model.head.weight:add_(tp.eye(128):roll(2, 1) / 200) end) -- the second best is two on
+    assert.same({ 3, 4, 6 }, models.generate(model, { 2, 5, 1 }, { tokens = 3 }))
+    assert.same({ 2, 3, 4 }, models.generate(models.load(folder_with({ min_p = 0.95 })), { 1 }, { tokens = 3 }))
+  end)
+
   it("are refused by name where they cannot be followed", function()
     refuses("num_beams", models.generate, models.load(resaved(folder_with({ num_beams = 4 }))), { 1 })
     refuses("generation_config.json: eos_token_id must be", models.load, folder_with({ eos_token_id = "</s>" }))

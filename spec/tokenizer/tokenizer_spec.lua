@@ -213,7 +213,7 @@ describe("the tokenizer", function()
       ["dropout"] = function(given) given.model.dropout = 0.1 end,
       ["the normalizer Precompiled"] = function(given) given.normalizer = { type = "Precompiled" } end,
       ["the pre-tokenizer Whitespace"] = function(given) given.pre_tokenizer.type = "Whitespace" end,
-      ["after ByteLevel"] = function(given) given.pre_tokenizer = sequence(given.pre_tokenizer, { type = "Digits" }) end,
+      ["after ByteLevel"] = function(given) given.pre_tokenizer = sequence(given.pre_tokenizer, {}) end,
       ["the decoder Fuse"] = function(given) given.decoder = { type = "Fuse" } end,
       ["the post-processor Other"] = function(given) given.post_processor = { type = "Other" } end,
       ["behavior Dropped"] = split("a", "Dropped"),

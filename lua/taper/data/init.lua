@@ -31,10 +31,16 @@ local function as_bytes(document)
   return { ids = ffi.cast(Bytes, document), count = #document, owner = document }
 end
 
+---Copies the ids once, and frees their tensor at once.
 local function as_tokens(document, tokenizer)
-  local bytes = scope.scope(function() return tokenizer:encode_tensor(document):tobytes() end)
-  if tokenizer.eos then bytes = bytes .. ffi.string(ffi.new("int32_t[1]", tokenizer.eos), 4) end
-  return { ids = ffi.cast(Words, bytes), count = #bytes / 4, owner = bytes }
+  return scope.scope(function()
+    local encoded = tokenizer:encode_tensor(document)
+    local count = encoded:numel()
+    local ids = ffi.new("int32_t[?]", count + 1)
+    core.check(core.C.tp_to_bytes, handle.pointer("data.open", encoded), ids)
+    ids[count] = tokenizer.eos or 0
+    return { ids = ffi.cast(Words, ids), count = count + (tokenizer.eos and 1 or 0), owner = ids }
+  end)
 end
 
 ---@class taper.CorpusOptions: taper.TextOptions

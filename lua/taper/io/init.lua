@@ -86,9 +86,9 @@ function files.load(path, options)
   end
   if dtype then raise("load: the option dtype is for npy files; safetensors names each tensor's own") end
   local tensors = {}
-  local metadata = shards.each(path, function(names, read)
-    local x = read(options.device)
-    for _, name in ipairs(names) do
+  local metadata = shards.each(path, function(stored)
+    local x = stored.read(options.device)
+    for _, name in ipairs(stored.names) do
       tensors[name] = x
     end
   end)

@@ -68,7 +68,8 @@ function json.is_array(value) return type(value) == "table" and (#value > 0 or a
 
 -- ---- Reading ----
 
-local function convert(node, null)
+---`member_null` is what null becomes in an object.
+local function convert(node, null, member_null)
   local kind = node.type
   if kind == STRING then return ffi.string(C.json_string_value(node), C.json_string_length(node)) end
   if kind == REAL then return C.json_real_value(node) end
@@ -81,13 +82,14 @@ local function convert(node, null)
   local result = {}
   if kind == ARRAY then
     for i = 1, tonumber(C.json_array_size(node)) do
-      result[i] = convert(C.json_array_get(node, i - 1), json.null)
+      result[i] = convert(C.json_array_get(node, i - 1), json.null, member_null)
     end
     return json.array(result)
   end
   local place = C.json_object_iter(node)
   while place ~= nil do
-    result[ffi.string(C.json_object_iter_key(place))] = convert(C.json_object_iter_value(place), nil)
+    local key = ffi.string(C.json_object_iter_key(place))
+    result[key] = convert(C.json_object_iter_value(place), member_null, member_null)
     place = C.json_object_iter_next(node, place)
   end
   return result
@@ -98,16 +100,17 @@ local problem = ffi.new("tp_json_error")
 ---Like json.decode, but a fault gives nil, its description and its line.
 ---@nodoc
 ---@param text string
----@param unique_keys? boolean
+---@param options? {unique_keys?: boolean, keep_nulls?: boolean}
 ---@return any, string?, integer?
-function json.parse(text, unique_keys)
+function json.parse(text, options)
+  local unique_keys, keep_nulls = options and options.unique_keys, options and options.keep_nulls
   local flags = DECODE_ANY + ALLOW_NUL + (unique_keys and REJECT_DUPLICATES or 0)
   local root = C.json_loadb(text, #text, flags, problem)
   if root == nil and ffi.string(problem.text):find("^too big.* integer") then
     root = C.json_loadb(text, #text, flags + INTEGERS_AS_REALS, problem)
   end
   if root == nil then return nil, utf8.printable(ffi.string(problem.text)), problem.line end
-  return core.finally(function() C.json_delete(root) end, convert, root, json.null)
+  return core.finally(function() C.json_delete(root) end, convert, root, json.null, keep_nulls and json.null or nil)
 end
 
 ---The value of a JSON text. An integer beyond 2^53 becomes int64 cdata (if one is beyond int64, all become doubles).
@@ -118,7 +121,7 @@ end
 function json.decode(text, options)
   local settings = arguments.options("json.decode", options, { name = "json.decode", unique_keys = false })
   if type(text) ~= "string" then raise("json.decode: expected a string, got %s", arguments.describe(text)) end
-  local value, why, line = json.parse(text:gsub("^\239\187\191", ""), settings.unique_keys)
+  local value, why, line = json.parse(text:gsub("^\239\187\191", ""), settings)
   if why then raise("%s: invalid JSON on line %d: %s", settings.name, line, why) end
   return value
 end

@@ -78,7 +78,7 @@ local function read_header(source)
     if not start:find("^{", 9) then source:refuse("it is not a safetensors file: no JSON header follows 8 bytes") end
     source:refuse("the header claims %.0f bytes, and the limit is %d", length, file.MOST_JSON)
   end
-  return json_file.decode(source.path, source:read(8, length), true), 8 + length
+  return json_file.decode(source.path, source:read(8, length), { unique_keys = true }), 8 + length
 end
 
 local function read_entry(source, name, entry)
@@ -147,10 +147,30 @@ local function read_notes(source, text, header)
   return tied, hif8, notes.int8 == true
 end
 
----Calls `visit(names, read)` for each distinct tensor in the file's order, after checking the whole header. `names` has
----several entries for tied tensors; `read(device)` gives the tensor, and is valid during that call.
+---A tensor in a file.
+---@class taper.StoredTensor
+---@field names string[] several if it was tied
+---@field shape integer[]
+---@field dtype taper.Dtype that its elements load as
+---@field is_hif8 boolean
+---@field read fun(device: string, first?: integer, count?: integer): taper.Tensor all of it, or some rows
+
+local function stored_tensor(source, data_start, entry, names, nominal)
+  local function read(device, first, count)
+    local shape, offset = { unpack(entry.shape) }, data_start + entry.first
+    if first then
+      offset, shape[1] = offset + (first - 1) * ((entry.after - entry.first) / shape[1]), count
+    end
+    local x = source:read_tensor(offset, entry.encoding, shape, device)
+    return nominal and elements.as_hif8(source, x, nominal) or x
+  end
+  return { names = names, shape = entry.shape, dtype = entry.encoding.dtype, is_hif8 = nominal ~= nil, read = read }
+end
+
+---Calls `visit` for each distinct tensor in the file's order, after checking the whole header. A tensor can be read
+---during its call.
 ---@param path string
----@param visit fun(names: string[], read: fun(device: string): taper.Tensor)
+---@param visit fun(stored: taper.StoredTensor)
 ---@return table<string, string> metadata
 function safetensors.each(path, visit)
   return file.reading(path, function(source)
@@ -168,10 +188,7 @@ function safetensors.each(path, visit)
       table.insert(names[tied[alias]], alias)
     end
     for _, entry in ipairs(entries) do
-      visit(names[entry.name], function(device)
-        local x = source:read_tensor(data_start + entry.first, entry.encoding, entry.shape, device)
-        return hif8[entry.name] and elements.as_hif8(source, x, hif8[entry.name]) or x
-      end)
+      visit(stored_tensor(source, data_start, entry, names[entry.name], hif8[entry.name]))
     end
     return metadata
   end)

@@ -30,7 +30,7 @@ function shards.list(path) return arguments.sorted_keys((select(2, read_index(pa
 
 ---Like safetensors.each, for one file, an index, or the name that an index stands for.
 ---@param path string
----@param visit fun(names: string[], read: fun(device: string): taper.Tensor)
+---@param visit fun(stored: taper.StoredTensor)
 ---@return table<string, string> metadata
 function shards.each(path, visit)
   if not fs.kind(path) and fs.kind(path .. INDEX) then path = path .. INDEX end
@@ -38,12 +38,12 @@ function shards.each(path, visit)
   local map, set = read_index(path)
   local metadata, holder = {}, {}
   for _, shard in ipairs(arguments.sorted_keys(set)) do
-    local own = safetensors.each(file.split(path) .. shard, function(names, read)
-      for _, name in ipairs(names) do
+    local own = safetensors.each(file.split(path) .. shard, function(stored)
+      for _, name in ipairs(stored.names) do
         if holder[name] then file.refuse(path, 'tensor "%s" is in both %s and %s', name, holder[name], shard) end
         holder[name] = shard
       end
-      visit(names, read)
+      visit(stored)
     end)
     for key, value in pairs(own) do
       metadata[key] = value

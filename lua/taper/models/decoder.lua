@@ -1,70 +1,94 @@
--- What the decoder-only language models share: presets, the stack of blocks, the head and the cache's position.
+-- The decoder-only language model. Every family is this one class with other settings.
 local arguments = require "taper.internal.arguments"
+local complete = require "taper.models.config"
+local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local nn = require "taper.nn"
 local tp = require "taper.tensor"
 
----Maps ids (batch, length) to logits (batch, length, vocab). A subclass has `presets`, and an `init` that calls
----`configure` and `build`.
+local pass_on = arguments.pass_on
+
+---Maps ids (batch, length) to logits (batch, length, vocab). A subclass has `presets` and `defaults`.
 ---@class taper.models.Decoder: taper.nn.Module
 ---@field config table<string, any>
+---@field generation_config? table<string, any> as in generation_config.json
 local Decoder = nn.Module:extend("Decoder")
 
----Sets `config` from a preset's name or a table, with `overrides` on top.
----@nodoc
----@param config string|table
----@param overrides? table
----@param defaults table<string, any> the class's own settings
----@return table<string, any>
-function Decoder:configure(config, overrides, defaults)
-  local op = self.class_name
-  if type(config) ~= "table" then config = arguments.choice(op, "preset", config, self.presets) end
-  local given = arguments.merged(config, overrides and arguments.typed(op, "the overrides", overrides, "table"))
-  for _, key in ipairs({ "vocab", "context", "layers", "width", "heads" }) do
-    defaults[key] = arguments.positive(op, key, given[key])
+Decoder.presets, Decoder.defaults = {}, {}
+
+local function new_block(config, layer)
+  local options = pass_on(config, "hidden", "kv_heads", "head_size", "activation", "norm", "norm_place", "qk_norm",
+    "eps", "bias", "attention_bias", "out_bias", "std", "dropout", "attention_dropout")
+  options.scale = config.attention_scale
+  options.rotary = config.rope_base and { base = config.rope_base, scaling = config.rope_scaling }
+  if config.window and config.windowed[layer] then
+    options.window = config.window
+    if config.window_rope_base then options.rotary = { base = config.window_rope_base } end
   end
-  defaults.std, defaults.dropout, defaults.attention_dropout, defaults.recompute = 0.02, 0, 0, false
-  defaults.hidden = arguments.OPTIONAL
-  self.config = arguments.layer_options(op, given, defaults)
-  return self.config
+  if config.experts and config.sparse[layer] then
+    options.hidden = config.expert_hidden
+    options.experts = { experts = config.experts, active = config.active, normalize = config.normalize_experts }
+  end
+  return nn.TransformerLayer(config.width, config.heads, options):set_recompute(config.recompute)
 end
 
----Makes the embedding, the blocks and the head.
----@nodoc
----@param block table<string, any> options of nn.TransformerLayer besides those that `config` gives
-function Decoder:build(block)
-  local config = self.config
-  local shared = { "hidden", "activation", "eps", "bias", "std", "dropout", "attention_dropout" }
-  block = arguments.merged(arguments.pass_on(config, unpack(shared)), block)
-  self.embed = nn.Embedding(config.vocab, config.width, arguments.pass_on(config, "std"))
+---@param preset string|taper.models.Config a preset's name, or the settings
+---@param overrides? table settings on top
+function Decoder:init(preset, overrides)
+  local op = self.class_name
+  local given = type(preset) == "table" and preset or arguments.choice(op, "preset", preset, self.presets)
+  given = arguments.merged(given, overrides and arguments.typed(op, "the overrides", overrides, "table"))
+  local config = complete(op, arguments.merged(self.defaults, given))
+  self.config = config
+  if not config.rope_base then self.positions = nn.Embedding(config.context, config.width, pass_on(config, "std")) end
+  self.embed = nn.Embedding(config.vocab, config.width, pass_on(config, "std"))
   self.dropout = nn.Dropout(config.dropout)
   self.blocks = nn.Sequential()
-  for _ = 1, config.layers do
-    self.blocks:append(nn.TransformerLayer(config.width, config.heads, block):set_recompute(config.recompute))
+  for layer = 1, config.layers do
+    self.blocks:append(new_block(config, layer))
   end
-  local head = arguments.pass_on(config, "std")
-  head.head, head.bias, head.weight = true, false, config.tied and self.embed.weight or nil
-  self.head = nn.Linear(config.width, config.vocab, head)
+  local head = { head = true, bias = false, weight = config.tied and self.embed.weight or nil }
+  self.head = nn.Linear(config.width, config.vocab, arguments.merged(pass_on(config, "std"), head))
+  self.norm = nn.block_norm(config.width, pass_on(config, "norm", "eps", "bias"))
 end
 
 ---@class taper.models.Inputs
 ---@field cache? taper.nn.KVCache the ids continue the text that it holds
 ---@field mask? taper.Tensor (batch, length), or with a cache (batch, its length): false or 0 for tokens to hide
+---@field documents? taper.Tensor ids in the mask's shape; a token sees only those of its own document
+---@field positions? taper.Tensor (length) or (batch, length), from 0; by default the tokens' places
 
-local INPUTS = { cache = arguments.optional("table"), mask = arguments.optional("tensor") }
+local TENSOR = arguments.optional("tensor")
+local INPUTS = { cache = arguments.optional("table"), mask = TENSOR, documents = TENSOR, positions = TENSOR }
+
+local function check_input(op, name, x, batch, length)
+  if not x then return end
+  local fits = x:dim() == 2 and x:size(1) == batch or x:dim() == 1 and name == "positions"
+  if x:is_floating_point() or not fits or x:size(-1) ~= length then
+    core.raise("%s: the %s must be bool or integer of shape (%d, %d), not %s %s",
+      op, name, batch, length, x:dtype(), arguments.shape_text(x))
+  end
+end
 
 ---The second argument of a model as the context of its blocks.
 local function context_of(op, ids, inputs)
   if tp.is_tensor(inputs) then core.raise("%s: the second argument is a table, such as {mask = padding}", op) end
   local context = arguments.options(op, getmetatable(inputs) and { cache = inputs } or inputs or nil, INPUTS)
-  local mask, keys = context.mask, context.cache and context.cache.length or ids:size(2)
-  if not mask then return context end
-  if mask:is_floating_point() or mask:dim() ~= 2 or mask:size(1) ~= ids:size(1) or mask:size(2) ~= keys then
-    core.raise("%s: the mask must be bool or integer of shape (%d, %d), not %s %s",
-      op, ids:size(1), keys, mask:dtype(), arguments.shape_text(mask))
-  end
-  context.mask = mask:bool():unsqueeze(2):unsqueeze(2)
+  local batch, keys = ids:size(1), context.cache and context.cache.length or ids:size(2)
+  check_input(op, "mask", context.mask, batch, keys)
+  check_input(op, "documents", context.documents, batch, keys)
+  check_input(op, "positions", context.positions, batch, ids:size(2))
+  context.mask = context.mask and context.mask:bool():unsqueeze(2):unsqueeze(2)
   return context
+end
+
+local function add_learned_positions(self, x, positions, cache)
+  local length, context = x:size(2), self.config.context
+  if not positions and length > context then
+    core.raise("%s: %d tokens do not fit the context of %d", self.class_name, length, context)
+  end
+  positions = positions or cache and cache:positions(length, x:device())
+  return x + (positions and self.positions(positions) or self.positions.weight:narrow(1, 1, length):to(x:dtype()))
 end
 
 ---The input of the head: (batch, length, width).
@@ -74,24 +98,27 @@ end
 ---@return taper.Tensor
 function Decoder:features(ids, inputs, ...)
   local op = self.class_name
-  arguments.no_more(op, "ids and a table {mask =, cache =} as its arguments", ...)
+  arguments.no_more(op, "ids and a table such as {mask =, cache =} as its arguments", ...)
   if not tp.is_tensor(ids) or ids:dim() ~= 2 then
     local given = tp.is_tensor(ids) and arguments.shape_text(ids) or arguments.describe(ids)
     core.raise("%s: expected ids of shape (batch, length), got %s", op, given)
   end
-  local context = context_of(op, ids, inputs)
-  local x, length, cache = self.embed(ids), ids:size(2), context.cache
-  local learned = self.positions
-  if learned then
-    if length > self.config.context then
-      core.raise("%s: %d tokens do not fit the context of %d", op, length, self.config.context)
-    end
-    local positions = cache and cache:positions(length, ids:device())
-    x = x + (positions and learned(positions) or learned.weight:narrow(1, 1, length):to(x:dtype()))
+  local context, x = context_of(op, ids, inputs), self.embed(ids)
+  if self.config.scale_embedding then x = x * math.sqrt(self.config.width) end
+  if self.positions then
+    x, context.positions = add_learned_positions(self, x, context.positions, context.cache), nil
   end
   x = self.blocks(self.dropout(x), context)
-  if cache then cache:advance(length) end
+  if context.cache then context.cache:advance(ids:size(2)) end
   return self.norm(x)
+end
+
+---The logits for the result of `features`: the head's output, or with a `softcap` that capped in float32.
+---@param features taper.Tensor
+---@return taper.Tensor
+function Decoder:logits(features)
+  local logits, cap = self.head(features), self.config.softcap
+  return cap and tp.fuse(function() return (composite.widen(logits) / cap):tanh() * cap end) or logits
 end
 
 ---The logits (batch, length, vocab) of the token after each of `ids`.
@@ -99,6 +126,6 @@ end
 ---@param inputs? taper.models.Inputs|taper.nn.KVCache
 ---@param ... nil
 ---@return taper.Tensor logits
-function Decoder:forward(ids, inputs, ...) return self.head(self:features(ids, inputs, ...)) end
+function Decoder:forward(ids, inputs, ...) return self:logits(self:features(ids, inputs, ...)) end
 
-return Decoder
+return arguments.strict(Decoder, "Decoder:")

@@ -13,12 +13,16 @@ local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 ---@field temperature? number 0 takes the likeliest token (1)
 ---@field top_k? integer keep only this many of the likeliest
 ---@field top_p? number keep only the likeliest that add up to this probability
+---@field min_p? number keep only those with at least this share of the likeliest one's probability
+---@field repetition_penalty? number weakens the logits of the ids that the text has by this factor (1)
 ---@field vocab? integer keep only the ids below this, where the model has more than its tokenizer
 ---@field stop? integer|integer[] end at this id or at any of these, which is left out
 ---@field on_token? fun(id: integer) called with each id as it is made
 
-local OPTIONS =
-  { tokens = 100, temperature = 1, top_k = 0, top_p = 1, vocab = OPTIONAL, stop = OPTIONAL, on_token = function() end }
+local OPTIONS = {
+  tokens = 100, temperature = 1, top_k = 0, top_p = 1, min_p = 0, repetition_penalty = 1, vocab = OPTIONAL,
+  stop = OPTIONAL, on_token = function() end,
+}
 
 ---Cache lengths are multiples of this, so that similar calls share their kernels.
 local CACHE_STEP = 64
@@ -29,9 +33,22 @@ local function check(options)
   end
   if options.temperature < 0 then raise("generate: the temperature must not be negative") end
   if options.top_p <= 0 or options.top_p > 1 then raise("generate: top_p must be in (0, 1], not %s", options.top_p) end
+  arguments.fraction("generate", "min_p", options.min_p)
+  arguments.positive_number("generate", "repetition_penalty", options.repetition_penalty)
   if options.vocab and arguments.integer("generate", "vocab", options.vocab) < 1 then
     raise("generate: vocab must be positive")
   end
+end
+
+---Marks `ids` in `seen` (1, vocab), and weakens the logits of all that are marked.
+local function penalize(logits, ids, seen, penalty)
+  seen:scatter_(2, ids, 1)
+  logits = logits:float()
+  return tp.where(seen:eq(0), logits, tp.where(logits:lt(0), logits * penalty, logits / penalty))
+end
+
+local function at_least(chances, share)
+  return share > 0 and chances * chances:ge(chances:amax(2, { keepdim = true }) * share) or chances
 end
 
 ---An id of shape (1, 1) from logits (1, vocab).
@@ -39,17 +56,22 @@ local function sample(logits, options)
   logits = logits:narrow(2, 1, math.min(options.vocab or math.huge, logits:size(2))):float()
   if options.temperature == 0 then return logits:argmax(2, { keepdim = true }) end
   logits = logits / options.temperature
-  if options.top_k == 0 and options.top_p == 1 then return logits:softmax(2):multinomial(1) end
+  if options.top_k == 0 and options.top_p == 1 then return at_least(logits:softmax(2), options.min_p):multinomial(1) end
   local best, ids = logits:topk(math.min(options.top_k > 0 and options.top_k or math.huge, logits:size(2)), 2)
   local chances = best:softmax(2)
   if options.top_p < 1 then chances = chances * (chances:cumsum(2) - chances):lt(options.top_p) end
-  return ids:gather(2, chances:multinomial(1))
+  return ids:gather(2, at_least(chances, options.min_p):multinomial(1))
 end
 
 local function run(model, text, options)
   local context, device, made = model.config.context, model.embed.weight:device(), {}
   local cache = nn.KVCache(math.min(context, math.ceil((#text + options.tokens) / CACHE_STEP) * CACHE_STEP))
-  local function advance(ids) return sample(model.head(model:features(ids, cache):select(2, -1)), options) end
+  local penalty = options.repetition_penalty
+  local seen = penalty ~= 1 and tp.zeros({ 1, model.config.vocab }, { dtype = "uint8", device = device })
+  local function advance(ids)
+    local logits = model:logits(model:features(ids, cache):select(2, -1))
+    return sample(seen and penalize(logits, ids, seen, penalty) or logits, options)
+  end
   local step, filled, last = compile(advance), 0, nil
   while #made < options.tokens do
     if last and filled < cache.length then

@@ -11,13 +11,13 @@ generation_config.FILE = "generation_config.json"
 
 ---The keys that are honoured, with the type of each. eos_token_id, a number or a list, is checked apart.
 local HONOURED = {
-  do_sample = "boolean", temperature = "float", top_k = "number", top_p = "float", max_new_tokens = "number",
-  max_length = "number", bos_token_id = "number", pad_token_id = "number",
+  do_sample = "boolean", temperature = "float", top_k = "number", top_p = "float", min_p = "float",
+  repetition_penalty = "float", max_new_tokens = "number", max_length = "number", bos_token_id = "number",
+  pad_token_id = "number",
 }
 
 ---The keys that change what transformers generates and are not supported, with the value at which each does nothing.
 local NEUTRAL = {
-  repetition_penalty = json.float(1), min_p = json.float(0),
   num_beams = 1, num_beam_groups = 1, num_return_sequences = 1, min_length = 0, min_new_tokens = 0,
   no_repeat_ngram_size = 0, encoder_no_repeat_ngram_size = 0, encoder_repetition_penalty = json.float(1),
   typical_p = json.float(1), epsilon_cutoff = json.float(0), eta_cutoff = json.float(0), penalty_alpha = json.float(0),
@@ -48,10 +48,11 @@ end
 ---The folder's settings. Older folders keep them in config.json, which also gives the ids that the file leaves out.
 ---@param folder taper.ModelFiles
 ---@param config_path string
+---@param given table<string, any> what that file says
 ---@return table<string, any>
-function generation_config.read(folder, config_path)
+function generation_config.read(folder, config_path, given)
   local path, older = folder:find(generation_config.FILE), {}
-  for key, value in pairs(json_file.read(config_path)) do
+  for key, value in pairs(given) do
     if key:find("^%a%a%a_token_id$") or not path and (HONOURED[key] or NEUTRAL[key] ~= nil) then older[key] = value end
   end
   check(config_path, older)
@@ -93,6 +94,8 @@ function generation_config.options(model, prompt_length)
     temperature = config.do_sample == false and 0 or config.temperature,
     top_k = config.top_k,
     top_p = config.top_p,
+    min_p = config.min_p,
+    repetition_penalty = config.repetition_penalty,
     stop = stop_ids(config),
   }
 end

@@ -2,6 +2,7 @@
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local evaluate = require "taper.models.evaluate"
+local families = require "taper.models.families"
 local file = require "taper.io.file"
 local fs = require "taper.io.fs"
 local generate = require "taper.models.generate"
@@ -30,6 +31,27 @@ models.Llama = require "taper.models.llama"
 ---The class of the preset `modern`, which has no Hugging Face form.
 models.Modern = require "taper.models.modern"
 
+---The class of the Mistral family: Llama with other defaults.
+models.Mistral = families.mistral.class
+
+---The class of the Qwen2 family: Llama with other defaults.
+models.Qwen2 = families.qwen2.class
+
+---The class of the Qwen3 family: Llama with other defaults.
+models.Qwen3 = families.qwen3.class
+
+---The class of the OLMo 2 family: Llama with other defaults.
+models.Olmo2 = families.olmo2.class
+
+---The class of the Gemma 3 family: Llama with other defaults.
+models.Gemma3 = families.gemma3_text.class
+
+---The class of the Mixtral family: Llama with other defaults.
+models.Mixtral = families.mixtral.class
+
+---The class of the Qwen3-MoE family: Llama with other defaults.
+models.Qwen3Moe = families.qwen3_moe.class
+
 local WEIGHTS = "model.safetensors"
 
 local function find_named(folder, name) return folder:find(name) or folder:find(name .. ".index.json") end
@@ -51,8 +73,11 @@ end
 ---Refuses a config with more parameters than the weights have bytes, before any memory is taken for them.
 local function check_size(path, config, bytes)
   local head_size = config.head_size or config.width / config.heads
-  local block = (config.hidden or config.width) + config.heads * head_size
-  local least = config.width * (config.vocab + config.layers * block + (config.rope_base and 0 or config.context))
+  local least = config.width * (config.vocab + (config.rope_base and 0 or config.context))
+  for layer = 1, config.layers do
+    local hidden = config.experts and config.sparse[layer] and config.experts * config.expert_hidden or config.hidden
+    least = least + config.width * (hidden + config.heads * head_size)
+  end
   if least > bytes then
     file.refuse(path, "config.json describes %.0f parameters or more, but the weights have %d bytes", least, bytes)
   end
@@ -65,7 +90,7 @@ end
 ---@field dropout? number for fine-tuning (0)
 ---@field recompute? boolean for fine-tuning: see tp.recompute (false)
 
----Opens a Hugging Face folder of the GPT-2 or the Llama family. A name such as "openai-community/gpt2" that is not a
+---Opens a Hugging Face folder of any of those families. A name such as "openai-community/gpt2" that is not a
 ---folder is downloaded into the Hugging Face cache first. The model is in evaluation mode.
 ---@param source string
 ---@param options? taper.LoadOptions
@@ -82,7 +107,8 @@ function models.load(source, options)
   arguments.dtype("models.load", options.dtype)
   local folder = hub.open(file.path("models.load", source), options.revision)
   local config_path = folder:need("config.json")
-  local family, config = settings.read(config_path)
+  local family, config, given = settings.read(config_path)
+  if given.quantization_config then file.refuse(config_path, "quantization_config is not supported") end
   if folder:find("adapter_config.json", true) then
     file.refuse(folder.name, "its adapter_config.json is not supported; merge the adapter into the weights first")
   end
@@ -93,11 +119,11 @@ function models.load(source, options)
   end
   local model = file.blame(config_path, nn.init.skip, family.class, config)
   hif8.restore(model, path, tp.no_grad(weights.import, family, model, path))
-  model.generation_config = generation_config.read(folder, config_path)
+  model.generation_config = generation_config.read(folder, config_path, given)
   return model:eval()
 end
 
----Writes a GPT or a Llama as a folder that models.load and transformers open. One with HiF8 weights is for Taper alone.
+---Writes a model as a folder that models.load and transformers open. One with HiF8 weights is for Taper alone.
 ---@param folder string
 ---@param model taper.models.Decoder
 ---@param options? {tokenizer?: taper.Tokenizer, max_shard_size?: integer}

@@ -8,13 +8,19 @@ local tp = require "taper.tensor"
 
 local layout = {}
 
----The model's config, with what its layers now say about tying, the vocabulary, the context and the depth.
+---The model's config, with what its layers now say about tying, the vocabulary, the context and the blocks.
 ---@param model taper.models.Decoder
 ---@return table<string, any>
 function layout.current_config(model)
   local embedding, head = model.embed.weight, model.head.weight
   local tied = head:storage_id() == embedding:storage_id() and head:storage_offset() == embedding:storage_offset()
-  return arguments.merged(model.config, {
+  local config, windowed, sparse = model.config, {}, {}
+  for i, block in ipairs(model.blocks) do
+    windowed[i], sparse[i] = (block.attention or {}).window ~= nil, block.experts ~= nil
+  end
+  return arguments.merged(config, {
+    windowed = config.window and windowed,
+    sparse = config.experts and sparse,
     tied = tied,
     vocab = embedding:size(1),
     context = model.positions and model.positions.weight:size(1),
@@ -22,10 +28,14 @@ function layout.current_config(model)
   })
 end
 
-local function same(a, b)
+---Whether two settings are equal, as values or as tables of them.
+---@param a any
+---@param b any
+---@return boolean
+function layout.same(a, b)
   if type(a) ~= "table" or type(b) ~= "table" then return a == b end
   for key in pairs(arguments.merged(a, b)) do
-    if not same(a[key], b[key]) then return false end
+    if not layout.same(a[key], b[key]) then return false end
   end
   return true
 end
@@ -34,16 +44,16 @@ end
 local HARMLESS = { training = true, p = true, dropout = true, in_features = true, out_features = true, head = true }
 
 ---Settings that a layer may lack until a user gives it one.
-local OPTIONAL = { bias = true, scaling = true, rotary = true, window = true }
+local OPTIONAL = { bias = true, scaling = true, rotary = true, window = true, scale = true, balance_bias = true }
 
 local function check_module(path, module, wanted)
   for _, key in ipairs(arguments.sorted_keys(arguments.merged(OPTIONAL, wanted.fields_))) do
     local own, value, name = module[key], wanted[key], path .. "." .. key
     if tp.is_tensor(value) then
-      if not (tp.is_tensor(own) and same(own:shape(), value:shape())) then
+      if not (tp.is_tensor(own) and layout.same(own:shape(), value:shape())) then
         core.raise("models.save: %s must have the shape %s that the config gives it", name, arguments.shape_text(value))
       end
-    elseif not (HARMLESS[key] or members.is_module(value) or same(own, value)) then
+    elseif not (HARMLESS[key] or members.is_module(value) or layout.same(own, value)) then
       core.raise("models.save: %s differs from what the config gives it, so the folder would be another model", name)
     end
   end

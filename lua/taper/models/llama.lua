@@ -1,7 +1,5 @@
 -- Llama (Touvron et al., 2023): rotary positions, RMS norms, SwiGLU and grouped-query attention.
 local Decoder = require "taper.models.decoder"
-local arguments = require "taper.internal.arguments"
-local nn = require "taper.nn"
 
 ---`Llama("tiny")`, or a table of `vocab`, `context`, `layers`, `width` and `heads`.
 ---@class taper.models.Llama: taper.models.Decoder
@@ -17,24 +15,8 @@ Llama.presets = {
 ---The sequences in a training step of each preset.
 Llama.batch_sizes = { tiny = 16, small = 64, ["124m"] = 32 }
 
----@param config string|table
----@param overrides? table
-function Llama:init(config, overrides)
-  config = self:configure(config, overrides, {
-    kv_heads = arguments.OPTIONAL,
-    head_size = arguments.OPTIONAL,
-    rope_base = 10000,
-    rope_scaling = arguments.OPTIONAL,
-    activation = "swiglu",
-    eps = 1e-5,
-    bias = false,
-    tied = true,
-  })
-  config.hidden = config.hidden or math.ceil(config.width * 8 / 3 / 64) * 64
-  config.kv_heads = config.kv_heads or config.heads
-  local rotary = { base = config.rope_base, scaling = config.rope_scaling }
-  self:build({ norm = "rms", rotary = rotary, kv_heads = config.kv_heads, head_size = config.head_size })
-  self.norm = nn.RMSNorm(config.width, arguments.pass_on(config, "eps"))
-end
+local function hidden(width) return math.ceil(width * 8 / 3 / 64) * 64 end
 
-return arguments.strict(Llama, "Llama:")
+Llama.defaults = { norm = "rms", activation = "swiglu", hidden = hidden, bias = false, rope_base = 10000 }
+
+return Llama

@@ -14,27 +14,15 @@ Modern.presets = { modern = { vocab = 50304, context = 2048, layers = 12, width 
 ---The sequences in a training step of each preset.
 Modern.batch_sizes = { modern = 16 }
 
-local function norm(width) return nn.RMSNorm(width, { elementwise_affine = false }) end
+Modern.defaults = {
+  norm = "plain_rms", qk_norm = "head", rope_base = 10000, activation = "squared_relu", bias = false, tied = false,
+  softcap = 15,
+}
 
--- Attention gives its rotary embedding each head's queries and keys, so that is where they are normalised.
-local NormedRotary = nn.RotaryEmbedding:extend("NormedRotary")
-function NormedRotary:forward(x, positions) return nn.RotaryEmbedding.forward(self, nn.rms_norm(x), positions) end
-
-local CappedHead = nn.Linear:extend("CappedHead")
-function CappedHead:forward(x) return self.softcap * (nn.Linear.forward(self, x):float() / self.softcap):tanh() end
-
----@param config string|table
+---@param preset string|table
 ---@param overrides? table
-function Modern:init(config, overrides)
-  config = self:configure(config, overrides, { activation = "squared_relu", bias = false, softcap = 15 })
-  config.hidden = config.hidden or 4 * config.width
-  self:build({ norm = norm, rotary = true })
-  for _, block in ipairs(self.blocks:children()) do
-    block.attention.rotary = NormedRotary()
-  end
-  self.norm = norm(config.width)
-  self.head = CappedHead(config.width, config.vocab, { head = true, bias = false, weight = self.head.weight })
-  self.head.softcap = arguments.positive_number("Modern", "softcap", config.softcap)
+function Modern:init(preset, overrides)
+  Decoder.init(self, preset, overrides)
   nn.init.normal_(self.embed.weight)
 end
 

@@ -44,7 +44,17 @@ local function check_mask(mask, q, k)
   end
 end
 
+local function check_documents(documents, batch, length)
+  local fits = documents:dim() == 2 and documents:size(1) == batch and documents:size(2) == length
+  if not fits or documents:is_floating_point() then
+    raise("attention: the documents must be integers of shape (%d, %d), not %s %s",
+      batch, length, documents:dtype(), shape_text(documents))
+  end
+end
+
 local function fused(q, k, v, options)
+  if options.window then return nil, "it has no window" end
+  if options.documents then return nil, "it takes no documents" end
   if options.mask then return nil, "it takes no mask" end
   if options.dropout > 0 then return nil, "it has no dropout" end
   return require("taper.cuda.attention").fused(q, k, v, { causal = options.causal, scale = options.scale })
@@ -55,19 +65,37 @@ local function lowered(x)
   return x:is_floating_point() and x:to(autocast.activation_dtype(x)) or x
 end
 
----softmax(q k' * scale) v over views of shape (batch, heads, length, size); k and v may have fewer heads. With
----`causal`, query i sees keys 1 to i. A bool `mask` is true where a query may look, and a floating one is added to the
----scores. A query that may look nowhere gives zeros.
+---@class taper.nn.DotProductOptions
+---@field causal? boolean query i sees keys 1 to i
+---@field window? integer a query sees only keys that are less than this far behind it
+---@field documents? taper.Tensor ids (batch, length); a query sees only the keys of its own document
+---@field mask? taper.Tensor a bool one is true where a query may look, and a floating one is added to the scores
+---@field scale? number 1 / sqrt(size) by default
+---@field dropout? number
+
+local TENSOR, NUMBER = arguments.optional("tensor"), arguments.optional("number")
+local DOT_PRODUCT =
+  { causal = false, window = NUMBER, documents = TENSOR, mask = OPTIONAL, scale = OPTIONAL, dropout = 0 }
+
+---softmax(q k' * scale) v over views of shape (batch, heads, length, size); k and v may have fewer heads. The options
+---that hide keys all combine. A query that may look nowhere gives zeros.
 ---@param q taper.Tensor
 ---@param k taper.Tensor
 ---@param v taper.Tensor
----@param options? {causal?: boolean, scale?: number, mask?: taper.Tensor, dropout?: number}
+---@param options? taper.nn.DotProductOptions
 ---@return taper.Tensor
 function nn.scaled_dot_product_attention(q, k, v, options)
-  options = arguments.options("attention", options, { causal = false, scale = OPTIONAL, mask = OPTIONAL, dropout = 0 })
+  options = arguments.options("attention", options, DOT_PRODUCT)
   q, k, v = lowered(q), lowered(k), lowered(v)
   check_shapes(q, k, v)
   if options.mask then check_mask(options.mask, q, k) end
+  if options.documents then
+    if q:size(3) ~= k:size(3) then raise("attention: documents need as many keys as queries") end
+    check_documents(options.documents, q:size(1), q:size(3))
+  end
+  if options.window and arguments.positive("attention", "the window", options.window) >= q:size(3) then
+    options.window = nil -- it hides nothing, and the fused kernel can serve
+  end
   arguments.fraction("attention", "dropout", options.dropout)
   options.scale = options.scale or q:size(4) ^ -0.5
   if arguments.on_gpu(q) then
@@ -150,8 +178,13 @@ nn.MultiheadAttention = Module:extend("MultiheadAttention")
 ---@field kv_heads? integer fewer than the heads for grouped-query attention
 ---@field head_size? integer width / heads by default
 ---@field rotary? boolean|table true, or the options of nn.RotaryEmbedding
+---@field window? integer a query sees only keys that are less than this far behind it
+---@field scale? number of the scores; 1 / sqrt(head_size) by default
+---@field qk_norm? fun(width: integer): taper.nn.Module makes the norms of queries and keys, which come before rotary
+---@field qk_norm_span? "head"|"all" whether those take each head alone or all together ("head")
 ---@field dropout? number of the attention weights
 ---@field bias? boolean
+---@field out_bias? boolean of the last product, if that differs
 ---@field std? number
 
 ---@param width integer
@@ -164,6 +197,11 @@ function nn.MultiheadAttention:init(width, heads, options)
     kv_heads = arguments.positive(op, "the heads", heads),
     head_size = arguments.positive(op, "the width", width) / heads,
     rotary = OPTIONAL,
+    window = NUMBER,
+    scale = NUMBER,
+    qk_norm = OPTIONAL,
+    qk_norm_span = "head",
+    out_bias = arguments.optional("boolean"),
     dropout = 0,
     bias = true,
     std = OPTIONAL,
@@ -176,43 +214,77 @@ function nn.MultiheadAttention:init(width, heads, options)
   self.causal, self.dropout = chosen.causal, arguments.fraction(op, "dropout", chosen.dropout)
   local part = arguments.pass_on(chosen, "bias", "std")
   self.qkv = linear.Linear(width, (heads + 2 * self.kv_heads) * self.head_size, part)
-  self.out = linear.Linear(heads * self.head_size, width, part)
+  self.out = linear.Linear(heads * self.head_size, width, arguments.merged(part, { bias = chosen.out_bias }))
+  self.window, self.scale = chosen.window and arguments.positive(op, "the window", chosen.window), chosen.scale
+  local spans_heads = arguments.choice(op, "qk_norm_span", chosen.qk_norm_span, { head = false, all = true })
+  if spans_heads and not chosen.qk_norm then raise("%s: qk_norm_span needs a qk_norm", op) end
+  if chosen.qk_norm then
+    self.q_norm = chosen.qk_norm(self.head_size * (spans_heads and heads or 1))
+    self.k_norm = chosen.qk_norm(self.head_size * (spans_heads and self.kv_heads or 1))
+    self.qk_norm_span = chosen.qk_norm_span
+  end
   if chosen.rotary then self.rotary = rotary.RotaryEmbedding(chosen.rotary ~= true and chosen.rotary or nil) end
 end
 
-local function project(self, x, cache)
-  local batch, length, size = x:size(1), x:size(2), self.head_size
+local function project(self, x, context)
+  local batch, length, size, cache = x:size(1), x:size(2), self.head_size, context.cache
   local parts = self.qkv(x):split({ self.heads * size, self.kv_heads * size, self.kv_heads * size }, 3)
-  local positions = self.rotary
-    and (cache and cache:positions(length, x:device()) or tp.arange(0, length, { device = x:device() })):unsqueeze(2)
+  local norms, positions, device = { self.q_norm, self.k_norm }, context.positions, x:device()
+  if positions and not self.rotary then raise("MultiheadAttention: positions are for a layer with rotary") end
+  if self.rotary then
+    positions = positions or cache and cache:positions(length, device) or tp.arange(0, length, { device = device })
+    positions = positions:unsqueeze(-1)
+  end
   for i, part in ipairs(parts) do
+    if norms[i] and self.qk_norm_span == "all" then part = norms[i](part) end
     part = part:view({ batch, length, part:size(3) / size, size })
+    if norms[i] and self.qk_norm_span == "head" then part = norms[i](part) end
     parts[i] = (positions and i < 3 and self.rotary(part, positions) or part):transpose(2, 3)
   end
   return unpack(parts)
 end
 
+---The queries' places are on the device, so the window and the documents become part of the mask.
 local function attend_cached(self, cache, options, q, k, v)
   if not self.causal then raise("MultiheadAttention: a cache needs causal attention") end
   local keys, values, seen = cache:update(self, k, v)
-  local mask = options.mask
+  local mask, documents, window, device = options.mask, options.documents, options.window, q:device()
+  if window and window < cache.length then
+    local behind = cache:positions(q:size(3), device):unsqueeze(2) - tp.arange(0, cache.length, { device = device })
+    seen = seen:logical_and(behind:lt(window))
+  end
+  if documents then
+    check_documents(documents, q:size(1), cache.length)
+    local own = documents:index_select(2, cache:positions(q:size(3), device))
+    seen = seen:logical_and(own:unsqueeze(3):eq(documents:unsqueeze(2)):unsqueeze(2))
+  end
   if mask then
     check_mask(mask, q, keys)
     seen = tp.where(seen, mask, mask:dtype() == "bool" and seen or -math.huge)
   end
-  return composed.attention(q, keys, values, { mask = seen, dropout = options.dropout, scale = self.head_size ^ -0.5 })
+  local scale = options.scale or self.head_size ^ -0.5
+  return composed.attention(q, keys, values, { mask = seen, dropout = options.dropout, scale = scale })
 end
 
+---@class taper.nn.AttentionContext
+---@field mask? taper.Tensor as for nn.scaled_dot_product_attention
+---@field documents? taper.Tensor ids (batch, length), or with a cache (batch, its length)
+---@field positions? taper.Tensor (length) or (batch, length), for rotary
+---@field cache? taper.nn.KVCache
+
+local CONTEXT = { mask = OPTIONAL, documents = TENSOR, positions = TENSOR, cache = OPTIONAL }
+
 ---@param x taper.Tensor (batch, length, width)
----@param context? {mask?: taper.Tensor, cache?: taper.nn.KVCache}
+---@param context? taper.nn.AttentionContext
 ---@return taper.Tensor
 function nn.MultiheadAttention:forward(x, context)
-  context = arguments.options("MultiheadAttention", context, { mask = OPTIONAL, cache = OPTIONAL })
+  context = arguments.options("MultiheadAttention", context, CONTEXT)
   if handle.Tensor.dim(x) ~= 3 then
     raise("MultiheadAttention: expected (batch, length, width), got %s", shape_text(x))
   end
-  local q, k, v = project(self, x, context.cache)
-  local options = { causal = self.causal, mask = context.mask, dropout = self.training and self.dropout or 0 }
+  local q, k, v = project(self, x, context)
+  local options = { causal = self.causal, window = self.window, mask = context.mask, documents = context.documents }
+  options.scale, options.dropout = self.scale, self.training and self.dropout or 0
   local attended = context.cache and attend_cached(self, context.cache, options, q, k, v)
     or nn.scaled_dot_product_attention(q, k, v, options)
   return self.out(attended:transpose(2, 3):reshape({ x:size(1), x:size(2), self.heads * self.head_size }))

@@ -10,41 +10,67 @@ local nn = {}
 
 local OPTIONS = { base = 10000, scaling = arguments.OPTIONAL }
 
--- The ways in which published models stretch their frequencies to longer texts, with Hugging Face's field names.
-local SCALINGS = {
-  default = function(frequencies) return frequencies end,
-  linear = function(frequencies, scaling) return frequencies / scaling.factor end,
-  llama3 = function(frequencies, scaling)
-    local turns = frequencies * (scaling.original_max_position_embeddings / (2 * math.pi))
-    local kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    return (frequencies / scaling.factor):lerp(frequencies, kept:clamp(0, 1))
-  end,
-}
+---YaRN (Peng et al., 2023) keeps the features that turn more than beta_fast times in the original context, stretches
+---those that turn less than beta_slow times, and blends the ones between.
+local function yarn(frequencies, scaling, base)
+  local half = frequencies:numel()
+  local function feature(turns)
+    return half * math.log(scaling.original_max_position_embeddings / (2 * math.pi * turns), base)
+  end
+  local low, high = feature(scaling.beta_fast or 32), feature(scaling.beta_slow or 1)
+  if scaling.truncate ~= false then
+    low, high = math.floor(low), math.ceil(high)
+  end
+  low, high = math.max(low, 0), math.min(high, 2 * half - 1)
+  local features = tp.arange(0, half, { dtype = frequencies:dtype(), device = frequencies:device() })
+  local stretched = ((features - low) / (high == low and 0.001 or high - low)):clamp(0, 1)
+  local function gain(weight) return 1 + 0.1 * weight * math.log(math.max(scaling.factor, 1)) end
+  local amplitude = scaling.mscale and scaling.mscale_all_dim and gain(scaling.mscale) / gain(scaling.mscale_all_dim)
+  return frequencies:lerp(frequencies / scaling.factor, stretched), scaling.attention_factor or amplitude or gain(1)
+end
 
-local FIELDS = {
-  default = {},
-  linear = { "factor" },
-  llama3 = { "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings" },
+local function llama3(frequencies, scaling)
+  local turns = frequencies * (scaling.original_max_position_embeddings / (2 * math.pi))
+  local kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+  return (frequencies / scaling.factor):lerp(frequencies, kept:clamp(0, 1))
+end
+
+-- The ways in which published models stretch their frequencies to longer texts, with Hugging Face's field names. Each
+-- function gives the frequencies, and may give a factor for the turned features.
+local SCALINGS = {
+  default = { function(frequencies) return frequencies end, needs = {} },
+  linear = { function(frequencies, scaling) return frequencies / scaling.factor end, needs = { "factor" } },
+  llama3 = { llama3, needs = { "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings" } },
+  yarn = {
+    yarn,
+    needs = { "factor", "original_max_position_embeddings" },
+    takes = { beta_fast = 32, beta_slow = 1, attention_factor = 1, mscale = 1, mscale_all_dim = 1, truncate = true },
+  },
 }
 
 local function scaling_of(scaling)
-  if not scaling then return SCALINGS.default end
-  local kind = arguments.typed("rotary", "the scaling", scaling, "table").rope_type or scaling.type or "default"
-  local op, known = "rotary: the scaling", { rope_type = "", type = "", original_max_position_embeddings = 0 }
-  for _, field in ipairs(arguments.choice("rotary", "scaling", kind, FIELDS)) do
+  if not scaling then return SCALINGS.default[1] end
+  local name = arguments.typed("rotary", "the scaling", scaling, "table").rope_type or scaling.type or "default"
+  local op, kind = "rotary: the scaling", arguments.choice("rotary", "scaling", name, SCALINGS)
+  local known = arguments.merged({ rope_type = "", type = "", original_max_position_embeddings = 0 }, kind.takes)
+  for _, field in ipairs(kind.needs) do
     known[field] = arguments.positive_number(op, field, scaling[field])
   end
-  arguments.options(("%s %q"):format(op, kind), scaling, known)
-  return SCALINGS[kind]
+  for field, value in pairs(arguments.options(("%s %q"):format(op, name), scaling, known)) do
+    if kind.takes and type(kind.takes[field]) == "number" then arguments.positive_number(op, field, value) end
+  end
+  return kind[1]
 end
 
 ---The cosines (..., 1, size / 2) and the sines (..., 2, size / 2), negated for the first half.
 local function tables(x, positions, options)
   local size, like = x:size(-1), { dtype = x:dtype() == "float64" and "float64" or "float32", device = x:device() }
-  local frequencies = tp.pow(options.base, tp.arange(0, size, 2, like) / size):reciprocal()
-  frequencies = scaling_of(options.scaling)(frequencies, options.scaling)
+  local unscaled = tp.pow(options.base, tp.arange(0, size, 2, like) / size):reciprocal()
+  local frequencies, amplitude = scaling_of(options.scaling)(unscaled, options.scaling, options.base)
   local angles = positions:to(like.dtype):unsqueeze(-1):unsqueeze(-1) * frequencies
-  return angles:cos(), angles:sin() * tp.arange(-1, 2, 2, like):view({ 2, 1 })
+  local cos, sin = angles:cos(), angles:sin() * tp.arange(-1, 2, 2, like):view({ 2, 1 })
+  if amplitude then return cos * amplitude, sin * amplitude end
+  return cos, sin
 end
 
 local function turn(x, cos, sin, combine)
@@ -82,6 +108,10 @@ end
 ---@class taper.nn.RotaryEmbedding: taper.nn.Module
 ---@overload fun(options?: table): taper.nn.Module
 nn.RotaryEmbedding = Module:extend("RotaryEmbedding")
+
+---The fields that each kind of scaling needs and takes, for readers of config.json.
+---@nodoc
+nn.RotaryEmbedding.SCALINGS = SCALINGS
 
 ---@param options? {base?: number, scaling?: table}
 function nn.RotaryEmbedding:init(options)

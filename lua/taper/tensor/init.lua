@@ -6,6 +6,7 @@ local autograd = require "taper.tensor.autograd"
 local control = require "taper.tensor.control"
 local create = require "taper.tensor.create"
 local finfo = require "taper.tensor.finfo"
+local grouped = require "taper.tensor.grouped"
 local handle = require "taper.tensor.handle"
 local like = require "taper.tensor.like"
 local modes = require "taper.tensor.modes"
@@ -63,7 +64,7 @@ local functions = {
   scope = scope.scope,
   set_memory_limit = scope.set_memory_limit,
 }
-for _, group in ipairs({ algebra, create, like, random, shapes, views }) do
+for _, group in ipairs({ algebra, create, grouped, like, random, shapes, views }) do
   for name, fn in pairs(group) do
     if name ~= "with_options" and name ~= "check_ends" and name ~= "held_within" then functions[name] = fn end
   end

@@ -152,11 +152,15 @@ end
 ---@return taper.TokenizerTables
 function definition.build(given, config)
   local model = object("model", given.model)
-  if (model.type or model.merges and "BPE") ~= "BPE" then refuse("the model %s is not supported, only BPE", model.type) end
+  if (model.type or model.merges and "BPE") ~= "BPE" then
+    refuse("the model %s is not supported, only BPE", model.type)
+  end
   for _, key in ipairs({ "continuing_subword_prefix", "dropout", "end_of_word_suffix" }) do
     if model[key] and model[key] ~= "" and model[key] ~= 0 then refuse("BPE with %s is not supported", key) end
   end
-  if config.llama_scheme and model.byte_fallback then given = arguments.merged(given, steps.llama(config.llama_scheme)) end
+  if config.llama_scheme and model.byte_fallback then
+    given = arguments.merged(given, steps.llama(config.llama_scheme))
+  end
   local pointer = ffi.gc(core.pointer(C.tp_tokenizer_new, model.ignore_merges == true), C.tp_tokenizer_free)
   local built = { pointer = pointer, count = 0, bytes = {}, ids = {}, special = {}, config = config, frames = {} }
   steps.add_before_model(built, given)

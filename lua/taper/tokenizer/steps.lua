@@ -36,7 +36,9 @@ local NORMALIZERS = {
   NFD = normal_form,
   NFKC = normal_form,
   NFKD = normal_form,
-  Prepend = function(built, step) add(built, "PREPEND", { text = text("prepend", step.prepend), normalizer = true }) end,
+  Prepend = function(built, step)
+    add(built, "PREPEND", { text = text("prepend", step.prepend), normalizer = true })
+  end,
   Replace = function(built, step)
     add(built, "REPLACE", { pattern = pattern_of(step), text = text("content", step.content), normalizer = true })
   end,

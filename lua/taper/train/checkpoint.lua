@@ -61,7 +61,7 @@ end
 local function scan(folder, take)
   local path = checkpoint.path(folder)
   if not fs.kind(path) then raise("there is no checkpoint to resume in %s", folder) end
-  local text = (shards.each(path, take) or {}).checkpoint
+  local text = (shards.each(path, function(stored) take(stored.names, stored.read) end) or {}).checkpoint
   local header = text and json.decode(text, { name = path })
   if type(header) ~= "table" or type(header.version) ~= "number" then raise("%s: it is not a checkpoint", path) end
   if header.version > VERSION then
