@@ -39,6 +39,17 @@ TP_INLINE float tp_saturate(float x, float largest) {
 /* The largest power of two that is at most |x|; 0 for a subnormal, and infinity for infinity and NaN. */
 TP_INLINE float tp_binade(float x) { return tp_float(tp_bits(x) & 0x7F800000); }
 
+/* 1 / x for a power of two from 2^-127 to 2^127, or NaN. */
+TP_INLINE float tp_inverse_power(float x) {
+    float inverse = tp_float(0x7F000000 - tp_bits(x));
+    return x < 0x1p-126F ? 0x1p127F : x < 0x1p127F ? inverse : x == x ? 0x1p-127F : x;
+}
+
+/* The low or the high half of 32 random bits as a dither: they become the last bits of 128. */
+TP_INLINE float tp_dither(unsigned bits, int high) {
+    return tp_float(0x43000000 | (high ? bits >> 16 : bits & 0xFFFF)) - 128;
+}
+
 /* ---- HiF8 ---- */
 
 /* HiF8 loses a bit each time the exponent's magnitude doubles, so its step is binade(x) * taper(x) / 16. The exponent
@@ -94,6 +105,48 @@ TP_INLINE float tp_float_dithered(float x, int mantissa, float normal, float dit
     float whole = (float)(int)steps;
     float subnormal = (steps - whole >= 1 - dither ? whole + 1 : whole) * tp_power_of_two(-mantissa) * normal;
     return x != x ? x : tp_with_sign_of(x, size < normal ? tp_bits(subnormal) : kept);
+}
+
+/* The same two in a third of the instructions, for magnitudes below 2^100 and 1 to 21 mantissa bits. Adding a number
+ * whose last place is the step makes the adder round. */
+
+TP_INLINE float tp_narrow_binade(float x, float normal) {
+#ifdef __CUDA_ARCH__
+    return fmaxf(tp_binade(x), normal);
+#else
+    return tp_binade(x) > normal ? tp_binade(x) : normal;
+#endif
+}
+
+TP_INLINE float tp_narrow_nearest(float x, int mantissa, float normal) {
+    float binade = tp_narrow_binade(x, normal), lift = 1.5F * tp_power_of_two(23 - mantissa);
+#ifdef __CUDA_ARCH__
+    return copysignf(fmaf(binade, -lift, fmaf(binade, lift, x)), x);
+#else
+    return copysignf((x + binade * lift) - binade * lift, x);
+#endif
+}
+
+TP_INLINE float tp_narrow_dithered(float x, int mantissa, float normal, float dither) {
+#ifdef __CUDA_ARCH__
+    float step = tp_narrow_binade(x, normal) * tp_power_of_two(-mantissa);
+    return copysignf(fmaf(step, -0x1p23F, __fmaf_rz(step, 0x1p23F, __fmaf_rz(dither, step, fabsf(x)))), x);
+#else
+    return tp_float_dithered(x, mantissa, normal, dither);
+#endif
+}
+
+/* Between a finite value of such a format and its code. `sign` is the code's sign bit, or 0 if it has none. */
+
+TP_INLINE int tp_float_code(float x, int mantissa, int bias, int sign) {
+    return (int)tp_pack(tp_bits(x) & 0x7FFFFFFF, mantissa, bias) | (tp_bits(x) >> 31 ? sign : 0);
+}
+
+TP_INLINE float tp_float_value(int code, int mantissa, int bias, int sign) {
+    unsigned magnitude = (unsigned)(code & ~sign),
+             moved = (magnitude << (23 - mantissa)) + ((unsigned)(127 - bias) << 23);
+    float subnormal = tp_float(moved + (1U << 23)) - tp_power_of_two(1 - bias);
+    return tp_float((magnitude >> mantissa ? moved : tp_bits(subnormal)) | (code & sign ? 0x80000000U : 0));
 }
 
 /* ---- FP8 codes: nearest, ties to even, saturating. Every NaN becomes 0x7F, as the instruction has it. ---- */

@@ -37,6 +37,14 @@ TP_INLINE float tp_divide(float a, float b) {
     return a;
 }
 
+/* In a function that starts with TP_EXACTLY, these hide the approximate ones. */
+namespace exact {
+TP_INLINE float tp_expf(float x) { return expf(x); }
+TP_INLINE float tp_tanhf(float x) { return tanhf(x); }
+TP_INLINE float tp_divide(float a, float b) { return a / b; }
+} // namespace exact
+#define TP_EXACTLY using exact::tp_expf, exact::tp_tanhf, exact::tp_divide;
+
 #elif defined(__CUDACC__)
 
 TP_INLINE float tp_expf(float x) { return expf(x); }
@@ -79,6 +87,10 @@ TP_INLINE float tp_tanhf(float x) {
 
 TP_INLINE float tp_divide(float a, float b) { return a / b; }
 
+#endif
+
+#ifndef TP_EXACTLY
+#define TP_EXACTLY
 #endif
 
 #define tp_exp(x) (TP_IS_SINGLE ? (T)tp_expf((float)(x)) : (T)exp((double)(x)))

@@ -90,13 +90,16 @@ static void release(Placing *placing, tp_buffer *buffer) {
     }
 }
 
-/* Whether every access of the kernel to `buffer` is element for element, and either all write or all read. */
-static bool elementwise(const tp_plan *plan, const tp_kernel *kernel, const tp_buffer *buffer, bool written) {
+/* Whether every access of the kernel to `buffer` is element for element on one side, and either all write or all read.
+ */
+static bool elementwise(const tp_plan *plan, const tp_kernel *kernel, const tp_buffer *buffer, int side, bool written) {
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
         if (access->value < 0 || buffer_of(plan, access->value) != buffer) continue;
         bool whole = kernel->rows * kernel->cols * tp_dtype_size(access->dtype) == buffer->bytes;
-        if (access->written != written || access->indirect || !whole || !tp_map_is_identity(&access->map)) return false;
+        if (access->written != written || access->side != side || access->indirect || !whole ||
+            !tp_map_is_identity(&access->map))
+            return false;
     }
     return true;
 }
@@ -113,12 +116,15 @@ static void reuse_inputs(Placing *placing, const tp_subkernel *subkernel) {
     for (int o = 0; o < kernel->accesses.count; o++) {
         if (!kernel->accesses.at[o].written) continue;
         tp_buffer *output = buffer_of(plan, kernel->accesses.at[o].value);
-        if (output->slot >= 0 || output->born != placing->step || !elementwise(plan, kernel, output, true)) continue;
+        int side = kernel->accesses.at[o].side;
+        if (output->slot >= 0 || output->born != placing->step || !elementwise(plan, kernel, output, side, true))
+            continue;
         for (int i = 0; i < kernel->accesses.count && !*placed(placing, output); i++) {
             tp_buffer *input = kernel->accesses.at[i].value < 0 ? NULL : buffer_of(plan, kernel->accesses.at[i].value);
             if (!input || !*placed(placing, input) || input->dies != placing->step || input->bytes != output->bytes)
                 continue;
-            if (!elementwise(plan, kernel, input, false) || feeds_product(plan, subkernel->product, input)) continue;
+            if (!elementwise(plan, kernel, input, side, false) || feeds_product(plan, subkernel->product, input))
+                continue;
             output->offset = input->offset;
             *placed(placing, input) = false;
             *placed(placing, output) = true;

@@ -29,7 +29,7 @@ tp_function *tp_function_cached(tp_device device, tp_hash key, size_t bytes, tp_
 static tp_status generate_kernel(const void *context, tp_function *function) {
     const tp_kernel *kernel = context;
     function->permanent = !kernel->specialized && function->device != TP_CUDA_OFFLINE; /* whose target changes */
-    function->module.exact = kernel->exact;
+    function->module.exact = kernel->exact || kernel->exact_ops;
     return tp_backend_of(function->device)->generate(kernel, &function->module);
 }
 

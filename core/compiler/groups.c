@@ -48,7 +48,8 @@ static void open_group(tp_fusion *fusion, int n) {
                                    .last_in = -1,
                                    .first_out = -1,
                                    .last_out = -1,
-                                   .order = n};
+                                   .order = n,
+                                   .blocks = tp_block_traits_of(fusion->graph, node)};
 }
 
 /* Appends the list from `first` to `last` to a group's incoming or outgoing links. */
@@ -61,11 +62,19 @@ static void splice(tp_fusion *fusion, tp_group *group, bool incoming, int first,
 
 /* ---- May two groups be one kernel? Each check gives NULL or the reason why not. ---- */
 
-/* `small` has no more positions than `large`. */
-static const char *check_loops(const tp_fusion *fusion, int large, int small) {
+static const char *check_sizes(const tp_fusion *fusion, int large, int small) {
     const tp_group *a = &fusion->groups[large], *b = &fusion->groups[small];
     if (a->runs_alone || b->runs_alone) return "a library call or a scatter runs alone";
     if (node_at(fusion, large)->epoch != node_at(fusion, small)->epoch) return "a recompute lies between";
+    if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_NODES : MOST_NODES) || a->cost + b->cost > MOST_COST ||
+        a->side_outputs + b->side_outputs > MOST_SIDE_OUTPUTS)
+        return "the kernel would be too large";
+    return NULL;
+}
+
+/* `small` has no more positions than `large`. */
+static const char *check_loops(const tp_fusion *fusion, int large, int small) {
+    const tp_group *a = &fusion->groups[large], *b = &fusion->groups[small];
     bool hoists = a->folds_rows && is_plain(b) && b->count * a->cols == a->count;
     if (a->count != b->count && !hoists) return "the loops differ in size";
     if (a->cols && b->cols && a->cols != b->cols) return "the reductions cut the loop differently";
@@ -73,9 +82,6 @@ static const char *check_loops(const tp_fusion *fusion, int large, int small) {
         return "the rows are too long to keep column sums as well";
     if (a->count == b->count && (a->folds_rows || b->folds_rows) && (a->transposes || b->transposes))
         return "a row kernel cannot write transposed";
-    if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_NODES : MOST_NODES) || a->cost + b->cost > MOST_COST ||
-        a->side_outputs + b->side_outputs > MOST_SIDE_OUTPUTS)
-        return "the kernel would be too large";
     return NULL;
 }
 
@@ -157,15 +163,37 @@ static void absorb(tp_fusion *fusion, int large, int small) {
     splice(fusion, a, false, b->first_out, b->last_out);
 }
 
-static const char *merge(Grouping *grouping, int a, int b) {
+/* For the block schedule, or else for the others. */
+static const char *check_kernel(const tp_fusion *fusion, const tp_block_merge *pair, int first, bool blocks) {
+    const tp_group *large = &fusion->groups[pair->large], *small = &fusion->groups[pair->small];
+    const char *why = blocks ? tp_block_check_loops(pair, fusion) : check_loops(fusion, pair->large, pair->small);
+    for (int l = (first == pair->large ? small : large)->first_in; l >= 0 && !why; l = fusion->links.at[l].next_in) {
+        const tp_link *link = &fusion->links.at[l];
+        if (tp_group_of(fusion, link->from) != first) continue;
+        why = blocks ? tp_block_check_link(pair, fusion, link)
+                     : check_link(fusion, link, large->count, tp_max(large->cols, small->cols));
+    }
+    return why;
+}
+
+static bool has_runs(const tp_group *group) {
+    return !group->blocks.impossible && (group->blocks.runs[0] || group->blocks.runs[1]);
+}
+
+static const char *merge(Grouping *grouping, int a, int b, int flipped) {
     tp_fusion *fusion = grouping->fusion;
-    const tp_group *groups = fusion->groups;
+    tp_group *groups = fusion->groups;
     int large = groups[a].count >= groups[b].count ? a : b, small = a + b - large;
     int first = groups[a].order < groups[b].order ? a : b, second = a + b - first;
-    const char *why = check_loops(fusion, large, small);
-    for (int l = groups[second].first_in; l >= 0 && !why; l = fusion->links.at[l].next_in)
-        if (tp_group_of(fusion, fusion->links.at[l].from) == first)
-            why = check_link(fusion, &fusion->links.at[l], groups[large].count, tp_max(groups[a].cols, groups[b].cols));
+    const tp_block_merge pair = {large, small, flipped};
+    const char *why = check_sizes(fusion, large, small);
+    if (why) return why;
+    bool blocks = groups[a].blocks.required || groups[b].blocks.required;
+    why = check_kernel(fusion, &pair, first, blocks);
+    if (why && !blocks && (has_runs(&groups[a]) || has_runs(&groups[b]))) {
+        blocks = true;
+        if (!check_kernel(fusion, &pair, first, blocks)) why = NULL;
+    }
     grouping->stamp++;
     grouping->found_count = 0;
     if (!why) why = search(grouping, second, first, true);
@@ -173,14 +201,26 @@ static const char *merge(Grouping *grouping, int a, int b) {
     if (!why) why = search(grouping, first, second, false);
     if (why) return why;
     reorder(grouping, ancestors, first, second);
+    groups[large].blocks = tp_block_traits_merge(&pair, fusion);
+    groups[large].blocks.required = blocks;
+    for (int n = flipped; n >= 0; n = fusion->nodes[n].next_in_group) fusion->nodes[n].side = 1;
     absorb(fusion, large, small);
     return NULL;
 }
 
-static void try_merge(Grouping *grouping, int producer, int reader, bool reads) {
-    int a = tp_group_of(grouping->fusion, producer), b = tp_group_of(grouping->fusion, reader);
-    const char *why = a == b ? NULL : merge(grouping, a, b);
-    if (why && reads && !grouping->fusion->groups[a].why_unfused) grouping->fusion->groups[a].why_unfused = why;
+/* `other` either reads what `node` makes, or only runs beside it. */
+static const char *try_merge(Grouping *grouping, int node, int other, bool reads) {
+    const tp_fusion *fusion = grouping->fusion;
+    int a = tp_group_of(fusion, node), b = tp_group_of(fusion, other);
+    int flipped = !tp_block_sides_differ(fusion, node, other, reads) ? -1 : fusion->nodes[other].side ? a : b;
+    return a == b ? NULL : merge(grouping, a, b, flipped);
+}
+
+/* Notes why a reader stayed out of its producer's kernel, for tp.explain. */
+static void join_producer(Grouping *grouping, int producer, int reader) {
+    const char *why = try_merge(grouping, producer, reader, true);
+    tp_group *group = &grouping->fusion->groups[tp_group_of(grouping->fusion, producer)];
+    if (!group->why_unfused) group->why_unfused = why;
 }
 
 /* ---- Choosing the merges to try ---- */
@@ -190,16 +230,20 @@ static int producer_of(const tp_fusion *fusion, const tp_node_info *reader, int 
 }
 
 /* Moves a row's statistics, such as 1 / sqrt(variance), into the kernel of the reductions that they follow. */
-static void hoist(Grouping *grouping, int n, int depth) {
+static void hoist(Grouping *grouping, int n, int64_t reader_count, int depth) {
     const tp_fusion *fusion = grouping->fusion;
-    if (grouping->tried[n] || depth > MOST_NODES || !is_plain(&fusion->groups[tp_group_of(fusion, n)])) return;
+    const tp_group *group = &fusion->groups[tp_group_of(fusion, n)];
+    int64_t count = node_at(fusion, n)->count;
+    if (grouping->tried[n] || depth > MOST_NODES || !(is_plain(group) || (has_runs(group) && count < reader_count)))
+        return;
     grouping->tried[n] = true;
     for (int i = 0; i < fusion->nodes[n].read_count; i++) {
         int producer = producer_of(fusion, &fusion->nodes[n], i);
         if (producer < 0) continue;
-        if (node_at(fusion, producer)->count == node_at(fusion, n)->count) hoist(grouping, producer, depth + 1);
-        if (fusion->groups[tp_group_of(fusion, producer)].count > node_at(fusion, n)->count)
-            try_merge(grouping, producer, n, true);
+        int64_t made = node_at(fusion, producer)->count;
+        if (made == count || (reader_count % made == 0 && tp_is_short_run(reader_count / made)))
+            hoist(grouping, producer, reader_count, depth + 1);
+        if (fusion->groups[tp_group_of(fusion, producer)].count > count) join_producer(grouping, producer, n);
     }
 }
 
@@ -209,13 +253,16 @@ static void attach(Grouping *grouping, int n) {
     const tp_node_info *info = &fusion->nodes[n];
     for (int i = 0; i < info->read_count; i++)
         if (fusion->reads.at[info->first_read + i].repeat > 1 && producer_of(fusion, info, i) >= 0)
-            hoist(grouping, producer_of(fusion, info, i), 0);
+            hoist(grouping, producer_of(fusion, info, i), node->count, 0);
     /* Twice, since one merge can allow another that was refused, as when two producers depend on each other. */
     for (int pass = 0; pass < 2; pass++) {
         for (int i = 0; i < info->read_count; i++) {
             int producer = producer_of(fusion, info, i);
-            if (producer >= 0 && fusion->groups[tp_group_of(fusion, producer)].count >= node->count)
-                try_merge(grouping, producer, n, pass);
+            if (producer < 0 || fusion->groups[tp_group_of(fusion, producer)].count < node->count) continue;
+            if (pass)
+                join_producer(grouping, producer, n);
+            else
+                try_merge(grouping, producer, n, true);
         }
     }
     int base = node->disjoint ? fusion->graph->values.at[tp_node_output(node)->value].base : -1;

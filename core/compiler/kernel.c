@@ -9,7 +9,22 @@ static int level_of(const tp_access *access) {
            (tp_map_distinct(&access->by_col) > 1 ? TP_BY_COL : 0);
 }
 
-static void shape_access(tp_access *access, int64_t cols) {
+static int power_of_two_in(int64_t n) { return (int)((n | TP_LONGEST_RUN) & -(n | TP_LONGEST_RUN)); }
+
+/* Takes the repeats at the end of by_col out of it, as the access's span. */
+static void find_span(tp_access *access, int64_t cols) {
+    tp_map *map = &access->by_col;
+    access->span = map->rank ? 1 : TP_LONGEST_RUN;
+    if (map->rank && !map->stride[map->rank - 1]) {
+        access->span = power_of_two_in(map->size[map->rank - 1] | cols);
+        map->size[map->rank - 1] /= access->span;
+        map->rank -= map->size[map->rank - 1] == 1;
+    }
+    bool bends = map->rank > 1;
+    access->straight = bends ? power_of_two_in(map->size[map->rank - 1] | cols / access->span) : TP_LONGEST_RUN;
+}
+
+static void shape_access(tp_access *access, int64_t cols, bool blocked) {
     access->split = tp_map_split(&access->map, cols, &access->by_row, &access->by_col);
     if (!access->split) {
         access->by_row.rank = 0;
@@ -17,6 +32,8 @@ static void shape_access(tp_access *access, int64_t cols) {
     }
     if (tp_map_distinct(&access->by_row) == 1) access->by_row.rank = 0;
     if (tp_map_distinct(&access->by_col) == 1) access->by_col.rank = 0;
+    access->span = access->straight = 1;
+    if (blocked) find_span(access, cols);
     int64_t stride = access->by_col.rank ? access->by_col.stride[access->by_col.rank - 1] : 0;
     access->pattern = stride == 0 ? TP_SAME : stride == 1 ? TP_DENSE : TP_STRIDED;
 }
@@ -24,16 +41,23 @@ static void shape_access(tp_access *access, int64_t cols) {
 static void shape_instruction(tp_kernel *kernel, tp_instruction *instruction) {
     instruction->level = instruction->access >= 0 ? level_of(&kernel->accesses.at[instruction->access]) : TP_UNIFORM;
     instruction->phase = 0;
+    instruction->span = instruction->access >= 0 ? kernel->accesses.at[instruction->access].span : TP_LONGEST_RUN;
     for (int k = 0; k < instruction->arg_count; k++) {
         const tp_instruction *arg = &kernel->instructions.at[instruction->args[k]];
         instruction->level |= arg->level;
         instruction->phase = (int)tp_max(instruction->phase, arg->phase);
+        instruction->span = (int)tp_min(instruction->span, arg->span);
     }
     if (instruction->kind == TP_DO_REDUCE && instruction->axis == TP_PER_ROW) {
         instruction->level = TP_BY_ROW;
+        instruction->span = instruction->grain * instruction->run;
         kernel->phases = (int)tp_max(kernel->phases, ++instruction->phase);
     }
     tp_instruction_kind kind = instruction->kind;
+    if (kind == TP_DO_TRANSPOSE || kind == TP_DO_HADAMARD) {
+        instruction->level = TP_BY_ROW | TP_BY_COL;
+        instruction->span = 1;
+    }
     if (kind == TP_DO_CONSTANT || kind == TP_DO_GATHER || kind == TP_DO_SCATTER)
         instruction->argument = kernel->argument_count++;
 }
@@ -44,7 +68,7 @@ void tp_kernel_shape(tp_kernel *kernel, int64_t cols) {
     kernel->argument_count = TP_FIXED_ARGUMENTS;
     for (int i = 0; i < kernel->accesses.count; i++) {
         tp_access *access = &kernel->accesses.at[i];
-        shape_access(access, cols);
+        shape_access(access, access->side ? kernel->rows : cols, kernel->blocked);
         access->argument = kernel->argument_count;
         kernel->argument_count += 1 + 2 * (access->by_row.rank + access->by_col.rank);
     }
@@ -159,6 +183,8 @@ tp_hash tp_kernel_signature(const tp_kernel *kernel) {
         uint64_t traits = (uint64_t)(a->dtype << 8 | (int)a->pattern << 4 | (a->value < 0) << 3 | a->written << 2 |
                                      a->split << 1 | a->cached);
         tp_hasher_add(&hasher, stride_kinds(&a->by_row) << 40 | stride_kinds(&a->by_col) << 16 | traits);
+        if (kernel->blocked)
+            tp_hasher_add(&hasher, (uint64_t)a->span << 32 | (uint64_t)a->straight << 1 | (uint64_t)a->side);
         if (!kernel->specialized) continue;
         tp_map map = a->map;
         if (a->value >= 0) map.offset = 0;
@@ -166,12 +192,15 @@ tp_hash tp_kernel_signature(const tp_kernel *kernel) {
     }
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
-        uint64_t head =
-                     (uint64_t)(x->kind << 16 | (unsigned)(x->type << 12 | x->dtype << 8 | x->per_row << 4) | x->axis),
+        uint64_t head = (uint64_t)(x->kind << 16 |
+                                   (unsigned)(x->type << 12 | x->dtype << 8 | x->exact << 6 | x->side << 5 |
+                                              x->per_row << 4) |
+                                   x->axis),
                  args = 0;
         for (int k = 0; k < x->arg_count; k++) args = args << 16 | (uint64_t)x->args[k];
         tp_hasher_add(&hasher, (uint64_t)(x->access + 1) << 44 | (uint64_t)(x->op + 1) << 24 | head);
         tp_hasher_add(&hasher, args);
+        if (kernel->blocked) tp_hasher_add(&hasher, (uint64_t)x->grain << 32 | (uint64_t)x->run);
         if (kernel->specialized) tp_hasher_add(&hasher, (uint64_t)x->number.whole);
     }
     tp_hash hash = tp_hasher_digest(&hasher);

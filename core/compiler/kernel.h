@@ -32,22 +32,28 @@ typedef struct {
     bool split; /* if not, by_col is the whole map and takes row * cols + col */
     tp_map by_row, by_col;
     tp_access_pattern pattern;
+    int side;     /* of the block schedule, like the next two; see blocks.h */
+    int span;     /* by_col takes the column over this */
+    int straight; /* so many aligned steps of by_col are always one stride apart */
     bool cached;  /* in shared memory, for a row too long for registers */
     int argument; /* its address, or an index's offset; then size and stride of each dimension of by_row and by_col */
 } tp_access;
 
 typedef enum {
-    TP_DO_LOAD,     /* access */
-    TP_DO_INDEX,    /* access */
-    TP_DO_CONSTANT, /* number */
-    TP_DO_APPLY,    /* op of args */
-    TP_DO_CONVERT,  /* args[0] as `type`, ready to be rounded once to `dtype` */
-    TP_DO_ROUND,    /* args[0] rounded to `dtype` */
-    TP_DO_BITCAST,  /* args[0] stored as the one-byte dtype `op` and read back as `dtype` */
-    TP_DO_GATHER,   /* access, moved by args[0] times the pitch in `number` */
-    TP_DO_REDUCE,   /* folds args[0] with `op` along `axis`. Per row it is a value; else a side output to access */
-    TP_DO_STORE,    /* args[0] to access */
-    TP_DO_SCATTER   /* args[0] to access, moved by args[1] times the pitch; `op` is TP_SUM or TP_OVERWRITE */
+    TP_DO_LOAD,      /* access */
+    TP_DO_INDEX,     /* access */
+    TP_DO_CONSTANT,  /* number */
+    TP_DO_APPLY,     /* op of args */
+    TP_DO_CONVERT,   /* args[0] as `type`, ready to be rounded once to `dtype` */
+    TP_DO_ROUND,     /* args[0] rounded to `dtype` */
+    TP_DO_BITCAST,   /* args[0] stored as the one-byte dtype `op` and read back as `dtype` */
+    TP_DO_GATHER,    /* access, moved by args[0] times the pitch in `number` */
+    TP_DO_TRANSPOSE, /* what the staging args[0] left, from the other side */
+    TP_DO_HADAMARD,  /* of each `run` of args[0] */
+    TP_DO_REDUCE,    /* folds args[0] with `op` along `axis`. Per row it is a value; else a side output to access */
+    TP_DO_STORE,     /* args[0] to access */
+    TP_DO_STAGE,     /* args[0] to on-chip memory, as `dtype` */
+    TP_DO_SCATTER    /* args[0] to access, moved by args[1] times the pitch; `op` is TP_SUM or TP_OVERWRITE */
 } tp_instruction_kind;
 
 typedef struct {
@@ -57,12 +63,17 @@ typedef struct {
     tp_dtype dtype;
     tp_axis axis;
     int per_row; /* a store that happens once a row */
+    int side;    /* 1 if it works on the transposed matrix */
+    int grain;   /* of a store, a reduction or a transform: the positions that each element of its node's loop covers */
+    int run;     /* the elements that a row reduction or a transform takes together, if they are a short run */
+    int exact;   /* an op that is never approximated */
     int access, arg_count, args[TP_MAX_ARITY];
     tp_element number;
     int node, input; /* where in the graph a constant comes from */
 
     int level;    /* TP_BY_ROW | TP_BY_COL */
     int phase;    /* how many row reductions, one after another, it waits for */
+    int span;     /* the aligned positions over which its value does not change, in the block schedule */
     int argument; /* of `number` */
 } tp_instruction;
 
@@ -70,7 +81,8 @@ typedef enum {
     TP_POINTWISE, /* elements are independent */
     TP_ROW,       /* a row stays on chip through any number of reductions */
     TP_COLUMN,    /* threads keep their columns and walk down the rows */
-    TP_TILE       /* like TP_COLUMN, with TP_ACROSS accesses passing through shared memory */
+    TP_TILE,      /* like TP_COLUMN, with TP_ACROSS accesses passing through shared memory */
+    TP_BLOCK      /* short runs stay in a thread or a few; see blocks.h. `width` and `height` are those of a tile */
 } tp_schedule_kind;
 
 /* For kernel names and probes. With no default case, the compiler reports a schedule that has no name. */
@@ -80,6 +92,7 @@ static inline const char *tp_schedule_name(tp_schedule_kind kind) {
     case TP_ROW: return "row";
     case TP_COLUMN: return "column";
     case TP_TILE: return "tile";
+    case TP_BLOCK: return "block";
     }
     return "unknown";
 }
@@ -111,6 +124,9 @@ struct tp_kernel {
     bool folds_rows, scatters;
     bool raises; /* it may set a device flag */
     bool exact;
+    bool exact_ops;   /* some are exact, so nothing contracts to FMA */
+    bool blocked;     /* it is for the block schedule */
+    int64_t line;     /* the columns that that must take, or 0 for one row */
     bool in_order;    /* one block walks all the rows of its columns, and all of a total */
     bool specialized; /* the source has all arguments but addresses and TP_ARG_ROW_BLOCKS written in */
     /* The function's argument is {table, subkernels}. The table holds each subkernel's first block, then each one's

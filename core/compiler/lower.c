@@ -6,6 +6,8 @@ typedef struct {
     tp_fusion *fusion; /* NULL for a lone node */
     int group;
     char *const *data; /* a lone node's */
+    int side;          /* of the node being lowered */
+    int grain;         /* the positions of the kernel that each of that node's covers */
     bool failed;
 } Lowering;
 
@@ -24,7 +26,7 @@ static int add_access(Lowering *lowering, int value, tp_dtype dtype, const tp_ma
     for (int i = 0; i < kernel->accesses.count && !written && !indirect; i++) {
         const tp_access *known = &kernel->accesses.at[i];
         if (known->value == value && known->dtype == dtype && !known->written && !known->indirect &&
-            tp_map_equal(&known->map, map))
+            known->side == lowering->side && tp_map_equal(&known->map, map))
             return i;
     }
     if (!TP_RESERVE(kernel->accesses, 1)) return lowering->failed = true, 0;
@@ -35,6 +37,7 @@ static int add_access(Lowering *lowering, int value, tp_dtype dtype, const tp_ma
     access->written = written;
     access->indirect = indirect;
     access->cached = false;
+    access->side = lowering->side;
     access->map = *map;
     return kernel->accesses.count++;
 }
@@ -42,6 +45,8 @@ static int add_access(Lowering *lowering, int value, tp_dtype dtype, const tp_ma
 /* A lone node's constants stay apart even when equal, or its signature would depend on their values. */
 static int add(Lowering *lowering, tp_instruction instruction) {
     tp_kernel *kernel = lowering->kernel;
+    instruction.side = lowering->side;
+    if (instruction.kind >= TP_DO_HADAMARD) instruction.grain = lowering->grain;
     bool shared = instruction.kind != TP_DO_CONSTANT || (lowering->fusion && lowering->fusion->options.specialize);
     for (int i = 0; shared && i < kernel->instructions.count; i++) {
         const tp_instruction *known = &kernel->instructions.at[i];
@@ -146,7 +151,10 @@ static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *ma
     made.arg_count = node->input_count;
     for (int i = 0; i < node->input_count; i++) made.args[i] = lower_input(lowering, node, i, map, node->compute);
     if (node->kind == TP_MAP && node->op == TP_OP_copy) return finish(lowering, made.args[0], dtype, rounds);
-    made.kind = node->kind == TP_MAP ? TP_DO_APPLY : TP_DO_REDUCE;
+    made.kind = node->kind == TP_MAP ? TP_DO_APPLY : node->kind == TP_HADAMARD ? TP_DO_HADAMARD : TP_DO_REDUCE;
+    made.run = tp_node_run(node);
+    made.exact = node->kind == TP_MAP && node->exact && !lowering->kernel->exact;
+    lowering->kernel->exact_ops |= node->exact;
     lowering->kernel->folds_rows |= node->kind == TP_REDUCE;
     if (node->kind == TP_MAP) {
         made.type = tp_op_yields(node->op, node->compute);
@@ -159,10 +167,10 @@ static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *ma
 static void lower_side_output(Lowering *lowering, const tp_node *node, const tp_map *all) {
     const tp_operand *output = tp_node_output(node);
     int x = lower_input(lowering, node, 0, all, node->compute);
-    tp_map nowhere = tp_map_rows(1, node->count);
+    tp_map nowhere = tp_map_rows(1, lowering->kernel->rows * lowering->kernel->cols);
     int access = add_access(lowering, value_of(lowering, node, output), output->dtype, &nowhere, true, true);
-    add(lowering,
-        (tp_instruction){TP_DO_REDUCE, node->op, node->compute, node->compute, node->axis, 0, access, 1, .args = {x}});
+    add(lowering, (tp_instruction){TP_DO_REDUCE, node->op, node->compute, node->compute, node->axis, .access = access,
+                                   .arg_count = 1, .args = {x}});
     *(node->axis == TP_TOTAL ? &lowering->kernel->totals : &lowering->kernel->col_results) += 1;
 }
 
@@ -177,21 +185,39 @@ static void lower_scatter(Lowering *lowering, const tp_node *node, const tp_map 
     lowering->kernel->in_order = tp_mode.repeatable;
 }
 
+/* A store or a staging rounds by itself, so it takes `x` from before its rounding. */
+static tp_instruction storing(const Lowering *lowering, tp_instruction_kind kind, int x, tp_dtype dtype) {
+    tp_instruction result = instruction_at(lowering, x);
+    int arg = result.kind == TP_DO_ROUND && result.dtype == dtype ? result.args[0] : x;
+    return (tp_instruction){kind, 0, result.type, dtype, .access = -1, .arg_count = 1, .args = {arg}};
+}
+
 /* Returns the instruction that holds the node's result, if it has one. */
 static int lower_materialized(Lowering *lowering, const tp_node *node, bool stored) {
     const tp_kernel *kernel = lowering->kernel;
-    tp_map all = tp_map_identity(kernel->rows * kernel->cols), rows = tp_map_rows(kernel->rows, kernel->cols);
-    if (node->kind == TP_SCATTER) return lower_scatter(lowering, node, &all), -1;
-    if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW) return lower_side_output(lowering, node, &all), -1;
-    bool hoisted = node->count != kernel->rows * kernel->cols, per_row = hoisted || node->kind == TP_REDUCE;
-    int x = lower_value(lowering, node, hoisted ? &rows : &all, true);
+    int64_t count = kernel->rows * kernel->cols, grain = count / node->count;
+    tp_map loop = tp_map_rows(node->count, grain);
+    lowering->grain = kernel->blocked ? (int)grain : 1;
+    if (node->kind == TP_SCATTER) return lower_scatter(lowering, node, &loop), -1;
+    if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW) return lower_side_output(lowering, node, &loop), -1;
+    int x = lower_value(lowering, node, &loop, true);
+    tp_operand output = *tp_node_output(node);
+    if (kernel->blocked && grain == 1 && lowering->fusion && tp_node_transposes_matrix(lowering->fusion->graph, node)) {
+        x = add(lowering, storing(lowering, TP_DO_STAGE, x, output.dtype));
+        lowering->side = 1;
+        x = unary(lowering, TP_DO_TRANSPOSE, x, output.dtype, 0);
+        output.map = loop;
+    }
     if (!stored) return x;
-    const tp_operand *output = tp_node_output(node);
-    tp_instruction result = instruction_at(lowering, x); /* a store rounds by itself */
-    int arg = result.kind == TP_DO_ROUND && result.dtype == output->dtype ? result.args[0] : x;
-    add(lowering, (tp_instruction){TP_DO_STORE, 0, result.type, output->dtype, .per_row = per_row,
-                                   .access = access_of(lowering, node, output, per_row ? &rows : &all, false),
-                                   .arg_count = 1, .args = {arg}});
+    if (node->kind == TP_REDUCE) grain *= node->cols;
+    loop = tp_map_rows(count / grain, grain);
+    tp_map_compose(&output.map, &loop, &loop);
+    tp_instruction store = storing(lowering, TP_DO_STORE, x, output.dtype);
+    store.access =
+        add_access(lowering, value_of(lowering, node, tp_node_output(node)), output.dtype, &loop, true, false);
+    store.per_row = grain > 1;
+    lowering->grain = kernel->blocked ? (int)grain : 1;
+    add(lowering, store);
     return x;
 }
 
@@ -206,13 +232,16 @@ static tp_kernel *fresh_kernel(int64_t count, int64_t cols, bool exact) {
 tp_kernel *tp_lower_node(const tp_node *node, char *const *data) {
     bool by_rows = node->kind == TP_SCATTER || (node->kind == TP_REDUCE && node->axis != TP_TOTAL);
     Lowering lowering = {fresh_kernel(node->count, by_rows ? node->cols : 0, true), .data = data};
+    lowering.kernel->blocked = tp_node_run(node);
     lower_materialized(&lowering, node, true);
     return lowering.failed ? NULL : lowering.kernel;
 }
 
 static bool leaves_group(const tp_fusion *fusion, int group, int n) {
     const tp_node *node = &fusion->graph->nodes.at[n];
-    if (fusion->wanted[tp_node_output(node)->value] || !tp_writes_whole(fusion->graph, node)) return true;
+    bool staged = tp_is_blocked(&fusion->groups[group].blocks) && node->count == fusion->groups[group].count &&
+                  tp_node_transposes_matrix(fusion->graph, node);
+    if (fusion->wanted[tp_node_output(node)->value] || !(staged || tp_writes_whole(fusion->graph, node))) return true;
     for (int l = fusion->groups[group].first_out; l >= 0; l = fusion->links.at[l].next_out) {
         const tp_link *link = &fusion->links.at[l];
         if (link->from == n &&
@@ -226,8 +255,11 @@ tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel) {
     int group = tp_group_of(fusion, subkernel->nodes[0]);
     Lowering lowering = {fresh_kernel(fusion->groups[group].count, fusion->groups[group].cols, fusion->options.exact),
                          fusion, .group = group};
+    lowering.kernel->blocked = tp_is_blocked(&fusion->groups[group].blocks);
+    lowering.kernel->line = fusion->groups[group].blocks.line;
     for (int i = 0; i < subkernel->node_count; i++) {
         int n = subkernel->nodes[i];
+        lowering.side = fusion->nodes[n].side;
         fusion->nodes[n].instruction =
             lower_materialized(&lowering, &fusion->graph->nodes.at[n], leaves_group(fusion, group, n));
     }

@@ -86,7 +86,8 @@ static void find_live(tp_fusion *fusion, Usage *usage) {
     }
     for (int n = 0; n < graph->nodes.count; n++) { /* a flag that is read must be raised at a known time */
         const tp_node *node = &graph->nodes.at[n];
-        bool fixed = node->kind == TP_REDUCE || !tp_writes_whole(graph, node) || flags_raised(node) & flags_read;
+        bool fixed = node->kind == TP_REDUCE || node->kind == TP_HADAMARD || !tp_writes_whole(graph, node) ||
+                     flags_raised(node) & flags_read;
         fusion->nodes[n].materialized |= fusion->nodes[n].live && (fixed || fusion->options.unfused);
     }
 }
@@ -239,7 +240,8 @@ tp_status tp_materialize_nodes(tp_fusion *fusion) {
     }
     for (int n = 0; n < graph->nodes.count; n++) {
         tp_node_info *info = &fusion->nodes[n];
-        info->rounds |= info->materialized || graph->nodes.at[n].cast || fusion->options.exact;
+        info->rounds |=
+            info->materialized || graph->nodes.at[n].cast || graph->nodes.at[n].exact || fusion->options.exact;
         if (!info->materialized) continue;
         tp_map all = tp_map_identity(graph->nodes.at[n].count);
         info->first_read = fusion->reads.count;

@@ -38,10 +38,20 @@ typedef struct {
     bool rounds; /* its result is rounded to its dtype even inside a kernel */
     int cost;    /* of computing it with all that is inlined */
     int first_read, read_count;
+    int side;          /* in a block kernel; see blocks.h */
     int parent;        /* in the union-find forest of groups */
     int next_in_group; /* -1 ends the list */
     int instruction;   /* while its group is lowered */
 } tp_node_info;
+
+/* What a group would be to the block schedule. */
+typedef struct {
+    int runs[2];      /* the longest on each side, in positions of the group's loop; 0 if there is none */
+    int64_t line;     /* the columns of the matrix that it transposes or sums down; 0 if it does neither */
+    int staged_bytes; /* that it transposes for each position */
+    bool impossible, required;
+    bool fixed_grain; /* it cannot become part of a longer loop */
+} tp_block_traits;
 
 /* The nodes of one kernel or call. It is stored at the index that tp_group_of gives. */
 typedef struct {
@@ -53,6 +63,7 @@ typedef struct {
     int order; /* a topological order of the groups */
     int seen;
     const char *why_unfused;
+    tp_block_traits blocks;
 } tp_group;
 
 typedef struct {
@@ -104,5 +115,26 @@ tp_status tp_cross_compile_node(const tp_node *node, char *const *data);
 void *tp_plan_allocate(tp_plan *plan, size_t count, size_t size);
 /* A new value in the arena, or -1. */
 int tp_plan_value(tp_plan *plan, int64_t bytes);
+
+/* ---- Groups under the block schedule (block_groups.c) ---- */
+
+typedef struct {
+    int large, small; /* groups; the second has no more positions than the first */
+    int flipped;      /* the one that goes over to side 1, or -1 */
+} tp_block_merge;
+
+/* The length of the node's runs, if it works on short ones; else 0. */
+int tp_node_run(const tp_node *node);
+/* Whether the node writes all of a new matrix, transposed. */
+bool tp_node_transposes_matrix(const tp_graph *graph, const tp_node *node);
+tp_block_traits tp_block_traits_of(const tp_graph *graph, const tp_node *node);
+tp_block_traits tp_block_traits_merge(const tp_block_merge *merge, const tp_fusion *fusion);
+/* Whether a group with these traits becomes a block kernel. */
+bool tp_is_blocked(const tp_block_traits *traits);
+/* Whether `other` is now on another side than `node`, or if it `reads` that, than node's result. */
+bool tp_block_sides_differ(const tp_fusion *fusion, int node, int other, bool reads);
+/* Each gives NULL, or the reason why the groups cannot be one block kernel. */
+const char *tp_block_check_loops(const tp_block_merge *merge, const tp_fusion *fusion);
+const char *tp_block_check_link(const tp_block_merge *merge, const tp_fusion *fusion, const tp_link *link);
 
 #endif

@@ -36,11 +36,12 @@ static void name_module(const tp_kernel *kernel, tp_module *module) {
     for (int costly = 1; costly >= 0; costly--) {
         for (int i = 0; i < kernel->instructions.count; i++) {
             const tp_instruction *x = &kernel->instructions.at[i];
-            const char *op = x->kind == TP_DO_APPLY     ? tp_op_table[x->op].info.name
-                             : x->kind == TP_DO_REDUCE  ? REDUCERS[x->op]
-                             : x->kind == TP_DO_GATHER  ? "gather"
-                             : x->kind == TP_DO_SCATTER ? "scatter"
-                                                        : NULL;
+            const char *op = x->kind == TP_DO_APPLY      ? tp_op_table[x->op].info.name
+                             : x->kind == TP_DO_REDUCE   ? REDUCERS[x->op]
+                             : x->kind == TP_DO_HADAMARD ? "hadamard"
+                             : x->kind == TP_DO_GATHER   ? "gather"
+                             : x->kind == TP_DO_SCATTER  ? "scatter"
+                                                         : NULL;
             bool notable = x->kind != TP_DO_APPLY ||
                            tp_op_table[x->op].traits & ~(TP_TRAIT_SIGNED | TP_TRAIT_STEPS | TP_TRAIT_SELECTS);
             if (!op || notable != costly || strstr(name + bare, op) || length + 1 + (int)strlen(op) >= 48) continue;
@@ -50,15 +51,15 @@ static void name_module(const tp_kernel *kernel, tp_module *module) {
     if (length == bare) snprintf(name + length, sizeof module->name - (size_t)length, "_copy");
 }
 
-static void define_op(tp_source *source, int op, tp_dtype compute, bool defined[][TP_DTYPE_COUNT]) {
+static void define_op(tp_source *source, int op, tp_dtype compute, bool exact, bool defined[][TP_DTYPE_COUNT][2]) {
     const tp_op_row *row = &tp_op_table[op];
-    if (defined[op][compute]) return;
-    defined[op][compute] = true;
+    if (defined[op][compute][exact]) return;
+    defined[op][compute][exact] = true;
     const char *type = tp_source_type(compute), *parameters = tp_brief("%s a", type);
     for (int k = 1; k < row->info.arity; k++) parameters = tp_brief("%s, %s %c", parameters, type, 'a' + k);
-    tp_line(source, "TP_INLINE %s %s_%s(%s%s) { typedef %s T; return %s; }", tp_source_type(tp_op_yields(op, compute)),
-            row->info.name, type, parameters, row->traits & TP_TRAIT_RAISES ? ", tp_long *flags" : "", type,
-            row->expression);
+    tp_line(source, "TP_INLINE %s %s%s_%s(%s%s) { %stypedef %s T; return %s; }",
+            tp_source_type(tp_op_yields(op, compute)), exact ? "exact_" : "", row->info.name, type, parameters,
+            row->traits & TP_TRAIT_RAISES ? ", tp_long *flags" : "", exact ? "TP_EXACTLY " : "", type, row->expression);
 }
 
 tp_status tp_source_begin(tp_source *source, const tp_kernel *kernel, tp_module *module, const char *defines) {
@@ -68,11 +69,12 @@ tp_status tp_source_begin(tp_source *source, const tp_kernel *kernel, tp_module 
     tp_kernel_arguments(kernel, NULL, NULL, source->arguments);
     name_module(kernel, module);
     tp_print(&source->text, "%s\ntypedef %s index_t;\n\n", defines, kernel->schedule.narrow ? "int" : "tp_long");
-    bool defined[TP_OP_COUNT][TP_DTYPE_COUNT] = {0};
+    bool defined[TP_OP_COUNT][TP_DTYPE_COUNT][2] = {0};
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
-        if (x->kind == TP_DO_APPLY) define_op(source, x->op, kernel->instructions.at[x->args[0]].type, defined);
-        if (x->kind == TP_DO_REDUCE) define_op(source, FOLDS[x->op], x->type, defined);
+        if (x->kind == TP_DO_APPLY)
+            define_op(source, x->op, kernel->instructions.at[x->args[0]].type, x->exact, defined);
+        if (x->kind == TP_DO_REDUCE) define_op(source, FOLDS[x->op], x->type, false, defined);
     }
     tp_line(source, "%s", "");
     return TP_OK;
@@ -168,7 +170,7 @@ static const char *constant(const tp_source *source, const tp_instruction *x) {
 static const char *applied(const tp_source *source, const tp_instruction *x) {
     const char *args = tp_brief("v%d", x->args[0]);
     for (int k = 1; k < x->arg_count; k++) args = tp_brief("%s, v%d", args, x->args[k]);
-    return tp_brief("%s_%s(%s%s)", tp_op_table[x->op].info.name,
+    return tp_brief("%s%s_%s(%s%s)", x->exact ? "exact_" : "", tp_op_table[x->op].info.name,
                     tp_source_type(source->kernel->instructions.at[x->args[0]].type), args,
                     tp_op_table[x->op].traits & TP_TRAIT_RAISES ? ", flags" : "");
 }
@@ -176,8 +178,7 @@ static const char *applied(const tp_source *source, const tp_instruction *x) {
 /* The bits of instruction `i` stored as `dtype`, or NULL if that takes rounding. */
 static const char *bits_of(const tp_source *source, int i, tp_dtype dtype) {
     const tp_instruction *x = &source->kernel->instructions.at[i];
-    bool has_bits = x->kind == TP_DO_LOAD || x->kind == TP_DO_GATHER || x->kind == TP_DO_BITCAST;
-    return has_bits && x->dtype == dtype && dtype != TP_BOOL ? tp_brief("e%d", i) : NULL;
+    return tp_source_has_bits(x) && x->dtype == dtype && dtype != TP_BOOL ? tp_brief("e%d", i) : NULL;
 }
 
 static const char *encoded(const tp_source *source, int i, tp_dtype dtype) {
@@ -202,13 +203,19 @@ void tp_source_define(tp_source *source, int i, const char *value) {
         else
             value = tp_brief("tp_decode_%s(tp_encode_%s(v%d))", dtype, dtype, x->args[0]);
         break;
-    case TP_DO_INDEX: break;
-    default:
-        tp_line(source, "const tp_%s e%d = %s;", dtype, i,
-                x->kind == TP_DO_BITCAST ? encoded(source, x->args[0], x->op) : value);
-        value = tp_brief("tp_decode_%s(e%d)", dtype, i);
+    case TP_DO_BITCAST: value = encoded(source, x->args[0], x->op); break;
+    default: break;
     }
-    tp_line(source, "const %s v%d = %s;", tp_source_type(x->type), i, value);
+    tp_source_restore(source, i, value);
+}
+
+void tp_source_restore(tp_source *source, int i, const char *kept) {
+    const tp_instruction *x = &source->kernel->instructions.at[i];
+    if (tp_source_has_bits(x)) {
+        tp_line(source, "const tp_%s e%d = %s;", tp_dtype_name(x->dtype), i, kept);
+        kept = tp_brief("tp_decode_%s(e%d)", tp_dtype_name(x->dtype), i);
+    }
+    tp_line(source, "const %s v%d = %s;", tp_source_type(x->type), i, kept);
 }
 
 const char *tp_source_pitch(const tp_source *source, const tp_instruction *x) {
@@ -259,4 +266,10 @@ void tp_source_carry(tp_source *source, int i, const char *index) {
 const char *tp_source_result(const tp_source *source, const tp_instruction *reduction, const char *total) {
     tp_dtype dtype = source->kernel->accesses.at[reduction->access].dtype;
     return tp_brief("tp_encode_%s(%s)", tp_dtype_name(dtype), converted(total, reduction->type, dtype));
+}
+
+void tp_source_each_side_output(tp_source *source, void (*write)(tp_source *source, int i, const tp_instruction *x)) {
+    const tp_instruction *all = source->kernel->instructions.at;
+    for (int i = 0; i < source->kernel->instructions.count; i++)
+        if (tp_is_side_output(&all[i])) write(source, i, &all[i]);
 }

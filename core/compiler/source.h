@@ -34,6 +34,12 @@ const char *tp_source_pitch(const tp_source *source, const tp_instruction *x);
 
 /* Defines v<i> for an instruction that touches no memory, or as `value` for a load, an index or a gather. */
 void tp_source_define(tp_source *source, int i, const char *value);
+/* Whether an instruction has an element `e<i>` of its dtype beside its value. */
+static inline bool tp_source_has_bits(const tp_instruction *x) {
+    return x->kind == TP_DO_LOAD || x->kind == TP_DO_GATHER || x->kind == TP_DO_BITCAST || x->kind == TP_DO_TRANSPOSE;
+}
+/* Defines v<i> from what was kept of it: its element if it has one, else its value. */
+void tp_source_restore(tp_source *source, int i, const char *kept);
 /* Writes what does not change along a row: the instructions of one level and phase, with loads through offsets r<i>. */
 void tp_source_scalars(tp_source *source, int level, int phase);
 /* Writes the stores that happen once a row. */
@@ -58,5 +64,7 @@ static inline bool tp_is_float_sum(const tp_instruction *x) {
 static inline bool tp_is_side_output(const tp_instruction *x) {
     return x->kind == TP_DO_REDUCE && x->axis != TP_PER_ROW;
 }
+
+void tp_source_each_side_output(tp_source *source, void (*write)(tp_source *source, int i, const tp_instruction *x));
 
 #endif

@@ -23,6 +23,7 @@ const char *tp_node_name(const tp_node *node) {
     switch (node->kind) {
     case TP_MAP: return node->cast ? "cast" : tp_op_table[node->op].info.name;
     case TP_GATHER: return "gather";
+    case TP_HADAMARD: return "hadamard";
     case TP_SCATTER: return node->op == TP_SUM ? "scatter_add" : "scatter";
     case TP_REDUCE: return reducers[node->op];
     default: return node->routine->name;
@@ -77,7 +78,7 @@ static bool covers(const tp_operand *operand, int64_t bytes) {
 
 void tp_node_hash(const tp_node *node, int operand_count, tp_hasher *hasher) {
     tp_hasher_add(hasher, (uint64_t)node->epoch << 32 | (uint64_t)(node->op + 1) << 16 | (uint64_t)node->compute << 8 |
-                              node->kind << 4 | node->axis << 2 | (unsigned)node->cast << 1);
+                              node->kind << 4 | node->axis << 2 | (unsigned)node->cast << 1 | node->exact);
     tp_hasher_add(hasher, (uint64_t)node->count);
     if (node->kind != TP_MAP) {
         tp_hasher_add(hasher, (uint64_t)node->cols);
@@ -176,6 +177,7 @@ tp_status tp_graph_record(tp_graph *graph, const tp_node *node) {
     tp_node copy = *node;
     copy.place = tp_mode.place;
     copy.epoch = graph->epoch;
+    copy.exact = tp_mode.exact;
     copy.operands = tp_calloc(operand_count, sizeof *copy.operands);
     if (!copy.operands) return TP_OUT_OF_MEMORY;
     memcpy(copy.operands, node->operands, operand_count * sizeof *copy.operands);

@@ -24,11 +24,12 @@ typedef struct {
 } tp_operand;
 
 typedef enum {
-    TP_MAP,     /* out(i) = op(inputs(i)) */
-    TP_GATHER,  /* out(i) = element map(i) + pitch * inputs[1](i) of inputs[0] */
-    TP_SCATTER, /* element map(i) + pitch * inputs[1](i) of out takes inputs[0](i); rows may collide, columns not */
-    TP_REDUCE,  /* folds inputs[0] along `axis` */
-    TP_CALL     /* a routine of the backend; its maps are views, dimension for dimension */
+    TP_MAP,      /* out(i) = op(inputs(i)) */
+    TP_GATHER,   /* out(i) = element map(i) + pitch * inputs[1](i) of inputs[0] */
+    TP_SCATTER,  /* element map(i) + pitch * inputs[1](i) of out takes inputs[0](i); rows may collide, columns not */
+    TP_REDUCE,   /* folds inputs[0] along `axis` */
+    TP_HADAMARD, /* each run of `cols` positions of inputs[0], times Sylvester's matrix */
+    TP_CALL      /* a routine of the backend; its maps are views, dimension for dimension */
 } tp_node_kind;
 
 /* What a reduction over rows x cols leaves. */
@@ -48,6 +49,7 @@ typedef struct {
     int64_t pitch;
     tp_axis axis;
     bool cast;     /* an explicit cast, which always rounds */
+    bool exact;    /* it rounds as in eager code, in any program */
     bool disjoint; /* writes no element that the nodes before it wrote into the same storage */
 
     const tp_routine *routine;
@@ -106,6 +108,11 @@ tp_status tp_graph_alias(tp_graph *graph, const tp_storage *storage, int slot);
 tp_status tp_graph_record(tp_graph *graph, const tp_node *node);
 /* Fails, saying that the storage escaped from a trace. */
 tp_status tp_graph_escaped(void);
+
+/* Whether so many neighbours make a run of the block schedule. */
+static inline bool tp_is_short_run(int64_t length) {
+    return length > 1 && length <= TP_LONGEST_RUN && !(length & (length - 1));
+}
 
 static inline tp_operand *tp_node_output(const tp_node *node) { return &node->operands[node->input_count]; }
 /* Hashes what the node does to its first `operand_count` operands, leaving out the numbers in its constants. */

@@ -37,14 +37,14 @@ tp_tensor *tp_random_state(tp_device device) {
     return tp_tensor_new(tp_device_stream(device), &(tp_layout){device, TP_INT64, TP_INT64, 1, 0, {2}, {1}});
 }
 
-static tp_tensor *draw(tp_tensor *y, bool bits) {
+static tp_tensor *draw(tp_tensor *y, int op) {
     tp_tensor *state = y ? tp_random_state(y->layout.device) : NULL;
     if (!state) return NULL;
     tp_operand operands[4];
     for (int word = 0; word < 2; word++)
         operands[word] =
             tp_operand_of(state, &(tp_layout){y->layout.device, TP_INT64, TP_INT64, 1, word, {tp_numel(y)}, {0}});
-    if (!from_index(y, bits ? TP_OP_random_bits : TP_OP_random_unit, 2, operands)) return NULL;
+    if (!from_index(y, op, 2, operands)) return NULL;
     /* Adding {0, 1} replaces the whole state, which lets a graph fold many advances into one. */
     return tp_apply_in_place(TP_OP_add, state, tp_iota(2, y->layout.device), NULL, NULL) ? NULL : y;
 }
@@ -52,7 +52,14 @@ static tp_tensor *draw(tp_tensor *y, bool bits) {
 tp_tensor *tp_random(int rank, const int64_t *shape, bool bits, tp_device device) {
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
-    return tp_fuse_leave(scope, draw(fresh("rand", rank, shape, bits ? TP_INT64 : TP_FLOAT32, device), bits));
+    return tp_fuse_leave(scope, draw(fresh("rand", rank, shape, bits ? TP_INT64 : TP_FLOAT32, device),
+                                     bits ? TP_OP_random_bits : TP_OP_random_unit));
+}
+
+tp_tensor *tp_random_dither(int rank, const int64_t *shape, tp_device device) {
+    size_t scope = tp_scope_begin();
+    tp_fuse_begin();
+    return tp_fuse_leave(scope, draw(fresh("rand", rank, shape, TP_FLOAT32, device), TP_OP_random_dither));
 }
 
 /* ---- Flags ---- */

@@ -22,6 +22,7 @@ typedef struct tp_storage {
     char *data;
     bool deferred; /* has no memory: it is yet to be computed, or was a temporary of a graph that has ended */
     bool graphed;  /* it has been part of a graph */
+    int saves;     /* how often the tape holds it */
     tp_block *block;
     void (*release)(void *owner); /* for adopted memory */
     void *owner;

@@ -36,11 +36,26 @@ tp_tensor *tp_hif8_cast(tp_tensor *x, const tp_cast_options *options);
 /* The same codes with another nominal dtype. */
 tp_tensor *tp_hif8_to_dtype(tp_tensor *x, tp_dtype dtype);
 
+/* ---- Block formats ---- */
+
+/* Reductions over a power of two of neighbours, up to this many, fuse with everything around them. */
+enum { TP_LONGEST_RUN = 256 };
+
+/* The last dimension, a power of two up to TP_LONGEST_RUN, times Sylvester's Hadamard matrix of ones and minus ones. */
+tp_tensor *tp_hadamard(tp_tensor *x);
+/* tp_contiguous of tp_permute, with no gradient, as a loop in the order of `x`. It can join the kernel that makes `x`,
+ * and for a matrix also the block kernels that read the result. */
+tp_tensor *tp_permuted_copy(tp_tensor *x, const int *order);
+/* Uniform float32 multiples of 2^-16 below 1, at half the cost of tp_random. */
+tp_tensor *tp_random_dither(int rank, const int64_t *shape, tp_device device);
+/* Whether the tape holds x's storage for a backward pass. */
+bool tp_is_saved(const tp_tensor *x);
+
 /* ---- Scaled products ---- */
 
 enum { TP_SCALE_BLOCK = 128 };
 
-/* A matrix (rows, k) that stands for `values` times `scale`. */
+/* A matrix (rows, k), or a batch of them with no block scales, that stands for `values` times `scale`. */
 typedef struct {
     tp_tensor *values;
     tp_tensor *scale; /* float32: NULL, one element, or one for each block of block_rows x TP_SCALE_BLOCK */

@@ -61,6 +61,7 @@ typedef struct {
     bool repeatable; /* every op gives the same bits on every run */
     int autocast;    /* the tp_dtype that products run in, or -1 */
     int place;       /* what is running, from tp_place(); it labels the ops of a trace */
+    bool exact;      /* the ops of a trace round as eager ones do, in a program that is not exact too */
 } tp_mode_set;
 
 /* The modes in force. Callers change them in place. */

@@ -34,12 +34,14 @@ local MODULES = {
 
 -- These are fields of a module.
 local FIELDS = {
-  load = "taper.io",
-  save = "taper.io",
+  load = "taper.precision.files",
+  save = "taper.precision.files",
   from_dlpack = "taper.io.dlpack",
   to_dlpack = "taper.io.dlpack",
   format = "taper.precision",
   quantize = "taper.precision",
+  hadamard = "taper.precision",
+  pack = "taper.precision",
   bench = "taper.probe",
   explain = "taper.probe",
   kernel = "taper.probe",

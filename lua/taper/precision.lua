@@ -2,13 +2,17 @@
 local anomaly = require "taper.precision.anomaly"
 local calibration = require "taper.amp.calibration"
 local formats = require "taper.precision.formats"
+local hadamard = require "taper.precision.hadamard"
 local monitor = require "taper.amp.monitor"
+local pack = require "taper.precision.pack"
 local quantize = require "taper.precision.quantize"
 local setup = require "taper.amp.setup"
 
 return {
   format = formats.format,
   quantize = quantize.quantize,
+  hadamard = hadamard.hadamard,
+  pack = pack.pack,
   setup = setup.setup,
   names = setup.names,
   monitor = monitor.new,

@@ -22,25 +22,38 @@ testing.each_device(function()
         monitor:watch(step, tp.full({ 1, 1 }, value))
         scales[i] = monitor:rows()[1].scale
       end
-      assert.equal(1, step:stats().traces)
+      assert.equal(2, step:stats().traces) -- the second no longer waits for its own amax
       return scales
     end
 
     it("follows the largest amax of its history, and ignores 0, infinity and NaN", function()
       local scales = scales_for({ base = "fp8-delayed", history = 2 }, { 0, 2, 8, 1, 0, inf, nan, 1, 1 })
-      assert.same({ 1, 1, 224, 56, 56, 56, 56, 56, 448 }, scales)
-      assert.same({ 1, 112 }, scales_for({ base = "fp8-delayed", history = 2, margin = 1 }, { 2, 2 }))
-      assert.same({ 1, 2 ^ 126 }, scales_for({ base = "fp8-delayed", history = 2 }, { 1e-37, 1e-37 }))
+      assert.same({ 1, 224, 224, 56, 56, 56, 56, 56, 448 }, scales)
+      assert.same({ 112, 112 }, scales_for({ base = "fp8-delayed", history = 2, margin = 1 }, { 2, 2 }))
+      assert.same({ 2 ^ 126, 2 ^ 126 }, scales_for({ base = "fp8-delayed", history = 2 }, { 1e-37, 1e-37 }))
     end)
 
     it(
       "refreshes a power of two at its interval",
       function()
-        assert.same({ 1, 8, 8, 8, 0.125 }, scales_for({ base = "hif8-pow2", interval = 3 }, { 1, 100, 100, 100, 1 }))
+        assert.same({ 8, 8, 8, 8, 0.125 }, scales_for({ base = "hif8-pow2", interval = 3 }, { 1, 100, 100, 100, 1 }))
       end
     )
 
     for how, wrap in pairs({ eager = function(fn) return fn end, compiled = tp.compile }) do
+      it("rounds the first step's small gradients as current scaling does, " .. how, function()
+        local x, upstream = tp.randn({ 32, 64 }), tp.randn({ 32, 48 }) * 1e-6
+        local weight = (tp.randn({ 48, 64 }) / 8):requires_grad_(true)
+        local function gradient(word)
+          local recipe = amp.recipe(word)
+          return wrap(function() return tp.grad((under(recipe, tp.linear, x, weight) * upstream):sum(), weight) end)()
+        end
+        local want = upstream:t():matmul(x)
+        local function off(word) return ((gradient(word) - want):norm() / want:norm()):item() end
+        assert.is_true(off("fp8-current") < 0.1)
+        assert.close(off("fp8-delayed"), off("fp8-current"), { rtol = 0.05 })
+      end)
+
       it("stays finite for a tiny amax, and as it was for 0, infinity and NaN, " .. how, function()
         local recipe = amp.recipe({ base = "fp8-delayed", history = 1 })
         local weight = tp.ones({ 1, 1 }, { requires_grad = true })
@@ -111,6 +124,7 @@ testing.each_device(function()
     it("loads its state before the first step, and is left alone by evaluation", function()
       local fresh, precision = train(false, false, 1)
       local saved = precision:state_dict()
+      saved["recipe.1.input.history"]:mul_(3) -- so that it gives another scale than the input's own amax
       local resumed, other = train(false, true, 1, saved)
       assert.is_not.identical(resumed.y1, fresh.y1)
       assert.equal(3, other:state_dict()["recipe.1.input.history"]:ne(0):sum():item())

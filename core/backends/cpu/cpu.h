@@ -3,12 +3,18 @@
 #ifndef TP_CPU_H
 #define TP_CPU_H
 
-#include "ir/backend.h"
+#include "compiler/source.h"
 
 void tp_cpu_evaluate(const tp_node *node, char *const *data, int64_t *flags);
 
 void tp_cpu_schedule(tp_device device, tp_kernel *kernel);
 tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module);
+/* The same for the block schedule (blocks.c). */
+void tp_cpu_schedule_blocks(tp_kernel *kernel);
+tp_status tp_cpu_generate_blocks(const tp_kernel *kernel, tp_module *module);
+/* The start and the end of any generated function. */
+void tp_cpu_write_entry(tp_source *source, const tp_module *module);
+tp_status tp_cpu_end_source(tp_source *source, tp_module *module);
 
 /* OpenBLAS, opened on first use and set to one thread. NULL, with the error set, if it is missing. */
 void *tp_openblas(void);

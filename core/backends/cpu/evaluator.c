@@ -54,10 +54,13 @@ static tp_element fold(int reducer, tp_dtype compute, tp_element a, tp_element b
     return tp_op_evaluate(ops[reducer], compute, (tp_element[TP_MAX_ARITY]){a, b}, NULL);
 }
 
+/* Block formats depend on the last bit of these, so all backends fold them alike: as a tree, in the compute dtype. */
+static bool is_short_run(const tp_node *node) { return node->axis == TP_PER_ROW && tp_is_short_run(node->cols); }
+
 /* Folds `length` inputs, `step` apart, by halves: the error of a long sum then grows only with its logarithm. */
 static tp_element fold_run(const tp_node *node, char *const *data, tp_dtype wide, int64_t first, int64_t length,
                            int64_t step) {
-    if (length > 16)
+    if (length > 16 || (length > 1 && is_short_run(node)))
         return fold(node->op, wide, fold_run(node, data, wide, first, length / 2, step),
                     fold_run(node, data, wide, first + length / 2 * step, length - length / 2, step));
     tp_element total = read_input(node, data, 0, first, node->compute);
@@ -66,9 +69,9 @@ static tp_element fold_run(const tp_node *node, char *const *data, tp_dtype wide
     return total;
 }
 
-/* Floats accumulate as doubles. */
+/* Other floats accumulate as doubles. */
 static void reduce(const tp_node *node, char *const *data) {
-    tp_dtype wide = tp_dtype_is_float(node->compute) ? TP_FLOAT64 : node->compute;
+    tp_dtype wide = tp_dtype_is_float(node->compute) && !is_short_run(node) ? TP_FLOAT64 : node->compute;
     int64_t rows = node->count / node->cols;
     int64_t results = node->axis == TP_PER_ROW ? rows : node->axis == TP_PER_COLUMN ? node->cols : 1;
     int64_t length = node->count / results, step = node->axis == TP_PER_COLUMN ? node->cols : 1;
@@ -76,6 +79,23 @@ static void reduce(const tp_node *node, char *const *data) {
         int64_t first = node->axis == TP_PER_COLUMN ? r : r * length;
         tp_element total = fold_run(node, data, wide, first, length, step);
         write_at(node, data, locate(&tp_node_output(node)->map, r), total, wide);
+    }
+}
+
+static void hadamard(const tp_node *node, char *const *data) {
+    tp_element run[TP_LONGEST_RUN];
+    for (int64_t first = 0; first < node->count; first += node->cols) {
+        for (int j = 0; j < node->cols; j++) run[j] = read_input(node, data, 0, first + j, node->compute);
+        for (int half = 1; half < node->cols; half *= 2) {
+            for (int j = 0; j < node->cols; j++) {
+                if (j & half) continue;
+                tp_element pair[TP_MAX_ARITY] = {run[j], run[j | half]};
+                run[j] = tp_op_evaluate(TP_OP_add, node->compute, pair, NULL);
+                run[j | half] = tp_op_evaluate(TP_OP_sub, node->compute, pair, NULL);
+            }
+        }
+        for (int j = 0; j < node->cols; j++)
+            write_at(node, data, locate(&tp_node_output(node)->map, first + j), run[j], node->compute);
     }
 }
 
@@ -101,6 +121,7 @@ void tp_cpu_evaluate(const tp_node *node, char *const *data, int64_t *flags) {
     switch (node->kind) {
     case TP_MAP: map(node, data, flags); break;
     case TP_REDUCE: reduce(node, data); break;
+    case TP_HADAMARD: hadamard(node, data); break;
     case TP_GATHER: gather(node, data); break;
     default: scatter(node, data);
     }

@@ -1,7 +1,7 @@
 /* Kernels as C. Blocks depend on the sizes alone, so sums come out the same on any number of threads, and no size is
  * written into the source, so few functions serve many kernels. */
 #include "backends/cpu/cpu.h"
-#include "compiler/source.h"
+#include "compiler/blocks.h"
 
 enum {
     BLOCK_ELEMENTS = 1 << 14,
@@ -27,6 +27,10 @@ static int64_t straight_cols(const tp_kernel *kernel) {
 
 void tp_cpu_schedule(tp_device device, tp_kernel *kernel) {
     (void)device;
+    if (tp_blocks_claim(kernel)) {
+        tp_cpu_schedule_blocks(kernel);
+        return;
+    }
     bool free_shape = kernel->rows == 1 && !kernel->folds_rows && !kernel->col_results && !kernel->scatters;
     tp_kernel_shape(kernel, free_shape ? straight_cols(kernel) : kernel->cols);
     bool transposes = free_shape && tp_kernel_transposed_cols(kernel);
@@ -147,20 +151,25 @@ static void finish_side_output(tp_source *source, int i, const tp_instruction *x
             x->access, tp_source_result(source, x, total));
 }
 
-static void each_side_output(tp_source *source, void (*write)(tp_source *source, int i, const tp_instruction *x)) {
-    const tp_instruction *all = source->kernel->instructions.at;
-    for (int i = 0; i < source->kernel->instructions.count; i++)
-        if (tp_is_side_output(&all[i])) write(source, i, &all[i]);
-}
-
 /* ---- The function ---- */
 
-tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module) {
-    tp_source text, *source = &text;
-    TP_TRY(tp_source_begin(source, kernel, module, "#include \"strips.h\"\n"));
+void tp_cpu_write_entry(tp_source *source, const tp_module *module) {
     tp_line(source, "void %s(const tp_long *w, tp_long block) {", module->name);
     tp_source_declare(source);
-    if (kernel->raises) tp_line(source, "tp_long flags[TP_FLAG_WORDS] = {0};");
+    if (source->kernel->raises) tp_line(source, "tp_long flags[TP_FLAG_WORDS] = {0};");
+}
+
+tp_status tp_cpu_end_source(tp_source *source, tp_module *module) {
+    if (source->kernel->raises) tp_line(source, "tp_publish_flags(flags, TP_GLOBAL(tp_long, w[%d]));", TP_ARG_FLAGS);
+    tp_line(source, "}");
+    return tp_source_end(source, module);
+}
+
+tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module) {
+    if (kernel->blocked) return tp_cpu_generate_blocks(kernel, module);
+    tp_source text, *source = &text;
+    TP_TRY(tp_source_begin(source, kernel, module, "#include \"strips.h\"\n"));
+    tp_cpu_write_entry(source, module);
     tp_line(source, "const index_t height = (rows - 1) / row_blocks + 1, width = ((cols - 1) / col_blocks / TP_LANES + "
                     "1) * TP_LANES;");
     tp_line(source,
@@ -168,15 +177,13 @@ tp_status tp_cpu_generate(const tp_kernel *kernel, tp_module *module) {
     tp_line(source,
             "const index_t col0 = block %% col_blocks * width, col1 = col0 + width < cols ? col0 + width : cols;");
     tp_source_scalars(source, TP_UNIFORM, 0);
-    each_side_output(source, start_side_output);
+    tp_source_each_side_output(source, start_side_output);
     tp_line(source, "for (index_t row = row0; row < row1; row++) {");
     for (int i = 0; i < kernel->accesses.count; i++) tp_source_offset(source, tp_brief("r%d", i), i, false);
     for (int phase = 0; phase <= kernel->phases; phase++) write_phase(source, phase);
     tp_source_row_stores(source);
-    each_side_output(source, carry_columns);
+    tp_source_each_side_output(source, carry_columns);
     tp_line(source, "}");
-    each_side_output(source, finish_side_output);
-    if (kernel->raises) tp_line(source, "tp_publish_flags(flags, TP_GLOBAL(tp_long, w[%d]));", TP_ARG_FLAGS);
-    tp_line(source, "}");
-    return tp_source_end(source, module);
+    tp_source_each_side_output(source, finish_side_output);
+    return tp_cpu_end_source(source, module);
 }

@@ -22,7 +22,7 @@ static tp_tensor *call(const tp_routine *routine, int count, tp_tensor *const *i
     int64_t shape[] = {1, inputs[0]->layout.shape[1], inputs[1]->layout.shape[2]};
     tp_tensor *y = tp_layout_make(&layout, 3, shape, dtype, inputs[0]->layout.device) ? NULL : tp_result(&layout);
     tp_call_request request = {routine, count, 1, inputs, &y, settings, settings ? sizeof *settings : 0, 0};
-    return !y || tp_emit_call(&request) ? NULL : tp_select(y, 0, 0);
+    return !y || tp_emit_call(&request) ? NULL : y;
 }
 
 /* ---- FP8 tensor cores ---- */
@@ -66,13 +66,13 @@ static tp_tensor *on_tensor_cores(const tp_factor *a, const tp_factor *b, tp_ten
                            arranged_scales(b), fused ? padded(tp_unsqueeze(bias, 0), 1, padded_rows(b), 0) : NULL};
     tp_fp8_settings settings = {a->block_rows, b->block_rows, fast};
     tp_tensor *y =
-        tp_slice(tp_slice(call(tp_backend_for(a->values)->fp8_matmul, 4 + fused, inputs, sums, &settings), 0, 0, m, 1),
-                 1, 0, n, 1);
+        tp_slice(tp_slice(call(tp_backend_for(a->values)->fp8_matmul, 4 + fused, inputs, sums, &settings), 1, 0, m, 1),
+                 2, 0, n, 1);
     return tp_contiguous(tp_cast(bias && !fused ? tp_binary(add, y, bias) : y, dtype));
 }
 
 static bool suits_tensor_cores(const tp_factor *a, const tp_factor *b) {
-    return is_fp8(a->values) && is_fp8(b->values) &&
+    return a->values->layout.rank == 2 && is_fp8(a->values) && is_fp8(b->values) &&
            (a->values->layout.stored == TP_E4M3 || b->values->layout.stored == TP_E4M3) &&
            !a->block_rows == !b->block_rows && (a->block_rows < TP_SCALE_BLOCK || b->block_rows < TP_SCALE_BLOCK) &&
            tp_has_fp8_products(a->values->layout.device, a->block_rows);
@@ -81,24 +81,23 @@ static bool suits_tensor_cores(const tp_factor *a, const tp_factor *b) {
 /* ---- Ordinary products ---- */
 
 /* bfloat16 holds every 8-bit value, and its tensor cores sum in float32. */
-static tp_tensor *batch_of_one(tp_tensor *values) {
-    values = tp_unsqueeze(tp_detach(values), 0);
+static tp_tensor *as_batch(tp_tensor *values) {
+    values = values->layout.rank == 2 ? tp_unsqueeze(tp_detach(values), 0) : tp_detach(values);
     return values && tp_dtype_size(values->layout.stored) == 1 ? tp_cast(values, TP_BFLOAT16) : values;
 }
 
 static tp_tensor *emulated(const tp_factor *a, const tp_factor *b, tp_tensor *bias, tp_dtype dtype) {
-    tp_tensor *left = batch_of_one(a->values), *right = tp_transpose(batch_of_one(b->values), 1, 2);
+    tp_tensor *left = as_batch(a->values), *right = tp_transpose(as_batch(b->values), 1, 2);
     if (!left || !right) return NULL;
-    if ((!a->scale && !b->scale) || !tp_numel(left) || !tp_numel(right))
-        return tp_select(tp_product(left, right, bias, dtype), 0, 0);
-    if (tp_backend_for(left)->scaled_matmul && left->layout.dtype == TP_BFLOAT16 &&
+    if ((!a->scale && !b->scale) || !tp_numel(left) || !tp_numel(right)) return tp_product(left, right, bias, dtype);
+    if (tp_backend_for(left)->scaled_matmul && left->layout.shape[0] == 1 && left->layout.dtype == TP_BFLOAT16 &&
         right->layout.dtype == TP_BFLOAT16 && (dtype == TP_BFLOAT16 || (dtype == TP_FLOAT32 && !bias))) {
         tp_tensor *pair =
             tp_formula("where(eq(a, 0), b * c, 0)", tp_iota(2, left->layout.device), scale_of(a), scale_of(b), NULL);
         tp_tensor *inputs[] = {tp_as_matrix(left), tp_as_matrix(right), pair, bias ? tp_contiguous(bias) : NULL};
         return call(tp_backend_for(left)->scaled_matmul, bias ? 4 : 3, inputs, dtype, NULL);
     }
-    tp_tensor *y = tp_select(tp_product(left, right, NULL, TP_FLOAT32), 0, 0);
+    tp_tensor *y = tp_product(left, right, NULL, TP_FLOAT32);
     y = tp_formula("a * b * c", y, scale_of(a), scale_of(b), NULL);
     return tp_cast(bias ? tp_binary(add, y, bias) : y, dtype);
 }
@@ -111,8 +110,11 @@ static bool valid_factor(const tp_factor *factor, const tp_tensor *first) {
     if (scale && (!tp_given("product", scale) || !tp_same_device("product", first, scale))) return false;
     const int64_t *shape = values->layout.shape;
     const char *broken = NULL;
-    if (values->layout.rank != 2 || !tp_dtype_is_float(values->layout.dtype) || shape[1] != first->layout.shape[1])
-        broken = "the factors must be floating matrices with equal row lengths";
+    int rank = values->layout.rank;
+    if (rank < 2 || rank > 3 || rank != first->layout.rank || !tp_dtype_is_float(values->layout.dtype) ||
+        shape[rank - 1] != first->layout.shape[rank - 1] ||
+        (rank == 3 && (shape[0] != first->layout.shape[0] || factor->block_rows)))
+        broken = "the factors must be floating matrices with equal row lengths, or equal batches of them";
     else if (scale && scale->layout.stored != TP_FLOAT32)
         broken = "a scale must be float32";
     else if (factor->block_rows && (!scale || (factor->block_rows != 1 && factor->block_rows != TP_SCALE_BLOCK)))
@@ -130,7 +132,7 @@ static bool valid_factor(const tp_factor *factor, const tp_tensor *first) {
 tp_tensor *tp_scaled_product(const tp_factor *a, const tp_factor *b, tp_tensor *bias, tp_dtype dtype, bool fast) {
     if (!valid_factor(a, a->values) || !valid_factor(b, a->values)) return NULL;
     if (bias && (!tp_given("product", bias) || !tp_same_device("product", a->values, bias))) return NULL;
-    if (bias && (bias->layout.rank != 1 || tp_numel(bias) != b->values->layout.shape[0]))
+    if (bias && (bias->layout.rank != 1 || tp_numel(bias) != b->values->layout.shape[b->values->layout.rank - 2]))
         return tp_refuse("product: bias %s does not fit %s", TP_SHAPE_TEXT(bias), TP_SHAPE_TEXT(b->values));
     if (!tp_dtype_name(dtype) || !tp_dtype_is_float(dtype)) return tp_refuse("product: the result must be floating");
     bool empty = !tp_numel(a->values) || !tp_numel(b->values), native = !empty && suits_tensor_cores(a, b);
@@ -140,5 +142,6 @@ tp_tensor *tp_scaled_product(const tp_factor *a, const tp_factor *b, tp_tensor *
     if (bias && !added) return NULL;
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
-    return tp_fuse_leave(scope, native ? on_tensor_cores(a, b, added, dtype, fast) : emulated(a, b, added, dtype));
+    tp_tensor *y = native ? on_tensor_cores(a, b, added, dtype, fast) : emulated(a, b, added, dtype);
+    return tp_fuse_leave(scope, a->values->layout.rank == 2 ? tp_select(y, 0, 0) : y);
 }

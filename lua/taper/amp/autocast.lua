@@ -18,6 +18,11 @@ local ALLOWED = { [C.TP_FLOAT32] = true, [C.TP_BFLOAT16] = true, [C.TP_FLOAT16] 
 ---@return any ...
 function autocast.without(fn, ...) return modes.with("autocast", -1, modes.with, "recipe", nil, fn, ...) end
 
+local function finish(recipe, ...)
+  if recipe and modes.get("recipe") ~= recipe then recipe:finish() end
+  return ...
+end
+
 ---Calls `fn(...)` with products, attention and layers' outputs in `dtype` (bfloat16 by default), whatever the weights'
 ---dtype; reductions and losses give float32. A `recipe` also rounds the operands of linears and convolutions.
 ---@param options {dtype?: taper.Dtype, recipe?: string|table|false, enabled?: boolean}
@@ -35,7 +40,7 @@ function autocast.autocast(options, fn, ...)
   end
   if not options.enabled then return autocast.without(fn, ...) end
   local recipe = options.recipe and require("taper.amp.recipe").resolve(options.recipe) or nil
-  return modes.with("autocast", dtype, modes.with, "recipe", recipe, fn, ...)
+  return finish(recipe, modes.with("autocast", dtype, modes.with, "recipe", recipe, fn, ...))
 end
 
 ---The autocast dtype, or nil outside autocast.

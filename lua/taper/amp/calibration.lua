@@ -1,6 +1,6 @@
 -- Casting a trained model to HiF8: calibrated scales, and weights of one byte.
 local arguments = require "taper.internal.arguments"
-local as_matrix = require("taper.precision.scales").as_matrix
+local as_matrix = require("taper.precision.blocks").as_matrix
 local autocast = require "taper.amp.autocast"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -30,6 +30,7 @@ local function intercept(op, model, run, visit)
   end
   local sites, was_training, visited = recipes.new("hif8"), model.training, false
   local interceptor = {
+    batched = function() end,
     linear = function(_, x, weight, bias)
       local site = sites:site(weight)
       if not site.covered then return nil end

@@ -2,9 +2,12 @@
 --
 -- A cast only leaves its amax in `latest`. The next one enters it in the history before it takes a scale. That work
 -- depends on nothing else in a step and is one row's worth, so a compiled step does it for all layers in one launch.
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
+local guards = require "taper.internal.guards"
 local ops = require("taper.tensor.pointwise").ops
 local scales = require "taper.precision.scales"
+local scope = require "taper.tensor.scope"
 
 local delayed = {}
 
@@ -20,27 +23,43 @@ function delayed.fields(length)
   }
 end
 
----The scale for `x`: 1 in the first step. An amax of 0, infinity or NaN says nothing about the next step, so it changes
----nothing. Evaluating changes no state, and uses x's own amax if there is no other.
----@param state table<string, taper.Tensor>
+---Marks the histories as primed once they all hold an amax, so that the step is traced again only once.
+local function look_for_amaxes(store)
+  for key, state in pairs(store.histories) do
+    local function holds() return scales.usable(state.history:amax()):logical_or(scales.usable(state.latest)) end
+    if not store.primed[key] and not scope.fuse(holds):item() then return end
+  end
+  for key in pairs(store.histories) do
+    store.primed[key] = true
+  end
+end
+
+---The scale for `x`, from its own amax while the history has none. A cast that may need that amax must wait for it, so
+---a compiled step does so only until the host has seen that every history has one. An amax of 0, infinity or NaN says
+---nothing about the next step, so it changes nothing. Evaluating changes no state.
+---@param store taper.amp.Store
+---@param key string
 ---@param policy taper.amp.Policy
 ---@param x taper.Tensor
 ---@param learning boolean
 ---@return taper.Tensor (1, 1)
-function delayed.scale(state, policy, x, learning)
+function delayed.scale(store, key, policy, x, learning)
+  local state = store:history(key, assert(policy.fields), x:device())
   local length, usable = state.history:size(2), scales.usable(state.latest)
   local due = (create.arange(0, length, { device = x:device() }) * policy.interval):eq(state.clock)
   local history = ops.where(due:logical_and(usable), state.latest, state.history)
-  local peak = history:amax(2, { keepdim = true })
+  local peak, amax = history:amax(2, { keepdim = true }), scales.amax(x)
   if learning then
     local later = state.clock + usable
     state.history:copy_(history)
     state.clock:copy_(ops.where(later:eq(length * policy.interval), 0, later))
-    state.latest:copy_(scales.amax(x))
-  else
-    peak = ops.where(peak:eq(0), scales.amax(x), peak)
+    state.latest:copy_(amax)
   end
-  return scales.from_amax(peak, policy.target, policy.rule)
+  if not guards.get(store.primed, key) then
+    peak = ops.where(peak:eq(0), amax, peak)
+    if learning and core.C.tp_tracing() then guards.before_replay(store, look_for_amaxes) end
+  end
+  return scales.from_amax(peak, policy.cast.target, policy.cast.current_rule)
 end
 
 return delayed

@@ -1,92 +1,82 @@
 -- The linear map under a recipe: three products, each of two rounded operands.
 --
---   y = input x weight^T        d input = grad x weight        d weight = grad^T x input
-local arguments = require "taper.internal.arguments"
+--   forward: y = input x weight^T     input_grad: d input = grad x weight     weight_grad: d weight = grad^T x input
+local Call = require "taper.amp.call"
 local autograd = require "taper.tensor.autograd"
+local blocks = require "taper.precision.blocks"
 local core = require "taper.internal.core"
-local delayed = require "taper.amp.delayed"
-local factor = require "taper.amp.factor"
+local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
-local scales = require "taper.precision.scales"
+local operand = require "taper.amp.operand"
 local scope = require "taper.tensor.scope"
 
 local C = core.C
 
 local linear = {}
 
----One call of a product.
----@class taper.amp.Call
----@field site taper.amp.Site
----@field dtype taper.Dtype of the result, and of operands that have no policy
----@field native boolean it runs on FP8 tensor cores
----@field learning boolean a backward pass may follow
----@field monitor? taper.Monitor
-local Call = {}
-Call.__index = Call
+local INPUT, WEIGHT, BIAS = 1, 2, 3
 
--- ---- Operands ----
-
-function Call:coded(role)
-  local policy = self.site.policies[role]
-  return self.native or role ~= "grad" and self.site.save_codes and policy and policy.format:has_codes()
+---Whether a rounding must happen in the forward pass, needed or not, so that the random stream is the same with a
+---recompute and without. Only the second run of a recompute needs it. What a function draws is unknown, so for one it
+---is only the two runs that agree.
+local function must_draw(policy)
+  if policy.cast and policy.cast.element then return policy.cast.draws end
+  return modes.get("journal") ~= nil
 end
 
----`x` rounded by the role's policy; and if `also_transposed`, its transpose.
-function Call:round(role, x, also_transposed)
-  local policy = self.site.policies[role]
-  local observe = self.monitor and self.monitor:observer(self.site, role, policy and policy.format or self.dtype)
-  if not policy then
-    local plain = { data = x:to(self.dtype) }
-    if observe then observe(x, nil, plain.data) end
-    return plain, also_transposed and factor.transpose(plain) or nil
-  end
-  local scale, coded = policy.scale, self:coded(role)
-  if policy.scaling == "delayed" then
-    local function take() return delayed.scale(self.site:state(role, x:device()), policy, x, self.learning):keep() end
-    scale = role == "grad" and take() or autograd.remember(take)
-  end
-  local function ready(rounded) return coded and rounded or factor.widen(rounded, policy) end
-  local rounded = ready(factor.round(x, policy, scale, coded, observe))
-  -- Both runs of a recompute must draw the same random numbers, though only the second needs the transpose.
-  if not (also_transposed or self.learning and policy.draws and policy.block) then return rounded end
-  local transposed = factor.transposes(policy) and factor.transpose(rounded)
-    or ready(factor.round(x:t(), policy, nil, coded))
-  if self.native then transposed.data = transposed.data:contiguous() end -- now, while the producer has it in registers
-  return rounded, also_transposed and transposed or nil
+---Whether the input's rounding for the weight's gradient can wait for backward, because the tape holds the input
+---anyway, as it does attention's result. A second copy would only cost memory.
+local function can_wait(call, x)
+  local policy = call:use("input", 2).policy
+  if not policy or policy.scaling == "delayed" or call:shares("input") or must_draw(policy) then return false end
+  return not call.site.save_codes and not call.native.weight_grad and C.tp_is_saved(handle.peek("linear", x))
 end
 
-function Call:multiply(a, b, roles, ...)
-  local policies = { self.site.policies[roles[1]], self.site.policies[roles[2]] }
-  if a.coded and not self.native then a = factor.widen(a, policies[1]) end
-  if b.coded and not self.native then b = factor.widen(b, policies[2]) end
-  return factor.multiply(a, b, policies, ...)
+local function is_wanted(call, role, needed)
+  local policy = call:use(role, 2).policy
+  return needed or call.learning and policy and must_draw(policy) and not call:shares(role)
 end
 
--- ---- The op ----
-
-local function forward(call, needs_grad, x, weight, bias)
-  local input, input_t = call:round("input", x, needs_grad[2])
-  local rounded, weight_t = call:round("weight", weight, needs_grad[1])
-  local y = call:multiply(input, rounded, { "input", "weight" }, call.dtype, bias, call.site.fast_accumulation)
-  return y, input_t, weight_t
+local function forward(call, needs_grad, raw, given, bias)
+  local waits = needs_grad[WEIGHT] and can_wait(call, raw.input)
+  local input =
+    call:round("input", raw.input, { true, not waits and is_wanted(call, "input", needs_grad[WEIGHT]) }, given.input)
+  local weight = call:round("weight", raw.weight, { true, is_wanted(call, "weight", needs_grad[INPUT]) }, given.weight)
+  local y = operand.multiply(input.forward, weight.forward, call.dtype, bias, call.site.fast_accumulation)
+  local kept = { unrounded = waits and raw.input or nil }
+  kept.input, kept.weight = needs_grad[WEIGHT] and input.weight_grad, needs_grad[INPUT] and weight.input_grad
+  return y, kept
 end
 
 local function backward(saved, grad)
-  local call, dtypes = saved.call, saved.dtypes
-  local rounded, transposed = call:round("grad", grad, saved.input_t ~= nil)
-  -- Else a compiled step would decode in the forward pass, and hold the wide values after all.
-  if call.site.save_codes and not call.native then C.tp_trace_fence() end
-  return saved.weight_t and call:multiply(rounded, saved.weight_t, { "grad", "weight" }, dtypes[1]),
-    saved.input_t and call:multiply(transposed, saved.input_t, { "grad", "input" }, dtypes[2]),
-    saved.needs_grad[3] and grad:sum(1, { dtype = "float32" }) or nil
+  local call, kept, needs_grad = saved.call, saved.kept, saved.needs_grad
+  local factors, grads = {}, {}
+  if needs_grad[INPUT] or needs_grad[WEIGHT] then
+    factors = call:round("grad", grad, { needs_grad[INPUT], needs_grad[WEIGHT] })
+  end
+  -- Else a compiled step would unpack in the forward pass, and hold the wide values after all.
+  if kept.input and kept.input.packed or kept.weight and kept.weight.packed then C.tp_trace_fence() end
+  if needs_grad[INPUT] then
+    grads[INPUT] = operand.multiply(factors.input_grad, operand.unpacked(kept.weight), saved.dtypes[INPUT])
+  end
+  if needs_grad[WEIGHT] then
+    local left, input = factors.weight_grad, kept.input
+    if kept.unrounded then
+      local x = left.data:numel() > 0 and Call.after(kept.unrounded, left.data) or kept.unrounded
+      input = call:round("input", x, { false, true }).weight_grad
+    end
+    grads[WEIGHT] = operand.multiply(left, operand.unpacked(input), saved.dtypes[WEIGHT])
+  end
+  return grads[INPUT], grads[WEIGHT], needs_grad[BIAS] and grad:sum(1, { dtype = "float32" }) or nil
 end
 
+-- Gradients go to `x` and `weight`. Where an operand is a function, that is its result, and `raw` has its argument.
 local apply = autograd.custom_op({
   once_differentiable = true,
-  forward = function(saved, x, weight, bias, call)
+  forward = function(saved, x, weight, bias, call, raw, given)
     local y
     saved.call, saved.dtypes = call, { x:dtype(), weight:dtype() }
-    y, saved.input_t, saved.weight_t = scope.fuse(forward, call, saved.needs_grad, x, weight, bias)
+    y, saved.kept = scope.fuse(forward, call, saved.needs_grad, raw, given, bias)
     return y
   end,
   backward = function(saved, grad)
@@ -95,56 +85,25 @@ local apply = autograd.custom_op({
   end,
 })
 
--- ---- FP8 tensor cores ----
-
-local function is_fp8(policy)
-  return policy and (policy.format.stored == C.TP_E4M3 or policy.format.stored == C.TP_E5M2)
-end
-
-local function block_rows(policy)
-  local block = policy.block or { 0, C.TP_SCALE_BLOCK }
-  return block[2] == C.TP_SCALE_BLOCK and (block[1] <= 1 or block[1] == block[2]) and block[1] or nil
-end
-
----Why the tensor cores cannot multiply this pair, if so.
-local function objection(a, b)
-  if a.format.stored == C.TP_E5M2 and b.format.stored == C.TP_E5M2 then return "both operands of a product are e5m2" end
-  local rows_a, rows_b = block_rows(a), block_rows(b)
-  if not rows_a or not rows_b or (rows_a == 0) ~= (rows_b == 0) or math.min(rows_a, rows_b) > 1 then
-    return "block scales must pair blocks of 1 x 128 with 1 x 128 or 128 x 128"
-  end
-end
-
-local function is_native(policies, device)
-  local input, weight, grad = policies.input, policies.weight, policies.grad
-  device = arguments.device("linear", device)
-  if C.tp_imitated(device) == C.TP_CPU or not (is_fp8(input) and is_fp8(weight) and is_fp8(grad)) then return false end
-  local why = objection(input, weight) or objection(grad, weight) or objection(grad, input)
-  if not why and not C.tp_has_fp8_products(device, input.block ~= nil) then
-    why = input.block and "block scales need compute capability 9.0 and cuBLAS 12.9"
-      or "they need compute capability 9.0, or 8.9 and cuBLAS 12.1.3"
-  end
-  if why then core.warn("FP8 products are emulated in bfloat16, which is slower than FP8 tensor cores: %s", why) end
-  return not why
-end
-
----`x` times the transpose of `weight`, plus `bias`, by the site's policies.
+---`x` times the transpose of `weight`, plus `bias`, by the site's policies. A batch of weights takes a batch of inputs.
 ---@param site taper.amp.Site
 ---@param x taper.Tensor
 ---@param weight taper.Tensor
 ---@param bias? taper.Tensor
 ---@return taper.Tensor
 function linear.apply(site, x, weight, bias)
-  local call = setmetatable({
-    site = site,
-    dtype = arguments.dtype_names[core.modes.autocast] or x:dtype(),
-    native = is_native(site.policies, x:device()),
-    learning = core.modes.grad or modes.get("journal") ~= nil,
-    monitor = modes.get("monitor"),
-  }, Call)
+  local raw, given = { input = weight:dim() == 2 and blocks.as_matrix(x) or x, weight = weight }, {}
+  local call = Call.new(site, raw.input, weight)
+  for _, role in ipairs({ "input", "weight" }) do
+    local use = call:use(role, 1)
+    if use.policy and use.policy.fn then
+      use.products[2] = call:shares(role) and call:use(role, 2).products[1] or nil
+      given[role] = call:by_function(use, raw[role], -1)
+    end
+  end
   local shape = x:shape()
-  shape[#shape] = weight:size(1)
-  return apply(scales.as_matrix(x), weight, bias, call):view(shape)
+  shape[#shape] = weight:size(-2)
+  return apply(given.input or raw.input, given.weight or weight, bias, call, raw, given):view(shape)
 end
 
 return linear

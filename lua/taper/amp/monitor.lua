@@ -1,13 +1,11 @@
--- The monitor: what rounding does to each operand of each layer's product.
+-- The monitor: what each cast does to each operand of each layer's products.
 local create = require "taper.tensor.create"
 local formats = require "taper.precision.formats"
-local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
-local policy = require "taper.amp.policy"
 local recipes = require "taper.amp.recipe"
 local scales = require "taper.precision.scales"
 local state = require "taper.amp.state"
-local utf8 = require "taper.internal.utf8"
+local text = require "taper.internal.text"
 local views = require "taper.tensor.views"
 
 local monitor = {}
@@ -16,6 +14,8 @@ local monitor = {}
 local LOWEST, HIGHEST, MOST_SAMPLES = -48, 23, 2 ^ 15
 local FIGURES = { "count", "amax", "scale", "nonzero", "flushed", "clipped", "signal", "noise" }
 local FLOAT32 = { name = "float32", smallest = 2 ^ -149, largest = (2 - 2 ^ -23) * 2 ^ 127 }
+FLOAT32.range = { -FLOAT32.largest, FLOAT32.largest }
+local FUNCTION = { name = "function" }
 
 ---Statistics of the operands of every linear and convolution, from the calls that it watches.
 ---@class taper.Monitor
@@ -51,60 +51,92 @@ local function histogram(sizes)
   return exponent:eq(bins):logical_and(sample:gt(0)):sum(1, { dtype = "float32" })
 end
 
-local function measure(format, source, scale, rounded)
+---One rounding of an operand: by a cast, or by anything else that made `values` of `source`.
+---@class taper.Observed
+---@field cast? taper.Cast
+---@field rounded? taper.Rounded
+---@field count? integer of its elements, without padding
+---@field source? taper.Tensor
+---@field values? taper.Tensor
+---@field format? taper.Dtype
+
+---What was rounded and what it became, in the tensor's units; the first in the format's units; and the smallest scale.
+local function view_of(seen)
+  local cast, rounded = seen.cast, seen.rounded
+  if not (cast and rounded) then return seen.source:float(), seen.values:float(), seen.source:float() end
+  local source, multiplier = rounded.source:float(), cast:multiplier(rounded.parts)
+  if rounded.stored then return source, rounded.elements:float(), source end
+  local scale = not cast.block and rounded.parts.scale
+    or multiplier and multiplier:numel() > 0 and 1 / (multiplier:amax() * (cast:tensor_multiplier(rounded.parts) or 1))
+  return source, cast:restore(rounded, true), rounded.scaled and rounded.scaled() or source, scale or nil
+end
+
+---The values that lie beyond the format's ends. A function names none, so its own extremes stand for them.
+local function clipped(format, scaled, values)
+  if not format.range then return scaled:gt(values:amax()):logical_or(scaled:lt(values:amin())) end
+  local function limit(edge) return math.min(math.abs(edge) * (1 + 2 ^ -20), FLOAT32.largest) end
+  return scaled:gt(limit(format.range[2])):logical_or(scaled:lt(format.range[1] < 0 and -limit(format.range[1]) or 0))
+end
+
+local function measure(format, seen)
+  local source, values, scaled, scale = view_of(seen)
   local function total(x) return x:sum(nil, { dtype = "float32" }) end
   local function scalar(value) return create.full({}, value, { device = source:device() }) end
-  local scaled, amax = source:float() * (scale or 1), scales.amax(source)
-  local sizes, nonzero = scaled:abs(), source:ne(0)
+  local amax, nonzero = scales.amax(source), source:ne(0)
   local unit = scales.from_amax(amax, 1, "power_of_two") -- keeps the squares within float32's range
   local figures = {
-    count = scalar(source:numel()),
+    count = scalar(seen.count or source:numel()),
     amax = amax,
-    scale = handle.is_tensor(scale) and scale:amin() or scalar(scale or 1),
+    scale = scale or scalar(1),
     nonzero = total(nonzero),
-    flushed = total(nonzero:logical_and(rounded:eq(0))),
-    clipped = total(sizes:gt(math.min(format.largest * (1 + 2 ^ -20), FLOAT32.largest))),
-    signal = total((source:float() * unit):square()),
-    noise = total(((rounded:float() - scaled) / (scale or 1) * unit):square()),
+    flushed = total(nonzero:logical_and(values:eq(0))),
+    clipped = total(clipped(format, scaled, values)),
+    signal = total((source * unit):square()),
+    noise = total(((values - source) * unit):square()),
   }
-  local parts = { histogram(sizes) }
+  local parts = { histogram(scaled:abs()) }
   for i, name in ipairs(FIGURES) do
     parts[i + 1] = figures[name]:view({ 1 })
   end
   return views.cat(parts)
 end
 
+local function format_of(seen)
+  if seen.cast then return seen.cast.format end
+  return seen.format == "float32" and FLOAT32 or seen.format and formats.get("monitor", seen.format) or FUNCTION
+end
+
 ---@nodoc
----@param site taper.amp.Site
+---@param layer string
 ---@param role taper.amp.Role
----@param format taper.Format|taper.Dtype
----@return taper.amp.Observer
-function Monitor:observer(site, role, format)
-  return function(source, scale, rounded)
-    if source:numel() == 0 then return end
-    if not self.records[site.name] then
-      self.records[site.name], self.layers[#self.layers + 1] = {}, site.name
-    end
-    local records, size = self.records[site.name], HIGHEST - LOWEST + 1 + #FIGURES
-    records[role] = records[role] or { tensors = state.new({ all = { value = 0, shape = { size } } }, source:device()) }
-    records[role].format = format == "float32" and FLOAT32 or formats.get("monitor", format)
-    local figures = measure(records[role].format, source, scale, rounded)
-    state.follow(records[role].tensors, source:device()).all:copy_(figures)
+---@param products taper.amp.Product[] that take the result
+---@param seen taper.Observed
+function Monitor:record(layer, role, products, seen)
+  local source = seen.source or seen.rounded.source
+  if source:numel() == 0 then return end
+  if not self.records[layer] then
+    self.records[layer], self.layers[#self.layers + 1] = {}, layer
   end
+  local records, key, size = self.records[layer], products[1] .. " " .. role, HIGHEST - LOWEST + 1 + #FIGURES
+  records[key] = records[key] or { tensors = state.new({ all = { value = 0, shape = { size } } }, source:device()) }
+  records[key].format, records[key].products = format_of(seen), { unpack(products) }
+  state.follow(records[key].tensors, source:device()).all:copy_(measure(records[key].format, seen))
 end
 
 -- ---- On the host ----
 
----One operand of one layer. Where blocks have scales, `scale` is the smallest.
+---One cast of one operand of one layer. Where blocks have scales, `scale` is the smallest.
 ---@class taper.MonitorRow
 ---@field layer string
 ---@field operand taper.amp.Role
+---@field product taper.amp.Product the first that takes it
+---@field products taper.amp.Product[] all that take it: both of the operand's, if one rounding serves both
 ---@field format string
----@field range number[] the format's smallest and largest magnitude
+---@field range number[] the format's smallest and largest magnitude; for a function, float32's
 ---@field amax number before scaling
 ---@field scale number
 ---@field flushed number the share of non-zero values that became zero
----@field clipped number the share of values beyond the format's largest
+---@field clipped number the share of values beyond the format's ends
 ---@field snr number signal to rounding noise, in decibels; infinite if nothing changed
 ---@field histogram {first: integer, counts: integer[]} of the scaled values' exponents, over a sample of up to 32,768
 
@@ -124,8 +156,10 @@ local function row_of(layer, role, record)
   return figures.count > 0 and {
     layer = layer,
     operand = role,
+    product = record.products[1],
+    products = record.products,
     format = record.format.name,
-    range = { record.format.smallest, record.format.largest },
+    range = { record.format.smallest or FLOAT32.smallest, record.format.largest or FLOAT32.largest },
     amax = figures.amax,
     scale = figures.scale,
     flushed = figures.flushed / math.max(figures.nonzero, 1),
@@ -135,14 +169,23 @@ local function row_of(layer, role, record)
   } or nil
 end
 
+local ORDER = {
+  "forward input",
+  "forward weight",
+  "input_grad grad",
+  "weight_grad grad",
+  "input_grad weight",
+  "weight_grad input",
+}
+
 ---The latest statistics, layer by layer. It waits for the device.
 ---@return taper.MonitorRow[]
 function Monitor:rows()
   local rows = {}
   for _, layer in ipairs(self.layers) do
-    for _, role in ipairs(policy.ROLES) do
-      local record = self.records[layer][role]
-      rows[#rows + 1] = record and row_of(layer, role, record)
+    for _, cast in ipairs(ORDER) do
+      local record = self.records[layer][cast]
+      rows[#rows + 1] = record and row_of(layer, cast:match("%a+$"), record)
     end
   end
   return rows
@@ -169,20 +212,23 @@ end
 ---@param rows taper.MonitorRow[]
 ---@return string
 function monitor.tabulate(rows)
-  local width, lines = #"layer", {}
+  local ruler = ("|2^%d%s2^%d|"):format(SPARK_FROM, (" "):rep(SPARK_WIDTH - 9), SPARK_FROM + 2 * SPARK_WIDTH)
+  local lines = { { "layer", "operand", "format", "amax", "scale", "flushed", "clipped", "SNR dB " .. ruler, "products" } }
   for _, row in ipairs(rows) do
-    width = math.max(width, #utf8.printable(row.layer))
+    local function share(value) return ("%.2f%%"):format(100 * value) end
+    lines[#lines + 1] = {
+      row.layer,
+      row.operand,
+      row.format,
+      ("%.3g"):format(row.amax),
+      ("%.3g"):format(row.scale),
+      share(row.flushed),
+      share(row.clipped),
+      ("%.1f |%s|"):format(row.snr, sparkline(row.histogram)),
+      table.concat(row.products or {}, ", "),
+    }
   end
-  local function line(layer, rest)
-    lines[#lines + 1] = utf8.printable(layer .. (" "):rep(width - #utf8.printable(layer)) .. rest)
-  end
-  line("layer", ("  operand format        amax     scale flushed clipped SNR dB |2^%d%s2^%d|"):format(SPARK_FROM,
-    (" "):rep(SPARK_WIDTH - 9), SPARK_FROM + 2 * SPARK_WIDTH))
-  for _, row in ipairs(rows) do
-    line(row.layer, ("  %-7s %-8s %9.3g %9.3g %6.2f%% %6.2f%% %6.1f |%s|"):format(row.operand, row.format, row.amax,
-      row.scale, 100 * row.flushed, 100 * row.clipped, row.snr, sparkline(row.histogram)))
-  end
-  return table.concat(lines, "\n")
+  return text.grid("lllrrrrrl", lines)
 end
 
 ---The latest statistics as a table for the terminal.

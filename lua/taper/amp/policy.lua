@@ -1,73 +1,95 @@
--- What a recipe says, checked and with its defaults filled in: a policy for each operand of a product.
+-- What a recipe says about one operand, checked and with its defaults filled in.
+local Cast = require "taper.precision.cast"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local delayed = require "taper.amp.delayed"
 local formats = require "taper.precision.formats"
 local scales = require "taper.precision.scales"
 
-local raise, OPTIONAL = core.raise, arguments.OPTIONAL
+local raise, OPTIONAL, optional = core.raise, arguments.OPTIONAL, arguments.optional
 
 local policy = {}
 
 ---@alias taper.amp.Role "input"|"weight"|"grad"
+---@alias taper.amp.Product "forward"|"input_grad"|"weight_grad"
 
 ---@type taper.amp.Role[]
 policy.ROLES = { "input", "weight", "grad" }
+
+---@type taper.amp.Product[]
+policy.PRODUCTS = { "forward", "input_grad", "weight_grad" }
+
+---@type table<taper.amp.Product, taper.amp.Role[]>
+policy.OPERANDS = {
+  forward = { "input", "weight" },
+  input_grad = { "grad", "weight" },
+  weight_grad = { "grad", "input" },
+}
+
+---The two products of each operand. The first sums along its rows, and the second down its columns.
+---@type table<taper.amp.Role, taper.amp.Product[]>
+policy.USES = {
+  input = { "forward", "weight_grad" },
+  weight = { "forward", "input_grad" },
+  grad = { "input_grad", "weight_grad" },
+}
 
 ---"none": cast as it is. "current": a scale from the tensor's amax. "delayed": from the largest amax of earlier steps.
 ---"power_of_two": a power of two, refreshed from amax every few steps. "block": a scale from each block's amax.
 ---@alias taper.amp.Scaling "none"|"current"|"delayed"|"power_of_two"|"block"
 
----How one operand is rounded. Each key but `format` and `stored` may also be given for the whole recipe.
----@class taper.amp.OperandOptions
----@field format? taper.Format|string
+---An operand's own rounding, in ordinary ops. It is called for each product, and in the forward one its gradient counts.
+---@alias taper.amp.OperandFunction fun(x: taper.Tensor, site: taper.amp.OperandSite): taper.Tensor
+
+---How one operand is rounded. Each key but `format`, `stored` and `reuse` may also be given for a product or a recipe.
+---@class taper.amp.OperandOptions: taper.ScalingOptions
+---@field format? taper.Format|string|taper.amp.OperandFunction
 ---@field rounding? taper.Rounding
 ---@field saturate? boolean true by default
 ---@field scaling? taper.amp.Scaling "none" by default, or "block" if there is a block
 ---@field scale? number a fixed scale, with no other scaling
 ---@field stored? boolean the operand already holds its values times the fixed scale
----@field scale_rule? taper.ScaleRule
+---@field reuse? boolean it is rounded once, for its first product, and its second takes the same values
 ---@field target? number what amax is scaled to: the format's largest value; for HiF8 15, or 224 for gradients
 ---@field margin? number the target is divided by 2^margin
 ---@field history? integer how many amaxes delayed scaling looks back on: 1024, or 64 for HiF8
 ---@field interval? integer steps between the amaxes that enter it: 1, or 10 for "power_of_two"
----@field block? integer|integer[] along the summed dimension, or {rows, columns}: 128, and {128, 128} for weights
+---@field carrier? taper.Dtype what products take its values in; by default bfloat16 if that is exact, else float32
 
 ---@type table<string, any>
-policy.SHARED = {
-  rounding = OPTIONAL,
-  saturate = OPTIONAL,
+policy.SHARED = arguments.merged(formats.SCALING_OPTIONS, {
+  rounding = optional("string"),
+  saturate = optional("boolean"),
   scaling = OPTIONAL,
   scale = OPTIONAL,
-  scale_rule = OPTIONAL,
   target = OPTIONAL,
   margin = OPTIONAL,
   history = OPTIONAL,
   interval = OPTIONAL,
-  block = OPTIONAL,
-}
+  carrier = optional("string"),
+})
 
-local OPERAND = { format = OPTIONAL, stored = OPTIONAL }
-for key in pairs(policy.SHARED) do
-  OPERAND[key] = OPTIONAL
-end
+local OPERAND = arguments.merged(policy.SHARED, {
+  format = OPTIONAL,
+  stored = optional("boolean"),
+  reuse = optional("boolean"),
+})
 
 ---@class taper.amp.Policy
----@field format taper.Format
----@field cast ffi.cdata*
+---@field cast? taper.Cast unless it is a function
+---@field fn? taper.amp.OperandFunction
 ---@field scaling "none"|"current"|"delayed"|"block"
----@field scale? number
 ---@field stored? boolean
----@field draws boolean its rounding takes random numbers
----@field rule taper.ScaleRule
----@field target number
----@field interval integer
----@field block? integer[]
+---@field reuse? boolean
+---@field carrier? taper.Dtype
+---@field interval? integer
 ---@field fields? taper.amp.Fields the state of delayed scaling
----@field folds boolean undoing the scale before the product loses nothing
+---@field key? string what that state is called in a site
+---@field folds? boolean undoing its one scale before the product loses nothing
 
 local SCALINGS = { none = true, current = true, delayed = true, power_of_two = true, block = true }
 local HIF8_TARGETS = { input = 15, weight = 15, grad = 224 }
+local CARRIERS = { bfloat16 = true, float16 = true, float32 = true }
 
 ---An operand's options as a table, whichever way they were written.
 ---@param role taper.amp.Role
@@ -79,36 +101,49 @@ function policy.spelled_out(role, given)
   return arguments.options("recipe: " .. role, given, OPERAND)
 end
 
-local function settle_scaling(op, role, given, result)
-  local format = result.format
-  local block = given.block or format.block
-  local scaling = given.scaling or block and not given.scale and "block" or "none"
-  if not SCALINGS[scaling] then
-    raise(
-      "%s: unknown scaling %s (known: %s)",
-      op,
-      arguments.describe(scaling),
-      table.concat(arguments.sorted_keys(SCALINGS), ", ")
-    )
-  end
+local function scaling_of(op, format, own, given)
+  local scaling = given.scaling or (given.block or format.block) and not given.scale and "block" or "none"
+  arguments.choice(op, "scaling", scaling, SCALINGS)
   if given.scale and scaling ~= "none" then raise("%s: a fixed scale cannot go with %s scaling", op, scaling) end
-  if result.stored and not given.scale then raise("%s: stored needs a fixed scale", op) end
-  local seldom = scaling == "power_of_two"
-  result.scale = given.scale and scales.check_positive(op, "the scale", given.scale)
-  result.rule = given.scale_rule or format.scale_rule or (seldom or scaling == "block") and "power_of_two" or "exact"
-  result.interval = arguments.positive(op, "the interval", given.interval or seldom and 10 or 1)
-  if scaling == "block" then
-    result.block = scales.check_block(op, block or role == "weight" and { 128, 128 } or 128)
+  if own.stored and not given.scale then raise("%s: stored needs a fixed scale", op) end
+  if scaling ~= "block" and (own.block or given.block and not own.scaling) then
+    raise('%s: a block needs scaling = "block"', op)
   end
-  -- A weight's amax is cheap and known ahead, and an old one would clip weights that were loaded since.
-  if seldom or scaling == "delayed" then scaling = role == "weight" and "current" or "delayed" end
-  if scaling == "delayed" then
+  return scaling
+end
+
+local function target_of(op, role, format, given)
+  local target = given.target or format.name == "hif8" and HIF8_TARGETS[role] or given.margin and format.largest
+  local margin = arguments.integer(op, "the margin", given.margin or 0)
+  return target and scales.check_positive(op, "the target", target) / 2 ^ margin or nil
+end
+
+local function with_format(op, role, own, given)
+  local format = formats.get(op, own.format)
+  local scaling = scaling_of(op, format, own, given)
+  local result, seldom = { stored = own.stored, scaling = scaling }, scaling == "power_of_two"
+  local options = arguments.pass_on(given, "rounding", "saturate", unpack(arguments.sorted_keys(formats.SCALING_OPTIONS)))
+  options.scale = given.scale and scales.check_positive(op, "the scale", given.scale)
+  options.target = target_of(op, role, format, given)
+  options.block = scaling == "block" and (given.block or format.block or role == "weight" and { 128, 128 } or 128)
+  if seldom or scaling == "delayed" then
+    options.scale_rule = given.scale_rule or seldom and not format.scale_rule and "power_of_two" or nil
+    -- A weight's amax is cheap and known ahead, and an old one would clip weights that were loaded since.
+    result.scaling = role == "weight" and "current" or "delayed"
+  end
+  if result.scaling == "current" then options.scale, options.block = "current", nil end
+  if result.scaling == "delayed" then
     local length = given.history or seldom and 1 or format.name == "hif8" and 64 or 1024
     result.fields = delayed.fields(arguments.positive(op, "the history", length))
+    result.interval = arguments.positive(op, "the interval", given.interval or seldom and 10 or 1)
   end
-  result.scaling = scaling
-  result.folds = scales.check_rule(op, result.rule) ~= "exact"
-  if scaling == "none" then result.folds = math.frexp(result.scale or 1) == 0.5 end
+  if format.bits then
+    options.saturate, options.report_clipping = given.saturate ~= false, role == "grad" and scaling == "none"
+  end
+  result.cast = Cast.new(op, format, options)
+  result.folds = scaling == "none" and math.frexp(given.scale or 1) == 0.5
+    or scaling ~= "none" and result.cast.current_rule ~= "exact"
+  return result
 end
 
 ---@param role taper.amp.Role
@@ -117,27 +152,19 @@ end
 ---@return taper.amp.Policy|false
 function policy.new(role, own, shared)
   if not own then return false end
-  local op, given =
-    "recipe: " .. role, setmetatable({}, {
-      __index = function(_, key)
-        if own[key] == nil then return shared[key] end
-        return own[key]
-      end,
-    })
-  local format = formats.get(op, own.format)
-  local result = { format = format, stored = own.stored, draws = given.rounding == "stochastic" }
-  settle_scaling(op, role, given, result)
-  if not result.block and (own.block or given.block and not own.scaling) then
-    raise('%s: a block needs scaling = "block"', op)
+  local op, given, result = "recipe: " .. role, arguments.merged(shared, own), nil
+  if type(own.format) == "function" then
+    for _, key in ipairs(arguments.sorted_keys(own)) do
+      if key ~= "format" and key ~= "reuse" and key ~= "carrier" then
+        raise("%s: a function rounds and scales by itself, so it takes no %s", op, key)
+      end
+    end
+    result = { fn = own.format, scaling = "none" }
+  else
+    result = with_format(op, role, own, given)
   end
-  local target = given.target or format.name == "hif8" and HIF8_TARGETS[role] or format.largest
-  local margin = arguments.integer(op, "the margin", given.margin or 0)
-  result.target = scales.check_positive(op, "the target", target) / 2 ^ margin
-  result.cast = format:cast_options(op, {
-    rounding = given.rounding,
-    saturate = given.saturate == nil or given.saturate,
-    report_clipping = role == "grad" and result.scaling == "none",
-  })
+  if given.carrier then arguments.choice(op, "carrier", given.carrier, CARRIERS) end
+  result.reuse, result.carrier = own.reuse, given.carrier
   return result
 end
 

@@ -1,12 +1,18 @@
--- amp.recipe: which format, rounding and scaling each operand of each layer's product gets.
+-- amp.recipe: which treatment each layer's products get, and the state that goes with them.
 local ffi = require "ffi"
+local Site = require "taper.amp.site"
+local Store = require "taper.amp.store"
 local arguments = require "taper.internal.arguments"
 local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
 local linear = require "taper.amp.linear"
 local modes = require "taper.tensor.modes"
 local policy = require "taper.amp.policy"
+local presets = require "taper.amp.presets"
+local selectors = require "taper.amp.selectors"
 local state = require "taper.amp.state"
+local treatment = require "taper.amp.treatment"
+local views = require "taper.tensor.views"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 
@@ -14,169 +20,154 @@ local recipe = {}
 
 ---@class taper.amp.RecipeOptions: taper.amp.OperandOptions
 ---@field base? string the built-in recipe that the other keys change
----@field input? taper.amp.OperandOptions|taper.Format|string|false an operand that is left out keeps the autocast dtype
----@field weight? taper.amp.OperandOptions|taper.Format|string|false
----@field grad? taper.amp.OperandOptions|taper.Format|string|false the gradient of the product's result
----@field layers? {[1]: string, [2]: taper.amp.RecipeOptions|string|boolean}[] by Lua pattern; the first match wins
+---@field input? taper.amp.Operand an operand that is left out keeps the autocast dtype
+---@field weight? taper.amp.Operand
+---@field grad? taper.amp.Operand the gradient of the product's result
+---@field products? table<taper.amp.Product, taper.amp.ProductOptions|boolean> false leaves one in the autocast dtype
+---@field layers? taper.amp.LayerRule[] the first that matches wins
 ---@field head? boolean cover the output head too
----@field save_codes? boolean keep what backward needs as one-byte codes
+---@field batched? boolean cover products of two batches too
+---@field save_codes? boolean keep what backward needs packed
 ---@field fast_accumulation? boolean FP8 tensor cores may sum the forward product with fewer bits; true by default
+---@field fp8_products? boolean multiply block formats of few bits on FP8 tensor cores; see Recipe:misfits
 ---@field name? string
 
-local OPTIONS = {
+local OPTIONS = arguments.merged(policy.SHARED, {
   base = OPTIONAL,
   input = OPTIONAL,
   weight = OPTIONAL,
   grad = OPTIONAL,
+  products = {},
   layers = {},
   head = false,
+  batched = false,
   save_codes = false,
   fast_accumulation = true,
+  fp8_products = false,
   name = "",
-}
-for key in pairs(policy.SHARED) do
-  OPTIONS[key] = OPTIONAL
-end
-
-local function uniform(format, scaling) return { input = format, weight = format, grad = format, scaling = scaling } end
-local function fp8(scaling) return { input = "e4m3", weight = "e4m3", grad = "e5m2", scaling = scaling } end
-
-local BUILT_IN = {
-  fp8 = fp8("current"),
-  ["fp8-current"] = fp8("current"),
-  ["fp8-delayed"] = fp8("delayed"),
-  ["fp8-block"] = uniform("e4m3", "block"),
-  hif8 = uniform("hif8", "none"),
-  ["hif8-pow2"] = uniform("hif8", "power_of_two"),
-  ["hif8-current"] = uniform("hif8", "current"),
-  ["hif8-delayed"] = uniform("hif8", "delayed"),
-  mxfp8 = uniform("mxfp8"),
-  mxfp4 = uniform("mxfp4"),
-}
+})
 
 ---The names of the built-in recipes.
 ---@type string[]
-recipe.names = arguments.sorted_keys(BUILT_IN)
+recipe.names = arguments.sorted_keys(presets)
 
 -- ---- Options ----
 
-local function built_in(name)
-  return BUILT_IN[name]
-    or raise("recipe: unknown recipe %s (known: %s)", arguments.describe(name), table.concat(recipe.names, ", "))
-end
-
----`given` on top of its base, or else of `inherited`; each operand's keys are merged one by one.
+---`given` on top of its base, or else of `inherited`.
 local function merged(given, inherited)
   if type(given) == "string" then given = { base = given } end
   arguments.options("recipe", given, OPTIONS)
-  local under = given.base and built_in(given.base) or inherited
-  local result = arguments.merged(under, given)
-  for _, role in ipairs(policy.ROLES) do
-    local below, own = policy.spelled_out(role, under[role]), policy.spelled_out(role, given[role])
-    result[role] = given[role] == nil and below or own and arguments.merged(below or {}, own)
-  end
-  return result
-end
-
-local function treatment(options)
-  local policies = {}
-  for _, role in ipairs(policy.ROLES) do
-    policies[role] = policy.new(role, options[role], options)
-  end
-  local fast = options.fast_accumulation ~= false
-  return { policies = policies, save_codes = options.save_codes, fast_accumulation = fast }
+  if not given.base then return treatment.merge(inherited, given) end
+  return treatment.merge(treatment.merge({}, arguments.choice("recipe", "recipe", given.base, presets)), given)
 end
 
 local function rules_of(options)
   local rules = {}
-  for i, rule in ipairs(options.layers or {}) do
-    if type(rule) ~= "table" or type(rule[1]) ~= "string" or rule[2] == nil then
-      raise('recipe: entry %d of layers must be {pattern, options}, such as {"blocks%%.1%%.", false}', i)
+  for i = 1, arguments.list("recipe", "layers", options.layers or {}) do
+    local rule = selectors.new(i, options.layers[i])
+    local value = options.layers[i][2]
+    if type(value) == "table" and (value.layers or value.head ~= nil or value.batched ~= nil) then
+      raise("recipe: entry %d of layers cannot have layers, head or batched of its own", i)
     end
-    if type(rule[2]) == "table" and (rule[2].layers or rule[2].head ~= nil) then
-      raise("recipe: entry %d of layers cannot have layers or head of its own", i)
-    end
-    local own = rule[2] == true and options or rule[2] and merged(rule[2], options)
-    rules[i] = { pattern = rule[1], treatment = own and treatment(own) }
+    local own = value == true and options or value and merged(value, options)
+    rule.treatment, rules[i] = own and treatment.new(own), rule
   end
   return rules
 end
 
--- ---- Sites ----
-
----One product of a model.
----@class taper.amp.Site
----@field name string the layer's path, and "#N" for its Nth product from the second on
----@field recipe taper.amp.Recipe
----@field covered boolean
----@field policies table<taper.amp.Role, taper.amp.Policy|false>
----@field save_codes? boolean
----@field fast_accumulation? boolean
-local Site = {}
-Site.__index = Site
-
----@param role taper.amp.Role
----@param device? string
----@return table<string, taper.Tensor>
-function Site:state(role, device)
-  local states, key = self.recipe.states, self.name .. "." .. role
-  states[key] = states[key] or state.new(self.policies[role].fields, device)
-  return device and state.follow(states[key], device) or states[key]
-end
-
----Formats, rounding and scaling for the products of a model, with the state of its delayed scales.
+---Formats, rounding and scaling for the products of a model, with its delayed scales and learned parameters.
 ---@class taper.amp.Recipe
 ---@field name string
 ---@field options taper.amp.RecipeOptions as given, over their base
----@field package default table
----@field package rules {pattern: string, treatment: table|false}[]
----@field package sites table<string, taper.amp.Site>
+---@field default taper.amp.Treatment
+---@field package rules taper.amp.Selector[]
+---@field package seen table<string, boolean> the names of the sites so far
 ---@field package met table<string, table> by layer path: the order in which weights were met since the last restart
----@field package states table<string, table<string, taper.Tensor>>
+---@field store taper.amp.Store
 local Recipe = {}
 Recipe.__index = Recipe
 
 function Recipe:__tostring() return "recipe " .. self.name end
 
-local UNCOVERED = treatment({})
-
-local function site_named(self, name, is_head)
-  local chosen = (not is_head or self.options.head) and self.default
+local function treatments_of(self)
+  local all = { self.default }
   for _, rule in ipairs(self.rules) do
-    local ok, matches = pcall(string.find, name, rule.pattern)
-    if not ok then raise("recipe: the pattern %q is broken: %s", rule.pattern, matches) end
-    if matches then
-      chosen = rule.treatment
-      break
-    end
+    all[#all + 1] = rule.treatment or nil
   end
-  local site = arguments.merged(chosen or UNCOVERED, { name = name, recipe = self, covered = chosen and true })
-  return setmetatable(site, Site)
+  return all
+end
+
+local SCALED_ONLY = { history = "delayed", interval = "delayed", target = true, margin = true, scale_rule = true }
+
+local function refuse_unused(self, given)
+  for _, key in ipairs(arguments.sorted_keys(SCALED_ONLY)) do
+    local used = type(given) ~= "table" or given[key] == nil
+    for _, one in ipairs(used and {} or treatments_of(self)) do
+      for _, own in ipairs(treatment.policies(one)) do
+        used = used or own.scaling == SCALED_ONLY[key] or SCALED_ONLY[key] == true and own.scaling ~= "none"
+      end
+    end
+    if not used then raise("recipe: no operand has the scaling that %s is for", key) end
+  end
+end
+
+-- ---- Sites ----
+
+local UNCOVERED = treatment.new({})
+
+local function site_named(self, name, part)
+  local key = part and name .. ":" .. part or name
+  local rule = selectors.first_match(self.rules, name, part, core.layer)
+  local chosen = (modes.get("product_role") ~= "head" or self.options.head) and self.default
+  if rule then chosen = rule.treatment end
+  self.seen[key] = true
+  return Site.new(self, key, chosen or UNCOVERED, chosen and true or false)
 end
 
 ---A weight that comes again, as in a loop, is the same site.
-local function find_site(self, weight)
+local function name_for(self, weight)
   local name = ffi.string(core.C.tp_place_label(core.modes.place))
   local met, identity = self.met[name] or { count = 0 }, weight:storage_id() .. "+" .. weight:storage_offset()
   if not met[identity] then
     met[identity], met.count = met.count + 1, met.count + 1
   end
   self.met[name] = met
-  if met[identity] > 1 then name = name .. "#" .. met[identity] end
-  self.sites[name] = self.sites[name] or site_named(self, name, modes.get("product_role") == "head")
-  return self.sites[name]
+  return met[identity] > 1 and name .. "#" .. met[identity] or name
 end
 
 ---Starts the count of each layer's products afresh. Entering autocast and running backward both do.
 ---@nodoc
 function Recipe:restart() self.met = {} end
 
+---Warns of layer rules that no product has matched. Leaving autocast does.
+---@nodoc
+function Recipe:finish()
+  if self.checked or not next(self.seen) then return end
+  self.checked = true
+  selectors.warn_of_unmatched(self.rules, arguments.sorted_keys(self.seen))
+end
+
 ---The site of the product that is about to use `weight`.
 ---@nodoc
 ---@param weight taper.Tensor
 ---@return taper.amp.Site
 function Recipe:site(weight)
-  return autograd.remember(function() return find_site(self, weight) end)
+  return autograd.remember(function() return site_named(self, name_for(self, weight)) end)
+end
+
+local function apply(site, x, weight, bias)
+  if site.covered or modes.get("monitor") then return linear.apply(site, x, weight, bias) end
+end
+
+---One site, or one for each part of a fused weight if a rule names one of them.
+local function sites_for(self, weight)
+  local name, sites = name_for(self, weight), {}
+  if not selectors.names_a_part(self.rules, name, core.layer, weight) then return { site_named(self, name) } end
+  for i, part in ipairs(core.layer.parts) do
+    sites[i] = site_named(self, name, part[1])
+    sites[i].rows = part[2]
+  end
+  return sites
 end
 
 ---The product of the running layer; nil if the recipe leaves it alone and no monitor is watching.
@@ -186,72 +177,90 @@ end
 ---@param bias? taper.Tensor
 ---@return taper.Tensor?
 function Recipe:linear(x, weight, bias)
-  local site = self:site(weight)
-  if site.covered or modes.get("monitor") then return linear.apply(site, x, weight, bias) end
+  local sites = autograd.remember(function() return sites_for(self, weight) end)
+  if not sites[2] then return apply(sites[1], x, weight, bias) end
+  local results, first = {}, 1
+  for i, site in ipairs(sites) do
+    results[i] = linear.apply(site, x, weight:narrow(1, first, site.rows), bias and bias:narrow(1, first, site.rows))
+    first = first + site.rows
+  end
+  return views.cat(results, -1)
+end
+
+---The same for `x` (batch, m, k) and `weight` (batch, n, k), which `operands` gives.
+---@nodoc
+---@param weight taper.Tensor as the layer has it
+---@param operands fun(): taper.Tensor, taper.Tensor
+---@return taper.Tensor?
+function Recipe:batched(weight, operands)
+  if self.options.batched then return apply(self:site(weight), operands()) end
+  if weight.role_ == 0 or self.options.batched == false or not treatment.policies(self.default)[1] then return nil end
+  if not self.warned then
+    local place = ffi.string(core.C.tp_place_label(core.modes.place))
+    local format = "%s leaves out the product with a stacked weight %s%s; give it batched = true to cover that, or false"
+    core.warn(format, tostring(self), arguments.shape_text(weight), place ~= "" and " in " .. place or "")
+  end
+  self.warned = true
 end
 
 -- ---- State ----
 
----The histories of delayed scaling, as a flat table of tensors that share their storage: "LAYER.OPERAND.FIELD".
+---The parameters that operand functions have made, in the order of their names. They exist after a forward pass.
+---@return taper.Tensor[]
+function Recipe:parameters() return self.store:parameters() end
+
+---With `fp8_products`: how many values so far were changed on their way to the FP8 tensor cores, and out of how many.
+---It waits for the device.
+---@return integer changed
+---@return integer total
+function Recipe:misfits() return self.store:misfits() end
+
+---The histories of delayed scaling and the learned parameters, as a flat table of tensors that share their storage:
+---"LAYER.OPERAND.FIELD".
 ---@return table<string, taper.Tensor>
-function Recipe:state_dict()
-  local dict = {}
-  for key, tensors in pairs(self.states) do
-    for field, x in pairs(tensors) do
-      dict[key .. "." .. field] = x:detach()
+function Recipe:state_dict() return self.store:state_dict() end
+
+---The policy that a site of that name may have under `key`.
+local function policy_for(self, name, key)
+  for _, one in ipairs(selectors.candidates(self.rules, name, self.default)) do
+    for _, own in ipairs(treatment.policies(one)) do
+      if own.fields and own.key == key or own.fn and own.key:match("%a+$") == key then return own end
     end
   end
-  return dict
 end
 
 ---Takes the state from such a table, also before the first step. After an error nothing has changed.
 ---@param dict table<string, taper.Tensor>
 function Recipe:load_state_dict(dict)
   if type(dict) ~= "table" then raise("load_state_dict: expected a table, got %s", arguments.describe(dict)) end
-  local loaded = {}
+  local fields = {}
   for _, key in ipairs(arguments.sorted_keys(dict)) do
-    local name, role, field = tostring(key):match("^(.*)%.(%a+)%.(%a+)$")
-    local site = name and site_named(self, name, false)
-    local fields = site and site.policies[role] and site.policies[role].fields
-    if not (fields and fields[field]) then
+    local name, operand, field = tostring(key):match("^(.*)%.([%a_/]+)%.([%w_]+)$")
+    local own = name and policy_for(self, name, operand)
+    if not (own and (own.fn or own.fields[field])) then
       raise("load_state_dict: %s has no state %s", tostring(self), tostring(key))
     end
-    state.check(fields, dict, name .. "." .. role .. ".")
-    loaded[key] = { site, role, field }
+    if own.fields then state.check(own.fields, dict, name .. "." .. operand .. ".") end
+    fields[key] = own.fields or false
   end
-  for _, tensors in pairs(self.states) do
-    for _, x in pairs(tensors) do
-      x:zero_()
-    end
-  end
-  for key, place in pairs(loaded) do
-    place[1]:state(place[2])[place[3]]:copy_(dict[key])
-  end
+  self.store:load(dict, fields)
 end
 
 -- ---- Making ----
 
----A recipe for amp.autocast, from options or from the name of a built-in one: "fp8", "fp8-delayed", "fp8-block",
----"hif8", "hif8-pow2", "hif8-current", "hif8-delayed", "mxfp8" or "mxfp4". It holds the scales of one model.
+---A recipe for amp.autocast, from options or from the name of a built-in one, such as "fp8", "hif8", "mxfp8" or
+---"nvfp4". It holds the scales and learned parameters of one model.
 ---@param options taper.amp.RecipeOptions|string
 ---@return taper.amp.Recipe
 function recipe.new(options)
   if type(options) ~= "string" and type(options) ~= "table" then
     raise("recipe: expected a name or a table of options, got %s", arguments.describe(options))
   end
-  options = merged(options, {})
-  return setmetatable(
-    {
-      name = options.name or options.base or "custom",
-      options = options,
-      default = treatment(options),
-      rules = rules_of(options),
-      sites = {},
-      met = {},
-      states = {},
-    },
-    Recipe
-  )
+  local all = merged(options, {})
+  local self = { name = all.name or all.base or "custom", options = all, seen = {}, met = {} }
+  self.default, self.rules, self.store = treatment.new(all), rules_of(all), Store.new()
+  refuse_unused(self, options)
+  return setmetatable(self, Recipe)
 end
 
 ---@nodoc
@@ -276,4 +285,5 @@ function recipe.resolve(value)
   return value
 end
 
+arguments.strict(Recipe)
 return recipe

@@ -53,11 +53,13 @@ local PLAIN = {
   fp16 = function() return { autocast = { dtype = "float16" }, scaler = GradScaler() } end,
 }
 
----A gradient with a scale of its own needs no loss scale, but a step must still be skipped after a NaN. A steady one
----also carries the first step of delayed scaling, whose scales are 1.
+---A gradient with a scale of its own needs no loss scale, but a step must still be skipped after a NaN.
 local function with_recipe(recipe, scaler)
-  local grad = recipe.default.policies.grad
-  scaler = scaler or GradScaler(not (grad and grad.scaling == "none") and { max_scale = 2 ^ 16 } or nil)
+  local unscaled = false
+  for _, product in pairs(recipe.default.products) do
+    unscaled = unscaled or product.grad and product.grad.cast and product.grad.scaling == "none"
+  end
+  scaler = scaler or GradScaler(not unscaled and { max_scale = 2 ^ 16 } or nil)
   return { autocast = { dtype = "bfloat16", recipe = recipe }, recipe = recipe, scaler = scaler }
 end
 

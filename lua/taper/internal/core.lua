@@ -11,6 +11,10 @@ core.C = C
 ---The modes in force: `grad`, `autocast`, `tf32`, `repeatable` and `place`. Change them through taper.tensor.modes.
 core.modes = C.tp_modes()
 
+---Where the running layer is in its model, if one is running.
+---@type taper.nn.Link?
+core.layer = nil
+
 local OWN_FILES = debug.getinfo(1, "S").source:match("^(.*)internal/core%.lua$")
 
 ---Whether a function is part of this library.

@@ -213,7 +213,9 @@ function nn.MultiheadAttention:init(width, heads, options)
   self.heads, self.kv_heads, self.head_size = heads, chosen.kv_heads, chosen.head_size
   self.causal, self.dropout = chosen.causal, arguments.fraction(op, "dropout", chosen.dropout)
   local part = arguments.pass_on(chosen, "bias", "std")
-  self.qkv = linear.Linear(width, (heads + 2 * self.kv_heads) * self.head_size, part)
+  local queries, keys = heads * self.head_size, self.kv_heads * self.head_size
+  local joined = arguments.merged(part, { parts = { { "query", queries }, { "key", keys }, { "value", keys } } })
+  self.qkv = linear.Linear(width, queries + 2 * keys, joined)
   self.out = linear.Linear(heads * self.head_size, width, arguments.merged(part, { bias = chosen.out_bias }))
   self.window, self.scale = chosen.window and arguments.positive(op, "the window", chosen.window), chosen.scale
   local spans_heads = arguments.choice(op, "qk_norm_span", chosen.qk_norm_span, { head = false, all = true })

@@ -77,7 +77,7 @@ end
 
 local function leave(caller, place, ok, ...)
   nvtx.pop()
-  running, modes.place = caller, place
+  running, core.layer, modes.place = caller, caller and caller.inner_.link, place
   if not ok then error((...), 0) end
   return ...
 end
@@ -90,6 +90,6 @@ return function(module, ...)
   if caller and not members.place(module) then members.adopt(caller) end -- it may have been put in a plain table
   if not caller and C.tp_tracing() then members.all(module) end -- guards the members that `forward` reaches by upvalues
   nvtx.push(module.class_name .. " forward")
-  running, modes.place = module, members.place(module) or place
+  running, core.layer, modes.place = module, module.inner_.link, members.place(module) or place
   return leave(caller, place, pcall(run, module, ...))
 end

@@ -12,20 +12,33 @@ local OPTIONAL = arguments.OPTIONAL
 
 local nn = { linear = tp.linear }
 
+local function checked_parts(given, out_features)
+  local parts, rows = {}, 0
+  for i = 1, arguments.list("Linear", "parts", given) do
+    if arguments.list("Linear", "a part", given[i]) ~= 2 then core.raise("Linear: a part is {name, outputs}") end
+    local name, size = arguments.typed("Linear", "a part's name", given[i][1], "string"), given[i][2]
+    parts[i], rows = { name, size }, rows + arguments.positive("Linear", "a part's outputs", size)
+  end
+  if rows ~= out_features then core.raise("Linear: the parts have %d outputs, not %d", rows, out_features) end
+  return parts
+end
+
 ---`x` times the transpose of `weight` (out, in), plus `bias`. With `head` it is a model's output layer, which recipes
----leave out by default. `weight` ties it to another layer's parameter; `std` makes the first weights normal.
+---leave out by default. `weight` ties it to another layer's parameter; `std` makes the first weights normal. `parts`
+---names consecutive groups of its outputs for recipes, as in `{{"gate", 64}, {"up", 64}}`.
 ---@class taper.nn.Linear: taper.nn.Module
 ---@overload fun(in_features: integer, out_features: integer, options?: table): taper.nn.Module
 nn.Linear = Module:extend("Linear")
 
 ---@param in_features integer
 ---@param out_features integer
----@param options? {bias?: boolean, head?: boolean, std?: number, weight?: taper.Tensor}
+---@param options? {bias?: boolean, head?: boolean, std?: number, weight?: taper.Tensor, parts?: table}
 function nn.Linear:init(in_features, out_features, options)
-  options = arguments.layer_options("Linear", options, { bias = true, head = false, std = OPTIONAL, weight = OPTIONAL })
+  local defaults = { bias = true, head = false, std = OPTIONAL, weight = OPTIONAL, parts = OPTIONAL }
+  options = arguments.layer_options("Linear", options, defaults)
   self.in_features = arguments.positive("Linear", "in_features", in_features)
   self.out_features = arguments.positive("Linear", "out_features", out_features)
-  self.head = options.head
+  self.head, self.inner_.link.parts = options.head, options.parts and checked_parts(options.parts, out_features)
   local tied = options.weight
   if not tied then
     self.weight, self.bias = init.affine({ out_features, in_features }, options)

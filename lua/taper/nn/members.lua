@@ -151,6 +151,8 @@ end
 ---@field name? string
 ---@field place? integer the path as a tp_place, valid while `revision` is current
 ---@field revision? integer
+---@field children? table<taper.nn.Link, boolean> those that have had it as their parent, held weakly
+---@field parts? {[1]: string, [2]: integer}[] the names and rows of the parts of its weight
 
 local revision = 0
 
@@ -164,6 +166,8 @@ function members.adopt_child(module, name, child)
   local link, own = module.inner_.link, child.inner_.link
   if own.parent or reaches(link, own) then return end
   own.parent, own.name, revision = link, name, revision + 1
+  link.children = link.children or setmetatable({}, { __mode = "k" })
+  link.children[own] = true
   members.adopt(child)
 end
 

@@ -111,7 +111,9 @@ function nn.LayerNormMLP:init(width, hidden, options)
   local part, chosen, gated = pass_on(options, "bias", "std"), mlp_activation(op, options.activation or "gelu")
   self.activation = chosen
   self.norm = new_norm(op, width, options)
-  self.up = linear.Linear(width, arguments.positive(op, "the hidden width", hidden) * (gated and 2 or 1), part)
+  arguments.positive(op, "the hidden width", hidden)
+  local parts = gated and { { "gate", hidden }, { "up", hidden } } or nil
+  self.up = linear.Linear(width, parts and 2 * hidden or hidden, arguments.merged(part, { parts = parts }))
   self.down = linear.Linear(hidden, width, part)
 end
 

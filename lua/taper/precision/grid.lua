@@ -12,9 +12,6 @@ local random = require "taper.tensor.random"
 local Grid = {}
 Grid.__index = Grid
 
----The code for whatever is not a finite value.
-local NOT_FINITE = 255
-
 ---@param values number[]
 ---@return taper.Grid
 function Grid.new(values)
@@ -35,7 +32,7 @@ function Grid:at(positions)
   local device = positions:device()
   if not self.on_device[device] then
     local padded = {}
-    for i = 1, math.max(self.size, NOT_FINITE) + 1 do
+    for i = 1, self.size + 1 do
       padded[i] = self.values[i] or 0 / 0
     end
     self.on_device[device] = control.state(create.tensor, padded, { device = device })
@@ -59,6 +56,7 @@ local GOES_UP = {
     return above:lt(below):logical_or(above:eq(below) * position:bitwise_and(1))
   end,
   away = function(below, above, x) return ops.where(x:lt(0), above:lt(below), above:le(below)) end,
+  lower = function(_, _, x, _, low, high) return x:gt((low + high) / 2) end,
   zero = function(below, above, x) return x:lt(0):logical_and(below:gt(0)):logical_and(above:gt(0)) end,
   stochastic = function(below, above, x)
     return (random.rand(x:shape(), { device = x:device() }) * (below + above)):lt(below)
@@ -72,14 +70,15 @@ local GOES_UP = {
 function Grid:round(x, rounding)
   local position = self:search(x)
   local low, high = self:at(position), self:at(position + 1)
-  local up = GOES_UP[rounding](x - low, high - x, x, position - self.origin)
+  local up = GOES_UP[rounding](x - low, high - x, x, position - self.origin, low, high)
   return ops.where(x:isnan(), x, ops.where(up, high, low))
 end
 
----One byte for each element of `x`, which is already rounded. There must be at most 255 values.
+---The position of each element of `x`, which is already rounded. NaN gets the last code, which decodes to NaN if the
+---values leave it free.
 ---@param x taper.Tensor
----@return taper.Tensor
-function Grid:encode(x) return ops.where(x:isfinite(), self:search(x), NOT_FINITE):to("uint8") end
+---@return taper.Tensor int32
+function Grid:encode(x) return ops.where(x:isnan(), self.size - 1, self:search(x)):to("int32") end
 
 ---@param codes taper.Tensor
 ---@return taper.Tensor float32

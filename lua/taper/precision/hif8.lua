@@ -1,4 +1,5 @@
 -- Making HiF8 tensors, by rounding values or over existing codes.
+local Format = require "taper.precision.format"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local formats = require "taper.precision.formats"
@@ -16,7 +17,7 @@ local NOMINAL = { [C.TP_FLOAT32] = true, [C.TP_FLOAT16] = true, [C.TP_BFLOAT16] 
 ---@param options? taper.CastOptions
 ---@return taper.Tensor
 function hif8.cast(x, options)
-  options = arguments.options("hif8.cast", options, formats.CAST_OPTIONS)
+  options = arguments.options("hif8.cast", options, Format.OPTIONS)
   if options.nan_to_zero == nil then options.nan_to_zero = options.saturate end
   local cast = formats.get("hif8.cast", "hif8"):cast_options("hif8.cast", options)
   return make(C.tp_hif8_cast, pointer("hif8.cast", x), cast)

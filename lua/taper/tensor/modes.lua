@@ -10,7 +10,7 @@ local modes = {}
 
 ---Modes that only Lua reads. Go through modes.get and modes.with, so that traces depend on them.
 local state = { device = "cpu" }
-local IN_CORE = { grad = true, autocast = true, tf32 = true, repeatable = true, place = true }
+local IN_CORE = { grad = true, autocast = true, tf32 = true, repeatable = true, place = true, exact = true }
 
 ---Modes that decide what a forward pass computes, which a recompute restores. Files that add such a mode list it here.
 modes.replayed = { "autocast", "tf32", "device", "place", "recipe", "monitor" }

@@ -29,9 +29,32 @@ end
 
 local function is_matrix(x) return is_tensor(x) and x:dim() == 2 end
 
+local function is_batch(x) return is_tensor(x) and x:dim() > 2 and roundable(x, x) end
+
+---A product of two batches as a batch of linear maps, with the right one as the weights unless the left is a parameter.
+local function as_batched(recipe, a, b)
+  if not roundable(b, a) or a:size(-1) ~= b:size(-2) then return nil end
+  local flipped, batch = a.role_ ~= 0 and b.role_ == 0, {}
+  for d = -math.max(a:dim(), b:dim()), -3 do
+    local left, right = -d <= a:dim() and a:size(d) or 1, -d <= b:dim() and b:size(d) or 1
+    if left ~= right and left ~= 1 and right ~= 1 then return nil end
+    batch[#batch + 1] = left == 1 and right or left
+  end
+  local function stacked(x)
+    local shape = { unpack(batch) }
+    shape[#batch + 1], shape[#batch + 2] = x:size(-2), x:size(-1)
+    return x:expand(shape):flatten(1, -3)
+  end
+  local x, weight = flipped and b:transpose(-2, -1) or a, flipped and a or b:transpose(-2, -1)
+  local y = recipe:batched(flipped and a or b, function() return stacked(x), stacked(weight) end)
+  y = y and y:unflatten(1, batch)
+  return y and flipped and y:transpose(-2, -1) or y
+end
+
 ---A product with a matrix is a linear map. If both are matrices the right one is the weight, unless the left is a
----parameter. Products of two batches, as in attention, are not.
+---parameter.
 local function as_linear(recipe, a, b)
+  if is_batch(a) and is_batch(b) then return as_batched(recipe, a, b) end
   if is_matrix(a) and is_tensor(b) and (b:dim() ~= 2 or a.role_ ~= 0 and b.role_ == 0) then
     local function flipped(x) return x and x:dim() > 1 and x:transpose(-2, -1) or x end
     local x = flipped(b)

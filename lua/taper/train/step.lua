@@ -127,7 +127,10 @@ function Step.new(settings, precision)
       optimizer:step()
     end)
     if scaler then scaler:update() end
-    tp.when(optimizer:applied_steps():eq(applied), restore_buffers)
+    tp.when(optimizer:applied_steps():eq(applied), function()
+      restore_buffers()
+      if precision.recipe then precision.recipe.store:forget_step() end
+    end)
     optimizer:zero_grad()
     return loss, norm
   end

@@ -3,8 +3,6 @@
  * below the other. Code for a lane is unrolled, so the compiler shares what lanes and phases have in common. */
 #include "backends/cuda/codegen/generate.h"
 
-#include "compiler/source.h"
-
 enum { LOOP_ITEMS = 4 }; /* in each turn of a loop over a long row */
 
 static const tp_instruction *instruction_at(const tp_source *source, int i) {
@@ -345,13 +343,18 @@ static void start_side_output(tp_source *source, int i) {
     start_long_sum(source, i);
 }
 
+void tp_cuda_finish_total(tp_source *source, int i) {
+    const tp_instruction *x = instruction_at(source, i);
+    tp_line(source, "v%d = tp_fold_row<THREADS, THREADS, %s>(v%d);", i, tp_source_folder(x), i);
+    tp_line(source, "if (threadIdx.x == 0) p%d[block] = %s;", x->access,
+            tp_source_result(source, x, tp_brief("v%d", i)));
+}
+
 static void finish_side_output(tp_source *source, int i) {
     const tp_instruction *x = instruction_at(source, i);
     finish_long_sum(source, i);
     if (x->axis == TP_TOTAL) {
-        tp_line(source, "v%d = tp_fold_row<THREADS, THREADS, %s>(v%d);", i, tp_source_folder(x), i);
-        tp_line(source, "if (threadIdx.x == 0) p%d[block] = %s;", x->access,
-                tp_source_result(source, x, tp_brief("v%d", i)));
+        tp_cuda_finish_total(source, i);
         return;
     }
     tp_line(source, "TP_UNROLL for (int k = 0; k < %s; k++) {", stacks_items(source->kernel) ? "1" : "ITEMS");
@@ -364,16 +367,15 @@ static void finish_side_output(tp_source *source, int i) {
     tp_line(source, "}");
 }
 
-static void write_entry(tp_source *source, const tp_module *module) {
+tp_status tp_cuda_begin_source(tp_source *source, const tp_kernel *kernel, tp_module *module, const char *header) {
+    const char *approximate = tp_cuda_approximates(kernel) ? "#define TP_APPROXIMATE\n" : "";
+    return tp_source_begin(source, kernel, module, tp_brief("%s#include \"%s\"\n", approximate, header));
+}
+
+void tp_cuda_write_entry(tp_source *source, const tp_module *module, const char *bounds) {
     const tp_kernel *kernel = source->kernel;
-    const tp_schedule *schedule = &kernel->schedule;
-    tp_line(source,
-            "constexpr int WIDTH = %d, HEIGHT = %d, THREADS = WIDTH * HEIGHT, VECTOR = %d, ITEMS = %d, ACROSS = %d;\n",
-            schedule->width, schedule->height, schedule->vector, schedule->items ? schedule->items : LOOP_ITEMS,
-            schedule->across_vector);
-    tp_line(source, "extern \"C\" __global__ void __launch_bounds__(THREADS%s) %s(const tp_arguments<%d> arguments) {",
-            schedule->cached_cols && schedule->width < 1024 ? ", 2" : "", module->name,
-            kernel->listed ? 2 : kernel->argument_count);
+    tp_line(source, "extern \"C\" __global__ void __launch_bounds__(%s) %s(const tp_arguments<%d> arguments) {", bounds,
+            module->name, kernel->listed ? 2 : kernel->argument_count);
     if (kernel->listed) {
         tp_line(source, "const tp_long *const table = TP_GLOBAL(const tp_long, arguments.at[0]);");
         tp_line(source, "const int subkernel = tp_list_subkernel(table, (int)arguments.at[1], blockIdx.x);");
@@ -383,18 +385,21 @@ static void write_entry(tp_source *source, const tp_module *module) {
         tp_line(source, "const auto &w = arguments.at;");
     }
     tp_line(source, "const index_t block = blockIdx.x%s;", kernel->listed ? " - table[subkernel]" : "");
-    tp_line(source, "const int x = threadIdx.x %% WIDTH, y = HEIGHT == 1 ? 0 : threadIdx.x / WIDTH;");
     tp_source_declare(source);
     if (kernel->raises) tp_line(source, "tp_long *const flags = TP_GLOBAL(tp_long, w[%d]);", TP_ARG_FLAGS);
 }
 
 tp_status tp_cuda_generate(const tp_kernel *kernel, tp_module *module) {
+    if (kernel->blocked) return tp_cuda_generate_blocks(kernel, module);
     tp_source text, *source = &text;
     const tp_schedule *schedule = &kernel->schedule;
-    TP_TRY(tp_source_begin(
-        source, kernel, module,
-        tp_brief("%s#include \"schedules.cuh\"\n", tp_cuda_approximates(kernel) ? "#define TP_APPROXIMATE\n" : "")));
-    write_entry(source, module);
+    TP_TRY(tp_cuda_begin_source(source, kernel, module, "schedules.cuh"));
+    tp_line(source,
+            "constexpr int WIDTH = %d, HEIGHT = %d, THREADS = WIDTH * HEIGHT, VECTOR = %d, ITEMS = %d, ACROSS = %d;\n",
+            schedule->width, schedule->height, schedule->vector, schedule->items ? schedule->items : LOOP_ITEMS,
+            schedule->across_vector);
+    tp_cuda_write_entry(source, module, schedule->cached_cols && schedule->width < 1024 ? "THREADS, 2" : "THREADS");
+    tp_line(source, "const int x = threadIdx.x %% WIDTH, y = HEIGHT == 1 ? 0 : threadIdx.x / WIDTH;");
     module->threads = schedule->width * schedule->height;
     module->shared_bytes = declare_shared(source);
     tp_source_scalars(source, TP_UNIFORM, 0);

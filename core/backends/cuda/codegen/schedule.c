@@ -2,6 +2,7 @@
  * for each thread before the first is used. */
 #include "backends/cuda/codegen/generate.h"
 #include "backends/cuda/driver/target.h"
+#include "compiler/blocks.h"
 
 enum {
     WARP = 32,
@@ -19,8 +20,9 @@ enum {
 
 /* Whether the access moves a different element at every position. */
 static bool streams(const tp_kernel *kernel, const tp_access *access) {
-    return access->value >= 0 && (access->pattern != TP_SAME &&
-                                  (kernel->rows == 1 || access->by_row.rank || access->indirect || !access->split));
+    return access->value >= 0 && access->span == 1 &&
+           (access->pattern != TP_SAME &&
+            (kernel->rows == 1 || access->by_row.rank || access->indirect || !access->split));
 }
 
 typedef struct {
@@ -202,12 +204,16 @@ static int64_t terms_per_thread(const tp_kernel *kernel, const tp_cuda_target *t
 
 void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
     tp_schedule *schedule = &kernel->schedule;
+    schedule->narrow = fits_32_bits(kernel);
+    if (tp_blocks_claim(kernel)) {
+        tp_cuda_schedule_blocks(kernel);
+        return;
+    }
     bool fixed = kernel->folds_rows || kernel->col_results || kernel->scatters;
     int64_t transposed = fixed ? 0 : tp_kernel_transposed_cols(kernel);
     tp_kernel_shape(kernel, transposed ? transposed : kernel->cols);
     Traffic traffic = traffic_of(kernel);
     choose_vector(kernel, traffic);
-    schedule->narrow = fits_32_bits(kernel);
     if (kernel->folds_rows) {
         schedule_rows(kernel, traffic, tp_cuda_target_of(device));
     } else if (fixed || transposed) {

@@ -92,8 +92,7 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     const tp_kernel *kernel = fused->kernel;
     tp_source text, *source = &text;
     tp_module module = {0};
-    const char *approximate = tp_cuda_approximates(kernel) ? "#define TP_APPROXIMATE\n" : "";
-    TP_TRY(tp_source_begin(source, kernel, &module, tp_brief("%s#include \"schedules.cuh\"\n", approximate)));
+    TP_TRY(tp_cuda_begin_source(source, kernel, &module, "schedules.cuh"));
     size_t named = strlen(epilogue->name);
     snprintf(epilogue->name + named, sizeof epilogue->name - named, "%.32s", strchr(module.name, '_'));
     epilogue->prelude = source->text;
@@ -150,8 +149,9 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
 tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
     tp_kernel *kernel = call->epilogue->kernel;
     int64_t n = product->out->shape[2];
-    if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->folds_rows || kernel->scatters ||
-        (kernel->col_results && kernel->cols != n) || !tp_gemm_worth_fusing(call, product))
+    if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->exact_ops || kernel->blocked ||
+        kernel->folds_rows || kernel->scatters || (kernel->col_results && kernel->cols != n) ||
+        !tp_gemm_worth_fusing(call, product))
         return TP_OK;
     int64_t cols = kernel->cols;
     tp_kernel_shape(kernel, n);

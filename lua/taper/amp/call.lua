@@ -1,0 +1,234 @@
+-- One call of a linear map under a recipe, and how it rounds each operand for its two products.
+local arguments = require "taper.internal.arguments"
+local autograd = require "taper.tensor.autograd"
+local blocks = require "taper.precision.blocks"
+local control = require "taper.tensor.control"
+local core = require "taper.internal.core"
+local create = require "taper.tensor.create"
+local delayed = require "taper.amp.delayed"
+local fp8 = require "taper.amp.fp8"
+local hadamard = require "taper.precision.hadamard"
+local handle = require "taper.tensor.handle"
+local modes = require "taper.tensor.modes"
+local operand = require "taper.amp.operand"
+local ops = require("taper.tensor.pointwise").ops
+local policies = require "taper.amp.policy"
+local scales = require "taper.precision.scales"
+
+---@class taper.amp.Call
+---@field site taper.amp.Site
+---@field owner {storage: integer, device: string} the layer's weight, which learned parameters belong with
+---@field dtype taper.Dtype of the result, and of operands that have no policy
+---@field native table<taper.amp.Product, boolean> it runs on FP8 tensor cores
+---@field learning boolean a backward pass may follow
+---@field monitor? taper.Monitor
+local Call = {}
+Call.__index = Call
+
+---One rounding of an operand.
+---@class taper.amp.Use
+---@field role taper.amp.Role
+---@field products taper.amp.Product[] that take it
+---@field policy taper.amp.Policy|false
+---@field hadamard? integer
+---@field transposed? boolean it is rounded down its columns, as the rows of its transpose
+---@field amax? taper.Tensor for its tensor scale
+
+---@param site taper.amp.Site
+---@param x taper.Tensor
+---@param weight taper.Tensor
+---@return taper.amp.Call
+function Call.new(site, x, weight)
+  local native = {}
+  for name, roles in pairs(policies.OPERANDS) do
+    native[name] = fp8.is_native(site.products[name][roles[1]], site.products[name][roles[2]], x)
+  end
+  return setmetatable({
+    site = site,
+    owner = { storage = weight:storage_id(), device = weight:device() },
+    dtype = arguments.dtype_names[core.modes.autocast] or x:dtype(),
+    native = native,
+    learning = core.modes.grad or modes.get("journal") ~= nil,
+    monitor = modes.get("monitor"),
+  }, Call)
+end
+
+-- ---- Before rounding ----
+
+local SIGNS = { 1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1 } -- TransformerEngine's
+local sign_tensors = {}
+
+---The same signs in every run. Past the first 16 they are the top bits of Park and Miller's generator.
+local function signs_for(size, device)
+  local key = size .. " " .. device
+  if not sign_tensors[key] then
+    local signs, state = {}, 1
+    for i = 1, size do
+      state = state * 48271 % 2147483647
+      signs[i] = SIGNS[i] or state < 2 ^ 30 and 1 or -1
+    end
+    sign_tensors[key] = control.state(create.tensor, signs, { dtype = "float32", device = device })
+  end
+  return sign_tensors[key]
+end
+
+---`x` with the use's sum along its rows, and transformed. Both operands get the transform, so it is never undone.
+local function arranged(use, x)
+  if use.transposed then x = blocks.transposed(x, -2, -1) end
+  if not use.hadamard then return x end
+  return hadamard.along_rows(blocks.padded(x, 1, use.hadamard), use.hadamard, signs_for(use.hadamard, x:device()))
+end
+
+---`x` itself, for ops that must wait for `token`. The compiler can then neither share nor fuse them with earlier ones.
+local function after(x, token) return ops.after(x, token:as_strided({}, {})) end
+
+---Finds every tensor scale's amax in one pass over `x`. The casts then make a second pass together, and transform `x`
+---again, which costs less than keeping the transformed copy.
+local function with_amaxes(uses, x)
+  local sum
+  for _, use in ipairs(uses) do
+    if use.policy and use.policy.cast and use.policy.cast.tensor_scale then
+      use.amax = scales.amax(use.hadamard and arranged(use, x) or x)
+      sum = sum and sum + use.amax or use.amax
+    end
+  end
+  return sum and after(x, sum) or x
+end
+
+-- ---- Rounding ----
+
+---@private
+function Call:observe(use, seen)
+  if self.monitor then self.monitor:record(self.site.name, use.role, use.products, seen) end
+end
+
+---What the use's function makes of `x`, which lies as the layer has it.
+---@param use taper.amp.Use
+---@param x taper.Tensor
+---@param dim integer the one that is summed
+---@return taper.Tensor
+function Call:by_function(use, x, dim)
+  local site = self.site:for_operand(use.role, use.products[1], dim, self.owner)
+  local y = modes.with("recipe", nil, modes.with, "monitor", nil, modes.with, "exact", true, use.policy.fn, x, site)
+  if not handle.is_tensor(y) or arguments.shape_text(y) ~= arguments.shape_text(x) then
+    local got = handle.is_tensor(y) and arguments.shape_text(y) or arguments.describe(y)
+    core.raise("recipe: the function for %s must return a tensor of shape %s, not %s", use.role, arguments.shape_text(x), got)
+  end
+  modes.no_grad(self.observe, self, use, { source = x, values = y })
+  return y
+end
+
+---@private
+function Call:by_cast(use, x)
+  local policy, options = use.policy, { amax = use.amax, coded = self.native[use.products[1]] }
+  if policy.scaling == "delayed" then
+    local store, key = self.site.recipe.store, self.site.name .. "." .. policy.key
+    local function take() return delayed.scale(store, key, policy, x, self.learning):keep() end
+    options.scale = use.role == "grad" and take() or autograd.remember(take)
+  end
+  options.stored = policy.stored
+  local rounded = policy.cast:round(x, options)
+  self:observe(use, { cast = policy.cast, rounded = rounded, count = x:numel() })
+  return rounded
+end
+
+---A rounded matrix as the factor for `product`, transposed if `flip`.
+---@private
+function Call:factor(use, rounded, product, flip)
+  local policy = use.policy
+  local factor = self.native[product] and operand.as_codes(rounded, policy.cast)
+    or operand.as_values(rounded, policy, self.dtype)
+  if flip then factor = operand.transpose(factor) end
+  if flip and self.native[product] then -- now, while the producer has the codes in registers
+    factor.data = factor.data:contiguous()
+  end
+  if not self.site.products[product].folds then return factor end
+  local folded, changed = fp8.fold(factor.data)
+  self.site.recipe.store:count_misfits(changed, factor.data:numel())
+  return folded
+end
+
+---The use's factor for each of its products.
+---@private
+function Call:factors(use, x, given)
+  local policy, factors, first = use.policy, {}, policies.USES[use.role][1]
+  local rounded, plain
+  if policy and policy.cast then
+    rounded = self:by_cast(use, arranged(use, x))
+  elseif policy then
+    local dim = (use.transposed or use.products[1] == first) and -1 or -2
+    local data = given or self:by_function(use, arranged(use, x), dim)
+    plain = { data = data:to(policy.carrier or self.dtype) }
+  else
+    local source = arranged(use, x)
+    plain = { data = source:to(self.dtype) }
+    self:observe(use, { source = source, values = plain.data, format = self.dtype })
+  end
+  for _, product in ipairs(use.products) do
+    local flip = product ~= first and not use.transposed
+    local saved = product ~= first and use.role ~= "grad"
+    if plain then
+      factors[product] = flip and operand.transpose(plain) or plain
+    elseif saved and self.site.save_codes and not self.native[product] and (policy.cast.format.bits or 16) <= 8 then
+      local function finish(unpacked) return self:factor(use, unpacked, product, flip) end
+      factors[product] = operand.packed(rounded, policy.cast, finish)
+    else
+      factors[product] = self:factor(use, rounded, product, flip)
+    end
+  end
+  return factors
+end
+
+---How `role` is rounded for one of its products.
+---@param role taper.amp.Role
+---@param index integer 1 or 2, as in policy.USES
+---@return taper.amp.Use
+function Call:use(role, index)
+  local name = policies.USES[role][index]
+  local product = self.site.products[name]
+  local use = { role = role, products = { name }, policy = product[role], hadamard = product.hadamard }
+  use.transposed = index == 2 and (use.hadamard or use.policy and use.policy.cast and use.policy.cast.block) and true
+  return use
+end
+
+---Whether one rounding of `role` serves both its products.
+---@param role taper.amp.Role
+---@return boolean
+function Call:shares(role)
+  local first, second = self:use(role, 1), self:use(role, 2)
+  local policy = first.policy
+  if policy ~= second.policy or first.hadamard or second.hadamard then return false end
+  if not policy or policy.reuse then return true end
+  return policy.cast ~= nil and policy.cast:is_symmetric()
+    and self.native[first.products[1]] == self.native[second.products[1]]
+end
+
+---The factors of `x` for the role's first and second products, by product, where they are `wanted`.
+---@param role taper.amp.Role
+---@param x taper.Tensor
+---@param wanted boolean[]
+---@param given? taper.Tensor what the role's function has already made for the first
+---@return table<taper.amp.Product, taper.amp.Factor>
+function Call:round(role, x, wanted, given)
+  local uses, factors = {}, {}
+  if self:shares(role) then
+    uses[1] = self:use(role, 1)
+    uses[1].products = {}
+    for i, name in ipairs(policies.USES[role]) do
+      table.insert(uses[1].products, wanted[i] and name or nil)
+    end
+  else
+    for i = 1, 2 do
+      uses[#uses + 1] = wanted[i] and self:use(role, i) or nil
+    end
+  end
+  x = with_amaxes(uses, x)
+  for i, use in ipairs(uses) do
+    factors = arguments.merged(factors, self:factors(use, x, i == 1 and given or nil))
+  end
+  return factors
+end
+
+Call.after = after
+
+return Call

@@ -1,0 +1,176 @@
+-- What a recipe keeps from step to step: the histories of delayed scales, learned parameters and counts of misfits.
+local arguments = require "taper.internal.arguments"
+local control = require "taper.tensor.control"
+local core = require "taper.internal.core"
+local create = require "taper.tensor.create"
+local guards = require "taper.internal.guards"
+local handle = require "taper.tensor.handle"
+local modes = require "taper.tensor.modes"
+local state = require "taper.amp.state"
+
+---@class taper.amp.Store
+---@field histories table<string, table<string, taper.Tensor>> by "LAYER.OPERAND"
+---@field primed table<string, boolean> the histories that are known to hold an amax
+---@field learned table<string, taper.Tensor> by "LAYER.OPERAND.NAME"
+---@field initialized table<string, boolean> those of them that have their first value
+---@field owners table<string, integer> the storage of the weight that each belongs with
+---@field counts? table<string, taper.Tensor>
+local Store = {}
+Store.__index = Store
+
+---@return taper.amp.Store
+function Store.new()
+  return setmetatable({ histories = {}, primed = {}, learned = {}, initialized = {}, owners = {} }, Store)
+end
+
+-- ---- Delayed scales ----
+
+---@param key string
+---@param fields taper.amp.Fields
+---@param device? string
+---@return table<string, taper.Tensor>
+function Store:history(key, fields, device)
+  self.histories[key] = self.histories[key] or state.new(fields, device)
+  return device and state.follow(self.histories[key], device) or self.histories[key]
+end
+
+---Drops the amaxes that the last step left, because it was skipped.
+function Store:forget_step()
+  for _, key in ipairs(arguments.sorted_keys(self.histories)) do
+    self.histories[key].latest:zero_()
+  end
+end
+
+-- ---- Learned parameters ----
+
+local learning = setmetatable({}, { __mode = "k" })
+
+local function first_value(init)
+  if type(init) == "function" then init = modes.no_grad(init) end
+  if type(init) ~= "number" and not handle.is_tensor(init) then
+    local what = "a number, a tensor, or a function that gives one"
+    core.raise("parameter: the first value must be %s, not %s", what, arguments.describe(init))
+  end
+  return init
+end
+
+local function new_parameter(self, key, value, device)
+  local function make()
+    local shape = handle.is_tensor(value) and value:shape() or {}
+    local x = create.full(shape, type(value) == "number" and value or 0, { dtype = "float32", device = device })
+    return x:requires_grad_(true)
+  end
+  self.learned[key], learning[self] = control.state(make), true
+end
+
+---A first value that is a tensor may have no values yet, in a trace. So the step itself writes it, and the guard on
+---that makes the next call trace again without the write.
+---@param key string
+---@param init any
+---@param owner {storage: integer, device: string} the layer's weight
+---@return taper.Tensor
+function Store:parameter(key, init, owner)
+  if not self.initialized[key] then
+    local value = first_value(init)
+    if not self.learned[key] then new_parameter(self, key, value, owner.device) end
+    if type(value) == "number" then
+      self.initialized[key] = true
+    else
+      modes.no_grad(self.learned[key].copy_, self.learned[key], value)
+      guards.set(self.initialized, key, true)
+    end
+  end
+  self.owners[key] = owner.storage
+  return state.follow_one(self.learned[key], owner.device)
+end
+
+---@return taper.Tensor[]
+function Store:parameters()
+  local list = {}
+  for i, key in ipairs(arguments.sorted_keys(self.learned)) do
+    list[i] = self.learned[key]
+  end
+  return list
+end
+
+---The learned parameters of every recipe, by the storage of the weight that they belong with; nil if there are none.
+---@return table<integer, {name: string, tensor: taper.Tensor}[]>?
+function Store.companions()
+  if not next(learning) then return nil end
+  local found = {}
+  for store in pairs(learning) do
+    for _, key in ipairs(arguments.sorted_keys(store.owners)) do
+      local list = found[store.owners[key]] or {}
+      found[store.owners[key]], list[#list + 1] = list, { name = key, tensor = store.learned[key] }
+    end
+  end
+  return found
+end
+
+-- ---- Misfits ----
+
+local COUNTS = { changed = { value = 0, dtype = "int64" }, total = { value = 0, dtype = "int64" } }
+
+---@param changed taper.Tensor
+---@param total integer
+function Store:count_misfits(changed, total)
+  self.counts = state.follow(self.counts or state.new(COUNTS, changed:device()), changed:device())
+  self.counts.changed:add_(changed:long())
+  self.counts.total:add_(total)
+end
+
+---@return integer, integer
+function Store:misfits()
+  if not self.counts then return 0, 0 end
+  return self.counts.changed:item(), self.counts.total:item()
+end
+
+-- ---- Saving ----
+
+---@return table<string, taper.Tensor>
+function Store:state_dict()
+  local dict = {}
+  for key, tensors in pairs(self.histories) do
+    for field, x in pairs(tensors) do
+      dict[key .. "." .. field] = x:detach()
+    end
+  end
+  for key, x in pairs(self.learned) do
+    dict[key] = x:detach()
+  end
+  return dict
+end
+
+local function check_learned(self, dict, fields)
+  for _, key in ipairs(arguments.sorted_keys(arguments.merged(self.learned, dict))) do
+    local own, given = self.learned[key], dict[key]
+    if not fields[key] and not handle.is_tensor(given) then core.raise("load_state_dict: the tensor %s is missing", key) end
+    if own and arguments.shape_text(own) ~= arguments.shape_text(given) then
+      core.raise("load_state_dict: %s has shape %s, not %s", key, arguments.shape_text(given), arguments.shape_text(own))
+    end
+  end
+end
+
+---@param dict table<string, taper.Tensor>
+---@param fields table<string, taper.amp.Fields|false> of the history that each key belongs to; false for a parameter
+function Store:load(dict, fields)
+  check_learned(self, dict, fields)
+  for key, tensors in pairs(self.histories) do
+    self.primed[key] = nil
+    for _, x in pairs(tensors) do
+      x:zero_()
+    end
+  end
+  for key, x in pairs(dict) do
+    if fields[key] then
+      local history, field = key:match("^(.*)%.(%a+)$")
+      self:history(history, fields[key] --[[@as table]])[field]:copy_(x)
+    else
+      if not self.learned[key] then new_parameter(self, key, x, x:device()) end
+      modes.no_grad(self.learned[key].copy_, self.learned[key], x)
+      self.initialized[key] = true
+    end
+  end
+end
+
+return Store
