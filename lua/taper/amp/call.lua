@@ -112,7 +112,8 @@ function Call:by_function(use, x, dim)
   local y = modes.with("recipe", nil, modes.with, "monitor", nil, modes.with, "exact", true, use.policy.fn, x, site)
   if not handle.is_tensor(y) or arguments.shape_text(y) ~= arguments.shape_text(x) then
     local got = handle.is_tensor(y) and arguments.shape_text(y) or arguments.describe(y)
-    core.raise("recipe: the function for %s must return a tensor of shape %s, not %s", use.role, arguments.shape_text(x), got)
+    local wanted = arguments.shape_text(x)
+    core.raise("recipe: the function for %s must return a tensor of shape %s, not %s", use.role, wanted, got)
   end
   modes.no_grad(self.observe, self, use, { source = x, values = y })
   return y

@@ -61,7 +61,8 @@ local FOLDED = Cast.new("fp8_products", formats.get("fp8_products", "e4m3"), { b
 ---@return boolean
 function fp8.can_fold(policy)
   local cast = policy and policy.cast
-  return cast and cast.rule and cast:significant_bits() <= 4 and not cast.tensor_scale and not cast.format.stored or false
+  if not (cast and cast.rule) then return false end
+  return cast:significant_bits() <= 4 and not cast.tensor_scale and not cast.format.stored
 end
 
 ---Values as e4m3 with one power of two for each 128 along the sum, and how many of them that changed.

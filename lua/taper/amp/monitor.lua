@@ -213,7 +213,9 @@ end
 ---@return string
 function monitor.tabulate(rows)
   local ruler = ("|2^%d%s2^%d|"):format(SPARK_FROM, (" "):rep(SPARK_WIDTH - 9), SPARK_FROM + 2 * SPARK_WIDTH)
-  local lines = { { "layer", "operand", "format", "amax", "scale", "flushed", "clipped", "SNR dB " .. ruler, "products" } }
+  local lines = {
+    { "layer", "operand", "format", "amax", "scale", "flushed", "clipped", "SNR dB " .. ruler, "products" },
+  }
   for _, row in ipairs(rows) do
     local function share(value) return ("%.2f%%"):format(100 * value) end
     lines[#lines + 1] = {

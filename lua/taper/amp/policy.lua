@@ -38,7 +38,7 @@ policy.USES = {
 ---"power_of_two": a power of two, refreshed from amax every few steps. "block": a scale from each block's amax.
 ---@alias taper.amp.Scaling "none"|"current"|"delayed"|"power_of_two"|"block"
 
----An operand's own rounding, in ordinary ops. It is called for each product, and in the forward one its gradient counts.
+---An operand's own rounding, in ordinary ops. It is called for each product; in the forward one its gradient counts.
 ---@alias taper.amp.OperandFunction fun(x: taper.Tensor, site: taper.amp.OperandSite): taper.Tensor
 
 ---How one operand is rounded. Each key but `format`, `stored` and `reuse` may also be given for a product or a recipe.
@@ -88,6 +88,7 @@ local OPERAND = arguments.merged(policy.SHARED, {
 ---@field folds? boolean undoing its one scale before the product loses nothing
 
 local SCALINGS = { none = true, current = true, delayed = true, power_of_two = true, block = true }
+local SCALING_KEYS = arguments.sorted_keys(formats.SCALING_OPTIONS)
 local HIF8_TARGETS = { input = 15, weight = 15, grad = 224 }
 local CARRIERS = { bfloat16 = true, float16 = true, float32 = true }
 
@@ -122,7 +123,7 @@ local function with_format(op, role, own, given)
   local format = formats.get(op, own.format)
   local scaling = scaling_of(op, format, own, given)
   local result, seldom = { stored = own.stored, scaling = scaling }, scaling == "power_of_two"
-  local options = arguments.pass_on(given, "rounding", "saturate", unpack(arguments.sorted_keys(formats.SCALING_OPTIONS)))
+  local options = arguments.pass_on(given, "rounding", "saturate", unpack(SCALING_KEYS))
   options.scale = given.scale and scales.check_positive(op, "the scale", given.scale)
   options.target = target_of(op, role, format, given)
   options.block = scaling == "block" and (given.block or format.block or role == "weight" and { 128, 128 } or 128)
@@ -146,23 +147,23 @@ local function with_format(op, role, own, given)
   return result
 end
 
+local function with_function(op, own)
+  for _, key in ipairs(arguments.sorted_keys(own)) do
+    if key ~= "format" and key ~= "reuse" and key ~= "carrier" then
+      raise("%s: a function rounds and scales by itself, so it takes no %s", op, key)
+    end
+  end
+  return { fn = own.format, scaling = "none" }
+end
+
 ---@param role taper.amp.Role
 ---@param own table|false the operand's options
 ---@param shared table the recipe's
 ---@return taper.amp.Policy|false
 function policy.new(role, own, shared)
   if not own then return false end
-  local op, given, result = "recipe: " .. role, arguments.merged(shared, own), nil
-  if type(own.format) == "function" then
-    for _, key in ipairs(arguments.sorted_keys(own)) do
-      if key ~= "format" and key ~= "reuse" and key ~= "carrier" then
-        raise("%s: a function rounds and scales by itself, so it takes no %s", op, key)
-      end
-    end
-    result = { fn = own.format, scaling = "none" }
-  else
-    result = with_format(op, role, own, given)
-  end
+  local op, given = "recipe: " .. role, arguments.merged(shared, own)
+  local result = type(own.format) == "function" and with_function(op, own) or with_format(op, role, own, given)
   if given.carrier then arguments.choice(op, "carrier", given.carrier, CARRIERS) end
   result.reuse, result.carrier = own.reuse, given.carrier
   return result

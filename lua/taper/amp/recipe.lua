@@ -197,7 +197,7 @@ function Recipe:batched(weight, operands)
   if weight.role_ == 0 or self.options.batched == false or not treatment.policies(self.default)[1] then return nil end
   if not self.warned then
     local place = ffi.string(core.C.tp_place_label(core.modes.place))
-    local format = "%s leaves out the product with a stacked weight %s%s; give it batched = true to cover that, or false"
+    local format = "%s leaves out the product with a stacked weight %s%s; set batched = true to cover that, or false"
     core.warn(format, tostring(self), arguments.shape_text(weight), place ~= "" and " in " .. place or "")
   end
   self.warned = true

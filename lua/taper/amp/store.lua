@@ -141,12 +141,13 @@ function Store:state_dict()
   return dict
 end
 
-local function check_learned(self, dict, fields)
+local function check_learned(self, dict)
   for _, key in ipairs(arguments.sorted_keys(arguments.merged(self.learned, dict))) do
     local own, given = self.learned[key], dict[key]
-    if not fields[key] and not handle.is_tensor(given) then core.raise("load_state_dict: the tensor %s is missing", key) end
-    if own and arguments.shape_text(own) ~= arguments.shape_text(given) then
-      core.raise("load_state_dict: %s has shape %s, not %s", key, arguments.shape_text(given), arguments.shape_text(own))
+    if not handle.is_tensor(given) then core.raise("load_state_dict: the tensor %s is missing", key) end
+    local shape = arguments.shape_text(given)
+    if own and arguments.shape_text(own) ~= shape then
+      core.raise("load_state_dict: %s has shape %s, not %s", key, shape, arguments.shape_text(own))
     end
   end
 end
@@ -154,7 +155,7 @@ end
 ---@param dict table<string, taper.Tensor>
 ---@param fields table<string, taper.amp.Fields|false> of the history that each key belongs to; false for a parameter
 function Store:load(dict, fields)
-  check_learned(self, dict, fields)
+  check_learned(self, dict)
   for key, tensors in pairs(self.histories) do
     self.primed[key] = nil
     for _, x in pairs(tensors) do

@@ -119,7 +119,7 @@ function treatment.new(options)
     local a, b = products[name][policy.OPERANDS[name][1]], products[name][policy.OPERANDS[name][2]]
     products[name].folds = options.fp8_products and fp8.can_fold(a) and fp8.can_fold(b)
     if options.fp8_products and (a or b) and not products[name].folds then
-      raise("recipe: fp8_products needs elements of up to 4 significant bits with powers of two as scales, unlike %s", name)
+      raise("recipe: %s: fp8_products needs elements of up to 4 significant bits, and powers of two as scales", name)
     end
   end
   return {

@@ -142,7 +142,8 @@ local function by_function(self, source, amax)
   local y = self.format.definition.quantize(source)
   if not handle.is_tensor(y) or arguments.shape_text(y) ~= arguments.shape_text(source) then
     local got = handle.is_tensor(y) and arguments.shape_text(y) or arguments.describe(y)
-    raise("%s: its function must return a tensor of shape %s, not %s", self.format.name, arguments.shape_text(source), got)
+    local wanted = arguments.shape_text(source)
+    raise("%s: its function must return a tensor of shape %s, not %s", self.format.name, wanted, got)
   end
   return ops.as_float32(y) - nan_unless_finite(amax)
 end

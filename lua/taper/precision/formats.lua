@@ -101,7 +101,7 @@ end
 local function from_function(definition)
   if not definition.block then raise("format: a quantize function needs a block") end
   for _, key in ipairs({ "rounding", "scale_rule", "scale_format", "tensor_scale", "zero_point", "four_over_six" }) do
-    if definition[key] then raise("format: a quantize function does its own rounding and scaling, so has no %s", key) end
+    if definition[key] then raise("format: a quantize function rounds and scales by itself, so has no %s", key) end
   end
   return { name = "function" }
 end

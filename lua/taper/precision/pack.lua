@@ -197,7 +197,9 @@ function pack.from_tensors(op, tensors, description)
     local x, wanted = tensors[name], expected[name]
     local got = x and x:dtype() .. " " .. arguments.shape_text(x) or "missing"
     wanted = wanted and ("%s (%s)"):format(wanted[1], table.concat(wanted, ", ", 2)) or "missing"
-    if got ~= wanted then raise("%s: the tensor %s of a packed %s is %s, not %s", op, name, self.format.name, got, wanted) end
+    if got ~= wanted then
+      raise("%s: the tensor %s of a packed %s is %s, not %s", op, name, self.format.name, got, wanted)
+    end
   end
   self.tensors = arguments.merged(tensors)
   return self

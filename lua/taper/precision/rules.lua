@@ -109,7 +109,10 @@ local INTEGER = {
     local zero = (lowest - low / scale):clamp(lowest, highest):round()
     return { scale = usable(scale), zero = where(zero:isnan(), 0, zero) + 0 }
   end,
-  normalize = function(blocks, parts) return parts.zero and blocks / parts.scale + parts.zero or blocks / parts.scale end,
+  normalize = function(blocks, parts)
+    local scaled = blocks / parts.scale
+    return parts.zero and scaled + parts.zero or scaled
+  end,
   restore = function(elements, parts) return (parts.zero and elements - parts.zero or elements) * parts.scale end,
 }
 
