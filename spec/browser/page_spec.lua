@@ -60,9 +60,9 @@ describe("the page in a browser", function()
   it("draws every plot without an error or a request", function()
     assert.same({ {}, 0, 0 }, { seen.errors, seen.requests, seen.broken })
     assert.same({ "Training loss", "Training loss against a, paired by seed", "Validation loss",
-      "Validation loss against a, paired by seed", "Validation loss against lr", "SNR in forward", "Underflow in forward",
-      "Clipping in forward", "Error of the gradient", "Change of the loss", "1 - cosine of the gradient",
-      "Bias of the gradient" }, seen.titles)
+      "Validation loss against a, paired by seed", "Validation loss against lr", "SNR in forward",
+      "Underflow in forward", "Clipping in forward", "Error of the gradient", "Change of the loss",
+      "1 - cosine of the gradient", "Bias of the gradient" }, seen.titles)
     assert.same({ 4, 2, 1 }, { seen.bands, seen.lost, seen.kept })
   end)
 

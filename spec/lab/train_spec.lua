@@ -66,6 +66,14 @@ describe("tp.lab.train", function()
         "--tokens=6", "--temperature=0", "--device=cpu" }))
     end)
 
+    it("trains the manual's model in its own format", function()
+      local _, options = samples.folder()
+      local given = options({ model = "examples/lab/model.lua", precision = "examples/lab/ternary.lua", lr = 0.03 })
+      given.width, given.layers = 16, 1
+      local history = lab.train(given).history
+      assert.is_true(history[4].loss < history[1].loss)
+    end)
+
     it("takes its objective and its data", function()
       local parts = [[{ model = tp.nn.Linear(4, 1), data = tp.data.batches({ x, x:sum(2) }, { batch = 8 }),
         objective = function(model, a, b) return tp.nn.mse_loss(model(a):squeeze(2), b) end }]]

@@ -92,6 +92,7 @@ local apply = autograd.custom_op({
 ---@param bias? taper.Tensor
 ---@return taper.Tensor
 function linear.apply(site, x, weight, bias)
+  if site.recipe.product then return site.recipe.product(site, x, weight, bias) end
   local raw, given = { input = weight:dim() == 2 and blocks.as_matrix(x) or x, weight = weight }, {}
   local call = Call.new(site, raw.input, weight)
   for _, role in ipairs({ "input", "weight" }) do

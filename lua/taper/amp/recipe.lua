@@ -84,6 +84,7 @@ end
 ---@field package seen table<string, boolean> the names of the sites so far
 ---@field package met table<string, table> by layer path: the order in which weights were met since the last restart
 ---@field store taper.amp.Store
+---@field product? function if set, it runs in place of linear.apply; taper sensitivity sets it
 local Recipe = {}
 Recipe.__index = Recipe
 

@@ -9,7 +9,7 @@ local C, plain_exit = core.C, os.exit
 ffi.cdef 'int tp_stream_error(void *stream) asm("ferror");'
 
 local FAILED, MISUSED, INTERRUPTED = 1, 2, 130
-local COMMANDS = { "train", "compare", "eval", "generate", "tokenize", "bench", "doctor" }
+local COMMANDS = { "train", "compare", "sensitivity", "eval", "generate", "tokenize", "bench", "doctor" }
 
 local USAGE = [[
 usage: taper                      start the REPL
@@ -33,7 +33,7 @@ local function print_help()
   io.write(USAGE)
   for _, name in ipairs(COMMANDS) do
     local file = command_file(name)
-    if file then print(("  %-10s  %s"):format(name, annotations.read(file).header:match(":%s*([^\n]*)") or "")) end
+    if file then print(("  %-11s  %s"):format(name, annotations.read(file).header:match(":%s*([^\n]*)") or "")) end
   end
   return 0
 end

@@ -21,4 +21,17 @@ function lab.compare(options) return require("taper.lab.compare").run(options) e
 ---@return taper.lab.Evaluation
 function lab.evaluate(model, options) return require("taper.lab.evaluate").run(model, options) end
 
+---Does what `taper sensitivity` does, but for printing the ranking.
+---@param model string a model's or a run's folder, or a name on the hub
+---@param options table<string, any>
+---@return taper.lab.Sensitivity
+function lab.sensitivity(model, options) return require("taper.lab.sensitivity").run(model, options) end
+
+---The options of a recipe that is `base`, but for some products, which stay in the autocast dtype:
+---`widen("mxfp4", {["blocks.1.mlp.up"] = {"forward"}})`.
+---@param base string|table a precision's word, a recipe, or its options
+---@param kept table<string, taper.amp.Product[]> by the layer's path
+---@return taper.amp.RecipeOptions
+function lab.widen(base, kept) return require("taper.lab.widen").options(base, kept) end
+
 return arguments.strict(lab, "lab.")

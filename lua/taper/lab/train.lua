@@ -1,8 +1,6 @@
 -- tp.lab.train, which is `taper train`: one experiment, with its checkpoint, its model and its page.
 local Curves = require "taper.lab.curves"
 local Experiment = require "taper.lab.experiment"
-local GPT = require "taper.models.gpt"
-local Llama = require "taper.models.llama"
 local arguments = require "taper.internal.arguments"
 local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
@@ -79,10 +77,10 @@ local function keep_page(options, settings, notes)
   end
 end
 
----Writes the presets that transformers knows as a Hugging Face folder. Other models are opened from the checkpoint.
+---Writes the families that transformers knows as a Hugging Face folder. Other models are opened from the checkpoint.
 local function export(experiment)
   local options, model, tokenizer = experiment.options, experiment.parts.model, experiment.tokenizer
-  if not flags.is_file(options.model) and (model:is_a(GPT) or model:is_a(Llama)) then
+  if not (flags.is_file(options.model) or model:is_a(models.Modern)) then
     models.save(options.out, model, { tokenizer = tokenizer })
   elseif tokenizer then
     tokenizer:save(options.out)

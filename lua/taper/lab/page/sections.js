@@ -156,7 +156,7 @@ function layerSection(watched) {
 // ---- Sensitivity ----
 
 function sensitivitySection() {
-  const plots = section("Sensitivity", "What rounding one operand of one product does, with all else in full precision. "
+  const plots = section("Each rounding alone", "What rounding one operand of one product does, with all else in full precision. "
     + "Darker is worse, grey is no change, and a dot marks what the new recipe keeps in bfloat16.").append("div").attr("class", "plots");
   const rows = sensitivity.slice().sort((a, b) => a.position - b.position), brief = d3.format(".2~e");
   const columnOf = (row) => `${row.product.replace("_grad", " grad")}: ${row.operand}`;
