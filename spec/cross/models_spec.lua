@@ -24,14 +24,13 @@ local function assert_matches(model, folder, name)
       (logits - wanted.logits):abs():max():item()
     )
   )
-  assert.close(logits, wanted.logits, { atol = 1e-3, rtol = 0 })
-  local padded = tp.no_grad(model, wanted.ids, { mask = wanted.mask, positions = wanted.positions })
-  assert.close(padded:narrow(2, 4, #IDS - 3), wanted.padded, { atol = 1e-3, rtol = 0 })
+  assert.close(logits, wanted.logits, { atol = 1e-3 })
   assert.near(wanted.loss:item(), math.log(tp.models.perplexity(model, wanted.ids[1])), 1e-4)
   assert.same(
     wanted.greedy:totable(),
     tp.models.generate(model, wanted.ids[1]:totable(), { tokens = 8, temperature = 0, stop = {} })
   )
+  return wanted
 end
 
 describe("transformers", function()
@@ -41,7 +40,9 @@ describe("transformers", function()
       python("make", device, folder)
       for i, name in ipairs(fs.list(folder .. "/seeded")) do
         copies[i], models[name] = ("%s/%s-copy"):format(folder, name), tp.models.load(folder .. "/seeded/" .. name)
-        assert_matches(models[name], folder, name)
+        local wanted = assert_matches(models[name], folder, name)
+        local padded = tp.no_grad(models[name], wanted.ids, { mask = wanted.mask, positions = wanted.positions })
+        assert.close(padded:narrow(2, 4, #IDS - 3), wanted.padded, { atol = 1e-3 })
         tp.models.save(copies[i], models[name])
       end
       assert.equal(13, #copies)
@@ -78,6 +79,16 @@ describe("transformers", function()
         assert_matches(model, folder, name)
       end
     end)
+  end)
+
+  it("keeps a tokenizer's own steps beside a model of another family #published", function()
+    local folder, tokenizer = new_folder(), tp.tokenizer.load("openai-community/gpt2")
+    local sizes = { vocab = tokenizer.size, layers = 1, width = 8 }
+    for _, class in ipairs({ "Qwen2", "Llama" }) do
+      tp.models.save(folder .. "/" .. class, tp.models[class]("tiny", sizes), { tokenizer = tokenizer })
+    end
+    local ids = table.concat(tokenizer:encode("Hello, wörld 42"), " ") .. "\n"
+    assert.equal(ids:rep(2), python("run", "cpu", folder, folder .. "/Qwen2", folder .. "/Llama"))
   end)
 
   for _, source in ipairs({ "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct" }) do

@@ -160,7 +160,7 @@ describe("model folders", function()
       ['n_head cannot be "4"'] = { gpt, "n_head", "4" },
       ["5 heads do not divide"] = { gpt, "n_head", 5 },
       ["the limit is 1024"] = { gpt, "n_layer", 1e9 },
-      ["quantization_config"] = { llama, "quantization_config", {} },
+      ['quant_method = "gptq"'] = { llama, "quantization_config", { quant_method = "gptq" } },
       ["the rope type longrope"] = { llama, "rope_scaling", { type = "longrope" } },
       ["linear rope without a factor"] = { llama, "rope_scaling", { type = "linear" } },
       ["is_causal = false"] = { llama, "is_causal", false },

@@ -13,6 +13,7 @@ local tp = require "taper"
 local utf8 = require "taper.internal.utf8"
 
 local SIZES = { vocab = 4, context = 4, layers = 1, width = 4, heads = 2 }
+local YARN = { rope_type = "yarn", factor = 2, original_max_position_embeddings = 2, beta_fast = 4 }
 local TEXT = "Café “crème”\r\n日本語 😀\n"
 local ENCODINGS = { "utf-8", "utf-16le", "latin1", "shift_jis" }
 
@@ -25,6 +26,14 @@ local function model_reader(class, overrides)
   return function(folder)
     tp.models.save(folder, tp.models[class](SIZES, overrides))
     return "config.json", damage.json, function() tp.models.load(folder) end
+  end
+end
+
+local function packed_reader(name, damage_file)
+  return function(folder)
+    local model = tp.models.Llama(SIZES, { hidden = 4 })
+    tp.models.save(folder, tp.models.pack(model, "int4", { block = 2, zero_point = true }))
+    return name, damage_file, function() tp.models.load(folder) end
   end
 end
 
@@ -91,6 +100,10 @@ return {
   end,
   gpt2 = model_reader("GPT"),
   llama = model_reader("Llama", { rope_scaling = { rope_type = "linear", factor = 2 } }),
+  qwen3_moe = model_reader("Qwen3Moe", { experts = 2, hidden = 4, window = 2, rope_scaling = YARN }),
+  gemma3 = model_reader("Gemma3", { hidden = 4 }),
+  quantization_config = packed_reader("config.json", damage.json),
+  packed = packed_reader("model.safetensors", damage.safetensors),
   calibration = function(folder)
     local model, ids = tp.models.GPT(SIZES), tp.arange(0, 4)
     tp.models.save(folder, tp.models.to_hif8(model, tp.models.calibrate(model, ids)))

@@ -81,8 +81,9 @@ function files.load(path, options)
   arguments.device("load", options.device)
   local dtype = options.dtype and arguments.dtype_names[arguments.dtype("load", options.dtype)]
   if file.path("load", path):lower():find("%.npy$") or fs.kind(path) and file.reading(path, npy.recognizes) then
-    if options.metadata then raise("load: the option metadata is for safetensors; an npy file has none") end
-    return file.reading(path, function(source) return npy.read(source, options.device, dtype) end)
+    local x = file.reading(path, function(source) return npy.read(source, options.device, dtype) end)
+    if options.metadata then return x, {} end
+    return x
   end
   if dtype then raise("load: the option dtype is for npy files; safetensors names each tensor's own") end
   local tensors = {}

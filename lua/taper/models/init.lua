@@ -12,6 +12,8 @@ local hub = require "taper.io.hub"
 local json = require "taper.io.json"
 local layout = require "taper.models.layout"
 local nn = require "taper.nn"
+local packing = require "taper.models.packing"
+local quantization_config = require "taper.models.quantization_config"
 local save = require("taper.io").save
 local settings = require "taper.models.settings"
 local shards = require "taper.io.shards"
@@ -108,7 +110,8 @@ function models.load(source, options)
   local folder = hub.open(file.path("models.load", source), options.revision)
   local config_path = folder:need("config.json")
   local family, config, given = settings.read(config_path)
-  if given.quantization_config then file.refuse(config_path, "quantization_config is not supported") end
+  local quantization = given.quantization_config
+  local schemes = quantization and file.blame(config_path, quantization_config.read, quantization)
   if folder:find("adapter_config.json", true) then
     file.refuse(folder.name, "its adapter_config.json is not supported; merge the adapter into the weights first")
   end
@@ -117,8 +120,8 @@ function models.load(source, options)
   for _, key in ipairs({ "device", "dtype", "dropout", "recompute" }) do
     config[key] = options[key]
   end
-  local model = file.blame(config_path, nn.init.skip, family.class, config)
-  hif8.restore(model, path, tp.no_grad(weights.import, family, model, path))
+  local model = file.blame(config_path, nn.init.shapes_only, family.class, config)
+  hif8.restore(model, path, tp.no_grad(weights.import, family, model, path, schemes))
   model.generation_config = generation_config.read(folder, config_path, given)
   return model:eval()
 end
@@ -130,7 +133,7 @@ end
 function models.save(folder, model, options)
   options = arguments.options("models.save", options, { tokenizer = OPTIONAL, max_shard_size = 5e9 })
   file.path("models.save", folder)
-  local family, tokenizer = settings.family_of(model), options.tokenizer
+  local family, tokenizer = settings.family_of("models.save", model), options.tokenizer
   if tokenizer ~= nil and not (type(tokenizer) == "table" and tokenizer.check_folder) then
     raise("models.save: the tokenizer must come from tp.tokenizer.load, not be %s", arguments.describe(tokenizer))
   end
@@ -138,10 +141,14 @@ function models.save(folder, model, options)
   local config = settings.describe(family, current)
   tp.scope(layout.check, model, family.class, current)
   if tokenizer then tokenizer:check_folder(folder) end
-  local tensors = weights.export(family, model, current)
-  config.torch_dtype = model.embed.weight:dtype()
+  local tensors, quantization = weights.export(family, model, current)
+  config.torch_dtype, config.quantization_config = model.embed.weight:dtype(), quantization
   for _, key in ipairs({ "bos_token_id", "eos_token_id", "pad_token_id" }) do
     config[key] = generation[key] or json.null
+  end
+  -- Where the tokenizer's files name no class, transformers would impose the family's own steps on it.
+  if tokenizer and not tokenizer:names_class() and family.class ~= models.GPT then
+    config.tokenizer_class = "PreTrainedTokenizerFast"
   end
   local metadata = hif8.metadata(model)
   fs.mkdir(folder)
@@ -153,6 +160,17 @@ function models.save(folder, model, options)
   json.save(folder .. "/config.json", config)
   json.save(folder .. "/" .. generation_config.FILE, generation)
   if tokenizer then tokenizer:save(folder) end
+end
+
+---Packs the weights of the blocks' linear layers in place, by rounding to nearest: see tp.pack. They are then frozen.
+---In place of a format, a function may pack each matrix in its own way, or give nil to leave the layer as it is.
+---@param model taper.models.Decoder
+---@param format taper.Format|string|fun(weight: taper.Tensor, path: string): taper.Packed?
+---@param options? taper.QuantizeOptions
+---@return taper.models.Decoder model
+function models.pack(model, format, options)
+  tp.no_grad(packing.pack, settings.family_of("models.pack", model), model, format, options)
+  return model
 end
 
 ---Calls `fn(model, ...)` without gradients or dropout.

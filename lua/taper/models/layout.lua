@@ -13,7 +13,8 @@ local layout = {}
 ---@return table<string, any>
 function layout.current_config(model)
   local embedding, head = model.embed.weight, model.head.weight
-  local tied = head:storage_id() == embedding:storage_id() and head:storage_offset() == embedding:storage_offset()
+  local tied = head ~= nil and head:storage_id() == embedding:storage_id()
+    and head:storage_offset() == embedding:storage_offset()
   local config, windowed, sparse = model.config, {}, {}
   for i, block in ipairs(model.blocks) do
     windowed[i], sparse[i] = (block.attention or {}).window ~= nil, block.experts ~= nil
@@ -64,14 +65,16 @@ end
 ---@param class any
 ---@param config table<string, any>
 function layout.check(model, class, config)
-  local own, wanted = {}, nn.init.skip(class, config, { device = "cpu" })
+  local own, wanted = {}, nn.init.shapes_only(class, config, { device = "cpu" })
   for _, named in ipairs(model:named_modules()) do
     own[named[1]] = named[2]
   end
   for _, named in ipairs(wanted:named_modules()) do
     local path, module, class_name = named[1], own[named[1]], named[2].class_name
     if not module then core.raise("models.save: the layer %s is missing, or is shared with another", path) end
-    if module.class_name ~= class_name then
+    if module.class_name == "PackedLinear" then
+      if (module.bias == nil) ~= (named[2].bias == nil) then core.raise("models.save: %s.bias differs", path) end
+    elseif module.class_name ~= class_name then
       core.warn("models.save: %s is a %s, but will load as a %s", path, module.class_name, class_name)
     elseif module ~= model then
       check_module(path, module, named[2])

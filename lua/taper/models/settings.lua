@@ -128,14 +128,15 @@ end
 -- ---- Writing ----
 
 ---The family of a model.
+---@param op string
 ---@param model any
 ---@return taper.Family
-function settings.family_of(model)
+function settings.family_of(op, model)
   for _, family in pairs(families) do
     if type(model) == "table" and (getmetatable(model) or {}).class == family.class then return family end
   end
-  error(core.raise("models.save: expected a GPT or a Llama, or a model of another published family; "
-    .. "save any other module's state_dict() with tp.save"))
+  local hint = op == "models.save" and "; save any other module's state_dict() with tp.save" or ""
+  error(core.raise("%s: expected a GPT or a Llama, or a model of another published family%s", op, hint))
 end
 
 local function spelling(setting, value)

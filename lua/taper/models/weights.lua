@@ -2,95 +2,59 @@
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local file = require "taper.io.file"
-local handle = require "taper.tensor.handle"
+local packing = require "taper.models.packing"
+local places = require "taper.models.places"
+local quantization_config = require "taper.models.quantization_config"
 local shards = require "taper.io.shards"
 local tp = require "taper.tensor"
 local wrap_hif8 = require("taper.precision.hif8").wrap
 
 local weights = {}
 
-local HEAD = "lm_head.weight"
+local HEAD = places.HEAD .. ".weight"
 
 ---A tensor that needs converting is read in parts of about this many elements, so that it never exists twice.
 local PART_ELEMENTS = 2 ^ 20
 
----Where a tensor of the file lies in a parameter.
----@class taper.WeightPlace
----@field path string
----@field parameter taper.Tensor
----@field expert? integer from 1, in a stack of matrices
----@field first? integer
----@field rows? integer
----@field transposed? boolean
-
----The places by their names without the family's prefix, and the parameters by path.
-local function places_of(family, model, config)
-  local parameters, places, filled = {}, {}, {}
-  for _, named in ipairs(model:named_parameters()) do
-    parameters[named[1]] = named[2]
-  end
-  local function add(weight, layer, field)
-    local path = weight[2]:format(layer) .. field
-    local parameter = parameters[path]
-    if not parameter then return end
-    local rows, first = weight.rows and weight.rows(config), (filled[path] or 0) + 1
-    filled[path] = first - 1 + (rows or 0)
-    for expert = 1, parameter:dim() == 3 and parameter:size(1) or 1 do
-      places[weight[1]:format(layer - 1, expert - 1) .. field] = {
-        path = path, parameter = parameter, expert = parameter:dim() == 3 and expert or nil, first = first, rows = rows,
-        transposed = weight.transposed and field == ".weight",
-      }
-    end
-  end
-  for _, weight in ipairs(family.weights) do
-    for layer = 1, weight[1]:find("%%d") and config.layers or 1 do
-      add(weight, layer, ".weight")
-      add(weight, layer, ".bias")
-    end
-  end
-  add({ "lm_head", "head" }, 1, ".weight")
-  return places, parameters
-end
-
----@param place taper.WeightPlace
-local function view_of(place)
-  local x = place.parameter:detach()
-  if place.expert then x = x:select(1, place.expert) end
-  if place.rows then x = x:narrow(1, place.first, place.rows) end
-  return place.transposed and x:transpose(1, 2) or x
-end
-
----Views of the parameters under the names that transformers gives them.
+---The model's tensors under the names that transformers gives them; and if any are packed, the quantization_config.
 ---@param family taper.Family
 ---@param model taper.nn.Module
 ---@param config table<string, any> as its layers now are
----@return table<string, taper.Tensor>
+---@return table<string, taper.Tensor>, table?
 function weights.export(family, model, config)
-  local places, left = places_of(family, model, config)
-  local tensors = {}
-  for name, place in pairs(places) do
-    tensors[name == HEAD and name or family.prefix .. name], left[place.path] = view_of(place), nil
-    local bias = name:gsub("weight$", "bias")
-    if family.biased and name:find(family.biased) and not places[bias] then
-      local like = { dtype = place.parameter:dtype(), device = "cpu" }
-      tensors[family.prefix .. bias] = tp.zeros({ place.parameter:size(1) }, like)
+  local all, tensors, placed = places.of(family, places.modules(model), config), {}, {}
+  local parts, schemes, plain = {}, {}, { config.tied and places.HEAD or nil }
+  for _, name in ipairs(arguments.sorted_keys(all)) do
+    local place, module = all[name], all[name].module
+    local layer = (name == HEAD and "" or family.prefix) .. name:gsub("%.%a+$", "")
+    if place.field == "weight" and module.stored then
+      parts[module] = parts[module] or module:parts()
+      local stored, scheme = packing.export(place, parts[module])
+      for suffix, x in pairs(stored) do
+        tensors[layer .. "." .. suffix], schemes[layer] = x, scheme
+      end
+    else
+      tensors[layer .. "." .. place.field], placed[place.layer .. "." .. place.field] = places.view(place), true
+      if place.field == "weight" and module.class_name:find("Linear$") then plain[#plain + 1] = layer end
+      if family.biased and name:find(family.biased) and not module.bias then
+        local like = { dtype = module.weight:dtype(), device = "cpu" }
+        tensors[layer .. ".bias"] = tp.zeros({ module.weight:size(1) }, like)
+      end
     end
   end
-  if next(left) then
-    core.raise("models.save: transformers has no place for the parameter %s", arguments.sorted_keys(left)[1])
+  for _, named in ipairs(model:named_parameters()) do
+    if not (placed[named[1]] or config.tied and named[1] == "head.weight") then
+      core.raise("models.save: transformers has no place for the parameter %s", named[1])
+    end
   end
-  return tensors
+  return tensors, next(schemes) and quantization_config.describe(schemes, plain)
 end
 
 -- ---- Loading ----
 
-local function rebind(parameter, x)
-  core.check(core.C.tp_rebind, handle.pointer("load", parameter), handle.pointer("load", x))
-end
-
 ---Calls `fn(rows of the view, the same rows of the file's tensor)` for each part of a tensor.
 local function each_part(path, stored, place, fn)
-  local view = view_of(place)
+  local view = places.view(place)
   local wanted, given = table.concat(view:shape(), ", "), table.concat(stored.shape, ", ")
   if wanted ~= given then
     file.refuse(path, "%s has shape (%s), but config.json asks for (%s)", stored.names[1], given, wanted)
@@ -103,16 +67,17 @@ local function each_part(path, stored, place, fn)
   end
 end
 
----`hif8` notes for each parameter whether its tensors so far were HiF8.
+---Gives a parameter its memory when its first tensor comes. `hif8` notes for each whether that was HiF8.
 local function fill(path, stored, place, hif8)
-  local parameter, name = place.parameter, stored.names[1]
-  if not stored.is_hif8 and not stored.dtype:find("float") then
+  local parameter, name = place.module[place.field], stored.names[1]
+  if not stored.is_hif8 and (stored.dtype:find("int") or stored.dtype == "bool") then
     file.refuse(path, "%s is %s, but config.json has no quantization_config for it", name, stored.dtype)
   end
-  if hif8[parameter] == nil and stored.is_hif8 then
-    local codes = tp.empty(parameter:shape(), { dtype = "uint8", device = parameter:device() })
-    rebind(parameter, wrap_hif8(codes, parameter:dtype()))
-  elseif hif8[parameter] == not stored.is_hif8 then
+  if hif8[parameter] == nil then
+    local dtype, device = parameter:dtype(), parameter:device()
+    local memory = tp.empty(parameter:shape(), { dtype = stored.is_hif8 and "uint8" or dtype, device = device })
+    places.rebind(parameter, stored.is_hif8 and wrap_hif8(memory, dtype) or memory)
+  elseif hif8[parameter] ~= stored.is_hif8 then
     file.refuse(path, "of %s and the weights fused with it, only some are HiF8", name)
   end
   hif8[parameter] = stored.is_hif8
@@ -146,21 +111,32 @@ local function read_tied_head(path, embedding, is_filled, hif8)
   end)
 end
 
----Fills every parameter from the safetensors at `path`.
+---Whether a tensor belongs to the packed weight at `place`.
+local function is_packed(place, suffix, stored)
+  if not (place and places.can_pack(place)) or place.transposed then return false end
+  return suffix ~= "bias" and (suffix ~= "weight" or stored.dtype == "e4m3")
+end
+
+---Fills a model that has only shapes (nn.init.shapes_only) from the safetensors at `path`.
 ---@param family taper.Family
 ---@param model taper.nn.Module
 ---@param path string
+---@param schemes? taper.models.Scheme[] of the layers that are packed
 ---@return table<string, string> metadata
-function weights.import(family, model, path)
-  local places, hif8, has_tied_head = places_of(family, model, model.config), {}, false
-  local embedding_name = family.weights[1][1] .. ".weight"
-  local embedding = places[embedding_name]
+function weights.import(family, model, path, schemes)
+  local modules, device = places.modules(model), model.embed.weight:device()
+  local all, embedding = places.of(family, modules, model.config), family.weights[1][1] .. ".weight"
+  local waiting, hif8, packed, has_tied_head = arguments.merged(all), {}, {}, false
   local metadata = shards.each(path, function(stored)
     for _, full in ipairs(stored.names) do
       local name = bare_name(family, full)
-      if places[name] then
-        tp.scope(fill, path, stored, places[name], hif8)
-        places[name] = nil
+      local layer, suffix = name:match("^(.-)%.?([^.]*)$")
+      if schemes and is_packed(all[layer .. ".weight"], suffix, stored) then
+        packed[layer] = packed[layer] or { name = full:sub(1, -#suffix - 2), tensors = {} }
+        packed[layer].tensors[suffix] = stored.read(device)
+      elseif waiting[name] then
+        tp.scope(fill, path, stored, waiting[name], hif8)
+        waiting[name] = nil
       elseif name == HEAD and model.config.tied then
         has_tied_head = true
       elseif not is_ignored(family, name) then
@@ -169,10 +145,11 @@ function weights.import(family, model, path)
     end
   end)
   if has_tied_head then
-    read_tied_head(path, embedding, not places[embedding_name], hif8)
-    places[embedding_name] = nil
+    read_tied_head(path, all[embedding], not waiting[embedding], hif8)
+    waiting[embedding] = nil
   end
-  local missing = arguments.sorted_keys(places)
+  if schemes then packing.import(path, modules, all, waiting, packed, schemes) end
+  local missing = arguments.sorted_keys(waiting)
   if #missing > 0 then file.refuse(path, "%s is missing (%d in all)", missing[1], #missing) end
   return metadata
 end

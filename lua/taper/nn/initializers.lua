@@ -21,6 +21,13 @@ end
 ---@return any ...
 function init.skip(fn, ...) return modes.with("skipping_init", true, fn, ...) end
 
+---Like init.skip, but new parameters have no memory either: each is one element, expanded to its shape.
+---@nodoc
+---@param fn function
+---@param ... any
+---@return any ...
+function init.shapes_only(fn, ...) return modes.with("skipping_init", "shapes", fn, ...) end
+
 ---One value throughout.
 ---@param x taper.Tensor
 ---@param value number
@@ -133,7 +140,9 @@ end
 ---@param options {dtype?: taper.Dtype, device?: string}
 ---@return taper.Tensor
 function init.parameter(shape, options)
-  return members.Parameter(tp.empty(shape, { dtype = options.dtype, device = options.device }))
+  local like = { dtype = options.dtype, device = options.device }
+  if modes.get("skipping_init") == "shapes" then return members.Parameter(tp.empty({}, like):expand(shape)) end
+  return members.Parameter(tp.empty(shape, like))
 end
 
 ---The weight (out, ...) and the bias of a linear map: uniform within 1 / sqrt(fan in) as in PyTorch, or with

@@ -23,6 +23,7 @@ local PLAIN_CLASSES = { PreTrainedTokenizerFast = true, TokenizersBackend = true
 ---@class taper.TokenizerConfig
 ---@field added table[] added tokens as tokenizer.json lists them. One that is only `named` has no id
 ---@field roles table<string, string> the text of bos_token, eos_token and their like
+---@field class? string in transformers
 ---@field prefix_space? boolean
 ---@field llama_scheme? string the prepend_scheme of the Metaspace with which Llama's class replaces the file's steps
 ---@field split_special_tokens boolean
@@ -112,6 +113,7 @@ function config.read(folder, files)
   return {
     added = json.array(added),
     roles = roles,
+    class = settings.tokenizer_class,
     prefix_space = steps.add_prefix_space,
     llama_scheme = tostring(settings.tokenizer_class):find("^LlamaTokenizer") and llama_scheme(settings) or nil,
     split_special_tokens = settings.split_special_tokens == true,

@@ -88,6 +88,11 @@ function Tokenizer:token_to_id(token)
   return self.tables.ids[arguments.typed("token_to_id", "the token", token, "string")]
 end
 
+---Whether its files name a class of transformers.
+---@nodoc
+---@return boolean
+function Tokenizer:names_class() return self.tables.config.class ~= nil end
+
 ---Refuses a folder that holds files of another tokenizer which saving would not replace, as they would change the ids.
 ---@nodoc
 ---@param folder string
