@@ -79,7 +79,7 @@ function Outputs.new(list)
       file.path(output.option, output.path)
       for _, other in ipairs(self.list) do
         if collides(output, other) or collides(other, output) then
-          local path = output.names and other.path or output.path
+          local path = assert(output.names and other.path or output.path)
           file.refuse(path, "both %s and %s would write it; give each its own", other.option, output.option)
         end
       end
@@ -110,8 +110,8 @@ end
 ---@param input? string|string[] a file, a folder of files, or a list of files. A name that is no path is passed over
 function Outputs:spare(option, input)
   if not (input and next(self.existing)) then return end
-  local paths = type(input) == "table" and input or fs.kind(input) and fs.files(input) or {}
-  for _, path in ipairs(paths) do
+  if type(input) == "string" then input = fs.kind(input) and fs.files(input) or {} end
+  for _, path in ipairs(input) do
     local found = self.existing[identity(path)]
     if found then
       core.raise("%s would write over %s, which is read for %s; choose another path", found.output.option,

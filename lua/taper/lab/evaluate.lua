@@ -83,7 +83,7 @@ local function run(source, options)
   local folder = { option = "--save", path = options.save, names = Outputs.MODEL, is_earlier = has_model }
   local outputs = Outputs.new({ folder })
   local list, subject = precisions_of(options, outputs), Subject.open(source, options, outputs)
-  local parts, model = subject.parts, subject.model
+  local parts, model = subject.parts, subject.model --[[@as taper.models.Decoder]]
   if parts.read and (options.save or options.calibration) then
     raise("--save and --calibration are for the built-in models; for yours, see tp.precision.calibrate")
   end

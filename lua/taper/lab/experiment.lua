@@ -124,9 +124,9 @@ function Experiment:load_model()
   end
   local parts, run = saved.model(options.init, options)
   if run then tp.seed(options.seed) end
-  local config = flags.is_file(options.model) and { context = run.length, vocab = run.vocab } or parts.model.config
-  for _, key in ipairs(run and { "model", unpack(SIZES) } or {}) do
-    options[key] = run[key] -- so that this run's checkpoint can be opened without the earlier one
+  local config = saved.limits(parts, run)
+  for _, key in ipairs({ "model", unpack(SIZES) }) do
+    options[key] = run and run[key] -- so that this run's checkpoint can be opened without the earlier one
   end
   options.length, options.vocab = options.length or math.min(config.context, LONGEST_DEFAULT), config.vocab
   options.batch = options.batch or TUNING.batch

@@ -102,7 +102,7 @@ local function keyed(groups)
     for i = 2, #group do
       local row = group[i]
       row.flag, row.value = row[1]:match("^(%S+) ?(.*)")
-      row.key = row.flag:gsub("-", "_")
+      row.key = (row.flag:gsub("-", "_"))
       rows[row.key] = row
     end
   end
@@ -118,6 +118,7 @@ local ROWS = keyed(GROUPS)
 function flags.groups(own, keep)
   local groups, taken = { own }, keyed({ own })
   for _, group in ipairs(GROUPS) do
+    ---@type taper.lab.Group
     local kept = { group[1] }
     for i = 2, #group do
       if not taken[group[i].key] and keep(group[i].key, group[1]) then kept[#kept + 1] = group[i] end

@@ -125,7 +125,7 @@ local function folder_name(label, record, device)
     options[key] = nil
   end
   options.precision, options.init = label, options.init ~= nil
-  options.tokenizer = options.tokenizer == "bytes"
+  options.tokenizer, options.ranks = options.tokenizer == "bytes", record.ranks
   for role, each in pairs(record.files) do
     contents[role] = each.xxh128
     if role == "model" or role == "optimizer" then options[role] = "file" end

@@ -2,6 +2,7 @@
 local Experiment = require "taper.lab.experiment"
 local cuda = require "taper.cuda"
 local digest = require "taper.io.digest"
+local dist = require "taper.dist"
 local file = require "taper.io.file"
 local flags = require "taper.lab.flags"
 local fs = require "taper.io.fs"
@@ -69,6 +70,7 @@ end
 ---@field files table<string, {path: string, xxh128: string}> by role
 ---@field data? {examples: integer, checksum: integer}
 ---@field parameters integer
+---@field ranks integer
 ---@field hardware string
 ---@field versions table<string, string>
 
@@ -76,13 +78,14 @@ end
 ---@param known? table<string, string> as for provenance.files
 ---@return taper.lab.Provenance
 function provenance.of(experiment, known)
-  local options, loader = experiment.options, experiment.parts.data
+  local options, loader = experiment.options, assert(experiment.parts.data)
   local state = loader.state_dict and loader:state_dict()
   return {
     options = flags.remembered(options),
     files = provenance.files(options, known),
     data = state and { examples = state.examples, checksum = state.checksum },
     parameters = experiment.parts.model:num_parameters(),
+    ranks = dist.size(),
     hardware = provenance.hardware(options.device),
     versions = versions(options.device),
   }

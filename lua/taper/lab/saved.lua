@@ -61,6 +61,15 @@ function saved.model(source, options)
   return parts, run
 end
 
+---The longest text and the most ids that such a model takes.
+---@param parts taper.lab.Parts
+---@param run? table<string, any>
+---@return {context: integer, vocab: integer}
+function saved.limits(parts, run)
+  if run and parts.read then return { context = run.length, vocab = run.vocab or 256 } end
+  return parts.model.config
+end
+
 ---The tokenizer that goes with a model: the one that `name` gives, or else its own. Nil stands for bytes.
 ---@param source? string
 ---@param name? string

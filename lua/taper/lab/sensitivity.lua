@@ -108,7 +108,10 @@ end
 local function try_each(switches, effect_of, quiet)
   local rows, count = {}, #switches.list
   local progress = not quiet and Progress.new(io.stderr, count)
-  core.finally(function() return progress and progress:close() end, function()
+  local function close()
+    if progress then progress:close() end
+  end
+  core.finally(close, function()
     for i, switch in ipairs(switches.list) do
       local place = { layer = switch.layer, product = switch.product, operand = switch.operand, position = i }
       rows[i] = merged(effect_of(function(each) return each == switch end), place)

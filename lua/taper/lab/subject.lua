@@ -41,14 +41,15 @@ Subject.DATA = { "Data",
 }
 
 ---Opens a model on the default device.
----@param source string a folder, a run's folder, or a name on the hub
+---@param source string a folder, a run's folder or checkpoint, or a name on the hub
 ---@param options table<string, any>
 ---@param outputs? taper.Outputs what the command will write
 ---@return taper.lab.Subject
 function Subject.open(source, options, outputs)
-  local parts, run = saved.model(file.path("the model", source), options)
+  source = file.path("the model", source):gsub("(.)/checkpoint%.safetensors$", "%1")
+  local parts, run = saved.model(source, options)
   local self = setmetatable({ parts = parts, model = parts.model:eval(), options = options, run = run }, Subject)
-  local config = parts.read and { context = run.length, vocab = run.vocab or 256 } or parts.model.config
+  local config = saved.limits(parts, run)
   self.context, self.vocab, self.outputs = config.context, config.vocab, outputs or Outputs.new({})
   self.tokenizer = saved.tokenizer(source, options.tokenizer, options.revision)
   if run and not (self.tokenizer or options.tokenizer) then
@@ -109,13 +110,13 @@ function Subject:loader(tokens, batch, usual)
         raise("%s cannot go with %s, which has data of its own", flags.spelled(key), options.model)
       end
     end
-    local loader = parts.validation or parts.data
+    local loader = parts.validation or parts.data --[[@as table]]
     return loader.each and loader or raise("the data of %s needs the method each of a loader", options.model)
   end
   local corpus, length = self:corpus("data"), options.length or math.min(self.context, LONGEST_DEFAULT)
   if length > self.context then raise("--length %d is beyond the model's context of %d", length, self.context) end
   corpus = corpus:narrow(1, math.min(corpus:count(), tokens or math.huge))
-  batch = batch or parts.read and parts.read.batch and self.run.batch or usual or 1
+  batch = batch or parts.read and parts.read.batch and assert(self.run).batch or usual or 1
   return data.windows(corpus, { batch = batch, length = length, shuffle = false })
 end
 

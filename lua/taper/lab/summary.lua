@@ -235,7 +235,7 @@ local function csv_cell(value)
 end
 
 local RESULTS = { "val_loss", "train_loss", "diverged", "failed", "step", "skipped", "step_ms", "peak_bytes", "seconds",
-  "parameters", "device", "hardware", "folder" }
+  "parameters", "ranks", "device", "hardware", "folder" }
 
 local function csv_row(trials, trial, index)
   local run, found = trial.runs[index], trial.difference or {}

@@ -195,7 +195,7 @@ function Run:inspect(record)
   if self.monitor and self:due(settings.monitor_every) then
     result.monitor = self.monitor:rows()
     record.monitor = result.monitor
-    self.journal:note("%s", self.monitor:table())
+    if not settings.quiet then self.journal:note("%s", monitor.tabulate(result.monitor)) end
   end
 end
 
