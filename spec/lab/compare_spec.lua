@@ -1,5 +1,6 @@
 local fs = require "taper.io.fs"
 local json = require "taper.io.json"
+local merged = require("taper.internal.arguments").merged
 local samples = require "spec.lab.samples"
 local stats = require "taper.internal.stats"
 local summary = require "taper.lab.summary"
@@ -40,6 +41,34 @@ describe("a sweep", function()
     assert.equal(2, lab.compare(sweep).trained)
     assert.same({ "compare.html", "results.csv", "results.json", "runs" }, fs.list(sweep.out))
     assert.equal("bf16", json.load(sweep.out .. "/results.json")[2].runs[2].options.precision)
+  end)
+
+  it("gives a run that takes over another's model the results that it has alone", function()
+    local _, options = samples.folder()
+    local sizes = { model = "tiny", layers = 1, width = 8, heads = 1, steps = 3, dropout = 0.1 }
+    for optimizer, precision in pairs({ adamw = "fp8-delayed", muon = "fp16", sgd = "nvfp4" }) do
+      local given = options(merged(sizes, { optimizer = optimizer, precision = precision }))
+      local sweep = { vary = { "lr=0.1,0.01", "weight-decay=0,0.5" }, monitor_every = 0,
+        html = support.file("page", "") }
+      local last = lab.compare(merged(given, sweep)).trials[4].runs[1]
+      local alone = lab.train(merged(given, { lr = 0.01, weight_decay = 0.5 }))
+      assert.same({ alone.history, alone.val_loss }, { last.history, last.val_loss })
+    end
+  end)
+
+  it("traces a step once for all seeds and rates", function()
+    local _, options = samples.folder()
+    local Step, steppers = require "taper.train.step", {}
+    local new = Step.new
+    stub(Step, "new", function(...)
+      steppers[#steppers + 1] = new(...)
+      return steppers[#steppers]
+    end)
+    finally(function() Step.new:revert() end)
+    tp.set_compile(true)
+    local sweep = { model = "tiny", layers = 1, width = 8, heads = 1, precision = "fp32", monitor_every = 0, seeds = 2 }
+    lab.compare(options(merged(sweep, { vary = { "lr=0.1,0.01" }, html = support.file("page", "") })))
+    assert.same({ 1, 1 }, { #steppers, steppers[1].update.traces })
   end)
 
   it("never takes a result that other data or code gave, and skips its own files in the data", function()

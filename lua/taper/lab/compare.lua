@@ -9,6 +9,7 @@ local json = require "taper.io.json"
 local plan = require "taper.lab.plan"
 local processes = require "taper.lab.processes"
 local report = require "taper.lab.report"
+local reuse = require "taper.lab.reuse"
 local signals = require "taper.train.signals"
 local summary = require "taper.lab.summary"
 local text = require "taper.internal.text"
@@ -75,7 +76,24 @@ local function devices_for(options, runs)
   return list
 end
 
+---The jobs in their order, but with those that can share a compiled step side by side.
+local function side_by_side(jobs)
+  local groups, by_key, list = {}, {}, {}
+  for _, job in ipairs(jobs) do
+    local key = reuse.key(job.given)
+    if not by_key[key] then by_key[key], groups[#groups + 1] = {}, key end
+    table.insert(by_key[key], job)
+  end
+  for _, key in ipairs(groups) do
+    for _, job in ipairs(by_key[key]) do
+      list[#list + 1] = job
+    end
+  end
+  return list
+end
+
 local function train_missing(sweep, shared, devices)
+  sweep.jobs = side_by_side(sweep.jobs)
   local pids, path = {}, sweep.folder .. "/.plan.json"
   if devices[2] then fs.write(path, json.encode(sweep)) end
   core.finally(function(ok)
@@ -109,7 +127,7 @@ local function find_missing(sweep, trials)
     end
   end
   if outdated > 0 then
-    core.warn("the data or a file has changed since %s in %s, so new ones take their place",
+    core.warn("the data or a file has changed, so %s in %s will be trained anew",
       text.count(outdated, "run"), sweep.folder)
   end
   return total

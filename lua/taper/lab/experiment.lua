@@ -34,6 +34,7 @@ Experiment.__index = Experiment
 ---@class taper.lab.Shared
 ---@field outputs taper.Outputs the command's files
 ---@field exclude fun(path: string): boolean picks those of them that a data folder holds
+---@field kept? table the last run's compiled step
 ---@field [string] any tokenizers and corpora, so that a sweep reads each once
 
 -- ---- Data ----

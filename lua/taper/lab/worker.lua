@@ -9,12 +9,13 @@ local core = require "taper.internal.core"
 local digest = require "taper.io.digest"
 local dist = require "taper.dist"
 local file = require "taper.io.file"
-local fit = require("taper.train").fit
+local fit = require("taper.train").fit_
 local flags = require "taper.lab.flags"
 local fs = require "taper.io.fs"
 local json = require "taper.io.json"
 local provenance = require "taper.lab.provenance"
 local report = require "taper.lab.report"
+local reuse = require "taper.lab.reuse"
 local signals = require "taper.train.signals"
 local summary = require "taper.lab.summary"
 local tp = require "taper.tensor"
@@ -111,11 +112,19 @@ end
 local function train(sweep, job, given, shared)
   local started, folder, options = C.tp_clock(), sweep.folder .. "/" .. job.name, flags.resolve(given)
   refuse_edits(job.record)
+  local key = reuse.key(given)
+  local kept = shared.kept and shared.kept.key == key and shared.kept or nil
+  shared.kept = nil
   core.collect()
   tp.reset_peak_memory()
   local settings = settings_for(Experiment.new(options, given, shared), sweep, job, folder)
+  kept = reuse.apply(kept, settings, options)
   settings.notes = merged(job.record, { hardware = provenance.hardware(options.device) })
-  local outcome = fit(settings)
+  local outcome = fit(settings, kept)
+  if kept and not outcome.diverged then
+    kept.key, kept.peak_bytes = key, kept.peak_bytes or outcome.peak_bytes -- later ones also hold the monitor's memory
+    shared.kept, outcome.peak_bytes = kept, kept.peak_bytes
+  end
   if outcome.write_error then core.raise("%s", outcome.write_error) end
   if dist.rank() > 0 or outcome.step < settings.steps and not outcome.diverged then return end
   local result = merged(merged(outcome, Curves.read(settings.log)), settings.notes)

@@ -141,13 +141,14 @@ local function run(settings)
   return result
 end
 
----Trains a model. Each step is one compiled function that never waits for the host, and a step whose loss or gradient
----is not finite changes nothing. Under mpirun or srun the ranks share the work. Ctrl-C, SIGTERM, SIGHUP and a closed
----pipe take effect after the step, once the checkpoint is saved.
+---train.fit, where `traces` keeps the compiled step for a later run of the same model, optimiser and precision.
+---@nodoc
 ---@param options taper.train.Options
+---@param traces? table
 ---@return taper.train.Result
-function train.fit(options)
+function train.fit_(options, traces)
   local settings = parse(options)
+  settings.traces = traces
   check(settings)
   settings.sources = sources.paths(settings.sources, settings.precision)
   files.spare_inputs(settings)
@@ -157,5 +158,12 @@ function train.fit(options)
   settings.optimizer:zero_grad()
   return signals.deferred(files.holding, settings, modes.with, "device", settings.device, run, settings)
 end
+
+---Trains a model. Each step is one compiled function that never waits for the host, and a step whose loss or gradient
+---is not finite changes nothing. Under mpirun or srun the ranks share the work. Ctrl-C, SIGTERM, SIGHUP and a closed
+---pipe take effect after the step, once the checkpoint is saved.
+---@param options taper.train.Options
+---@return taper.train.Result
+function train.fit(options) return train.fit_(options) end
 
 return arguments.strict(train)

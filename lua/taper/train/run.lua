@@ -46,8 +46,10 @@ Run.__index = Run
 function Run:enter_phase(index)
   local precision = self.phases[index].precision
   self.phase, self.scaler, self.parts.precision = index, precision.scaler, precision
-  self.stepper = Step.new(self.settings, precision)
-  self.monitor = self.settings.monitor and monitor.new()
+  local traces = self.settings.traces or {}
+  traces.stepper, traces.monitor = traces.stepper or Step.new(self.settings, precision), traces.monitor or monitor.new()
+  traces.stepper.settings = self.settings
+  self.stepper, self.monitor = traces.stepper, self.settings.monitor and traces.monitor
 end
 
 ---What a checkpoint says about the run's definition.
