@@ -21,7 +21,7 @@ local FUNCTION = { name = "function" }
 ---@class taper.Monitor
 ---@field plain taper.amp.Recipe stands in where no recipe is in force
 ---@field package layers string[] in the order in which they were first met
----@field package records table<string, table<string, {format: table, tensors: table<string, taper.Tensor>}>>
+---@field package records table<string, table<string, {format: table, products: string[], tensors: table}>>
 local Monitor = {}
 Monitor.__index = Monitor
 
@@ -112,7 +112,7 @@ end
 ---@param products taper.amp.Product[] that take the result
 ---@param seen taper.Observed
 function Monitor:record(layer, role, products, seen)
-  local source = seen.source or seen.rounded.source
+  local source = assert(seen.source or seen.rounded.source)
   if source:numel() == 0 then return end
   if not self.records[layer] then
     self.records[layer], self.layers[#self.layers + 1] = {}, layer

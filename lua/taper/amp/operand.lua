@@ -26,7 +26,7 @@ local operand = {}
 ---@return taper.amp.Factor
 function operand.as_values(rounded, policy, dtype)
   local cast, parts, tiling = assert(policy.cast), rounded.parts, rounded.tiling
-  local carrier = policy.carrier or cast.format.carrier
+  local carrier = assert(policy.carrier or cast.format.carrier)
   if not tiling then
     local scale = cast:multiplier(parts)
     if scale and policy.folds then return { data = (rounded.elements:float() * scale):to(carrier) } end
@@ -59,7 +59,8 @@ end
 ---@return taper.amp.Factor
 function operand.transpose(factor)
   local scale = factor.scale
-  return arguments.merged(factor, { data = factor.data:transpose(-2, -1), scale = factor.block_rows and scale:t() })
+  if factor.block_rows then scale = assert(scale):t() end
+  return arguments.merged(factor, { data = factor.data:transpose(-2, -1), scale = scale })
 end
 
 ---A rounded matrix at its true size, which `finish` turns into a factor when it is needed.
@@ -71,7 +72,8 @@ function operand.packed(rounded, cast, finish)
   local layout = { cast = cast, tiling = rounded.tiling, counts = packing.part_counts(rounded) }
   layout.columns = rounded.tiling and rounded.tiling.shape[#rounded.tiling.shape] or rounded.elements:size(-1)
   local function unpack(packed) return finish(packing.unpack(layout, packed)) end
-  return { packed = packing.pack(cast, rounded), unpack = unpack } --[[@as taper.amp.Factor]]
+  ---@diagnostic disable-next-line: missing-fields
+  return { packed = packing.pack(cast, rounded), unpack = unpack }
 end
 
 ---@param factor taper.amp.Factor

@@ -1,5 +1,6 @@
 -- What a recipe keeps from step to step: the histories of delayed scales, learned parameters and counts of misfits.
 local arguments = require "taper.internal.arguments"
+local companions = require "taper.amp.companions"
 local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
@@ -11,16 +12,15 @@ local state = require "taper.amp.state"
 ---@class taper.amp.Store
 ---@field histories table<string, table<string, taper.Tensor>> by "LAYER.OPERAND"
 ---@field primed table<string, boolean> the histories that are known to hold an amax
----@field learned table<string, taper.Tensor> by "LAYER.OPERAND.NAME"
+---@field learned table<string, taper.amp.Companion> by name
 ---@field initialized table<string, boolean> those of them that have their first value
----@field owners table<string, integer> the storage of the weight that each belongs with
 ---@field counts? table<string, taper.Tensor>
 local Store = {}
 Store.__index = Store
 
 ---@return taper.amp.Store
 function Store.new()
-  return setmetatable({ histories = {}, primed = {}, learned = {}, initialized = {}, owners = {} }, Store)
+  return setmetatable({ histories = {}, primed = {}, learned = {}, initialized = {} }, Store)
 end
 
 -- ---- Delayed scales ----
@@ -43,8 +43,6 @@ end
 
 -- ---- Learned parameters ----
 
-local learning = setmetatable({}, { __mode = "k" })
-
 local function first_value(init)
   if type(init) == "function" then init = modes.no_grad(init) end
   if type(init) ~= "number" and not handle.is_tensor(init) then
@@ -60,7 +58,12 @@ local function new_parameter(self, key, value, device)
     local x = create.full(shape, type(value) == "number" and value or 0, { dtype = "float32", device = device })
     return x:requires_grad_(true)
   end
-  self.learned[key], learning[self] = control.state(make), true
+  self.learned[key] = companions.new(key, control.state(make))
+end
+
+local function write(self, key, value)
+  local x = self.learned[key].tensor
+  modes.no_grad(x.copy_, x, value)
 end
 
 ---A first value that is a tensor may have no values yet, in a trace. So the step itself writes it, and the guard on
@@ -76,35 +79,21 @@ function Store:parameter(key, init, owner)
     if type(value) == "number" then
       self.initialized[key] = true
     else
-      modes.no_grad(self.learned[key].copy_, self.learned[key], value)
+      write(self, key, value)
       guards.set(self.initialized, key, true)
     end
   end
-  self.owners[key] = owner.storage
-  return state.follow_one(self.learned[key], owner.device)
+  companions.attach(self.learned[key], owner.storage)
+  return state.follow_one(self.learned[key].tensor, owner.device)
 end
 
 ---@return taper.Tensor[]
 function Store:parameters()
   local list = {}
   for i, key in ipairs(arguments.sorted_keys(self.learned)) do
-    list[i] = self.learned[key]
+    list[i] = self.learned[key].tensor
   end
   return list
-end
-
----The learned parameters of every recipe, by the storage of the weight that they belong with; nil if there are none.
----@return table<integer, {name: string, tensor: taper.Tensor}[]>?
-function Store.companions()
-  if not next(learning) then return nil end
-  local found = {}
-  for store in pairs(learning) do
-    for _, key in ipairs(arguments.sorted_keys(store.owners)) do
-      local list = found[store.owners[key]] or {}
-      found[store.owners[key]], list[#list + 1] = list, { name = key, tensor = store.learned[key] }
-    end
-  end
-  return found
 end
 
 -- ---- Misfits ----
@@ -135,15 +124,15 @@ function Store:state_dict()
       dict[key .. "." .. field] = x:detach()
     end
   end
-  for key, x in pairs(self.learned) do
-    dict[key] = x:detach()
+  for key, companion in pairs(self.learned) do
+    if self.initialized[key] then dict[key] = companion.tensor:detach() end
   end
   return dict
 end
 
 local function check_learned(self, dict)
   for _, key in ipairs(arguments.sorted_keys(arguments.merged(self.learned, dict))) do
-    local own, given = self.learned[key], dict[key]
+    local own, given = self.learned[key] and self.learned[key].tensor, dict[key]
     if not handle.is_tensor(given) then core.raise("load_state_dict: the tensor %s is missing", key) end
     local shape = arguments.shape_text(given)
     if own and arguments.shape_text(own) ~= shape then
@@ -168,7 +157,7 @@ function Store:load(dict, fields)
       self:history(history, fields[key] --[[@as table]])[field]:copy_(x)
     else
       if not self.learned[key] then new_parameter(self, key, x, x:device()) end
-      modes.no_grad(self.learned[key].copy_, self.learned[key], x)
+      write(self, key, x)
       self.initialized[key] = true
     end
   end

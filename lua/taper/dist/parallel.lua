@@ -1,8 +1,10 @@
 -- Data parallelism: every rank has the whole model and its own batches, and gradients are averaged during backward.
 local arguments = require "taper.internal.arguments"
 local collectives = require "taper.dist.collectives"
+local companions = require "taper.amp.companions"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
+local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local tp = require "taper.tensor"
@@ -29,7 +31,7 @@ Parallel.__index = Parallel
 ---@return taper.dist.Round
 local function new_round(self)
   local round, room = { buckets = {}, bucket_of = {}, arrived = {}, late = {}, started = 0 }, 0
-  for _, p in ipairs(self.parameters) do
+  for _, p in ipairs(companions.with(self.parameters)) do
     if p.requires_grad then
       local bytes = p:numel() * 4
       if bytes > room or #round.buckets == 0 then
@@ -91,6 +93,19 @@ local function run(round, loss)
   return whole
 end
 
+local equalized = setmetatable({}, { __mode = "k" })
+
+---A recipe's learned parameters may take their first values from a rank's own batch, so they are made rank 0's once.
+local function equalize_companions(self)
+  local all = companions.with(self.parameters)
+  for i = #self.parameters + 1, #all do
+    if not guards.get(equalized, all[i]) then
+      all[i]:copy_(collectives.broadcast(all[i]:detach()))
+      guards.set(equalized, all[i], true)
+    end
+  end
+end
+
 ---Runs `loss:backward()` and leaves in each `.grad` its mean over the ranks, with what it held before. So to
 ---accumulate, call plain `backward` for all micro-batches but the last. A parameter that the loss does not reach counts
 ---as zeros.
@@ -114,6 +129,7 @@ function Parallel:backward(loss)
     for i, p in ipairs(round.late) do
       p.grad = whole[i]
     end
+    equalize_companions(self)
   end)
 end
 

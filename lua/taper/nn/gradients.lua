@@ -1,5 +1,6 @@
 -- What happens to gradients between backward and the optimiser.
 local arguments = require "taper.internal.arguments"
+local companions = require "taper.amp.companions"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -18,6 +19,8 @@ local function gradients_of(op, parameters)
   local grads, seen = {}, {}
   for _, p in ipairs(parameters) do
     handle.peek(op, p)
+  end
+  for _, p in ipairs(companions.with(parameters)) do
     if not seen[members.identity(p)] then grads[#grads + 1] = p.grad end
     seen[members.identity(p)] = true
   end

@@ -2,6 +2,7 @@
 local arguments = require "taper.internal.arguments"
 local call = require "taper.nn.call"
 local class = require "taper.internal.class"
+local companions = require "taper.amp.companions"
 local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
 local guards = require "taper.internal.guards"
@@ -298,7 +299,7 @@ function Module:eval() return self:train(false) end
 
 ---Drops every parameter's gradient.
 function Module:zero_grad()
-  for _, p in ipairs(self:parameters()) do
+  for _, p in ipairs(companions.with(self:parameters())) do
     p.grad = nil
   end
 end

@@ -84,6 +84,8 @@ optim.Muon = optim.AdamW:extend("Muon", {
   adamw = false,
 })
 
+optim.Muon.companion_settings = { weight_decay = 0, adamw = true }
+
 function optim.Muon:update(p, grad, state, hyper)
   if hyper.adamw then return optim.AdamW.update(self, p, grad, state, hyper) end
   if p:dim() < 2 then

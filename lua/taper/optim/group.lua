@@ -1,5 +1,6 @@
 -- A group of parameters with its settings. Numeric settings are mirrored on the device, so changing one recompiles
 -- nothing; a trace that reads a setting as a Lua value depends on it.
+local StateFormat = require "taper.optim.packed"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local follow = require("taper.amp.state").follow_one
@@ -17,6 +18,7 @@ local group = {}
 ---@field values_ table<string, any>
 ---@field lists_ table<string, number[]> the settings that are lists, as the device has them
 ---@field scalars_ table<string, taper.Tensor> by setting, such as "lr" or "betas.1"; made on first use
+---@field format_ taper.optim.StateFormat|false
 ---@field [string] any
 
 local function is_numeric(value)
@@ -64,6 +66,9 @@ local Group = {}
 function Group:__index(key) return guards.watch(guards.get(self.values_, key)) end
 
 function Group:__newindex(key, value)
+  if key == "state_format" or key == "master" then
+    raise("%s: %s is fixed when the group is made", self.class_.class_name, key)
+  end
   check_setting(self.class_, key, value)
   if not is_numeric(value) then return guards.set(self.values_, key, value) end
   if core.C.tp_tracing() then group.scalars(self) end
@@ -83,7 +88,9 @@ function group.new(class, params, values)
       values[key], lists[key] = copied(value), copied(value)
     end
   end
-  return setmetatable({ params = params, class_ = class, values_ = values, lists_ = lists, scalars_ = {} }, Group)
+  local self = { params = params, class_ = class, values_ = values, lists_ = lists, scalars_ = {} }
+  self.format_ = values.state_format and StateFormat.new(class.class_name, values.state_format) or false
+  return setmetatable(self, Group)
 end
 
 ---Sends the device any list that was edited in place, as by `betas[1] = 0.8`, which no metamethod sees.

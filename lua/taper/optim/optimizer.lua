@@ -1,8 +1,9 @@
 -- optim.Optimizer, which does all but the arithmetic of an update.
+local StateFormat = require "taper.optim.packed"
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
 local class = require "taper.internal.class"
-local composite = require "taper.tensor.composite"
+local companions = require "taper.amp.companions"
 local core = require "taper.internal.core"
 local follow = require("taper.amp.state").follow_one
 local group = require "taper.optim.group"
@@ -10,13 +11,18 @@ local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local missed = require "taper.optim.missed"
+local rounding = require "taper.optim.rounding"
 local tp = require "taper.tensor"
 local tree = require "taper.tensor.tree"
+local update = require "taper.optim.update"
 
 local raise, is_tensor, merged = core.raise, tp.is_tensor, arguments.merged
 
 ---For each optimiser, the set of its parameters by members.identity.
 local identities = setmetatable({}, { __mode = "k" })
+
+---The tensors that some optimiser was given. A companion among them no longer follows its weight.
+local given = setmetatable({}, { __mode = "k" })
 
 local function set(self, key, value)
   if type(self.defaults[key]) ~= "nil" then
@@ -31,6 +37,7 @@ end
 ---@class taper.optim.Optimizer: taper.Class
 ---@field defaults table<string, any>
 ---@field ranges table<string, number[]> for a setting: its least value, and the value that it must stay below
+---@field companion_settings table<string, any> how a recipe's learned parameters differ from their weight's group
 ---@field param_groups taper.optim.Group[]
 ---@field state table<taper.Tensor, table<string, taper.Tensor>> by parameter
 ---@field update fun(self: table, p: taper.Tensor, grad: taper.Tensor, state: table, hyper: table)
@@ -57,7 +64,8 @@ local Optimizer = class("Optimizer", { __newindex = set }, function(meta, parame
   return self
 end)
 
-Optimizer.defaults = { lr = 1e-3, schedule = arguments.OPTIONAL }
+Optimizer.defaults = { lr = 1e-3, schedule = arguments.OPTIONAL, state_format = arguments.OPTIONAL, master = true }
+Optimizer.companion_settings = { weight_decay = 0 }
 Optimizer.ranges = {
   lr = { 0, math.huge },
   eps = { 0, math.huge },
@@ -100,15 +108,13 @@ function Optimizer:add_param_group(settings)
   table.insert(self.param_groups, group.new(getmetatable(self).class, params, values))
   identities[self] = merged(identities[self], added)
   for _, p in ipairs(params) do
-    self.state[p] = {}
+    self.state[p], given[p] = {}, true
   end
 end
 
 local function params_of(settings) return guards.watch(guards.get(settings, "params")) end
 
----The parameters of all groups.
----@return taper.Tensor[]
-function Optimizer:parameters()
+local function listed(self)
   local list = {}
   guards.contents(self)
   for _, each in ipairs(self.param_groups) do
@@ -118,6 +124,10 @@ function Optimizer:parameters()
   end
   return list
 end
+
+---The parameters of all groups, and after them those that a recipe has learned for these weights.
+---@return taper.Tensor[]
+function Optimizer:parameters() return companions.with(listed(self), given) end
 
 ---A list of {name, parameter}: the path that a module gave it, else "parameter N".
 ---@return taper.nn.Named[]
@@ -186,36 +196,14 @@ end
 
 -- ---- Stepping ----
 
----The float32 copy of a narrower parameter. Where the parameter was written since the last step, it takes that value.
-local function master_of(p, state)
-  state.master = state.master or tp.state(tp.zeros, p:shape(), { device = p:device() })
-  return state.master:copy_(tp.where(p:clone():copy_(state.master):eq(p), state.master, p))
-end
-
-local function keep_state(self, state)
-  for key, value in pairs(state) do
-    if is_tensor(value) and not value.kept_ and core.C.tp_tracing() then
-      raise("%s: make state.%s with tp.state, and change it only in place", self.class_name, key)
-    end
-    if is_tensor(value) then value:keep() end
-  end
-end
-
-local function update(self, p, grad, hyper)
-  local state = self.state[p] or raise("%s: add parameters with add_param_group", self.class_name)
-  for _, value in pairs(state) do
-    if is_tensor(value) then follow(value, p:device()) end
-  end
-  local master = p:element_size() < 4 and master_of(p, state)
-  self:update(master or p, composite.widen(grad), state, hyper)
-  if master then p:copy_(master) end
-  keep_state(self, state)
-end
-
 local function update_all(self)
-  local params, steps = self:parameters(), self:applied_steps()
+  local params, steps = listed(self), self:applied_steps()
   rawset(self, "missed", self.missed or missed.new(params))
   missed.count_step(self.missed, params, steps)
+  local dither, learning = rounding.dither(steps), {}
+  for _, p in ipairs(self:parameters()) do
+    learning[p] = true
+  end
   for _, settings in ipairs(self.param_groups) do
     local shared, by_counter = hyper_of(self, settings), {}
     for _, p in ipairs(settings.params) do
@@ -223,7 +211,12 @@ local function update_all(self)
       if counter and not by_counter[counter] then
         by_counter[counter] = setmetatable(merged(shared, { step = shared.step - counter }), getmetatable(shared))
       end
-      if grad then tp.scope(update, self, p, grad, counter and by_counter[counter] or shared) end
+      if grad then tp.scope(update.parameter, self, p, counter and by_counter[counter] or shared, dither) end
+      for _, companion in ipairs(companions.of(p)) do
+        local x = companion.tensor
+        if learning[x] and not given[x] and x.grad then tp.scope(update.companion, self, companion, p, shared) end
+        learning[x] = nil -- weights may share a storage
+      end
     end
   end
   steps:add_(1)
@@ -250,7 +243,7 @@ function Optimizer:state_dict()
       dict[("groups.%d.%s"):format(i, name)] = scalar:detach()
     end
   end
-  for i, p in ipairs(self:parameters()) do
+  for i, p in ipairs(listed(self)) do
     sizes[i] = p:numel()
     for name, value in pairs(self.state[p]) do
       if not is_tensor(value) then raise("state_dict: state.%s of %s is not a tensor", name, self.class_name) end
@@ -258,7 +251,7 @@ function Optimizer:state_dict()
     end
   end
   dict.sizes = tp.tensor(sizes, { dtype = "int64", device = "cpu" })
-  local counts = missed.read(self.missed or {}, self:parameters(), dict.steps)
+  local counts = missed.read(self.missed or {}, listed(self), dict.steps)
   dict.missed = tp.tensor(counts, { dtype = "int64", device = "cpu" })
   return dict
 end
@@ -296,11 +289,32 @@ local function inferred_missed(dict, count)
   return counts
 end
 
----Takes the state from such a table, in place where it exists already. After an error nothing has changed.
+---The dict with each parameter's state in the format of its group.
+local function in_own_formats(self, dict)
+  local result, states, index = {}, {}, 0
+  for name, x in pairs(dict) do
+    local prefix, key = name:match("^(state%.%d+%.)(.+)$")
+    if prefix then states[prefix] = merged(states[prefix] or {}, { [key] = x }) else result[name] = x end
+  end
+  for _, settings in ipairs(self.param_groups) do
+    for _, p in ipairs(settings.params) do
+      index = index + 1
+      local prefix = ("state.%d."):format(index)
+      for key, x in pairs(StateFormat.adapt(settings.format_ or nil, states[prefix] or {}, p)) do
+        result[prefix .. key] = x
+      end
+    end
+  end
+  return result
+end
+
+---Takes the state from such a table, in place where it exists already. Wide state is packed if there is a
+---`state_format`. After an error nothing has changed.
 ---@param dict table<string, taper.Tensor>
 function Optimizer:load_state_dict(dict)
-  local own, params = self:state_dict(), self:parameters()
+  local own, params = self:state_dict(), listed(self)
   check_dict(dict, own, params)
+  dict = in_own_formats(self, dict)
   for _, name in ipairs(arguments.sorted_keys(merged(own, dict))) do
     local index, key = name:match("^state%.(%d+)%.(.+)$")
     local p, source = params[tonumber(index)], dict[name]

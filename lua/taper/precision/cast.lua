@@ -40,7 +40,12 @@ Cast.__index = Cast
 ---@field stored? boolean that already held its values times the scale
 ---@field scaled? fun(): taper.Tensor the same in the format's units
 
+---Gives uniform numbers in the shape of `x`.
+---@alias taper.Dither fun(x: taper.Tensor): taper.Tensor
+
 ---@class taper.RoundOptions
+---@field dither? taper.Dither it rounds stochastically by these numbers, whatever the cast's rounding
+---@field unwatched? boolean a block that is not finite leaves the overflow status alone
 ---@field scale? taper.Operand in place of the cast's own
 ---@field stored? boolean `x` has been multiplied by its scale already
 ---@field amax? taper.Tensor for its tensor scale, if that is known
@@ -136,7 +141,15 @@ function Cast:carrier() return self:significant_bits() <= 8 and "bfloat16" or "f
 -- ---- Rounding ----
 
 ---0 where the amax is finite. Elsewhere NaN, and the overflow status is set.
-local function nan_unless_finite(amax) return ops.watch_overflow(amax, math.huge) * 0 end
+local function nan_unless_finite(amax, unwatched)
+  return (unwatched and amax or ops.watch_overflow(amax, math.huge)) * 0
+end
+
+---Rounds `x` times `factor` by one of the format's methods, or by the options' dither.
+local function elements_of(self, round, x, factor, options)
+  if not options.dither then return round(self.format, x, factor, self.element) end
+  return self.format:round_dithered(ops.as_float32(x) * (factor or 1), options.dither(x))
+end
 
 local function by_function(self, source, amax)
   local y = self.format.definition.quantize(source)
@@ -157,18 +170,18 @@ local function round_blocks(self, x, options)
     return { elements = by_function(self, source, amax), parts = {}, tiling = tiling, source = source }
   end
   local whole = self.tensor_scale and (options.amax or scales.amax(x)) or nil
-  whole = whole and whole + nan_unless_finite(whole)
+  whole = whole and whole + nan_unless_finite(whole, options.unwatched)
   local parts = self.rule.measure(source, amax, self, { amax = whole, tiling = tiling })
   if type(parts) ~= "table" or not handle.is_tensor(parts.scale) then
     raise("%s: its scale rule's measure must return a table with a tensor `scale`", self.format.name)
   end
-  if not whole then parts.scale = parts.scale + nan_unless_finite(amax) end
+  if not whole then parts.scale = parts.scale + nan_unless_finite(amax, options.unwatched) end
   -- Hybrid rounding reads the last bits of the elements in their own dtype.
   local hybrid = self.format.stored == core.C.TP_HIF8
   local values, factor = self.rule.normalize(hybrid and tiling:split(x) or source, parts, self)
   local round = options.coded and self.format.encode_checked or self.format.round_checked
   return {
-    elements = round(self.format, values, factor, self.element),
+    elements = elements_of(self, round, values, factor, options),
     parts = parts,
     tiling = tiling,
     source = source,
@@ -186,7 +199,7 @@ function Cast:round(x, options)
   if scale == "current" then scale = scales.from_amax(scales.amax(x), self.target, self.current_rule) end
   local round, applied = options.coded and self.format.encode or self.format.round, not options.stored and scale or nil
   return {
-    elements = round(self.format, x, applied, self.element),
+    elements = elements_of(self, round, x, applied, options),
     parts = { scale = type(scale) == "number" and create.full({}, scale, { device = x:device() }) or scale },
     source = x,
     stored = options.stored,

@@ -109,6 +109,12 @@ local function dither(x, rounding)
   return make(C.tp_random_dither, rank, shape, arguments.device("quantize", x:device()))
 end
 
+local function is_narrow(format)
+  local layout = format.layout
+  return layout and format.stored ~= C.TP_HIF8 and layout.mantissa > 0 and layout.mantissa < 22
+    and format.largest < 2 ^ 100
+end
+
 ---The same in a few instructions, for a caller that has itself looked for infinities and NaNs.
 ---@nodoc
 ---@param x taper.Tensor
@@ -117,14 +123,29 @@ end
 ---@return taper.Tensor
 function Format:round_checked(x, scale, cast)
   local layout = self.layout
-  local narrow = layout and self.stored ~= C.TP_HIF8 and layout.mantissa > 0 and layout.mantissa < 22
-    and self.largest < 2 ^ 100
-  if not (layout and narrow and cast.saturate) or cast.report_clipping then return self:round(x, scale, cast) end
+  if not (layout and is_narrow(self) and cast.saturate) or cast.report_clipping then
+    return self:round(x, scale, cast)
+  end
   x = ops.saturate(scale and ops.as_float32(x) * scale or ops.as_float32(x), self.largest)
   if cast.rounding == C.TP_ROUND_EVEN then
     return as_integer(self, ops.narrow_nearest(x, layout.mantissa, layout.normal))
   end
   return as_integer(self, ops.narrow_dithered(x, layout.mantissa, layout.normal, dither(x, cast.rounding)))
+end
+
+---The float32 `x` rounded stochastically by these numbers, which are uniform in [0, 1). It saturates, and sets no
+---status.
+---@nodoc
+---@param x taper.Tensor
+---@param uniform taper.Tensor
+---@return taper.Tensor
+function Format:round_dithered(x, uniform)
+  local layout = self.layout
+  if not layout then return self.grid:round(x, "stochastic", uniform) end
+  x = ops.saturate(x, self.largest)
+  if self.stored == C.TP_HIF8 then return ops.hif8_dithered(x, uniform) end
+  local round = is_narrow(self) and ops.narrow_dithered or ops.float_dithered
+  return as_integer(self, round(x, layout.mantissa, layout.normal, uniform))
 end
 
 ---The nearest value of the format to each element, as float32: it saturates, applies no scale and has no gradient.

@@ -58,19 +58,20 @@ local GOES_UP = {
   away = function(below, above, x) return ops.where(x:lt(0), above:lt(below), above:le(below)) end,
   lower = function(_, _, x, _, low, high) return x:gt((low + high) / 2) end,
   zero = function(below, above, x) return x:lt(0):logical_and(below:gt(0)):logical_and(above:gt(0)) end,
-  stochastic = function(below, above, x)
-    return (random.rand(x:shape(), { device = x:device() }) * (below + above)):lt(below)
+  stochastic = function(below, above, x, _, _, _, dither)
+    return ((dither or random.rand(x:shape(), { device = x:device() })) * (below + above)):lt(below)
   end,
 }
 
 ---The float32 `x` rounded to the values. It saturates, and NaN stays NaN.
 ---@param x taper.Tensor
 ---@param rounding taper.Rounding
+---@param dither? taper.Tensor uniform numbers for stochastic rounding, in place of the stream's
 ---@return taper.Tensor
-function Grid:round(x, rounding)
+function Grid:round(x, rounding, dither)
   local position = self:search(x)
   local low, high = self:at(position), self:at(position + 1)
-  local up = GOES_UP[rounding](x - low, high - x, x, position - self.origin, low, high)
+  local up = GOES_UP[rounding](x - low, high - x, x, position - self.origin, low, high, dither)
   return ops.where(x:isnan(), x, ops.where(up, high, low))
 end
 

@@ -1,8 +1,6 @@
 -- tp.pack: a tensor held in a format at its true size.
 local arguments = require "taper.internal.arguments"
-local blocks = require "taper.precision.blocks"
 local core = require "taper.internal.core"
-local create = require "taper.tensor.create"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local packing = require "taper.precision.packing"
@@ -139,7 +137,8 @@ local function describe(op, shape, dtype, format, options)
   if not cast.format.bits then
     raise("%s: %s is a function, so it has no codes; define it by its elements and a scale_rule", op, cast.format.name)
   end
-  if not cast.block and handle.is_tensor(cast.scale) and cast.scale:numel() ~= 1 then
+  local scale = cast.scale --[[@as taper.Tensor]]
+  if not cast.block and handle.is_tensor(scale) and scale:numel() ~= 1 then
     raise("%s: a scale must have one element; for more, give a block", op)
   end
   local self = { format = cast.format, options = arguments.merged(options or {}), sizes = shape, dim = dim }
@@ -159,28 +158,6 @@ function pack.pack(x, format, options)
   return self
 end
 
----The shape and dtype of each tensor of a packed matrix, found by packing one block of zeros.
-local function expected_tensors(self, cast)
-  local rows, columns = 1, self.sizes[self.dim] or 1
-  for d, size in ipairs(self.sizes) do
-    rows = rows * (d == self.dim and 1 or size)
-  end
-  local tiling = cast.block and blocks.tiling({ rows, columns }, cast.block, cast.rule.whole)
-  local sample = create.zeros({ 1, tiling and cast.rule.whole and tiling.columns or 1 }, { device = "cpu" })
-  local tensors, layout = scope.fuse(encode, sample, cast, 2)
-  layout.columns, layout.tiling = columns, tiling
-  local expected = { codes = { "uint8", rows, packing.row_bytes(columns, cast.format.bits) } }
-  for name, x in pairs(tensors) do
-    local count, format = layout.counts[name], cast.rule and (cast.rule.storage or {})[name]
-    if count then
-      local down, across = assert(tiling):counts()
-      expected[name] = { x:dtype(), down, format and packing.row_bytes(across * count, format.bits) or across * count }
-    end
-    expected[name] = expected[name] or { x:dtype(), unpack(x:shape()) }
-  end
-  return expected, layout
-end
-
 ---A packed tensor over existing tensors, as its state_dict gives them.
 ---@nodoc
 ---@param op string
@@ -191,16 +168,12 @@ function pack.from_tensors(op, tensors, description)
   arguments.sizes(op, description.shape)
   arguments.dtype(op, description.dtype)
   local self, cast = describe(op, description.shape, description.dtype, description.format, description.options)
-  local expected
-  expected, self.layout = expected_tensors(self, cast)
-  for _, name in ipairs(arguments.sorted_keys(arguments.merged(expected, tensors))) do
-    local x, wanted = tensors[name], expected[name]
-    local got = x and x:dtype() .. " " .. arguments.shape_text(x) or "missing"
-    wanted = wanted and ("%s (%s)"):format(wanted[1], table.concat(wanted, ", ", 2)) or "missing"
-    if got ~= wanted then
-      raise("%s: the tensor %s of a packed %s is %s, not %s", op, name, self.format.name, got, wanted)
-    end
+  local rows = 1
+  for d, size in ipairs(self.sizes) do
+    rows = rows * (d == self.dim and 1 or size)
   end
+  self.layout = packing.layout(cast, rows, self.sizes[self.dim] or 1)
+  packing.check(op, self.layout, tensors)
   self.tensors = arguments.merged(tensors)
   return self
 end

@@ -1,7 +1,12 @@
 -- A rounded matrix as bytes, with each code at its true width, and back. The first code takes the lowest bits.
+local arguments = require "taper.internal.arguments"
+local blocks = require "taper.precision.blocks"
+local control = require "taper.tensor.control"
+local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local modes = require "taper.tensor.modes"
 local ops = require("taper.tensor.pointwise").ops
+local scope = require "taper.tensor.scope"
 
 local packing = {}
 
@@ -102,6 +107,51 @@ end
 ---@field columns integer
 ---@field tiling? taper.Tiling
 ---@field counts table<string, integer> from packing.part_counts
+---@field tensors? table<string, string> the dtype and shape of each, as text
+
+local function described(dtype, ...) return ("%s (%s)"):format(dtype, table.concat({ ... }, ", ")) end
+
+local function layout_of(cast, rows, columns)
+  local tiling = cast.block and blocks.tiling({ rows, columns }, cast.block, cast.rule.whole)
+  local zeros = create.zeros({ 1, tiling and cast.rule.whole and tiling.columns or 1 }, { device = "cpu" })
+  local sample = cast:round(zeros, { dither = function(x) return x end })
+  local counts, tensors = packing.part_counts(sample), {}
+  for name, x in pairs(packing.pack(cast, sample)) do
+    tensors[name] = described(x:dtype(), unpack(x:shape()))
+    if counts[name] then
+      local format, down, across = storage_of(cast, name), assert(tiling):counts()
+      local count = across * counts[name]
+      tensors[name] = described(x:dtype(), down, format and packing.row_bytes(count, format.bits) or count)
+    end
+  end
+  tensors.codes = described("uint8", rows, packing.row_bytes(columns, cast.format.bits))
+  return { cast = cast, columns = columns, tiling = tiling, counts = counts, tensors = tensors }
+end
+
+---The layout of a matrix that is not at hand, found by packing one block of zeros.
+---@param cast taper.Cast
+---@param rows integer
+---@param columns integer
+---@return taper.PackedLayout
+function packing.layout(cast, rows, columns)
+  local layout
+  control.state(scope.fuse, function() layout = layout_of(cast, rows, columns) end)
+  return layout
+end
+
+---Raises unless the tensors are those that a layout from packing.layout describes.
+---@param op string
+---@param layout taper.PackedLayout
+---@param tensors table<string, taper.Tensor>
+function packing.check(op, layout, tensors)
+  for _, name in ipairs(arguments.sorted_keys(arguments.merged(layout.tensors, tensors))) do
+    local x, wanted = tensors[name], layout.tensors[name] or "missing"
+    local got = x and described(x:dtype(), unpack(x:shape())) or "missing"
+    if got ~= wanted then
+      core.raise("%s: the tensor %s of a packed %s is %s, not %s", op, name, layout.cast.format.name, got, wanted)
+    end
+  end
+end
 
 ---The scales of packing.pack's result.
 ---@param layout taper.PackedLayout

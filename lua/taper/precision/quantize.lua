@@ -103,7 +103,7 @@ function quantize.quantize(x, format, options)
   local op = "quantize"
   handle.peek(op, x)
   local cast, dim = quantize.describe(op, x:dim(), format, options)
-  local scale = cast.scale
+  local scale = cast.scale --[[@as taper.Tensor]]
   if core.modes.grad and handle.is_tensor(scale) and scale.requires_grad then
     return with_learned_scale(x, scale, cast, dim)
   end

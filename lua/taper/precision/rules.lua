@@ -205,7 +205,7 @@ end
 ---@return taper.Rule
 function rules.choose(op, cast, named)
   local function refuse(what, why) core.raise("%s: %s %s", op, what, why) end
-  local rule = named and NAMED[rules.check(op, named)]
+  local rule = named and NAMED[rules.check(op, named)] --[[@as table]]
   if type(named) == "table" then rule = arguments.merged(arguments.options(op, named, DEFINITION), { whole = true }) end
   if not named then
     local two_level = cast.scale_format and cast.scale_format ~= rules.E8M0
