@@ -80,6 +80,8 @@ void tp_vprint(tp_text *text, const char *format, va_list args) __attribute__((f
 /* Formats text of any length for use within one statement or message: a thread's 32 latest results stay valid. If
  * there is no memory for a long text, the result says so instead. */
 const char *tp_brief(const char *format, ...) TP_PRINTF(1);
+/* Overwrites control characters with "?", so that text from outside can go to a terminal. */
+void tp_utf8_mask_controls(char *text);
 /* "(2, 3)", with tp_brief's lifetime. */
 const char *tp_shape_text(int rank, const int64_t *shape);
 

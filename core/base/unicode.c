@@ -16,6 +16,15 @@ int64_t tp_utf8_valid_length(const char *text, int64_t length) {
     return at;
 }
 
+void tp_utf8_mask_controls(char *text) {
+    for (int32_t code; *text;) {
+        int64_t width =
+            tp_max(utf8proc_iterate((const uint8_t *)text, (int64_t)strnlen(text, LONGEST_CHARACTER), &code), 1);
+        if (utf8proc_category(code) == UTF8PROC_CATEGORY_CC) memset(text, '?', (size_t)width);
+        text += width;
+    }
+}
+
 /* Bytes are the start of a character exactly when the lowest continuation bytes complete them to one. */
 int tp_utf8_invalid_length(const char *text, int64_t length) {
     uint8_t completed[LONGEST_CHARACTER] = {(uint8_t)*text, CONTINUATION, CONTINUATION, CONTINUATION};

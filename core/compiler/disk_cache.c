@@ -148,10 +148,7 @@ static int write_entry(tp_hash key, const void *contents, size_t bytes) {
 static void warn_unwritable(int error) {
     char folder[sizeof cache.folder];
     memcpy(folder, cache.folder, sizeof folder);
-    for (unsigned char *at = (unsigned char *)folder; *at; at++) { /* control characters, of one byte or two */
-        if (at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0) at[0] = at[1] = '?';
-        if (*at < ' ') *at = '?';
-    }
+    tp_utf8_mask_controls(folder);
     fprintf(stderr,
             "taper: warning: cannot write to the kernel cache %s (%s), so the next run will compile again. Free some "
             "space, or set TAPER_CACHE_DIR to a folder that you can write to\n",

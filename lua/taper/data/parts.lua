@@ -2,6 +2,7 @@
 local ffi = require "ffi"
 local file = require "taper.io.file"
 local scope = require "taper.tensor.scope"
+local utf8 = require "taper.internal.utf8"
 
 local parts = {}
 
@@ -12,19 +13,17 @@ local function encode(tokenizer, text, options)
   return scope.scope(function() return tokenizer:encode_tensor(text, options):tobytes() end)
 end
 
----The first position from `at` on that is not inside a character.
-local function boundary(text, at) return text:find("[^\128-\191]", math.max(at, 1)) or #text + 1 end
-
 ---A position from `from` on where the text can be cut. Tokenizers differ in where that is, so this one is asked: the
 ---text around the cut must give the same ids whole and in two. Spaces and line ends are tried, else any character.
 local function seam(tokenizer, text, from)
   local at = from
   for _ = 1, TRIES do
     local near = text:sub(at, at + CONTEXT):match("()[ \n]")
-    at = boundary(text, near and at + near - 1 or at)
+    at = utf8.boundary(text, near and at + near - 1 or at)
     if at + CONTEXT > #text then return nil end
     if not tokenizer then return at end
-    local left, right = text:sub(boundary(text, at - CONTEXT), at - 1), text:sub(at, boundary(text, at + CONTEXT) - 1)
+    local left = text:sub(utf8.boundary(text, at - CONTEXT), at - 1)
+    local right = text:sub(at, utf8.boundary(text, at + CONTEXT) - 1)
     local apart = encode(tokenizer, left, BARE) .. encode(tokenizer, right, BARE)
     local in_number = text:sub(at - 1, at):find("%d%d") -- digits are grouped from a start that may lie further back
     if not in_number and apart == encode(tokenizer, left .. right, BARE) then return at end

@@ -32,7 +32,7 @@ end
 ---Prints lines above the bar. Control codes, which users' text may hold, do not reach the terminal.
 ---@param text string
 function Progress:note(text)
-  text = utf8.repair(text):gsub("[%z\1-\8\11-\31\127]", "?"):gsub("\194[\128-\159]", "?")
+  text = utf8.replace_controls(text, function(code) return code ~= 9 and code ~= 10 and "?" or nil end)
   self:write(text .. "\n" .. self.bar)
 end
 

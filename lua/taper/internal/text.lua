@@ -59,8 +59,6 @@ end
 ---@return string
 function text.count(count, noun) return ("%d %s%s"):format(count, noun, count == 1 and "" or "s") end
 
-local function characters(cell) return select(2, cell:gsub("[^\128-\191]", "")) end
-
 ---Rows of cells in aligned columns. `alignment` has an "l" or an "r" for each.
 ---@param alignment string
 ---@param rows any[][]
@@ -69,14 +67,14 @@ function text.grid(alignment, rows)
   local widths, lines = {}, {}
   for _, row in ipairs(rows) do
     for i, cell in ipairs(row) do
-      widths[i] = math.max(widths[i] or 0, characters(utf8.printable(tostring(cell))))
+      widths[i] = math.max(widths[i] or 0, utf8.width(utf8.printable(tostring(cell))))
     end
   end
   for r, row in ipairs(rows) do
     local cells = {}
     for i, cell in ipairs(row) do
       cell = utf8.printable(tostring(cell))
-      local padding = (" "):rep(widths[i] - characters(cell))
+      local padding = (" "):rep(widths[i] - utf8.width(cell))
       cells[i] = alignment:sub(i, i) == "r" and padding .. cell or cell .. padding
     end
     lines[r] = table.concat(cells, "  "):gsub(" +$", "")

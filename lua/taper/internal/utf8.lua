@@ -5,6 +5,8 @@ local C = require "taper.internal.library"
 ffi.cdef [[
 ptrdiff_t utf8proc_iterate(const char *text, ptrdiff_t length, int32_t *code);
 ptrdiff_t utf8proc_encode_char(int32_t code, char *text);
+int utf8proc_charwidth(int32_t code);
+const char *utf8proc_category_string(int32_t code);
 ]]
 
 local utf8 = {}
@@ -19,16 +21,17 @@ function utf8.char(code) return ffi.string(encoded, C.utf8proc_encode_char(code,
 ---U+FFFD, which stands for bytes that are not text.
 utf8.REPLACEMENT = utf8.char(0xFFFD)
 
----An iterator over the characters of a text. A byte that is part of none comes alone.
+---An iterator over the characters of a text and their code points. A byte that is part of none comes alone, as -1.
 ---@param text string
----@return fun(): string?
+---@return fun(): string?, integer
 function utf8.characters(text)
   local at = 0
   return function()
-    if at == #text then return nil end
-    local width = math.max(tonumber(C.utf8proc_iterate(ffi.cast("const char *", text) + at, #text - at, decoded)), 1)
+    if at == #text then return nil, -1 end
+    local found = C.utf8proc_iterate(ffi.cast("const char *", text) + at, #text - at, decoded)
+    local width = found > 0 and tonumber(found) or 1
     at = at + width
-    return text:sub(at - width + 1, at)
+    return text:sub(at - width + 1, at), decoded[0]
   end
 end
 
@@ -53,12 +56,48 @@ function utf8.repair(text)
   return parts[2] and table.concat(parts, utf8.REPLACEMENT) or text
 end
 
+---The first position from `at` on where a character starts, or one past the end.
+---@param text string
+---@param at integer
+---@return integer
+function utf8.boundary(text, at)
+  local bytes = ffi.cast("const char *", text)
+  at = math.max(at, 1)
+  while at <= #text and C.utf8proc_iterate(bytes + at - 1, #text - at + 1, decoded) < 0 do
+    at = at + 1
+  end
+  return math.min(at, #text + 1)
+end
+
+---The columns that a text takes on a terminal.
+---@param text string
+---@return integer
+function utf8.width(text)
+  local columns = 0
+  for _, code in utf8.characters(text) do
+    columns = columns + C.utf8proc_charwidth(code)
+  end
+  return columns
+end
+
+---The text, repaired, with `replace(code)` for each control character; nil keeps one.
+---@param text string
+---@param replace fun(code: integer): string?
+---@return string
+function utf8.replace_controls(text, replace)
+  if not text:find("[^ -~]") then return text end
+  local parts = {}
+  for character, code in utf8.characters(utf8.repair(text)) do
+    parts[#parts + 1] = ffi.string(C.utf8proc_category_string(code)) == "Cc" and replace(code) or character
+  end
+  return table.concat(parts)
+end
+
+local function escaped(code) return ("\\%03d"):format(code) end
+
 ---Text from outside as a message shows it: well-formed, on one line and without control codes.
 ---@param text string
 ---@return string
-function utf8.printable(text)
-  local function escaped(control) return ("\\%03d"):format(control:byte(-1)) end
-  return (utf8.repair(text):gsub("%c", escaped):gsub("\194[\128-\159]", escaped))
-end
+function utf8.printable(text) return utf8.replace_controls(text, escaped) end
 
 return utf8
