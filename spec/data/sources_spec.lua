@@ -129,6 +129,16 @@ describe("documents in a window", function()
   end
   local EXPECTED = { { { 0, 0, 0, 1 }, { 0, 0, 0, 1 } }, { { 0, 1, 2, 0 }, { 0, 1, 2, 0 } } }
 
+  it("end at the end token of a text that is too long to copy", function()
+    local tokenizer = { eos = 9, size = 10 }
+    function tokenizer.encode_tensor(_, text) return tp.ones({ #text > 9 and 2 or 3 }, { dtype = "int32" }) end
+    local folder = support.folder({ a = ("a"):rep(2 ^ 22 + 1), b = "b", c = "c" })
+    local corpus = tp.scope(tp.data.open, folder, { tokenizer = tokenizer })
+    assert.same(EXPECTED, batch(corpus))
+    local inputs = tp.data.windows(corpus, { batch = 1, length = 4, shuffle = false }):next()
+    assert.same({ { 1, 1, 9, 1 } }, inputs:totable())
+  end)
+
   it("are the files or records of a text", function()
     assert.same(EXPECTED, batch(tp.data.open(support.folder({ a = "ab", b = "c\nd", c = "efg" }))))
   end)

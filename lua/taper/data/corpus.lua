@@ -13,6 +13,7 @@ local raise = core.raise
 ---@field owner any keeps the memory alive
 ---@field mapped? integer the bytes of one id, if they lie in a mapped file
 ---@field eos? integer the id that ends a document in a shard. Any other piece is one document
+---@field continued? boolean its document goes on in the next piece
 
 ---Token ids to train on, from tp.data.open.
 ---@class taper.Corpus
@@ -108,7 +109,8 @@ function Corpus:read_documents_(at, count, documents, positions)
   self:each_part(at, count, function(piece, offset, length, done)
     for i = 0, length - 1 do
       documents[done + i], positions[done + i], position = document, position, position + 1
-      local ends = piece.eos and piece.ids[offset + i] == piece.eos or not piece.mapped and i == length - 1
+      local is_last = i == length - 1 and not piece.mapped and not piece.continued
+      local ends = is_last or piece.eos and piece.ids[offset + i] == piece.eos
       if ends then document, position = document + 1, 0 end
     end
   end)

@@ -31,15 +31,23 @@ local function as_bytes(document)
   return { ids = ffi.cast(Bytes, document), count = #document, owner = document }
 end
 
----Copies the ids once, and frees their tensor at once.
+local LONG_DOCUMENT = 2 ^ 22 -- bytes
+
+---A long document's ids stay in their tensor, since a copy would double the memory. Gives the end token apart then.
 local function as_tokens(document, tokenizer)
+  local is_long, ending = #document > LONG_DOCUMENT, ffi.new("int32_t[1]", tokenizer.eos or 0)
+  if is_long then collectgarbage() end -- of what reading it left
   return scope.scope(function()
     local encoded = tokenizer:encode_tensor(document)
-    local count = encoded:numel()
-    local ids = ffi.new("int32_t[?]", count + 1)
-    core.check(core.C.tp_to_bytes, handle.pointer("data.open", encoded), ids)
-    ids[count] = tokenizer.eos or 0
-    return { ids = ffi.cast(Words, ids), count = count + (tokenizer.eos and 1 or 0), owner = ids }
+    if not is_long then
+      local bytes = encoded:tobytes() .. (tokenizer.eos and ffi.string(ending, 4) or "")
+      return { ids = ffi.cast(Words, bytes), count = #bytes / 4, owner = bytes }
+    end
+    local address = ffi.new("void *[1]")
+    core.check(core.C.tp_data, handle.pointer("data.open", encoded), address)
+    local piece = { ids = ffi.cast(Words, address[0]), count = encoded:numel(), owner = encoded:keep() }
+    piece.continued = tokenizer.eos ~= nil
+    return piece, tokenizer.eos and { ids = ffi.cast(Words, ending), count = 1, owner = ending }
   end)
 end
 
@@ -51,7 +59,10 @@ end
 local function read_text(source, files, settings, found)
   local pieces, tokenizer = {}, settings.tokenizer
   text.each(source, files, settings, found, function(document)
-    if document ~= "" then pieces[#pieces + 1] = (tokenizer and as_tokens or as_bytes)(document, tokenizer) end
+    if document == "" then return end
+    for _, piece in ipairs({ (tokenizer and as_tokens or as_bytes)(document, tokenizer) }) do
+      pieces[#pieces + 1] = piece
+    end
   end)
   return Corpus.new_(tokenizer and "tokenized" or "bytes", pieces, source.files)
 end
