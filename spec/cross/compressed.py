@@ -28,6 +28,9 @@ def calibrate(layer):
     settings, gain = layer.quantization_scheme.weights, None
     if hasattr(layer, "weight_global_scale"):
         gain = layer.weight_global_scale.copy_(generate_gparam(layer.weight.min(), layer.weight.max()))
+    if hasattr(layer, "input_global_scale"):
+        # Their weights pass through bfloat16, and 4-bit inputs would magnify that. With a power of two it is exact.
+        gain.copy_(gain.log2().floor().exp2())
     values = blocks(layer.weight, settings)
     scale, zero = calculate_qparams(values.amin(2), values.amax(2), settings, gain)
     layer.weight_scale.copy_(scale.view(layer.weight_scale.shape))

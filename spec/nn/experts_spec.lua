@@ -28,8 +28,11 @@ testing.each_device(function()
       }) do
         local layer, x = nn.Experts(6, 4, options), tp.randn({ 2, 7, 6 })
         local wanted = with_gradients(layer, dense(layer, x))
-        for i, got in ipairs(with_gradients(layer, (layer(x)))) do
-          assert.close(got, wanted[i])
+        local function run(input) return with_gradients(layer, (layer(input))) end
+        for _, each in ipairs({ run, tp.compile(run) }) do
+          for i, got in ipairs(each(x)) do
+            assert.close(got, wanted[i])
+          end
         end
       end
     end)

@@ -1,5 +1,6 @@
 /* libFuzzer: the input picks patterns, merges and literals, and the rest of it is the text. The ids must spell that
- * text, and without patterns or literals equal those of BPE done the slow way. */
+ * text, and without patterns or literals equal those of BPE done the slow way. Then it picks any steps, over
+ * characters, where the ids must only be tokens. */
 #include "taper.h"
 
 #include <assert.h>
@@ -86,6 +87,41 @@ static void check(const trial *t, tp_tokenizer *tokenizer, int length, bool is_o
     if (is_one_word) check_slowly(t, length, ids, tp_numel(encoded));
 }
 
+static void add_any_step(trial *t, tp_tokenizer *tokenizer, bool normalizer) {
+    static const char *const any_patterns[] = {" ", "\\b|e*", "\\p{L}+", "^"}, *const texts[] = {"", " ", "\u2581"};
+    int choice = next(t);
+    tp_text_step step = {.kind = next(t) % (normalizer ? TP_TEXT_SPLIT_ISOLATED : TP_TEXT_SPLIT_CONTIGUOUS + 1),
+                         .invert = choice & 4,
+                         .normalizer = normalizer};
+    bool splits = step.kind >= TP_TEXT_SPLIT_ISOLATED;
+    if (splits || step.kind == TP_TEXT_REPLACE) step.pattern = any_patterns[choice & 3];
+    if (!splits && step.kind >= TP_TEXT_REPLACE) step.text = texts[(choice >> 3) % 3];
+    assert(!tp_tokenizer_add_step(tokenizer, &step));
+}
+
+static void check_any_steps(trial *t) {
+    enum { ASCII = 128, ADDED = 3 };
+    tp_tokenizer *tokenizer = tp_tokenizer_new(false);
+    int choice = next(t);
+    tp_alphabet alphabet = {.characters = true, .unknown = choice & 1 ? 0 : -1, .fuse_unknown = choice & 2};
+    for (int byte = 0; byte < 256; byte++) {
+        if (byte < ASCII) assert(tp_tokenizer_add_token(tokenizer, &(char){(char)byte}, 1, byte) == byte);
+        alphabet.fallback[byte] = byte < choice ? byte % ASCII : -1;
+    }
+    assert(!tp_tokenizer_set_alphabet(tokenizer, &alphabet));
+    for (int i = 0; i < 5; i++) add_any_step(t, tokenizer, i < 2);
+    for (int i = 0; i < ADDED; i++) {
+        int flags = next(t);
+        tp_added_token token = {ASCII + i, flags & 1, flags & 2, flags & 4, flags & 8, flags & 16};
+        tp_tokenizer_add_added_token(tokenizer, &(char){(char)next(t)}, 1, &token); /* a step may empty it */
+    }
+    tp_tensor *encoded = tp_tokenizer_encode(tokenizer, (const char *)t->at, t->end - t->at, &(tp_encode_options){0});
+    void *data = NULL;
+    assert(!tp_data(encoded, &data));
+    for (int64_t i = 0; i < tp_numel(encoded); i++) assert(((const uint32_t *)data)[i] < ASCII + ADDED);
+    tp_tokenizer_free(tokenizer);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size > MOST_TEXT) return 0;
     trial t = {.at = data, .end = data + size};
@@ -102,6 +138,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (int literals = choice >> 4 & MOST_LITERALS; literals; literals--) add_literal(&t, tokenizer);
     check(&t, tokenizer, (int)(t.end - t.at), !(choice & 127));
     tp_tokenizer_free(tokenizer);
+    check_any_steps(&t);
     tp_scope_end(scope);
     return 0;
 }

@@ -85,6 +85,12 @@ local function check_size(path, config, bytes)
   end
 end
 
+---Has the allocator take one block for all the weights and cut them from it. Apart, each would be rounded up to 2 MiB.
+local function reserve(model)
+  local like = { dtype = model.embed.weight:dtype(), device = model.embed.weight:device() }
+  tp.scope(function() tp.empty({ model:num_parameters() }, like) end)
+end
+
 ---@class taper.LoadOptions
 ---@field device? string
 ---@field dtype? taper.Dtype of the parameters, whatever the file holds ("float32")
@@ -121,6 +127,7 @@ function models.load(source, options)
     config[key] = options[key]
   end
   local model = file.blame(config_path, nn.init.shapes_only, family.class, config)
+  if not schemes and not path:find(hif8.WEIGHTS, 1, true) then reserve(model) end
   hif8.restore(model, path, tp.no_grad(weights.import, family, model, path, schemes))
   model.generation_config = generation_config.read(folder, config_path, given)
   return model:eval()

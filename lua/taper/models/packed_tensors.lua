@@ -53,6 +53,7 @@ local function format_of(stored)
 end
 
 ---The scheme that a layer's tensors fit. Its name in `targets` decides between several that round inputs differently.
+---@return taper.models.Scheme
 local function scheme_of(name, stored, shape, schemes)
   local scale, fitting, are_alike = stored.weight_scale or stored.weight_scale_inv, nil, true
   if not scale then refuse("%s.weight_scale is missing", name) end
@@ -68,7 +69,8 @@ local function scheme_of(name, stored, shape, schemes)
     end
   end
   if not are_alike then refuse("several groups of quantization_config fit %s; name the layers in targets", name) end
-  return fitting or refuse("the tensors of %s fit no group of quantization_config", name)
+  if not fitting then refuse("the tensors of %s fit no group of quantization_config", name) end
+  return fitting --[[@as taper.models.Scheme]]
 end
 
 ---For each format, the tensors of a tp.pack and its options. `take(name, dtype, shape)` gives a stored tensor.

@@ -55,7 +55,8 @@ end
 local function read_rope_parameters(rope, original_context)
   if type(rope) ~= "table" then refuse("rope settings that are no object are not supported") end
   local name = rope.rope_type or rope.type or "default"
-  local kind = nn.RotaryEmbedding.SCALINGS[name] or refuse("the rope type %s is not supported", file.printable(name))
+  local kind = nn.RotaryEmbedding.SCALINGS[name]
+  if not kind then refuse("the rope type %s is not supported", file.printable(name)) end
   if (rope.partial_rotary_factor or 1) ~= 1 then refuse("partial_rotary_factor is not supported") end
   rope = arguments.merged(rope, { original_max_position_embeddings = original_context(rope) })
   local scaling = { rope_type = name }

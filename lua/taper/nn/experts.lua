@@ -97,7 +97,8 @@ end
 ---@return taper.Tensor chosen (tokens, active), from 0
 function nn.Experts:route(scores)
   local _, chosen = (self.balance_bias and scores + self.balance_bias or scores):detach():topk(self.active, 2)
-  local weights = scores:gather(2, chosen)
+  local starts = tp.arange(0, scores:numel(), self.experts, { device = scores:device() }):unsqueeze(2)
+  local weights = scores:flatten():index_select(1, (starts + chosen):flatten()):view(chosen:shape())
   return self.normalize and weights / weights:sum(2, { keepdim = true }) or weights, chosen
 end
 
@@ -118,8 +119,9 @@ end
 ---@return {balance_loss: taper.Tensor, z_loss: taper.Tensor, load: taper.Tensor} routing
 function nn.Experts:forward(x)
   local tokens = handle.Tensor.reshape(x, { -1, x:size(-1) })
+  local dtype = self.router.weight:dtype()
   -- A choice between near scores is not left to rounding, so autocast and recipes pass the router by.
-  local logits = composite.widen(autocast.without(self.router, tokens:to(self.router.weight:dtype())))
+  local logits = composite.widen(autocast.without(function() return self.router(tokens:to(dtype)) end))
   local scores = self.scores(logits)
   local weights, chosen = self:route(scores)
   local outputs, load = run_experts(self, tokens, chosen)

@@ -48,6 +48,7 @@ local SCALINGS = {
   },
 }
 
+---@return fun(frequencies: taper.Tensor, scaling: table, base: number): taper.Tensor, number?
 local function scaling_of(scaling)
   if not scaling then return SCALINGS.default[1] end
   local name = arguments.typed("rotary", "the scaling", scaling, "table").rope_type or scaling.type or "default"

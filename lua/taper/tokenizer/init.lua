@@ -137,9 +137,9 @@ function tokenizer.load(source, options)
   local path = folder and folder:need(DEFINITION) or source
   local given, text = json_file.read(path)
   local self = { files = { [DEFINITION] = text }, size = 0 }
-  for _, name in ipairs(folder and { "chat_template.jinja", unpack(config.FILES) } or {}) do
-    local found = folder:find(name)
-    self.files[name] = found and file.read(found)
+  for _, name in ipairs({ "chat_template.jinja", unpack(config.FILES) }) do
+    local found = folder and folder:find(name)
+    self.files[name] = found and file.read(found) or nil
   end
   self.tables = file.blame(path, definition.build, given, config.read(source, self.files))
   for id in pairs(self.tables.bytes) do
