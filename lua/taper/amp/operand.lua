@@ -26,7 +26,7 @@ local operand = {}
 ---@return taper.amp.Factor
 function operand.as_values(rounded, policy, dtype)
   local cast, parts, tiling = assert(policy.cast), rounded.parts, rounded.tiling
-  local carrier = assert(policy.carrier or cast.format.carrier)
+  local carrier = policy.carrier or cast.format.carrier or dtype
   if not tiling then
     local scale = cast:multiplier(parts)
     if scale and policy.folds then return { data = (rounded.elements:float() * scale):to(carrier) } end
