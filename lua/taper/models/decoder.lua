@@ -32,6 +32,7 @@ local function new_block(config, layer)
   return nn.TransformerLayer(config.width, config.heads, options):set_recompute(config.recompute)
 end
 
+---Builds the layers that the settings describe.
 ---@param preset string|taper.models.Config a preset's name, or the settings
 ---@param overrides? table settings on top
 function Decoder:init(preset, overrides)
