@@ -96,7 +96,8 @@ const char *tp_block_check_link(const tp_block_merge *merge, const tp_fusion *fu
     if (link->kind == TP_DISJOINT) return NULL;
     if (tp_block_sides_differ(fusion, link->from, link->to, link->kind == TP_DATA) != (merge->flipped >= 0))
         return "they walk the matrix in different directions";
-    if (link->kind != TP_DATA) return link->repeat == 1 ? NULL : "a write must wait for an earlier read";
+    /* A block's scale may be overwritten: all that read it are in its run, and a run is loaded before it is stored. */
+    if (link->kind != TP_DATA) return link->repeat ? NULL : "a write must wait for an earlier read";
     if (from->kind == TP_REDUCE && from->axis != TP_PER_ROW)
         return "a column or total reduction is complete only when its kernel ends";
     if (!tp_writes_whole(fusion->graph, from) && !staged) return "a tensor written in parts is read whole";

@@ -88,8 +88,8 @@ static void link_read(const InPlace *pass, int reader, tp_read read) {
     if (pass->overwriter[read.value] < 0) return;
     int writer = value_at(pass, pass->overwriter[read.value])->producer;
     const tp_node *node = &fusion->graph->nodes.at[writer];
-    bool elementwise = read.repeat == 1 && node->kind <= TP_GATHER && tp_writes_whole(fusion->graph, node);
-    tp_link_nodes(fusion, TP_CLOBBER, reader, writer, elementwise);
+    bool elementwise = node->kind <= TP_GATHER && tp_writes_whole(fusion->graph, node);
+    tp_link_nodes(fusion, TP_CLOBBER, reader, writer, elementwise ? read.repeat : 0);
 }
 
 static void link_nodes(const InPlace *pass) {

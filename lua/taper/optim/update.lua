@@ -41,13 +41,16 @@ function update.parameter(optimizer, p, hyper, dither)
   local state, format, narrow = state_of(optimizer, p), hyper.options.format_, p:element_size() < 4
   local master = narrow and hyper.master and master_of(p, state)
   local wide = master or narrow and p:float():clone() or p
-  local function run(view) optimizer:update(wide, composite.widen(p.grad), view, hyper) end
-  if format then format:around(state, p, dither, run) else run(state) end
-  if master then
-    p:copy_(master)
-  elseif narrow then
-    rounding.write(p, wide, dither)
+  -- The state is packed last, so that nothing reads the old codes afterwards and they are overwritten in place.
+  local function run(view)
+    optimizer:update(wide, composite.widen(p.grad), view, hyper)
+    if master then
+      p:copy_(master)
+    elseif narrow then
+      rounding.write(p, wide, dither)
+    end
   end
+  if format then format:around(state, p, dither, run) else run(state) end
   keep_state(optimizer, state)
 end
 
