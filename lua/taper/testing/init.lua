@@ -4,6 +4,7 @@ local arguments = require "taper.internal.arguments"
 local compare = require "taper.testing.compare"
 local compiled = require "taper.testing.compiled"
 local core = require "taper.internal.core"
+local formats = require "taper.testing.formats"
 local gradients = require "taper.testing.gradients"
 local tp = require "taper.tensor"
 
@@ -32,6 +33,7 @@ local CHECKS = {
   compiled_equals_eager = compiled.equals_eager,
   fuses_into = compiled.fuses_into,
   leaks_nothing = leak,
+  format_is_sound = formats,
 }
 
 local function demand(name, ...)
@@ -75,6 +77,12 @@ function testing.fuses_into(kernels, fn, inputs) demand("fuses_into", kernels, f
 ---@param fn function
 ---@param options? {repeats?: integer} 3 by default
 function testing.leaks_nothing(fn, options) demand("leaks_nothing", fn, options) end
+
+---Checks a number format, with the options of tp.quantize: it gives the same bits eager and compiled, each result is
+---one of its values, and its stochastic rounding is unbiased wherever it does not clip.
+---@param format taper.Format|string
+---@param options? taper.FormatCheck
+function testing.format_is_sound(format, options) demand("format_is_sound", format, options) end
 
 ---Declares the specs in `block` for one type of device, which is also the default device inside them. If there is no
 ---such device, they are one skipped spec. They carry the type as a busted tag.
