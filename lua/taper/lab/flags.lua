@@ -52,9 +52,11 @@ local GROUPS = {
   },
   { "Training",
     { "steps N", "steps in all", COUNT, default = 1000 },
-    { "precision NAME", "fp32 (the default on a CPU), bf16 (on a GPU), fp16, fp8, hif8, ..., or a recipe's .lua file; "
-      .. "A+B@0.9 switches from A to B at 90% of the steps", code = true },
+    { "precision NAME", "fp32 (the default on a CPU), bf16 (on a GPU), fp16, fp8, hif8, mxfp8, mxfp4, nvfp4, hif4, "
+      .. "int8, ..., or a recipe's .lua file; A+B@0.9 switches from A to B at 90% of the steps", code = true },
     { "optimizer NAME", "adamw, muon, sgd, or a .lua file", default = "adamw", fixed = true, code = true },
+    { "state-format NAME", "keep the optimiser's moments in a format, such as mxfp8", fixed = true },
+    { "no-master", "keep the weights in bfloat16 alone, and round their updates stochastically", fixed = true },
     { "device D", "cpu, cuda or cuda:N; by default the GPU if there is one", once = true },
     { "seed S", "of the weights, the order of the data, and dropout", WHOLE, default = 0, fixed = true },
     { "batch N", "sequences in a batch, on each rank", COUNT },

@@ -59,7 +59,7 @@ local function from_file(path, model, settings, given)
   if type(make) == "table" and type(make.defaults) == "table" then
     if make.defaults.weight_decay then return with_decay_groups(make, {})(model, settings) end
     if given.weight_decay then raise("--weight-decay does nothing: the class in %s has no weight_decay", path) end
-    return make(model:parameters(), { lr = settings.lr, schedule = settings.schedule })
+    return make(model:parameters(), arguments.pass_on(settings, "lr", "schedule", "state_format", "master"))
   end
   local optimizer = type(make) == "function" and make(model:parameters(), settings, model)
   if type(optimizer) ~= "table" or not optimizer.applied_steps then
@@ -71,6 +71,26 @@ local function from_file(path, model, settings, given)
     if given[key] then raise("%s does nothing: the function in %s takes no options", flags.spelled(key), path) end
   end
   return optimizer
+end
+
+---Refuses a file's optimiser that was not given the options for its state.
+local function checked(path, optimizer, settings)
+  for key, flag in pairs({ state_format = "--state-format", master = "--no-master" }) do
+    if settings[key] ~= nil and optimizer.param_groups[1][key] ~= settings[key] then
+      raise("%s does nothing: the function in %s does not pass on options.%s", flag, path, key)
+    end
+  end
+  return optimizer
+end
+
+local function narrow(model, options, settings)
+  if ("+" .. options.precision .. "+"):find("%+fp32[+@]") then
+    raise("--no-master keeps the weights in bfloat16, so it needs a --precision such as bf16, not fp32")
+  end
+  for _, p in ipairs(model:parameters()) do
+    p.data = p:detach():bfloat16()
+  end
+  settings.master = false
 end
 
 ---Fills in the rate and the decay that suit the optimiser, where they are not set.
@@ -90,7 +110,9 @@ function optimizers.build(model, options, given)
   if options.schedule ~= "constant" then shape.steps, shape.floor = options.steps, 0.1 end
   local settings = { lr = options.lr, weight_decay = options.weight_decay }
   settings.schedule = optim.schedules[options.schedule](shape)
-  if flags.is_file(name) then return from_file(name, model, settings, given) end
+  settings.state_format = options.state_format
+  if options.no_master then narrow(model, options, settings) end
+  if flags.is_file(name) then return checked(name, from_file(name, model, settings, given), settings) end
   if not BUILT_IN[name] then raise("unknown optimizer %q (known: adamw, muon, sgd, or a .lua file)", name) end
   return BUILT_IN[name](model, settings)
 end
