@@ -128,4 +128,29 @@ testing.each_device(function(device)
     ]])
     end
   )
+
+  it("parallel keeps learned parameters, and weights that are rounded stochastically, equal on all ranks", function()
+    run([[
+      for _, wrap in ipairs({ eager, tp.compile }) do
+        local model = nn.Sequential(nn.Linear(8, 8)):to("bfloat16")
+        local function gained(x, site) return x * site:parameter("gain", function() return x:abs():mean() end) end
+        local recipe, parallel = tp.amp.recipe({ input = gained }), dist.parallel(model)
+        local opt = tp.optim.AdamW(model:parameters(), { lr = 1e-2, master = false, state_format = "mxfp8" })
+        local step = wrap(function(x)
+          parallel:backward(tp.amp.autocast({ recipe = recipe }, model, x):square():mean())
+          opt:step()
+          opt:zero_grad()
+        end)
+        step(tp.randn({ 4, 8 }))
+        local first = recipe:parameters()[1]:item()
+        for _ = 1, 3 do
+          step(tp.randn({ 4, 8 }))
+        end
+        assert(recipe:parameters()[1]:item() < first - 0.01)
+        for _, p in ipairs(opt:parameters()) do
+          testing.identical(p:detach(), dist.broadcast(p:detach()))
+        end
+      end
+    ]])
+  end)
 end)

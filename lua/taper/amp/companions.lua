@@ -1,5 +1,6 @@
 -- Companions: the parameters that a recipe's functions learn. No module holds them and they appear in the first forward
 -- pass, so whatever trains, clips, averages or zeroes a layer's weight finds them here, by that weight's storage.
+local core = require "taper.internal.core"
 local guards = require "taper.internal.guards"
 
 local companions = {}
@@ -13,6 +14,7 @@ local companions = {}
 -- A set is replaced and never changed, so that one guard covers it. It is weak: the recipe owns its companions.
 local WEAK = { __mode = "k" }
 local sets, status, made = {}, {}, 0
+local unchecked = setmetatable({}, WEAK)
 
 local function replace_set(storage, companion, member)
   local set = setmetatable({}, WEAK)
@@ -28,7 +30,9 @@ end
 ---@return taper.amp.Companion
 function companions.new(name, tensor)
   made = made + 1
-  return { name = name, tensor = tensor, serial = made }
+  local companion = { name = name, tensor = tensor, serial = made }
+  unchecked[companion] = true
+  return companion
 end
 
 ---Makes a companion belong with the weight that has this storage.
@@ -73,6 +77,26 @@ function companions.with(parameters, without)
     end
   end
   return list
+end
+
+---Warns of companions with a gradient that nothing leads to, because their layer computes its weight.
+---@param ... table<taper.Tensor, any> sets of all the tensors that may be trained
+function companions.warn_of_strays(...)
+  if not next(unchecked) then return end
+  local known = {}
+  for _, set in ipairs({ ... }) do
+    for x in pairs(set) do
+      known[x:storage_id()] = true
+    end
+  end
+  for companion in pairs(unchecked) do
+    local x = companion.tensor
+    if x.grad then unchecked[companion] = nil end
+    if x.grad and not (known[companion.storage] or known[x:storage_id()]) then
+      local text = "%s is not trained, as its weight is no parameter; give recipe:parameters() to an optimiser"
+      core.warn(text, companion.name)
+    end
+  end
 end
 
 return companions

@@ -220,6 +220,7 @@ local function update_all(self)
     end
   end
   steps:add_(1)
+  companions.warn_of_strays(given, members.serials)
 end
 
 ---Updates every parameter that has a gradient. If the device has met a bad index since the last report, it does

@@ -67,13 +67,17 @@ function files.save(path, value, options)
   plain.save(path, tensors, options)
 end
 
+local NOTE = { shape = {}, dtype = "", format = arguments.OPTIONAL, options = {}, parts = {} }
+
 local function gather_packed(tensors, text)
   local notes = json.decode(text)
   if notes.version ~= VERSION then
     core.raise("they have version %s, and this Taper reads version %d", tostring(notes.version), VERSION)
   end
-  for name, note in pairs(notes.tensors) do
+  for name, note in pairs(arguments.options(KEY, notes, { version = VERSION, tensors = {} }).tensors) do
     local parts = {}
+    note = arguments.options(name, note, NOTE)
+    if tensors[name] then core.raise("%s is also a plain tensor", name) end
     for _, part in ipairs(note.parts) do
       parts[part], tensors[name .. "." .. part] = tensors[name .. "." .. part], nil
     end
