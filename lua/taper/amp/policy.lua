@@ -77,6 +77,7 @@ local OPERAND = arguments.merged(policy.SHARED, {
 
 ---@class taper.amp.Policy
 ---@field cast? taper.Cast unless it is a function
+---@field options? taper.QuantizeOptions what the cast was made from
 ---@field fn? taper.amp.OperandFunction
 ---@field scaling "none"|"current"|"delayed"|"block"
 ---@field stored? boolean
@@ -141,7 +142,7 @@ local function with_format(op, role, own, given)
   if format.bits then
     options.saturate, options.report_clipping = given.saturate ~= false, role == "grad" and scaling == "none"
   end
-  result.cast = Cast.new(op, format, options)
+  result.cast, result.options = Cast.new(op, format, options), options
   result.folds = scaling == "none" and math.frexp(given.scale or 1) == 0.5
     or scaling ~= "none" and result.cast.current_rule ~= "exact"
   return result

@@ -171,6 +171,12 @@ local function sites_for(self, weight)
   return sites
 end
 
+---The sites of the running layer's product with `weight`: one, or one for each part.
+---@nodoc
+---@param weight taper.Tensor
+---@return taper.amp.Site[]
+function Recipe:sites(weight) return sites_for(self, weight) end
+
 ---The product of the running layer; nil if the recipe leaves it alone and no monitor is watching.
 ---@nodoc
 ---@param x taper.Tensor
