@@ -8,6 +8,7 @@ local OURS = {
   tensor = { "e4m3", { scale = "current" } },
   row = { "e4m3", { block = "row" } },
   tiles = { "e4m3", { block = { 128, 128 }, scale_rule = "deepseek" } },
+  int8 = { "int8", { block = "row" } },
   mxfp4 = { "mxfp4" },
   nvfp4 = { "nvfp4" },
   int4 = { "int4", { block = 128 } },
@@ -15,7 +16,8 @@ local OURS = {
   mixed = { function(x, path) return path:find("mlp") and tp.pack(x, path:find("up") and "nvfp4" or "mxfp4") end },
 }
 
-local THEIRS = { "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16", "MXFP4", "NVFP4A16", "NVFP4", "W4A16", "W4A16_ASYM" }
+local THEIRS =
+  { "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16", "MXFP4", "NVFP4A16", "NVFP4", "W4A16", "W4A16_ASYM", "W8A8" }
 
 describe("transformers with compressed-tensors", function()
   it("loads our packed folders, and we load its own, with the same perplexity", function()

@@ -14,6 +14,7 @@ local CASTS = {
   { "e4m3", { scale = "current" } },
   { "e4m3", { block = "row" } },
   { "e4m3", { block = { 24, 24 }, scale_rule = "deepseek" } },
+  { "int8", { block = "row" } },
   { "mxfp4" },
   { "nvfp4" },
   { "int4", { block = 16 } },
@@ -141,8 +142,9 @@ describe("a packed model", function()
   end)
 
   it("is refused by name where a folder cannot hold it or we cannot follow one", function()
-    refuses("no layout for blocks.1.mlp.down, which is nf4", saved, models.pack(new(), "nf4"))
-    refuses("in this family", saved, models.pack(new(models.GPT, { kv_heads = 2 }), "mxfp4"))
+    refuses("in this family", saved, models.pack(new(), function(x)
+      return tp.pack(x, "e4m3", { block = { 24, 24 } })
+    end))
     local model = models.pack(new(), "int4", { block = 16 })
     for cause, change in pairs({
       ["kv_cache_scheme"] = function(config) config.kv_cache_scheme = { num_bits = 8 } end,

@@ -1,4 +1,5 @@
 -- Running a language model over a long text, in windows that do not overlap.
+local Divergence = require "taper.models.divergence"
 local arguments = require "taper.internal.arguments"
 local calibration = require "taper.amp.calibration"
 local compile = require("taper.compile").compile
@@ -41,6 +42,21 @@ function evaluate.perplexity(model, ids, options)
     total = total + score(window(0), window(1)):item()
   end)
   return math.exp(total / (ids:numel() - 1))
+end
+
+---Compares two functions from ids to logits, in the windows that `model` takes.
+---@param model taper.models.Decoder
+---@param ids taper.Tensor
+---@param options? {length?: integer}
+---@param logits fun(ids: taper.Tensor): taper.Tensor
+---@param reference fun(ids: taper.Tensor): taper.Tensor
+---@return taper.models.Comparison
+function evaluate.compare(model, ids, options, logits, reference)
+  local divergence = Divergence.new()
+  each_window("eval", model, ids, options, 1, function(window)
+    divergence:add(logits(window(0)), reference(window(0)), window(1))
+  end)
+  return divergence:result()
 end
 
 ---@param model taper.models.Decoder

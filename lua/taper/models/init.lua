@@ -11,13 +11,16 @@ local hif8 = require "taper.models.hif8"
 local hub = require "taper.io.hub"
 local json = require "taper.io.json"
 local layout = require "taper.models.layout"
+local lora = require "taper.models.lora"
 local nn = require "taper.nn"
+local own_layout = require "taper.models.own_layout"
 local packing = require "taper.models.packing"
 local quantization_config = require "taper.models.quantization_config"
-local save = require("taper.io").save
+local save = require("taper.precision.files").save
 local settings = require "taper.models.settings"
 local shards = require "taper.io.shards"
 local tp = require "taper.tensor"
+local unpack_layers = require "taper.models.unpack"
 local weights = require "taper.models.weights"
 
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
@@ -60,7 +63,7 @@ local function find_named(folder, name) return folder:find(name) or folder:find(
 
 ---The path of the weights or of their index, with every shard at hand; and their bytes.
 local function find_weights(folder)
-  local path = find_named(folder, WEIGHTS) or find_named(folder, hif8.WEIGHTS)
+  local path = find_named(folder, WEIGHTS) or find_named(folder, hif8.WEIGHTS) or find_named(folder, own_layout.WEIGHTS)
   if not path and folder:find("pytorch_model.bin", true) then
     file.refuse(folder.name, "its weights are a pickle, which Taper never loads; save them again as safetensors")
   end
@@ -122,18 +125,24 @@ function models.load(source, options)
     file.refuse(folder.name, "its adapter_config.json is not supported; merge the adapter into the weights first")
   end
   local path, bytes = find_weights(folder)
-  check_size(path, config, bytes)
+  local is_own = select(2, file.split(path)):find(own_layout.WEIGHTS, 1, true)
+  check_size(path, config, is_own and 8 * bytes or bytes) -- a code there may have a single bit
   for _, key in ipairs({ "device", "dtype", "dropout", "recompute" }) do
     config[key] = options[key]
   end
   local model = file.blame(config_path, nn.init.shapes_only, family.class, config)
-  if not schemes and not path:find(hif8.WEIGHTS, 1, true) then reserve(model) end
-  hif8.restore(model, path, tp.no_grad(weights.import, family, model, path, schemes))
+  if is_own then
+    tp.scope(tp.no_grad, own_layout.import, model, path)
+  else
+    if not schemes and not path:find(hif8.WEIGHTS, 1, true) then reserve(model) end
+    hif8.restore(model, path, tp.no_grad(weights.import, family, model, path, schemes))
+  end
   model.generation_config = generation_config.read(folder, config_path, given)
   return model:eval()
 end
 
----Writes a model as a folder that models.load and transformers open. One with HiF8 weights is for Taper alone.
+---Writes a model as a folder that models.load and transformers open. One with HiF8 weights, or packed in a format
+---that compressed-tensors has no layout for, is for Taper alone.
 ---@param folder string
 ---@param model taper.models.Decoder
 ---@param options? {tokenizer?: taper.Tokenizer, max_shard_size?: integer}
@@ -148,7 +157,8 @@ function models.save(folder, model, options)
   local config = settings.describe(family, current)
   tp.scope(layout.check, model, family.class, current)
   if tokenizer then tokenizer:check_folder(folder) end
-  local tensors, quantization = weights.export(family, model, current)
+  local is_own = own_layout.is_needed(family, model)
+  local tensors, quantization = (is_own and own_layout or weights).export(family, model, current)
   config.torch_dtype, config.quantization_config = model.embed.weight:dtype(), quantization
   for _, key in ipairs({ "bos_token_id", "eos_token_id", "pad_token_id" }) do
     config[key] = generation[key] or json.null
@@ -159,11 +169,13 @@ function models.save(folder, model, options)
   end
   local metadata = hif8.metadata(model)
   fs.mkdir(folder)
-  if metadata and find_named(hub.open(folder, "main"), WEIGHTS) then
-    file.refuse(folder, "it holds full weights, which would hide the HiF8 ones; choose another folder")
+  local name = metadata and hif8.WEIGHTS or is_own and own_layout.WEIGHTS or WEIGHTS
+  local existing = hub.open(folder, "main")
+  if name ~= WEIGHTS and find_named(existing, WEIGHTS) or is_own and find_named(existing, hif8.WEIGHTS) then
+    local kind = is_own and "packed" or "HiF8"
+    file.refuse(folder, "it holds full weights, which would hide the %s ones; choose another folder", kind)
   end
-  local path = folder .. "/" .. (metadata and hif8.WEIGHTS or WEIGHTS)
-  save(path, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
+  save(folder .. "/" .. name, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
   json.save(folder .. "/config.json", config)
   json.save(folder .. "/" .. generation_config.FILE, generation)
   if tokenizer then tokenizer:save(folder) end
@@ -180,12 +192,40 @@ function models.pack(model, format, options)
   return model
 end
 
+local function decoder(op, model)
+  if type(model) == "table" and model.features then return model end
+  error(raise("%s: expected a GPT or a Llama, got %s", op, arguments.describe(model)))
+end
+
+---Turns a model's packed layers into plain ones with the same values, in place. They no longer round their inputs.
+---@param model taper.models.Decoder
+---@return taper.models.Decoder model
+function models.unpack(model)
+  tp.no_grad(unpack_layers, decoder("models.unpack", model))
+  return model
+end
+
+---Freezes a model, and gives each linear layer of its blocks, packed or not, an adapter that starts at zero: the
+---parameters `lora_down` and `lora_up`, whose product times alpha / rank is added to its weight.
+---@param model taper.models.Decoder
+---@param options {rank: integer, alpha?: number} alpha is the rank by default
+---@return taper.models.Decoder model
+function models.add_lora(model, options)
+  lora.add(decoder("models.add_lora", model), options)
+  return model
+end
+
+---Adds the adapters into the weights, which are unpacked for that, and unfreezes the model.
+---@param model taper.models.Decoder
+---@return taper.models.Decoder model
+function models.merge_lora(model)
+  tp.no_grad(lora.merge, decoder("models.merge_lora", model))
+  return model
+end
+
 ---Calls `fn(model, ...)` without gradients or dropout.
 local function evaluating(op, fn, model, ...)
-  if type(model) ~= "table" or not model.features then
-    raise("%s: expected a GPT or a Llama, got %s", op, arguments.describe(model))
-  end
-  local training = model.training
+  local training = decoder(op, model).training
   return core.finally(function() model:train(training) end, tp.no_grad, fn, model:eval(), ...)
 end
 

@@ -12,9 +12,11 @@ local tp = require "taper.tensor"
 
 ---@class taper.models.InputScheme
 ---@field round fun(x: taper.Tensor, scale?: taper.Tensor): taper.Tensor
----@field settings table as config.json has them
+---@field settings? table as config.json has them
+---@field format? taper.Format in Taper's own layout, in place of those
+---@field options? taper.QuantizeOptions
 ---@field scale_name? string of the tensor that holds its scale
----@field by_row boolean it treats each row by itself
+---@field by_row? boolean it treats each row by itself
 
 ---Stands in for an nn.Linear, or with `groups` for an nn.GroupedLinear. Its weight is frozen.
 ---@class taper.models.PackedLinear: taper.nn.Module

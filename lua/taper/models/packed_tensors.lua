@@ -2,6 +2,7 @@
 --
 --   FP8    weight (N, K); weight_scale, or DeepSeek's weight_scale_inv, which multiplies all the same
 --   FP4    weight_packed (N, K / 2); weight_scale as E4M3 or E8M0; NVFP4's weight_global_scale, which divides
+--   INT8   weight (N, K) int8; weight_scale
 --   INT4   weight_packed (N, K / 8) int32; weight_scale; weight_shape; weight_zero_point (N / 8, groups) int32
 local arguments = require "taper.internal.arguments"
 local layout = require "taper.models.layout"
@@ -48,7 +49,7 @@ end
 
 local function format_of(stored)
   local codes, scale = stored.weight_packed, stored.weight_scale
-  if not codes then return "e4m3" end
+  if not codes then return stored.weight and stored.weight:dtype() == "int8" and "int8" or "e4m3" end
   return codes:dtype() == "int32" and "int4" or scale and scale:dtype() == "uint8" and "mxfp4" or "nvfp4"
 end
 
@@ -80,6 +81,10 @@ local READERS = {
     scale = scale:dtype() == "uint8" and tp.pow(2, scale:double() - 127) or scale -- E8M0
     local tensors = { codes = take("weight", "e4m3", shape):view("uint8"), scale = scale:float() }
     return tensors, { block = scheme.block, scale_rule = "absmax" }
+  end,
+  int8 = function(take, scheme, shape, scales)
+    local codes = take("weight", "int8", shape):view("uint8"):bitwise_xor(128) -- a code counts from the lowest value
+    return { codes = codes, scale = take("weight_scale", nil, scales):float() }, { block = scheme.block }
   end,
   mxfp4 = function(take, _, shape, scales)
     local codes = take("weight_packed", "uint8", { shape[1], math.ceil(shape[2] / 2) })
@@ -146,6 +151,7 @@ function packed_tensors.scheme(weight)
   local has_whole_groups = block[1] == 1 and (block[2] == ALL or weight:shape()[2] % block[2] == 0)
   local fits = format == "e4m3" and (has_whole_groups or block[1] > 1 and (block[1] == ALL) == (block[2] == ALL))
     or format == "int4" and has_whole_groups
+    or format == "int8" and not tensors.zero and (has_whole_groups or block[1] == ALL and block[2] == ALL)
     or has_whole_groups and layout.same(block, FIXED_BLOCKS[format]) and not weight.options.scale_format
       and tensors.scale:dtype() == "uint8"
   return fits and { format = format, block = block, zero_point = tensors.zero ~= nil } or nil
@@ -172,7 +178,8 @@ function packed_tensors.write(part, scheme, first, rows)
     stored.weight_global_scale = gain and tp.where(gain:eq(0), 1, gain:reciprocal()):view({ 1 })
   else
     stored.weight_scale = narrowed(own(weight:scales() or tp.ones({}, { device = codes:device() })), weight:dtype())
-    stored.weight = scheme.format == "e4m3" and codes:view("e4m3") or nil
+    stored.weight = scheme.format == "e4m3" and codes:view("e4m3")
+      or scheme.format == "int8" and codes:bitwise_xor(128):view("int8") or nil
   end
   if scheme.format == "int4" then
     stored.weight_packed = join(codes, 8, "int32")

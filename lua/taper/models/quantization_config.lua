@@ -8,7 +8,7 @@ local quantization_config = {}
 
 ---How some layers are stored.
 ---@class taper.models.Scheme
----@field format "e4m3"|"nvfp4"|"mxfp4"|"int4"
+---@field format "e4m3"|"nvfp4"|"mxfp4"|"int4"|"int8"
 ---@field block integer[] the rows and columns that share a scale, where math.huge is all of them
 ---@field zero_point? boolean
 ---@field inputs? taper.models.InputScheme
@@ -28,9 +28,15 @@ local function size(key, value) return arguments.positive("quantization_config",
 local LAYOUTS = {
   e4m3 = { "float-quantized", type = "float", bits = 8 },
   int4 = { "pack-quantized", type = "int", bits = 4 },
+  int8 = { "int-quantized", type = "int", bits = 8 },
   mxfp4 = { "mxfp4-pack-quantized", type = "float", bits = 4, scale_dtype = "torch.uint8" },
   nvfp4 = { "nvfp4-pack-quantized", type = "float", bits = 4, scale_dtype = "torch.float8_e4m3fn" },
 }
+
+---Whether compressed-tensors has a layout for a format of this name, with some blocks.
+---@param name string
+---@return boolean
+function quantization_config.has_layout(name) return LAYOUTS[name] ~= nil end
 
 -- ---- Reading ----
 
@@ -53,7 +59,8 @@ local function format_of(settings)
   local format = is_fp4 and has_tensor_scale and block[2] == 16 and "nvfp4"
     or not has_tensor_scale and (is_fp4 and block[2] == 32 and "mxfp4"
       or kind == "float" and bits == 8 and settings.scale_dtype ~= "torch.uint8" and "e4m3"
-      or kind == "int" and bits == 4 and block[1] == 1 and "int4")
+      or kind == "int" and bits == 4 and block[1] == 1 and "int4"
+      or kind == "int" and bits == 8 and "int8")
   if not format then
     refuse("the type %s with num_bits = %s and the strategy %s is not supported",
       arguments.describe(kind), arguments.describe(bits), arguments.describe(settings.strategy))
@@ -69,6 +76,7 @@ local function input_scheme(settings)
     or format == "e4m3" and settings.dynamic and function(x)
       return quantize(x, format, { block = block, scale_rule = "absmax" })
     end
+    or format == "int8" and settings.dynamic and function(x) return quantize(x, format, { block = block }) end
     or format == "e4m3" and block[1] == ALL and function(x, scale)
       return quantize(x / scale, format, { saturate = true }) * scale
     end
@@ -130,6 +138,22 @@ local function weight_settings(scheme)
     symmetric = not scheme.zero_point, block_structure = strategy == "block" and scheme.block or nil,
     group_size = strategy:find("group") and columns or nil,
   }
+end
+
+---How compressed-tensors rounds inputs in a cast's format and blocks, by its own rule for the scales; nil if it cannot.
+---@param cast taper.Cast
+---@return taper.models.InputScheme?
+function quantization_config.inputs_like(cast)
+  local format, block = cast.format.name, cast.block or cast.scale == "current" and { ALL, ALL }
+  local has_whole_rows = block and (block[1] == 1 or layout.same(block, { ALL, ALL }))
+  local fits = (format == "e4m3" or format == "int8") and has_whole_rows and not cast.zero_point
+    or format == "mxfp4" and layout.same(block, { 1, 32 })
+    or format == "nvfp4" and cast.tensor_scale and layout.same(block, { 1, 16 })
+  if not fits then return nil end
+  local settings = weight_settings({ format = format, block = block })
+  settings.dynamic = format == "nvfp4" and "local" or true
+  settings.strategy = settings.strategy == "channel" and "token" or settings.strategy
+  return input_scheme(settings)
 end
 
 ---The quantization_config for layers in these schemes.

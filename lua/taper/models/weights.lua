@@ -114,7 +114,7 @@ end
 ---Whether a tensor belongs to the packed weight at `place`.
 local function is_packed(place, suffix, stored)
   if not (place and places.can_pack(place)) or place.transposed then return false end
-  return suffix ~= "bias" and (suffix ~= "weight" or stored.dtype == "e4m3")
+  return suffix ~= "bias" and (suffix ~= "weight" or stored.dtype == "e4m3" or stored.dtype == "int8")
 end
 
 ---Fills a model that has only shapes (nn.init.shapes_only) from the safetensors at `path`.
