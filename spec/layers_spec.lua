@@ -6,8 +6,8 @@ local fs = require "taper.io.fs"
 local TREES = {
   {
     root = "lua/taper",
-    layers = [[internal tensor compile cuda io tokenizer gemm precision amp probe nn optim dist data models train lab
-      testing . repl cli]],
+    layers = [[internal tensor compile cuda io tokenizer gemm precision amp probe nn optim dist data models
+      quantization train lab testing . repl cli]],
     uses = function(text)
       local paths = {}
       for name in text:gmatch("require%s*%(?%s*[\"']taper(%.?[%w_.]*)[\"']") do

@@ -27,6 +27,7 @@ local MODULES = {
   optim = "taper.optim",
   precision = "taper.precision",
   probe = "taper.probe",
+  quantization = "taper.quantization",
   testing = "taper.testing",
   tokenizer = "taper.tokenizer",
   train = "taper.train",

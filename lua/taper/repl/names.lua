@@ -6,7 +6,7 @@ local names = {}
 
 ---The public modules, which `taper` loads on first use.
 names.MODULES = { "nn", "optim", "amp", "hif8", "precision", "data", "train", "lab", "models", "tokenizer", "dist",
-  "cuda", "gemm", "probe", "testing", "fs", "json" }
+  "cuda", "gemm", "probe", "testing", "fs", "json", "quantization" }
 
 local KEYWORDS = { "break", "else", "elseif", "false", "function", "local", "repeat", "return", "then", "true", "until",
   "while" }
