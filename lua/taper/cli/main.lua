@@ -9,7 +9,7 @@ local C, plain_exit = core.C, os.exit
 ffi.cdef 'int tp_stream_error(void *stream) asm("ferror");'
 
 local FAILED, MISUSED, INTERRUPTED = 1, 2, 130
-local COMMANDS = { "train", "compare", "sensitivity", "eval", "generate", "tokenize", "bench", "doctor" }
+local COMMANDS = { "train", "compare", "sensitivity", "quantize", "eval", "generate", "tokenize", "bench", "doctor" }
 
 local USAGE = [[
 usage: taper                      start the REPL

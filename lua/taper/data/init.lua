@@ -3,6 +3,7 @@ local ffi = require "ffi"
 local Corpus = require "taper.data.corpus"
 local Loader = require "taper.data.loader"
 local arguments = require "taper.internal.arguments"
+local completions = require "taper.data.completions"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local file = require "taper.io.file"
@@ -20,7 +21,7 @@ local tokenize = require "taper.data.tokenize"
 local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 
 local data = { documents = text.documents, fashion_mnist = idx.fashion_mnist, idx = idx.read, save_shard = shards.save }
-data.tokenize = tokenize.run
+data.tokenize, data.completions = tokenize.run, completions.open
 
 local CHECKSUM_PART = 2 ^ 22 -- elements copied to the host at once
 

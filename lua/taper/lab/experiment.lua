@@ -1,5 +1,6 @@
 -- From the options of `taper train` to what tp.train.fit needs: a model, loaders and an optimiser.
 local architectures = require "taper.lab.architectures"
+local completions = require "taper.data.completions"
 local core = require "taper.internal.core"
 local data = require "taper.data"
 local flags = require "taper.lab.flags"
@@ -10,10 +11,12 @@ local optimizers = require "taper.lab.optimizers"
 local sampling = require "taper.lab.sampling"
 local saved = require "taper.lab.saved"
 local tp = require "taper.tensor"
+local tuning = require "taper.lab.tuning"
 
 local raise = core.raise
 
 local TUNING = { lr = 5e-5, warmup = 20, batch = 4 }
+local LORA = { lr = 2e-4, warmup = 20 }
 local LONGEST_DEFAULT = 1024
 local SIZES = { "layers", "width", "heads", "vocab" }
 local READING = { "field", "encoding", "token_type" }
@@ -24,7 +27,7 @@ local READING = { "field", "encoding", "token_type" }
 ---@field given table<string, any> those that the user set
 ---@field parts taper.lab.Parts
 ---@field tokenizer? taper.Tokenizer
----@field corpus? taper.Corpus nil if a model's file brings its own data
+---@field corpus? taper.Corpus nil for completions, or if a model's file brings its own data
 ---@field optimizer taper.optim.Optimizer
 ---@field private shared taper.lab.Shared
 local Experiment = {}
@@ -60,6 +63,14 @@ function Experiment:open_corpus()
   return self.corpus
 end
 
+---Whether the data is records with a prompt and a completion.
+---@private
+function Experiment:has_completions()
+  local options = self.options
+  local reading = { field = options.field, encoding = options.encoding, exclude = self.shared.exclude }
+  return options.data ~= nil and completions.are_at(options.data, reading)
+end
+
 local function padded(vocab) return math.ceil(vocab / 128) * 128 end
 
 -- Other tools' shards state no vocabulary, and are too large to scan. The sizes are of bytes, GPT-2, uint16, Llama 3.
@@ -77,13 +88,14 @@ end
 ---@private
 function Experiment:vocab_of_data()
   if self.tokenizer then return padded(self.tokenizer.size) end
-  local corpus = self.options.data and self:open_corpus()
+  local corpus = self.options.data and not self:has_completions() and self:open_corpus()
   return corpus and corpus.kind == "shards" and vocab_of_shards(corpus) or 256
 end
 
 ---@private
 function Experiment:check_vocab()
   local options, tokenizer, corpus, vocab = self.options, self.tokenizer, self.corpus, self.options.vocab or 0
+  corpus = corpus or { kind = "bytes" } -- completions are text
   if options.init and not (options.tokenizer or tokenizer) and corpus.kind == "bytes" and vocab > 256 then
     raise("%s has no tokenizer.json; name one with --tokenizer, or say --tokenizer bytes", options.init)
   end
@@ -97,6 +109,13 @@ end
 
 ---@private
 function Experiment:make_loaders()
+  if self:has_completions() then
+    self:check_vocab()
+    local reading = { tokenizer = self.tokenizer, encoding = self.options.encoding, exclude = self.shared.exclude }
+    local train, validation = tuning.loaders(self.options, self.given, reading)
+    self.parts.data, self.parts.validation = train, self.parts.validation or validation
+    return
+  end
   local options, corpus = self.options, self:open_corpus()
   if corpus.held_out and (self.given.val_fraction or 0) > 0 then
     raise("--val-fraction cannot go with %s, which has validation shards of its own", options.data)
@@ -125,6 +144,8 @@ function Experiment:load_model()
   end
   local parts, run = saved.model(options.init, options)
   if run then tp.seed(options.seed) end
+  if parts.read and options.lora then raise("--lora is for the built-in models and the published ones") end
+  if not parts.read then tuning.prepare(parts.model, options) end
   local config = saved.limits(parts, run)
   for _, key in ipairs({ "model", unpack(SIZES) }) do
     options[key] = run and run[key] -- so that this run's checkpoint can be opened without the earlier one
@@ -134,7 +155,7 @@ function Experiment:load_model()
   if options.length > config.context then
     raise("--length %d is beyond the model's context of %d", options.length, config.context)
   end
-  return parts, TUNING
+  return parts, options.lora and LORA or TUNING
 end
 
 ---@private

@@ -21,6 +21,12 @@ function lab.compare(options) return require("taper.lab.compare").run(options) e
 ---@return taper.lab.Evaluation
 function lab.evaluate(model, options) return require("taper.lab.evaluate").run(model, options) end
 
+---Does what `taper quantize` does, but for printing the summary.
+---@param model string a model's or a run's folder, or a name on the hub
+---@param options table<string, any>
+---@return taper.lab.Quantization
+function lab.quantize(model, options) return require("taper.lab.quantize").run(model, options) end
+
 ---Does what `taper sensitivity` does, but for printing the ranking.
 ---@param model string a model's or a run's folder, or a name on the hub
 ---@param options table<string, any>

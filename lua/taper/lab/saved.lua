@@ -12,6 +12,7 @@ local models = require "taper.models"
 local sources = require "taper.train.sources"
 local tokenizers = require "taper.tokenizer"
 local tp = require "taper.tensor"
+local tuning = require "taper.lab.tuning"
 
 local raise = core.raise
 
@@ -51,12 +52,16 @@ function saved.model(source, options)
   end
   local run, changes = saved.run_options(source), { dropout = options.dropout, recompute = options.recompute }
   check_model_file(source, run, options)
-  if not run then return { model = models.load(source, arguments.merged(changes, { revision = options.revision })) } end
+  if not run then
+    changes.revision, changes.dtype = options.revision, options.dtype
+    return { model = models.load(source, changes) }
+  end
   run = arguments.merged(arguments.merged(run, changes),
     { model = options.model, data = options.data, batch = options.batch })
   tp.seed(run.seed or 0) -- a file may draw more than its weights, such as its data
   local parts = run.init and not run.model and { model = models.load(run.init, changes) }
     or architectures.build(run, function() return run.vocab or 256 end)
+  if run.init and not parts.read then tuning.prepare(parts.model, run) end
   checkpoint.restore_model(source, parts.model)
   return parts, run
 end

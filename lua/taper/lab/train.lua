@@ -1,6 +1,7 @@
 -- tp.lab.train, which is `taper train`: one experiment, with its checkpoint, its model and its page.
 local Curves = require "taper.lab.curves"
 local Experiment = require "taper.lab.experiment"
+local Outputs = require "taper.io.outputs"
 local arguments = require "taper.internal.arguments"
 local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
@@ -17,6 +18,7 @@ local report = require "taper.lab.report"
 local signals = require "taper.train.signals"
 local text = require "taper.internal.text"
 local tp = require "taper.tensor"
+local tuning = require "taper.lab.tuning"
 local utf8 = require "taper.internal.utf8"
 
 local C = core.C
@@ -25,7 +27,9 @@ local REFRESH_SECONDS, REFRESH_SHARE = 5, 0.01 -- the page takes at most that sh
 
 local function outputs_of(options)
   local page = { option = "--html", path = options.html, is_earlier = report.is_page }
-  return files.outputs(options, { page })
+  local packed = { option = "--out", path = options.out and options.out .. "/" .. tuning.PACKED, names = Outputs.MODEL }
+  function packed.is_earlier() return fs.kind(checkpoint.path(options.out)) ~= nil end
+  return files.outputs(options, { page, packed })
 end
 
 local function spare_inputs(experiment, outputs)
@@ -47,6 +51,8 @@ local function announce(experiment)
   if corpus then
     local sequences = options.batch * options.accumulate * dist.size()
     line = ("%s; %s tokens of data, %d x %d a step"):format(line, text.short(corpus:count()), sequences, options.length)
+  elseif not experiment.own_data then
+    line = line .. "; the loss is of the records' completions"
   end
   print(utf8.printable(line))
   io.stdout:flush()
@@ -78,10 +84,11 @@ local function keep_page(options, settings, notes)
 end
 
 ---Writes the families that transformers knows as a Hugging Face folder. Other models are opened from the checkpoint.
-local function export(experiment)
+local function export(experiment, recipe)
   local options, model, tokenizer = experiment.options, experiment.parts.model, experiment.tokenizer
   if not (flags.is_file(options.model) or model:is_a(models.Modern)) then
-    models.save(options.out, model, { tokenizer = tokenizer })
+    models.save(options.out, options.lora and models.merge_lora(model) or model, { tokenizer = tokenizer })
+    tuning.export(experiment, recipe)
   elseif tokenizer then
     tokenizer:save(options.out)
   end
@@ -100,7 +107,7 @@ local function train_and_save(experiment)
   end
   if options.out and leads then
     json.save(options.out .. "/run.json", notes)
-    if signals.pending() == 0 or result.step == options.steps then export(experiment) end
+    if signals.pending() == 0 or result.step == options.steps then export(experiment, result.recipe) end
   end
   if finish_page then finish_page() end
   return arguments.merged(result, { model = settings.model })

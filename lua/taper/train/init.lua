@@ -58,6 +58,7 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field step_ms? number the median
 ---@field peak_bytes integer
 ---@field monitor? table[] the latest statistics
+---@field recipe? taper.amp.Recipe that of the last step, with what it has learned
 ---@field diverged? string why the run was given up
 ---@field write_error? string why the log or TensorBoard lacks some records
 

@@ -302,6 +302,7 @@ function Run:train()
     self.journal:note("saved step %d in %s", self.step, utf8.printable(settings.out))
   end
   result.step, result.peak_bytes = self.step, result.peak_bytes or self:peak()
+  result.recipe = self.parts.precision.recipe
   result.step_ms = self.times[1] and 1000 * stats.median(self.times)
   return result
 end
