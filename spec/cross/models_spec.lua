@@ -84,11 +84,11 @@ describe("transformers", function()
   it("keeps a tokenizer's own steps beside a model of another family #published", function()
     local folder, tokenizer = new_folder(), tp.tokenizer.load("openai-community/gpt2")
     local sizes = { vocab = tokenizer.size, layers = 1, width = 8 }
-    for _, class in ipairs({ "Qwen2", "Llama" }) do
+    for _, class in ipairs({ "Qwen3", "Llama" }) do
       tp.models.save(folder .. "/" .. class, tp.models[class]("tiny", sizes), { tokenizer = tokenizer })
     end
     local ids = table.concat(tokenizer:encode("Hello, wörld 42"), " ") .. "\n"
-    assert.equal(ids:rep(2), python("run", "cpu", folder, folder .. "/Qwen2", folder .. "/Llama"))
+    assert.equal(ids:rep(2), python("run", "cpu", folder, folder .. "/Qwen3", folder .. "/Llama"))
   end)
 
   for _, source in ipairs({ "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct" }) do
