@@ -1,3 +1,4 @@
+local checkpoint = require "taper.train.checkpoint"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -99,6 +100,9 @@ describe("a learned parameter", function()
     local whole = fit({})
     assert.is_not.close(halfway, whole)
     assert.identical(fit({ resume = folder }), whole)
+    local _, fresh = setup()
+    checkpoint.restore_learned(folder, fresh) -- as taper eval and taper generate do
+    assert.identical(values(fresh:parameters()), halfway)
   end)
 
   it("is warned of if no optimiser can find it", function()

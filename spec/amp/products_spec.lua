@@ -60,7 +60,10 @@ testing.each_device(function()
         input = "nvfp4",
         weight = { format = "nvfp4", block = { 16, 16 } },
         grad = "mxfp4",
-        products = { input_grad = false, weight_grad = { hadamard = 16, grad = { format = "mxfp8", rounding = "zero" } } },
+        products = {
+          input_grad = false,
+          weight_grad = { hadamard = 16, grad = { format = "mxfp8", rounding = "zero" } },
+        },
       }
       check(options, wrap, function(x, w, grad)
         local function turned(t) return tp.hadamard(t:t(), { signs = SIGNS }) end
@@ -158,7 +161,8 @@ describe("a recipe's layers", function()
 
   it("are counted from either end", function()
     local model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
-    local formats = weights_of({ { "", false, last = 0.5 }, { "", { weight = "e5m2" }, first = 1 } }, model, tp.ones({ 4 }))
+    local rules = { { "", false, last = 0.5 }, { "", { weight = "e5m2" }, first = 1 } }
+    local formats = weights_of(rules, model, tp.ones({ 4 }))
     assert.same({ ["1"] = "e5m2", ["2"] = "e4m3", ["3"] = "float32", ["4"] = "float32" }, formats)
   end)
 
@@ -186,7 +190,8 @@ end)
 
 it("a recipe refuses products that make no sense", function()
   local function refuses(message, options)
-    assert.error_matches(function() under(amp.recipe(options), tp.linear, tp.ones({ 2 }), tp.ones({ 2, 2 })) end, message)
+    local x = tp.ones({ 2, 2 })
+    assert.error_matches(function() under(amp.recipe(options), tp.linear, x, x) end, message)
   end
   refuses('unknown option "backward"', { base = "mxfp4", products = { backward = false } })
   refuses('unknown option "grad"', { base = "mxfp4", products = { forward = { grad = "e4m3" } } })

@@ -102,7 +102,8 @@ testing.each_device(function()
       reference.overflowed()
       local expected = tp.quantize(clean, format, options)
       assert.is_false(reference.overflowed())
-      local spoiled = format == "nvfp4" and expected or expected[5]:narrow(1, 1, options.block or tp.format(format).block[2])
+      local length = options.block or tp.format(format).block[2]
+      local spoiled = format == "nvfp4" and expected or expected[5]:narrow(1, 1, length)
       spoiled:fill_(nan)
       for _, bad in ipairs({ nan, inf, -inf }) do
         local x = clean:clone()
@@ -124,7 +125,8 @@ testing.each_device(function()
       scale = tp.where(scale:eq(0), 2 ^ -23, scale)
       return ((block / scale):round():clamp(-8, 7) + 0) * scale
     end
-    assert.identical(tp.quantize(x, tp.format({ block = 32, quantize = quantize })), tp.quantize(x, "int4", { block = 32 }))
+    local by_function = tp.format({ block = 32, quantize = quantize })
+    assert.identical(tp.quantize(x, by_function), tp.quantize(x, "int4", { block = 32 }))
   end)
 
   it("transforms runs by Hadamard's matrix along any dimension, padding the last", function()

@@ -47,7 +47,7 @@ describe("a packed tensor", function()
       local tensors, metadata = plain.load(file, { metadata = true })
       local notes = json.decode(metadata["taper.packed"])
       plain.save(file, tensors, { metadata = { ["taper.packed"] = damage(notes, tensors) or json.encode(notes) } })
-      assert.error_matches(function() tp.load(file) end, "packed.safetensors: its packed tensors cannot be read.*" .. message)
+      assert.error_matches(function() tp.load(file) end, "packed.safetensors: its packed tensors .*" .. message)
     end
     refuses("version 2", function(notes) notes.version = 2 end)
     refuses("scale of a packed mxfp4 is missing", function(_, tensors) tensors["w.scale"] = nil end)

@@ -227,13 +227,24 @@ function Recipe:misfits() return self.store:misfits() end
 ---@return table<string, taper.Tensor>
 function Recipe:state_dict() return self.store:state_dict() end
 
----The policy that a site of that name may have under `key`.
-local function policy_for(self, name, key)
-  for _, one in ipairs(selectors.candidates(self.rules, name, self.default)) do
+---The policy that the state "LAYER.OPERAND.FIELD" may belong to, and that key without its field.
+local function policy_of_key(self, key)
+  local prefix, name, operand, field = tostring(key):match("^((.*)%.([%a_/]+)%.)([%w_]+)$")
+  for _, one in ipairs(name and selectors.candidates(self.rules, name, self.default) or {}) do
     for _, own in ipairs(treatment.policies(one)) do
-      if own.fields and own.key == key or own.fn and own.key:match("%a+$") == key then return own end
+      local delayed = own.fields and own.key == operand and own.fields[field]
+      if delayed or own.fn and own.key:match("%a+$") == operand then return own, prefix end
     end
   end
+end
+
+---Whether a key of a state dict would be a learned parameter of this recipe.
+---@nodoc
+---@param key string
+---@return boolean
+function Recipe:learns(key)
+  local own = policy_of_key(self, key)
+  return own ~= nil and own.fn ~= nil
 end
 
 ---Takes the state from such a table, also before the first step. After an error nothing has changed.
@@ -242,12 +253,9 @@ function Recipe:load_state_dict(dict)
   if type(dict) ~= "table" then raise("load_state_dict: expected a table, got %s", arguments.describe(dict)) end
   local fields = {}
   for _, key in ipairs(arguments.sorted_keys(dict)) do
-    local name, operand, field = tostring(key):match("^(.*)%.([%a_/]+)%.([%w_]+)$")
-    local own = name and policy_for(self, name, operand)
-    if not (own and (own.fn or own.fields[field])) then
-      raise("load_state_dict: %s has no state %s", tostring(self), tostring(key))
-    end
-    if own.fields then state.check(own.fields, dict, name .. "." .. operand .. ".") end
+    local own, prefix = policy_of_key(self, key)
+    own = own or raise("load_state_dict: %s has no state %s", tostring(self), tostring(key))
+    if own.fields then state.check(own.fields, dict, prefix) end
     fields[key] = own.fields or false
   end
   self.store:load(dict, fields)

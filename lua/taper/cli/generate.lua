@@ -34,6 +34,7 @@ local function generate(source, given)
   local text = given.prompt == "-" and io.read("*a") or given.prompt or ""
   local subject = Subject.open(source, given)
   local model, tokenizer = subject:decoder(), subject.tokenizer
+  subject:restore_learned(precision)
   local ids, defaults = prompt_ids(text, tokenizer), model.generation_config or {}
   tp.seed(given.seed or math.floor(core.C.tp_clock() * 1e6))
   emit(text)

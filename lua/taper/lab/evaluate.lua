@@ -186,6 +186,7 @@ local function run(source, options)
     { length = options.length })
   for i, precision in ipairs(list) do
     if precision.name == CALIBRATED then precision = setup(calibration.calibrated(scales)) end
+    subject:restore_learned(precision)
     results[i] = { precision = precision.name }
     for _, measure in ipairs(measures) do
       results[i] = arguments.merged(results[i], measure(precision))

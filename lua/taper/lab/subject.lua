@@ -1,5 +1,6 @@
 -- A trained model that a command measures or samples, with its tokenizer and the text to try it on.
 local Outputs = require "taper.io.outputs"
+local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
 local data = require "taper.data"
 local file = require "taper.io.file"
@@ -12,6 +13,7 @@ local raise = core.raise
 local LONGEST_DEFAULT = 1024
 
 ---@class taper.lab.Subject
+---@field source string
 ---@field model taper.nn.Module in evaluation mode
 ---@field parts taper.lab.Parts
 ---@field tokenizer? taper.Tokenizer nil if its tokens are bytes
@@ -50,6 +52,7 @@ function Subject.open(source, options, outputs)
   local parts, run = saved.model(source, options)
   local self = setmetatable({ parts = parts, model = parts.model:eval(), options = options, run = run }, Subject)
   local config = saved.limits(parts, run)
+  self.source = source
   self.context, self.vocab, self.outputs = config.context, config.vocab, outputs or Outputs.new({})
   self.tokenizer = saved.tokenizer(source, options.tokenizer, options.revision)
   if run and not (self.tokenizer or options.tokenizer) then
@@ -119,5 +122,9 @@ function Subject:loader(tokens, batch, usual)
   batch = batch or parts.read and parts.read.batch and assert(self.run).batch or usual or 1
   return data.windows(corpus, { batch = batch, length = length, shuffle = false })
 end
+
+---Gives a precision's recipe the parameters that it learned in the run that made this model.
+---@param precision taper.Precision
+function Subject:restore_learned(precision) checkpoint.restore_learned(self.source, precision.recipe) end
 
 return Subject

@@ -114,6 +114,21 @@ function checkpoint.restore_model(folder, model)
   end)
 end
 
+---Loads only the parameters that a recipe's functions learned, if the folder has a checkpoint with any.
+---@param folder string
+---@param recipe? taper.amp.Recipe
+function checkpoint.restore_learned(folder, recipe)
+  if not (recipe and fs.kind(checkpoint.path(folder))) then return end
+  tp.scope(function()
+    local learned = {}
+    scan(folder, function(names, read)
+      local key = names[1]:match("^precision%.recipe%.(.+)$")
+      if key and recipe:learns(key) then learned[key] = read("cpu") end
+    end)
+    if next(learned) then file.blame(checkpoint.path(folder), recipe.load_state_dict, recipe, learned) end
+  end)
+end
+
 ---Refuses a change since the checkpoint, or if changes are allowed, reports it.
 local function changed(allowed, format, ...)
   if allowed then return core.warn("since the checkpoint, " .. format, ...) end
