@@ -36,7 +36,7 @@ function operand.as_values(rounded, policy, dtype)
   local factor = { scale = cast:tensor_multiplier(parts) }
   local per_row = cast.block[1] == 1 and not policy.reuse
   local outside = cast.block[2] == math.huge and (per_row or cast.block[1] == math.huge)
-  if outside and not cast.rule.whole and cast:carrier() == "float32" then
+  if outside and not cast.rule.whole and cast:carrier() == "float32" and parts.scale:numel() > 0 then
     factor.row_scales = cast:multiplier(parts)
     rounded = arguments.merged(rounded, { parts = arguments.merged(parts, { scale = 1 }) })
   end
