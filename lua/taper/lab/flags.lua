@@ -124,7 +124,7 @@ local ROWS = keyed(GROUPS)
 function flags.groups(own, keep)
   local groups, taken = { own }, keyed({ own })
   for _, group in ipairs(GROUPS) do
-    ---@type taper.lab.Group
+    ---@type any[]
     local kept = { group[1] }
     for i = 2, #group do
       if not taken[group[i].key] and keep(group[i].key, group[1]) then kept[#kept + 1] = group[i] end

@@ -44,7 +44,7 @@ end
 function reuse.apply(kept, settings, options)
   if not is_built_in(options) or settings.resume or dist.size() > 1 then return nil end
   if kept then restart(kept, settings) end
-  kept = kept or { model = settings.model, optimizer = settings.optimizer, precision = setup.setup(settings.precision) }
+  kept = kept or { model = settings.model, optimizer = settings.optimizer, precision = setup.setup(options.precision) }
   settings.model, settings.optimizer, settings.precision = kept.model, kept.optimizer, kept.precision
   return kept
 end

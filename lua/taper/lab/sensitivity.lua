@@ -272,6 +272,15 @@ local function outputs_for(options)
   })
 end
 
+local function write_reports(found, source, options, command)
+  fs.write(options.recipe, widen.source(options.precision, found.kept, found.share))
+  if options.json then json.save(options.json, merged(found, { model = source, options = options })) end
+  local results = { note = conclusion(found) }
+  results.rows, results.alignment = ranking(found, options.top)
+  local page = { title = "Sensitivity", table = results, sensitivity = found.operands }
+  fs.write(options.html, report.page({}, command, found.hardware, page))
+end
+
 local function run(source, options, command)
   local precision = setup.setup(options.precision or raise("there is no recipe to try; give --precision"))
   if not precision.recipe then
@@ -279,16 +288,13 @@ local function run(source, options, command)
   end
   local outputs = outputs_for(options)
   outputs:spare("--precision", flags.is_file(options.precision) and options.precision or nil)
-  local found = rank(Subject.open(source, options, outputs), precision, options)
-  found.recipe, found.page, found.hardware = options.recipe, options.html, provenance.hardware(options.device)
-  if options.out then fs.mkdir(options.out) end
-  fs.write(options.recipe, widen.source(options.precision, found.kept, found.share))
-  if options.json then json.save(options.json, merged(found, { model = source, options = options })) end
-  local results = { note = conclusion(found) }
-  results.rows, results.alignment = ranking(found, options.top)
-  local page = { title = "Sensitivity", table = results, sensitivity = found.operands }
-  fs.write(options.html, report.page({}, command, found.hardware, page))
-  return found
+  local subject = Subject.open(source, options, outputs)
+  return files.holding({ out = options.out }, function()
+    local found = rank(subject, precision, options)
+    found.recipe, found.page, found.hardware = options.recipe, options.html, provenance.hardware(options.device)
+    write_reports(found, source, options, command)
+    return found
+  end)
 end
 
 ---@param source string

@@ -59,11 +59,12 @@ end
 ---@param share number of the rounded arithmetic that those products are
 ---@return string
 function widen.source(base, kept, share)
-  local lines = { ("%s: these products, %.1f%% of the arithmetic, stay in bfloat16."):format(MARK, 100 * share) }
+  local lines = { MARK .. ", which may write it again. If you edit it, delete this line." }
+  lines[2] = ("-- The products below, %.1f%% of the rounded arithmetic, stay in bfloat16."):format(100 * share)
   local made = ("%q"):format(base)
   if flags.is_file(base) then
     local code = fs.read(base):gsub("^\239\187\191", ""):gsub("^#[^\n]*", ""):gsub("%s+$", "")
-    lines[2], made = "local function base(...)\n" .. code .. "\nend\n", "base()"
+    lines[3], made = "local function base(...)\n" .. code .. "\nend\n", "base()"
   end
   lines[#lines + 1] = ("return require(%q).lab.widen(%s, {"):format("taper", made)
   for _, layer in ipairs(arguments.sorted_keys(kept)) do
