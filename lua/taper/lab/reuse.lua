@@ -19,7 +19,8 @@ function reuse.key(given) return json.encode(arguments.merged(given, { seed = 0,
 
 local function is_built_in(options)
   local own = flags.is_file(options.model) or flags.is_file(options.optimizer) or flags.is_file(options.precision)
-  return not own and not phases.parse(options.precision)[2]
+  local special = options.state_format or options.no_master or options.lora -- their state may not start at zero
+  return not (own or special) and not phases.parse(options.precision)[2]
 end
 
 local function restart(kept, settings)

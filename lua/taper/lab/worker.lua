@@ -28,6 +28,7 @@ local worker = {}
 local LOG, RESULT, FAULT = "/log.jsonl", "/result.json", "/error.txt"
 local RUN_FILES = { ["log.jsonl"] = true, ["result.json"] = true, ["error.txt"] = true,
   ["checkpoint.safetensors"] = true }
+local FIGURES = { "step", "val_loss", "skipped", "step_ms", "peak_bytes", "diverged" } -- of fit's result
 local MONITORED_STEPS = 10
 
 ---What the processes of a sweep are told.
@@ -127,7 +128,10 @@ local function train(sweep, job, given, shared)
   end
   if outcome.write_error then core.raise("%s", outcome.write_error) end
   if dist.rank() > 0 or outcome.step < settings.steps and not outcome.diverged then return end
-  local result = merged(merged(outcome, Curves.read(settings.log)), settings.notes)
+  local result = merged(Curves.read(settings.log), settings.notes)
+  for _, name in ipairs(FIGURES) do
+    result[name] = outcome[name]
+  end
   result.seed, result.device, result.seconds = given.seed, options.device, C.tp_clock() - started
   result.step_seconds = #outcome.history * (outcome.step_ms or 0) / 1000
   summary.conclude(result)
