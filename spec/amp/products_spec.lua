@@ -102,6 +102,11 @@ testing.each_device(function()
     end)
   end
 
+  it("takes a batch of no rows with one scale a row", function()
+    local _, _, grad = products("int8", eager, tp.zeros({ 0, 4 }), tp.ones({ 2, 4 }), tp.zeros({ 0, 2 }))
+    assert.identical(grad, tp.zeros({ 2, 4 }))
+  end)
+
   it("rounds a weight once for both its products if told to", function()
     check({ weight = { format = "nf4", reuse = true } }, tp.compile, function(x, w, grad)
       return { { x, quantize(w, "nf4") }, { grad, quantize(w, "nf4"):t() }, { grad:t(), x:t() } }

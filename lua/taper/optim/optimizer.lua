@@ -290,7 +290,7 @@ local function inferred_missed(dict, count)
   return counts
 end
 
----The dict with each parameter's state in the format of its group.
+---The dict with each parameter's state as its group keeps it.
 local function in_own_formats(self, dict)
   local result, states, index = {}, {}, 0
   for name, x in pairs(dict) do
@@ -302,7 +302,7 @@ local function in_own_formats(self, dict)
       index = index + 1
       local prefix = ("state.%d."):format(index)
       for key, x in pairs(StateFormat.adapt(settings.format_ or nil, states[prefix] or {}, p)) do
-        result[prefix .. key] = x
+        if key ~= "master" or settings.master ~= false then result[prefix .. key] = x end
       end
     end
   end
@@ -315,6 +315,7 @@ end
 function Optimizer:load_state_dict(dict)
   local own, params = self:state_dict(), listed(self)
   check_dict(dict, own, params)
+  local counts = dict.missed and dict.missed:totable() or inferred_missed(dict, #params)
   dict = in_own_formats(self, dict)
   for _, name in ipairs(arguments.sorted_keys(merged(own, dict))) do
     local index, key = name:match("^state%.(%d+)%.(.+)$")
@@ -326,7 +327,6 @@ function Optimizer:load_state_dict(dict)
     end
   end
   rawset(self, "missed", dict.steps:item() > 0 and (self.missed or {}) or nil)
-  local counts = dict.missed and dict.missed:totable() or inferred_missed(dict, #params)
   if self.missed then missed.write(self.missed, params, self:applied_steps(), counts) end
   for _, settings in ipairs(self.param_groups) do
     group.read_back(settings)

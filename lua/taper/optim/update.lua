@@ -39,7 +39,7 @@ end
 ---@param dither taper.Dither
 function update.parameter(optimizer, p, hyper, dither)
   local state, format, narrow = state_of(optimizer, p), hyper.options.format_, p:element_size() < 4
-  local master = narrow and hyper.master and master_of(p, state)
+  local master = narrow and hyper.master ~= false and master_of(p, state)
   local wide = master or narrow and p:float():clone() or p
   -- The state is packed last, so that nothing reads the old codes afterwards and they are overwritten in place.
   local function run(view)
