@@ -28,7 +28,7 @@ describe("a packed tensor", function()
       local saved = {
         a = tp.pack(x:bfloat16(), "nvfp4", { dim = 1 }),
         b = tp.pack(x, own, { scale_format = tp.format({ exponent = 5, mantissa = 3 }) }),
-        c = tp.pack(x, "int8", { block = "row", zero_point = true }),
+        c = tp.pack(x, "int8", { block = { 2, math.huge }, zero_point = true }),
       }
       tp.save(file, { a = saved.a, b = saved.b, c = saved.c, x = x }, { metadata = { note = "kept" } })
       local loaded, metadata = tp.load(file, { metadata = true, device = device })
@@ -52,6 +52,8 @@ describe("a packed tensor", function()
     refuses("version 2", function(notes) notes.version = 2 end)
     refuses("scale of a packed mxfp4 is missing", function(_, tensors) tensors["w.scale"] = nil end)
     refuses("is uint8 %(2, 16%), not uint8 %(2, 32%)", function(notes) notes.tensors.w.shape = { 2, 64 } end)
+    refuses("cannot have the size %-1", function(notes) notes.tensors.w.shape = { -1 } end)
+    refuses("must be floating", function(notes) notes.tensors.w.dtype = "int64" end)
     refuses("unknown format", function(notes) notes.tensors.w.format = "mxfp3" end)
     refuses("unknown option", function(notes) notes.tensors.w.options = { colour = 1 } end)
     refuses("w: option parts", function(notes) notes.tensors.w.parts = 3 end)

@@ -21,6 +21,7 @@ local function stored(name, value)
   if type(value) == "function" then
     core.raise("save: the format of %q has functions, which a file cannot hold; save its state_dict()", name)
   end
+  if value == math.huge then return 2 ^ 48 end -- JSON has no infinity, and no axis is longer than this block
   if type(value) ~= "table" then return value end
   local copy = {}
   for key, entry in pairs(value) do
@@ -79,6 +80,7 @@ local function gather_packed(tensors, text)
     note = arguments.options(name, note, NOTE)
     if tensors[name] then core.raise("%s is also a plain tensor", name) end
     for _, part in ipairs(note.parts) do
+      arguments.typed(name, "a part's name", part, "string")
       parts[part], tensors[name .. "." .. part] = tensors[name .. "." .. part], nil
     end
     note.format, note.options = formats.format(revived(note.format)), revived(note.options)

@@ -166,10 +166,13 @@ end
 ---@return taper.Packed
 function pack.from_tensors(op, tensors, description)
   arguments.sizes(op, description.shape)
-  arguments.dtype(op, description.dtype)
+  if not core.C.tp_dtype_is_float(arguments.dtype(op, description.dtype)) then
+    raise("%s: a packed tensor's dtype must be floating, not %s", op, description.dtype)
+  end
   local self, cast = describe(op, description.shape, description.dtype, description.format, description.options)
   local rows = 1
   for d, size in ipairs(self.sizes) do
+    if size < 0 then raise("%s: a packed tensor cannot have the size %d", op, size) end
     rows = rows * (d == self.dim and 1 or size)
   end
   self.layout = packing.layout(cast, rows, self.sizes[self.dim] or 1)
