@@ -2,7 +2,8 @@
 
 ---`precision` is Taper's and `peer.precision` PyTorch's. `speedup` is the target against the fastest of `peer.modes`,
 ---and `tolerance` how far each of the first losses may be from the peer's, relatively. `memory` is the most of
----the peer's peak, and `near` the most of another case's time. An `aim` is a target that Taper does not promise.
+---the peer's peak, and `near` the most of another case's time and perhaps of its peak.
+---An `aim` is a target that Taper does not promise.
 local function training(name, model, preset, precision, peer, speedup)
   return { name = name, kind = "training", device = "cuda", model = model, preset = preset, precision = precision,
     peer = peer, speedup = speedup, tolerance = 0.01 }
@@ -32,6 +33,32 @@ local cases = {
   training("tiny", "gpt", "tiny", "bf16", peer("bf16", "graph"), 1.2),
 }
 
+---The group of a model in bf16 and under each recipe, given as {suffix, precision, time, peak, ...}.
+local function add_recipes(baseline, recipes)
+  cases[#cases + 1] = with(baseline, { group = "recipes" })
+  for _, recipe in ipairs(recipes) do
+    local suffix, precision, time, peak = unpack(recipe)
+    local case = training(baseline.name .. "_" .. suffix, baseline.model, baseline.preset, precision, recipe.peer)
+    case.near, case.variant, case.aim = { baseline.name, time, peak }, recipe.variant, recipe.aim
+    cases[#cases + 1] = with(case, { group = "recipes" })
+  end
+end
+
+add_recipes(training("modern", "modern", "modern", "bf16", peer("bf16", "graph"), 1.2), {
+  { "fp8_block", "fp8-block", 1, 1 },
+  { "mxfp8", "mxfp8", 1.15, 1 },
+  { "mxfp4", "mxfp4", 1.15, 1, peer = peer("mxfp4", "graph") },
+  { "nvfp4", "nvfp4", 1.25, 1 },
+  { "hif4", "hif4", 1.25, 1 },
+  { "user", "mxfp4", 1.25, 1, variant = "user" },
+  { "mxfp4_packed", "mxfp4", 1.25, 0.7, variant = "packed", aim = true },
+  { "mxfp4_fp8", "mxfp4", 1, 1, variant = "fp8_products", aim = true },
+})
+add_recipes(training("billion", "llama", "billion", "bf16", peer("bf16", "graph"), 1.12), {
+  { "fp8_block", "fp8-block", 0.88, 1 },
+})
+add_recipes(training("small", "gpt", "small", "bf16"), { { "mxfp8", "mxfp8", 1.35 }, { "mxfp4", "mxfp4", 1.35 } })
+
 for name in ([[bias_gelu bias_dropout_add lstm_cell residual_layernorm softmax column_sum transpose_add round_hif8
   cross_entropy hif8_encode hif8_decode unscale_gpt2]]):gmatch("%S+") do
   cases[#cases + 1] = { name = name, kind = "kernels", device = "cuda", copy_share = 0.9 }
@@ -42,6 +69,8 @@ for _, case in ipairs({
   { name = "eager_op", kind = "kernels", device = "cuda", over_launch_ms = 0.0015 },
   with(training("startup", "gpt", "gpt2", "bf16"), { kind = "startup", cold_s = 12, warm_s = 3 }),
   with(training("tiny_cpu", "gpt", "tiny", "fp32", peer("fp32", "eager"), 1), { device = "cpu", tolerance = 0.001 }),
+  with(training("tiny_cpu_bf16", "gpt", "tiny", "bf16"), { device = "cpu" }),
+  with(training("tiny_cpu_mxfp4", "gpt", "tiny", "mxfp4"), { device = "cpu", near = { "tiny_cpu_bf16", 2 } }),
 }) do
   cases[#cases + 1] = case
 end

@@ -45,6 +45,15 @@ local function time_row(case, result, results)
   return row
 end
 
+local function peak_row(case, result, results)
+  local name, _, most = unpack(case.near)
+  local row, other = { name = case.name .. "_memory", unit = "bytes", taper = result.taper.peak_bytes }, results[name]
+  other = other and other.taper and other.taper.peak_bytes
+  row.figure = other and ("%.2fx %s's"):format(row.taper / other, name)
+  row.target, row.met = ("%gx %s's"):format(most, name), other and row.taper <= most * other
+  return row
+end
+
 local function rows_of(case, result, results)
   if result.problem then return { name = case.name, problem = result.problem, met = false } end
   if case.kind == "startup" then
@@ -54,6 +63,7 @@ local function rows_of(case, result, results)
     end
     return start("cold", "cold_s"), start("warm", "warm_s")
   end
+  if case.near and case.near[3] then return time_row(case, result, results), peak_row(case, result, results) end
   if not case.memory then return time_row(case, result, results) end
   local memory = against_peer(case.name .. "_memory", "bytes", result, "peak_bytes")
   memory.speedup, memory.target = nil, ("%gx"):format(case.memory)

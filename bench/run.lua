@@ -73,7 +73,7 @@ end
 
 function Run:training(case)
   local result, wanted = { peers = {} }, nil
-  for _, mode in ipairs(self.python and case.peer.modes or {}) do
+  for _, mode in ipairs(self.python and case.peer and case.peer.modes or {}) do
     local key = key_of(case, case.peer.precision, mode)
     local findings, problem = self.peers[key]:ready()
     if findings then result.peers[mode], problem = self:timed(key, self.peers[key]) end

@@ -1,5 +1,6 @@
 -- A training step, as `taper train` runs it: a batch from the host, forward, backward, clipping and AdamW.
 local Step = require "taper.train.step"
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local timing = require "bench.timing"
 local tp = require "taper"
@@ -8,10 +9,38 @@ local training = {}
 
 local CHECKED_STEPS = 20
 
+-- Models that are not presets, by the name that a case gives as its preset.
+local SHAPES = {
+  billion = {
+    batch = 4,
+    config = { vocab = 32768, context = 4096, layers = 16, width = 2048, heads = 16, kv_heads = 4, hidden = 8192,
+      norm = "plain_rms", tied = false },
+  },
+}
+
+---A block format that no kernel knows: 15 levels, with a step that follows the mean magnitude of 64 elements.
+local USER_FORMAT = tp.format({
+  name = "user",
+  block = 64,
+  quantize = function(blocks)
+    local step = blocks:abs():mean(-1, { keepdim = true }):clamp_min(1e-30) * 0.5
+    return (blocks * (1 / step)):round():clamp(-7, 7) * step
+  end,
+})
+
+-- What a case's variant changes in the recipe of its precision.
+local RECIPE_VARIANTS = {
+  head = { head = true },
+  packed = { save_codes = true },
+  fp8_products = { fp8_products = true },
+  user = { input = USER_FORMAT, weight = USER_FORMAT, grad = USER_FORMAT },
+}
+
 local function new_model(job)
   tp.set_default_device(job.device)
   tp.seed(0)
-  local Model = require("taper.models." .. job.model)
+  local Model, shape = require("taper.models." .. job.model), SHAPES[job.preset]
+  if shape then return Model(shape.config), shape.batch end
   return Model(job.preset), Model.batch_sizes[job.preset]
 end
 
@@ -46,7 +75,8 @@ function training.prepare(job)
   local optimizer = tp.optim.AdamW(model:parameters(), job.adamw)
   local settings = { model = model, optimizer = optimizer, clip = job.clip, accumulate = 1 }
   settings.data = loader(job.batches, job.device)
-  local recipe = job.variant == "head" and tp.amp.recipe({ base = job.precision, head = true })
+  local changes = RECIPE_VARIANTS[job.variant]
+  local recipe = changes and tp.amp.recipe(arguments.merged(changes, { base = job.precision }))
   if job.variant == "lean" then settings.objective, settings.compile = chunked_loss, { recompute = math.huge } end
   local step = Step.new(settings, tp.precision.setup(recipe or job.precision))
   local findings = { losses = {} }

@@ -1,4 +1,4 @@
-"""Linear layers in FP8 (per-tensor current scaling) and in emulated HiF8."""
+"""Linear layers in FP8 (per-tensor current scaling), and in emulated HiF8 and MXFP4."""
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,37 @@ class Fp8Matmul(torch.autograd.Function):
         return dx.unflatten(0, grad.shape[:-1]), dw, grad.flatten(0, -2).sum(0)
 
 
+def binade(x):
+    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def round_mxfp4(x, dim):
+    """In blocks of 32 along dim, with bit tricks that Inductor fuses."""
+    blocks = x.float().unflatten(dim, (-1, 32))
+    scale = binade(blocks.abs().amax(dim + 1, keepdim=True)).clamp(min=2.0**-124) / 4
+    y = (blocks / scale).clamp(-6, 6)
+    step = binade(y).clamp(min=1) / 2
+    return ((y / step).round() * step * scale).flatten(dim, dim + 1).bfloat16()
+
+
+class Mxfp4Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return round_mxfp4(x, 1) @ round_mxfp4(weight, 1).T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return round_mxfp4(grad, 1) @ round_mxfp4(weight, 0), (round_mxfp4(grad, 0).T @ round_mxfp4(x, 0)).float()
+
+
+class Mxfp4Linear(nn.Linear):
+    def forward(self, x):
+        y = Mxfp4Matmul.apply(x.flatten(0, -2).bfloat16(), self.weight).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias.bfloat16()
+
+
 class Fp8Linear(nn.Linear):
     def forward(self, x):
         return Fp8Matmul.apply(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16())
@@ -54,4 +85,4 @@ class Hif8Linear(nn.Linear):
         return Hif8Matmul.apply(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16())
 
 
-LINEARS = {"fp32": nn.Linear, "bf16": nn.Linear, "fp8": Fp8Linear, "hif8": Hif8Linear}
+LINEARS = {"fp32": nn.Linear, "bf16": nn.Linear, "fp8": Fp8Linear, "hif8": Hif8Linear, "mxfp4": Mxfp4Linear}

@@ -1,4 +1,4 @@
-"""GPT-2 and Llama, with the parameter names of Taper's models, so that both start from the same weights."""
+"""Decoders with the settings and parameter names of Taper's models, so that both start from the same weights."""
 
 import torch
 import torch.nn.functional as F
@@ -6,8 +6,22 @@ from linears import LINEARS
 from torch import nn
 
 
-def new_norm(config):
-    return (nn.RMSNorm if config.llama else nn.LayerNorm)(config.width, eps=config.eps)
+def new_norm(config, width=None):
+    if config.norm == "layer":
+        return nn.LayerNorm(config.width, eps=config.eps)
+    return nn.RMSNorm(width or config.width, eps=config.eps, elementwise_affine=config.norm == "rms")
+
+
+def swiglu(x):
+    gate, values = x.chunk(2, -1)
+    return F.silu(gate) * values
+
+
+ACTIVATIONS = {
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "squared_relu": lambda x: F.relu(x).square(),
+    "swiglu": swiglu,
+}
 
 
 def new_linear(config, fan_in, fan_out):
@@ -23,12 +37,15 @@ class Attention(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.size = config.width // config.heads
-        self.widths = [config.width] + 2 * [self.size * (config.kv_heads if config.llama else config.heads)]
+        self.widths = [config.width] + 2 * [self.size * config.kv_heads]
         self.qkv = new_linear(config, config.width, sum(self.widths))
         self.out = new_linear(config, config.width, config.width)
+        self.qk_norm = new_norm(config, self.size) if getattr(config, "qk_norm", None) else None
 
     def forward(self, x, turns):
         q, k, v = (part.unflatten(-1, (-1, self.size)) for part in self.qkv(x).split(self.widths, -1))
+        if self.qk_norm:
+            q, k = self.qk_norm(q).to(v.dtype), self.qk_norm(k).to(v.dtype)
         if turns:
             q, k = rotate(q, *turns), rotate(k, *turns)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
@@ -39,17 +56,13 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.gated = config.llama
+        self.activation = ACTIVATIONS[config.activation]
         self.norm = new_norm(config)
-        self.up = new_linear(config, config.width, config.hidden * (2 if self.gated else 1))
+        self.up = new_linear(config, config.width, config.hidden * (2 if config.activation == "swiglu" else 1))
         self.down = new_linear(config, config.hidden, config.width)
 
     def forward(self, x):
-        x = self.up(self.norm(x))
-        if not self.gated:
-            return self.down(F.gelu(x, approximate="tanh"))
-        gate, values = x.chunk(2, -1)
-        return self.down(F.silu(gate) * values)
+        return self.down(self.activation(self.up(self.norm(x))))
 
 
 class Block(nn.Module):
@@ -65,11 +78,13 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.llama, self.dtype = config.llama, torch.float32 if config.precision == "fp32" else torch.bfloat16
+        self.dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
+        self.rotary, self.softcap = hasattr(config, "rope_base"), getattr(config, "softcap", None)
         self.embed = nn.Embedding(config.vocab, config.width)
         self.blocks = nn.ModuleDict({str(number + 1): Block(config) for number in range(config.layers)})
         self.norm = new_norm(config)
-        if self.llama:
+        self.head = None if config.tied else nn.Linear(config.width, config.vocab, bias=False)
+        if self.rotary:
             size = config.width // config.heads
             angles = torch.arange(config.context)[:, None, None] / config.rope_base ** (torch.arange(0, size, 2) / size)
             self.register_buffer("cos", angles.cos(), persistent=False)
@@ -78,7 +93,10 @@ class Decoder(nn.Module):
             self.positions = nn.Embedding(config.context, config.width)
 
     def forward(self, ids, targets):
-        x = (self.embed(ids) if self.llama else self.embed(ids) + self.positions.weight).to(self.dtype)
+        x = (self.embed(ids) if self.rotary else self.embed(ids) + self.positions.weight).to(self.dtype)
         for block in self.blocks.values():
-            x = block(x, (self.cos, self.sin) if self.llama else None)
-        return F.cross_entropy(F.linear(self.norm(x), self.embed.weight).flatten(0, 1), targets.flatten())
+            x = block(x, (self.cos, self.sin) if self.rotary else None)
+        logits = F.linear(self.norm(x), (self.head or self.embed).weight)
+        if self.softcap:
+            logits = self.softcap * torch.tanh(logits.float() / self.softcap)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())

@@ -60,7 +60,7 @@ def run(job):
         torch.set_num_threads(job["threads"])
     else:
         torch.cuda.set_stream(torch.cuda.Stream())
-    model = Decoder(SimpleNamespace(**job["config"], llama=job["model"] == "llama", precision=job["precision"]))
+    model = Decoder(SimpleNamespace(**job["config"], precision=job["precision"]))
     model.to(device)
     forward = model if mode == "eager" else torch.compile(model, mode="default" if mode == "graph" else mode)
     with turn(job["lock"], after_compiling=mode != "eager"):
