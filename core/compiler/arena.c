@@ -1,26 +1,24 @@
-/* The memory plan: walks the steps, giving each buffer the best-fitting gap of the arena from its first step to its
- * last. A kernel's output takes the very place of an input that it reads last, element for element. */
+/* The memory plan: which buffers live in the arena, from which step to which. A kernel's output takes the very place
+ * of an input that it reads last, element for element, and the two are then one tenant for packing.c to place. */
+#include "compiler/packing.h"
 #include "compiler/passes.h"
 
 enum { ALIGNMENT = 512 };
 
 typedef struct {
-    int64_t start, end;
-} Gap;
-
-typedef struct {
     tp_plan *plan;
     int step;
-    TP_ARRAY(Gap) gaps; /* in order */
-    bool *placed;       /* per buffer: it holds arena memory now */
-    bool failed;
+    int *tenant_of; /* per buffer: its tenant + 1, or 0 */
+    tp_tenant *tenants;
+    const tp_buffer **holders; /* per tenant: the latest of its buffers */
+    int tenant_count;
 } Placing;
 
 typedef void Visit(Placing *placing, tp_buffer *buffer);
 
 static tp_buffer *buffer_of(const tp_plan *plan, int value) { return &plan->buffers.at[plan->buffers.at[value].owner]; }
-static bool *placed(const Placing *placing, const tp_buffer *buffer) {
-    return &placing->placed[buffer - placing->plan->buffers.at];
+static int *tenant_of(const Placing *placing, const tp_buffer *buffer) {
+    return &placing->tenant_of[buffer - placing->plan->buffers.at];
 }
 
 static void visit_step(Placing *placing, Visit *visit) {
@@ -51,43 +49,12 @@ static void note_life(Placing *placing, tp_buffer *buffer) {
     if (buffer->slot >= 0) placing->plan->slot_used[buffer->slot] = true;
 }
 
-static void remove_gap(Placing *placing, int at) {
-    memmove(placing->gaps.at + at, placing->gaps.at + at + 1, (size_t)(--placing->gaps.count - at) * sizeof(Gap));
-}
-
-static void allocate(Placing *placing, tp_buffer *buffer) {
-    if (buffer->slot >= 0 || buffer->born != placing->step || *placed(placing, buffer)) return;
-    *placed(placing, buffer) = true;
-    int64_t bytes = tp_round_up(buffer->bytes, ALIGNMENT), *top = &placing->plan->stats.arena_bytes;
-    Gap *gaps = placing->gaps.at;
-    int best = -1, last = placing->gaps.count - 1;
-    for (int i = 0; i <= last; i++) {
-        int64_t room = gaps[i].end - gaps[i].start;
-        if (room >= bytes && (best < 0 || room < gaps[best].end - gaps[best].start)) best = i;
-    }
-    if (best < 0 && last >= 0 && gaps[last].end == *top) best = last;
-    buffer->offset = best < 0 ? *top : gaps[best].start;
-    *top = tp_max(*top, buffer->offset + bytes);
-    if (best >= 0) gaps[best].start += bytes;
-    if (best >= 0 && gaps[best].start >= gaps[best].end) remove_gap(placing, best);
-}
-
-static void release(Placing *placing, tp_buffer *buffer) {
-    if (buffer->dies != placing->step || !*placed(placing, buffer)) return;
-    *placed(placing, buffer) = false;
-    if (!TP_PUSH(placing->gaps, (Gap){0})) {
-        placing->failed = true;
-        return;
-    }
-    Gap *gaps = placing->gaps.at;
-    int at = placing->gaps.count - 1;
-    for (; at && gaps[at - 1].start > buffer->offset; at--) gaps[at] = gaps[at - 1];
-    gaps[at] = (Gap){buffer->offset, buffer->offset + tp_round_up(buffer->bytes, ALIGNMENT)};
-    for (int left = at; left >= at - 1 && left >= 0; left--) {
-        if (left + 1 == placing->gaps.count || gaps[left].end != gaps[left + 1].start) continue;
-        gaps[left].end = gaps[left + 1].end;
-        remove_gap(placing, left + 1);
-    }
+static void admit(Placing *placing, tp_buffer *buffer) {
+    if (buffer->slot >= 0 || *tenant_of(placing, buffer)) return;
+    placing->tenants[placing->tenant_count] =
+        (tp_tenant){.bytes = tp_round_up(buffer->bytes, ALIGNMENT), .first = buffer->born, .last = buffer->dies};
+    placing->holders[placing->tenant_count] = buffer;
+    *tenant_of(placing, buffer) = ++placing->tenant_count;
 }
 
 /* Whether every access of the kernel to `buffer` is element for element on one side, and either all write or all read.
@@ -110,6 +77,12 @@ static bool feeds_product(const tp_plan *plan, const tp_node *product, const tp_
     return false;
 }
 
+/* Whether the kernel is the last to need the buffer, and no output has taken its place yet. */
+static bool can_give_way(const Placing *placing, const tp_buffer *input) {
+    int tenant = *tenant_of(placing, input);
+    return tenant && input->dies == placing->step && placing->holders[tenant - 1] == input;
+}
+
 static void reuse_inputs(Placing *placing, const tp_subkernel *subkernel) {
     const tp_plan *plan = placing->plan;
     const tp_kernel *kernel = &subkernel->kernel;
@@ -119,30 +92,41 @@ static void reuse_inputs(Placing *placing, const tp_subkernel *subkernel) {
         int side = kernel->accesses.at[o].side;
         if (output->slot >= 0 || output->born != placing->step || !elementwise(plan, kernel, output, side, true))
             continue;
-        for (int i = 0; i < kernel->accesses.count && !*placed(placing, output); i++) {
+        for (int i = 0; i < kernel->accesses.count && !*tenant_of(placing, output); i++) {
             tp_buffer *input = kernel->accesses.at[i].value < 0 ? NULL : buffer_of(plan, kernel->accesses.at[i].value);
-            if (!input || !*placed(placing, input) || input->dies != placing->step || input->bytes != output->bytes)
+            if (!input || input->born == placing->step || !can_give_way(placing, input) ||
+                input->bytes != output->bytes)
                 continue;
             if (!elementwise(plan, kernel, input, side, false) || feeds_product(plan, subkernel->product, input))
                 continue;
-            output->offset = input->offset;
-            *placed(placing, input) = false;
-            *placed(placing, output) = true;
+            *tenant_of(placing, output) = *tenant_of(placing, input);
+            placing->tenants[*tenant_of(placing, input) - 1].last = output->dies;
+            placing->holders[*tenant_of(placing, input) - 1] = output;
         }
     }
 }
 
-tp_status tp_place_values(tp_plan *plan) {
-    Placing placing = {plan, .placed = tp_calloc((size_t)plan->buffers.count, sizeof(bool))};
-    if (!placing.placed) return TP_OUT_OF_MEMORY;
-    for (placing.step = 0; placing.step < plan->steps.count; placing.step++) visit_step(&placing, note_life);
-    for (placing.step = 0; placing.step < plan->steps.count; placing.step++) {
-        const tp_step *step = &plan->steps.at[placing.step];
-        if (step->kind == TP_STEP_KERNEL && step->subkernel_count == 1) reuse_inputs(&placing, step->subkernels[0]);
-        visit_step(&placing, allocate);
-        visit_step(&placing, release);
+static tp_status place(Placing *placing) {
+    tp_plan *plan = placing->plan;
+    for (placing->step = 0; placing->step < plan->steps.count; placing->step++) visit_step(placing, note_life);
+    for (placing->step = 0; placing->step < plan->steps.count; placing->step++) {
+        const tp_step *step = &plan->steps.at[placing->step];
+        if (step->kind == TP_STEP_KERNEL && step->subkernel_count == 1) reuse_inputs(placing, step->subkernels[0]);
+        visit_step(placing, admit);
     }
-    free(placing.gaps.at);
-    free(placing.placed);
-    return placing.failed ? TP_OUT_OF_MEMORY : TP_OK;
+    TP_TRY(tp_pack_tenants(placing->tenants, placing->tenant_count, &plan->stats.arena_bytes));
+    for (int i = 0; i < plan->buffers.count; i++)
+        if (placing->tenant_of[i]) plan->buffers.at[i].offset = placing->tenants[placing->tenant_of[i] - 1].offset;
+    return TP_OK;
+}
+
+tp_status tp_place_values(tp_plan *plan) {
+    size_t count = (size_t)plan->buffers.count;
+    Placing placing = {plan, .tenant_of = tp_calloc(count, sizeof(int)), .tenants = tp_calloc(count, sizeof(tp_tenant)),
+                       .holders = tp_calloc(count, sizeof(tp_buffer *))};
+    tp_status status = placing.tenant_of && placing.tenants && placing.holders ? place(&placing) : TP_OUT_OF_MEMORY;
+    free(placing.tenant_of);
+    free(placing.tenants);
+    free((void *)placing.holders);
+    return status;
 }

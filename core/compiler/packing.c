@@ -1,0 +1,126 @@
+/* What is alive at the fullest step is stacked with no gap, the longest lives lowest. From that step one walk goes
+ * forwards and one backwards, each giving a tenant the gap that fits it best. Gaps thus open only where less is alive.
+ */
+#include "compiler/packing.h"
+
+typedef struct {
+    int time; /* twice the step, in the walk's direction, and one more for leaving */
+    tp_tenant *tenant;
+} Event;
+
+typedef struct {
+    int64_t start, end;
+} Gap;
+
+typedef struct {
+    tp_tenant *tenants;
+    int count;
+    Event *events;
+    Gap *gaps; /* in order */
+    int gap_count;
+    int64_t top;
+} Packing;
+
+static int by_time(const void *left, const void *right) {
+    const Event *a = left, *b = right;
+    return a->time != b->time ? a->time - b->time : (int)(a->tenant - b->tenant);
+}
+
+static bool leaves(const Event *event) { return event->time & 1; }
+
+/* Every tenant's arrival and departure, in the order in which a walk in `direction`, 1 or -1, meets them. */
+static void list_events(Packing *packing, int direction) {
+    Event *event = packing->events;
+    for (tp_tenant *tenant = packing->tenants; tenant < packing->tenants + packing->count; tenant++) {
+        *event++ = (Event){direction > 0 ? 2 * tenant->first : -2 * tenant->last, tenant};
+        *event++ = (Event){(direction > 0 ? 2 * tenant->last : -2 * tenant->first) + 1, tenant};
+    }
+    qsort(packing->events, 2 * (size_t)packing->count, sizeof *event, by_time);
+}
+
+static int fullest_step(Packing *packing) {
+    int64_t alive = 0, most = 0;
+    int step = 0;
+    list_events(packing, 1);
+    for (const Event *event = packing->events; event < packing->events + 2L * packing->count; event++) {
+        alive += leaves(event) ? -event->tenant->bytes : event->tenant->bytes;
+        if (alive > most) step = event->tenant->first;
+        most = tp_max(most, alive);
+    }
+    return step;
+}
+
+static void stack(Packing *packing, int step) {
+    size_t count = 0;
+    for (tp_tenant *tenant = packing->tenants; tenant < packing->tenants + packing->count; tenant++)
+        if (tenant->first <= step && step <= tenant->last)
+            packing->events[count++] = (Event){tenant->first - tenant->last, tenant};
+    qsort(packing->events, count, sizeof(Event), by_time);
+    for (size_t i = 0; i < count; i++) {
+        packing->events[i].tenant->offset = packing->top;
+        packing->top += packing->events[i].tenant->bytes;
+    }
+}
+
+static void remove_gap(Packing *packing, int at) {
+    memmove(packing->gaps + at, packing->gaps + at + 1, (size_t)(--packing->gap_count - at) * sizeof(Gap));
+}
+
+static void take_gap(Packing *packing, tp_tenant *tenant) {
+    Gap *gaps = packing->gaps;
+    int best = -1, last = packing->gap_count - 1;
+    for (int i = 0; i <= last; i++) {
+        int64_t room = gaps[i].end - gaps[i].start;
+        if (room >= tenant->bytes && (best < 0 || room < gaps[best].end - gaps[best].start)) best = i;
+    }
+    if (best < 0 && last >= 0 && gaps[last].end == packing->top) best = last;
+    tenant->offset = best < 0 ? packing->top : gaps[best].start;
+    packing->top = tp_max(packing->top, tenant->offset + tenant->bytes);
+    if (best >= 0) gaps[best].start += tenant->bytes;
+    if (best >= 0 && gaps[best].start >= gaps[best].end) remove_gap(packing, best);
+}
+
+static void open_gap(Packing *packing, Gap gap) {
+    if (gap.start == gap.end) return;
+    Gap *gaps = packing->gaps;
+    int at = packing->gap_count++;
+    for (; at && gaps[at - 1].start > gap.start; at--) gaps[at] = gaps[at - 1];
+    gaps[at] = gap;
+    for (int left = at; left >= at - 1 && left >= 0; left--) {
+        if (left + 1 == packing->gap_count || gaps[left].end != gaps[left + 1].start) continue;
+        gaps[left].end = gaps[left + 1].end;
+        remove_gap(packing, left + 1);
+    }
+}
+
+/* `stacked` bytes are in use at `step`. */
+static void walk(Packing *packing, int step, int direction, int64_t stacked) {
+    packing->gap_count = 0;
+    open_gap(packing, (Gap){stacked, packing->top});
+    list_events(packing, direction);
+    for (const Event *event = packing->events; event < packing->events + 2L * packing->count; event++) {
+        tp_tenant *tenant = event->tenant;
+        if (event->time <= 2 * step * direction) continue;
+        if (leaves(event))
+            open_gap(packing, (Gap){tenant->offset, tenant->offset + tenant->bytes});
+        else
+            take_gap(packing, tenant);
+    }
+}
+
+tp_status tp_pack_tenants(tp_tenant *tenants, int count, int64_t *arena_bytes) {
+    Packing packing = {tenants, count, .events = tp_calloc(2 * (size_t)count + 1, sizeof(Event)),
+                       .gaps = tp_calloc((size_t)count + 2, sizeof(Gap))};
+    bool ready = packing.events && packing.gaps;
+    if (ready) {
+        int step = fullest_step(&packing);
+        stack(&packing, step);
+        int64_t stacked = packing.top;
+        walk(&packing, step, 1, stacked);
+        walk(&packing, step, -1, stacked);
+    }
+    *arena_bytes = packing.top;
+    free(packing.events);
+    free(packing.gaps);
+    return ready ? TP_OK : TP_OUT_OF_MEMORY;
+}
