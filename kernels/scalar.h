@@ -174,13 +174,14 @@ TP_INLINE tp_long tp_power_l(tp_long base, tp_long exponent) {
         c3 = (unsigned)first;                                                                                          \
     }
 
-TP_INLINE unsigned tp_philox(tp_long seed, tp_long offset, tp_long index) {
-    unsigned c0 = (unsigned)((tp_ulong)index >> 2), c1 = (unsigned)((tp_ulong)index >> 34);
+/* The word of element `index`, where 2^`shared` neighbours have one word between them. */
+TP_INLINE unsigned tp_philox(tp_long seed, tp_long offset, tp_long index, int shared) {
+    unsigned c0 = (unsigned)((tp_ulong)index >> (2 + shared)), c1 = (unsigned)((tp_ulong)index >> (34 + shared));
     unsigned c2 = (unsigned)offset, c3 = (unsigned)((tp_ulong)offset >> 32);
     /* clang-format off */
     TP_PHILOX_ROUND(0U) TP_PHILOX_ROUND(1U) TP_PHILOX_ROUND(2U) TP_PHILOX_ROUND(3U) TP_PHILOX_ROUND(4U)
     TP_PHILOX_ROUND(5U) TP_PHILOX_ROUND(6U) TP_PHILOX_ROUND(7U) TP_PHILOX_ROUND(8U) TP_PHILOX_ROUND(9U)
-    unsigned word = (unsigned)index;
+    unsigned word = (unsigned)index >> shared;
     /* clang-format on */
     return word & 2 ? (word & 1 ? c3 : c2) : (word & 1 ? c1 : c0);
 }

@@ -79,7 +79,9 @@ const char *tp_block_check_loops(const tp_block_merge *merge, const tp_fusion *f
         return "only short runs can share a block kernel";
     if (large->count != small->count && (large->count % small->count || !tp_is_short_run(ratio)))
         return "the loops differ in size";
-    if (merge->flipped >= 0 && (fusion->groups[merge->flipped].blocks.line || !both.staged_bytes))
+    bool flips_a_tile =
+        merge->flipped == merge->large ? a->line : merge->flipped == merge->small && ratio == 1 && b->line;
+    if (flips_a_tile || (merge->flipped >= 0 && !both.staged_bytes))
         return "they walk the matrix in different directions";
     for (int side = 0; side < 2; side++) {
         int64_t length = !both.line ? large->count : side ? large->count / both.line : both.line;

@@ -147,10 +147,11 @@ static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *ma
         made.number.whole = node->pitch;
         return finish(lowering, add(lowering, made), dtype, rounds);
     }
+    if (node->kind == TP_MAP && (node->op == TP_OP_copy || node->op == TP_OP_after))
+        return finish(lowering, lower_input(lowering, node, 0, map, node->compute), dtype, rounds);
     made.op = node->op;
     made.arg_count = node->input_count;
     for (int i = 0; i < node->input_count; i++) made.args[i] = lower_input(lowering, node, i, map, node->compute);
-    if (node->kind == TP_MAP && node->op == TP_OP_copy) return finish(lowering, made.args[0], dtype, rounds);
     made.kind = node->kind == TP_MAP ? TP_DO_APPLY : node->kind == TP_HADAMARD ? TP_DO_HADAMARD : TP_DO_REDUCE;
     made.run = tp_node_run(node);
     made.exact = node->kind == TP_MAP && node->exact && !lowering->kernel->exact;

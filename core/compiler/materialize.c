@@ -7,15 +7,18 @@
 
 enum { COSTLY = 8, RANDOM = 64, MOST_REPEATED = 40, MOST_BROADCAST = COSTLY - 1, MOST_INLINED = 400, MOST_LEAVES = 24 };
 
+/* A part of a value in memory. The halves of a gated activation's input are two. */
+typedef struct {
+    int value;
+    int64_t offset, bytes;
+} Leaf;
+
 typedef struct {
     int readers, last_reader;
     bool broadcast, compared; /* read with repeats; read by amax or amin, whose gradient compares it again */
     bool fenced;              /* read beyond a fence, across which it must not hold more memory than its own */
     int leaf_count;           /* values in memory that computing it reads */
-    struct {
-        int value;
-        int64_t bytes;
-    } leaves[MOST_LEAVES];
+    Leaf leaves[MOST_LEAVES];
 } Usage;
 
 static int traits_of(const tp_node *node) { return node->kind == TP_MAP ? tp_op_table[node->op].traits : 0; }
@@ -95,13 +98,13 @@ static void find_live(tp_fusion *fusion, Usage *usage) {
 /* ---- Inline or not ---- */
 
 /* False if there is no room. */
-static bool add_leaf(Usage *use, int value, int64_t bytes) {
+static bool add_leaf(Usage *use, Leaf leaf) {
     int at = 0;
-    while (at < use->leaf_count && use->leaves[at].value != value) at++;
+    while (at < use->leaf_count && (use->leaves[at].value != leaf.value || use->leaves[at].offset != leaf.offset)) at++;
     if (at == MOST_LEAVES) return false;
     use->leaf_count += at == use->leaf_count;
-    use->leaves[at].value = value;
-    use->leaves[at].bytes = tp_max(use->leaves[at].bytes, bytes);
+    leaf.bytes = tp_max(use->leaves[at].bytes, leaf.bytes);
+    use->leaves[at] = leaf;
     return true;
 }
 
@@ -117,14 +120,15 @@ static void weigh(tp_fusion *fusion, Usage *usage, int n) {
         int inlined = tp_inlined(fusion, operand);
         int64_t read = node->kind == TP_GATHER && i == 0 ? node->count : tp_map_distinct(&operand->map);
         if (inlined < 0) {
-            if (operand->kind == TP_BUFFER) fits &= add_leaf(use, operand->value, read * tp_dtype_size(operand->dtype));
+            if (operand->kind == TP_BUFFER)
+                fits &=
+                    add_leaf(use, (Leaf){operand->value, operand->map.offset, read * tp_dtype_size(operand->dtype)});
             continue;
         }
         info->cost += fusion->nodes[inlined].cost;
         double share = (double)read / (double)fusion->graph->nodes.at[inlined].count;
-        for (int k = 0; k < usage[inlined].leaf_count; k++)
-            fits &= add_leaf(use, usage[inlined].leaves[k].value,
-                             (int64_t)(share * (double)usage[inlined].leaves[k].bytes));
+        for (const Leaf *leaf = usage[inlined].leaves; leaf < usage[inlined].leaves + usage[inlined].leaf_count; leaf++)
+            fits &= add_leaf(use, (Leaf){leaf->value, leaf->offset, (int64_t)(share * (double)leaf->bytes)});
     }
     int64_t read = 0, own = node->count * tp_dtype_size(tp_node_output(node)->dtype);
     for (int k = 0; k < use->leaf_count; k++) read += use->leaves[k].bytes;

@@ -3,6 +3,8 @@
  * is needed; and ready kernels of one signature are launched together, as a list. */
 #include "compiler/passes.h"
 
+#include <limits.h>
+
 /* Output that a kernel may make early although it reads less than that, such as a fill. */
 enum { SMALL_OUTPUT = 1 << 16, PRIORITY_DEPTH = 4, TINY_LOOP = 4096 };
 
@@ -260,13 +262,18 @@ static tp_status emit_prioritized(Ordering *ordering) {
     return TP_OK;
 }
 
-/* Until no deferred or prioritized task is ready. */
-static tp_status emit_deferred(Ordering *ordering) {
-    while (ordering->deferred.count) {
-        for (int i = 0; i < ordering->deferred.count; i++) TP_TRY(emit(ordering, ordering->deferred.at[i]));
-        ordering->deferred.count = 0;
-        TP_TRY(emit_prioritized(ordering));
+/* Until no deferred task up to `epoch`, and no prioritized one, is ready. A later recompute's would bring its list. */
+static tp_status emit_deferred(Ordering *ordering, int epoch) {
+    int kept = 0;
+    for (int i = 0; i < ordering->deferred.count; i++) {
+        int t = ordering->deferred.at[i];
+        if (ordering->tasks.at[t].epoch > epoch)
+            ordering->deferred.at[kept++] = t;
+        else
+            TP_TRY(emit(ordering, t));
+        if (i == ordering->deferred.count - 1) TP_TRY(emit_prioritized(ordering));
     }
+    ordering->deferred.count = kept;
     return TP_OK;
 }
 
@@ -330,11 +337,12 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
         int t = by_order[at] - 1;
         if (t < 0 || ordering->tasks.at[t].defers) continue;
         TP_TRY(emit_prioritized(ordering));
-        if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering));
+        if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering, ordering->tasks.at[t].epoch));
+        if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering, INT_MAX));
         TP_TRY(emit(ordering, t));
     }
     TP_TRY(emit_prioritized(ordering));
-    TP_TRY(emit_deferred(ordering));
+    TP_TRY(emit_deferred(ordering, INT_MAX));
     for (int i = 0; i < fusion->last_copies.count; i++)
         if (!TP_PUSH(plan->steps, fusion->last_copies.at[i])) return TP_OUT_OF_MEMORY;
     return tp_plan_load(plan, fusion->options.specialize);

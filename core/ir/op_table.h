@@ -117,9 +117,9 @@ OP(bitwise_left_shift,  2, BITS, SAME, 0, (tp_ulong)b < 64 ? (tp_long)((tp_ulong
 OP(bitwise_right_shift, 2, BITS, SAME, 0, (tp_long)a >> ((tp_ulong)b < 64 ? b : 63),          "", "a shifted right by b bits")
 
 /* a and b are the stream's seed and offset, c the element's index. */
-OP(random_bits,  3, BITS, INT64,   RANDOM, tp_philox(a, b, c),                                   "", NULL)
-OP(random_unit,  3, BITS, FLOAT32, RANDOM, (float)(int)(tp_philox(a, b, c) >> 8) * 0x1p-24F,     "", NULL)
-OP(random_dither, 3, BITS, FLOAT32, RANDOM, tp_dither(tp_philox(a, b, c >> 1), (int)c & 1),     "", NULL)
+OP(random_bits,  3, BITS, INT64,   RANDOM, tp_philox(a, b, c, 0),                                "", NULL)
+OP(random_unit,  3, BITS, FLOAT32, RANDOM, (float)(int)(tp_philox(a, b, c, 0) >> 8) * 0x1p-24F,  "", NULL)
+OP(random_dither, 3, BITS, FLOAT32, RANDOM, tp_dither(tp_philox(a, b, c, 1), (int)c & 1),       "", NULL)
 OP(check_index,  2, BITS, INT64,   RAISES_BAD_INDEX, tp_checked_index(a, b, flags),              "", NULL)
 /* Whether a is 0. If not, it raises the fault b with a as its detail. */
 OP(check_status, 2, BITS, BOOL,    RAISES_BAD_INDEX, a ? tp_raise(a, b, flags) : 1,              "", NULL)

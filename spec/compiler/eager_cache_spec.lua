@@ -24,7 +24,7 @@ testing.each_device(function()
         function() return matrix("bfloat16"), tp.hif8.cast(matrix()) end,
         function() return matrix("int32"), 1 end,
         function() return matrix("int32"), 2 end,
-        function() return matrix("int32"), 2 ^ 40 end,
+        function() return matrix("int64"), 2 ^ 40 end,
         function() return matrix("int32"), 5e-324 end, -- the bits of the integer 1
         function() return 1, matrix("int32") end,
         function() return matrix("bool"), 1 end,
@@ -76,7 +76,7 @@ testing.each_device(function()
 
     it("takes each call's numbers, also when some of them were equal before", function()
       local function step(x, rate, decay) return (x * rate + x * decay):to("bfloat16") - rate end
-      for _, x in ipairs({ matrix(), tp.randn({ 3 }), matrix("int32") }) do
+      for _, x in ipairs({ matrix(), tp.randn({ 3 }), matrix("int64") }) do
         for _, numbers in ipairs({ { 0.5, 0.5 }, { 0.1, 0.3 }, { 0.7, 0.2 }, { 3, 4 }, { 5, 2 ^ 40 }, { 6, 7 } }) do
           check(step, x, unpack(numbers))
         end

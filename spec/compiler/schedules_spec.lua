@@ -201,6 +201,15 @@ testing.each_device(function(device)
     assert.identical(tp.compile(fn, { exact = true })(table:to(device), ids:to(device)):cpu(), expected)
   end)
 
+  it("gathers a few elements from each row, beside a value that the row shares", function()
+    local function fn(rows, index) return rows:gather(2, index) + rows:narrow(2, 1, 1) end
+    for _, count in ipairs({ 2, 4 }) do
+      tp.seed(count)
+      local inputs = { tp.randn({ 6000, 7 }, { device = "cpu" }), tp.randint(0, 7, { 6000, count }, { device = "cpu" }) }
+      assert.identical(tp.compile(fn)(moved(inputs, device)):cpu(), tp.compile(fn, { fuse = false })(unpack(inputs)))
+    end
+  end)
+
   it("draws the CPU's uniform stream, fused or not", function()
     local function draw(on)
       local options = { device = on }
