@@ -61,7 +61,7 @@ function files.save(path, value, options)
       tensors[name] = x
     end
   end
-  if not next(notes) then return plain.save(path, value, options) end
+  if not next(notes) then return plain.save(path, value, options --[[@as table?]]) end
   options = arguments.options("save", options, { metadata = {}, max_shard_size = math.huge })
   if options.metadata[KEY] then core.raise("save: the metadata key %q is reserved", KEY) end
   options.metadata = arguments.merged(options.metadata, { [KEY] = json.encode({ version = VERSION, tensors = notes }) })
