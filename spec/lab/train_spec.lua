@@ -151,6 +151,17 @@ describe("tp.lab.train", function()
     end
   end)
 
+  it("also notices an edit of a file that the model's file loads through another", function()
+    local folder, options = samples.folder({ ["inner.lua"] = samples.MODEL })
+    fs.write(folder .. "/between.lua", ("return loadfile(%q)()"):format(folder .. "/inner.lua"))
+    fs.write(folder .. "/model.lua", ("return dofile %q"):format(folder .. "/between.lua"))
+    lab.train(options({ out = folder .. "/run", stop_at = 2 }))
+    fs.write(folder .. "/inner.lua", (samples.MODEL:gsub("ReLU", "GELU")))
+    refused(options({ resume = folder .. "/run" }), "the model file .*inner.lua has changed: line 4 was")
+    lab.evaluate(folder .. "/run", { model = folder .. "/model.lua", data = folder .. "/text", tokens = 9 })
+    assert.matches("inner.lua has changed since", warnings.text)
+  end)
+
   it("goes on in another precision on request", function()
     local folder, options = samples.folder()
     lab.train(options({ out = folder .. "/run", stop_at = 2, precision = "fp16" }))

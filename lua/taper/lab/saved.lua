@@ -36,9 +36,11 @@ local function check_model_file(source, run, options)
   if not flags.is_file(options.model) then
     raise("a checkpoint never runs code by itself, so give --model %s again", file.printable(run.model))
   end
-  local before, now = (checkpoint.header(source).sources or {}).model, sources.read({ options.model })[1]
-  if type(before) == "string" and before ~= now then
-    core.warn("%s has changed since %s was trained: %s", options.model, source, sources.difference(before, now))
+  local paths, texts = sources.paths({ model = options.model }), checkpoint.header(source).sources or {}
+  for role, now in pairs(sources.read(paths)) do
+    if type(texts[role]) == "string" and texts[role] ~= now then
+      core.warn("%s has changed since %s was trained: %s", paths[role], source, sources.difference(texts[role], now))
+    end
   end
 end
 

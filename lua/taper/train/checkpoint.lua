@@ -142,7 +142,7 @@ local function compare_definitions(header, now, paths, allowed)
   for _, role in ipairs(arguments.sorted_keys(now.sources or {})) do
     local before, is_recipe = saved[role], role:find("^recipe")
     if type(before) == "string" and before ~= now.sources[role] and (same or not is_recipe) then
-      changed(allowed, "the %s file %s has changed: %s", role, paths[role],
+      changed(allowed, "the %s file %s has changed: %s", role:match("^%S*"), paths[role],
         sources.difference(before, now.sources[role]))
       same = same and not is_recipe
     end

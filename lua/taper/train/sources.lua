@@ -1,4 +1,5 @@
 -- The Lua files that define a run. A checkpoint keeps their text, only so that a resume can say what was edited.
+local arguments = require "taper.internal.arguments"
 local file = require "taper.io.file"
 local fs = require "taper.io.fs"
 local phases = require "taper.train.phases"
@@ -6,7 +7,23 @@ local utf8 = require "taper.internal.utf8"
 
 local sources = {}
 
----The paths of a run's files by their role: those given, and the recipes that the precision names.
+---Adds the files that the one at `path` loads by a literal name, and theirs in turn, apart from Taper's own modules.
+local function add_loaded(paths, role, path)
+  local code = fs.kind(path) == "file" and fs.read(path) or ""
+  for call, _, name in code:gmatch("(%a+)%s*%(?%s*([\"'])([^\"'\n]+)%2") do
+    local is_module = call == "require" and name:match("^[^.]*") ~= "taper"
+    local loaded = is_module and package.searchpath(name, package.path)
+      or (call == "dofile" or call == "loadfile") and fs.kind(name) == "file" and name
+    local key = ("%s %s"):format(role, file.printable(name))
+    if loaded and not paths[key] then
+      paths[key] = loaded
+      add_loaded(paths, role, loaded)
+    end
+  end
+end
+
+---The paths of a run's files by their role: those given, and the recipes that the precision names. A file that one of
+---them loads has a role such as "model block.lua".
 ---@param given? table<string, string>
 ---@param precision any
 ---@return table<string, string>
@@ -17,6 +34,9 @@ function sources.paths(given, precision)
   end
   for i, path in ipairs(phases.files(precision)) do
     paths[i == 1 and "recipe" or "recipe " .. i] = path
+  end
+  for role, path in pairs(arguments.merged(paths)) do
+    add_loaded(paths, role, path)
   end
   return paths
 end
