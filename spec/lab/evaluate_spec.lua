@@ -42,6 +42,14 @@ describe("taper eval", function()
     assert.near(evaluate({ data = text, tokens = 17 })[1].perplexity, found[1].perplexity, 1e-2)
   end)
 
+  it("measures a mixture on the start of each source, in the shares of the weights", function()
+    local other = support.file("other", "0123456789abcde\n")
+    local mixture, joined = ("%s=3,%s=1"):format(text, other), samples.TEXT:sub(1, 24) .. "01234567\n"
+    local expected = evaluate({ data = support.file("joined", joined), tokens = 32 })[1].loss
+    assert.equal(expected, evaluate({ data = mixture, tokens = 32 })[1].loss)
+    assert.equal(64, evaluate({ data = mixture }).tokens)
+  end)
+
   it("words questions in each of their shapes as the evaluation harness does", function()
     local arc = { context = "Question: Why?\nAnswer:", choices = { "so", "no" }, answer = 2 }
     local hellaswag = { context = "Tea: Boil. Then pour", choices = { "it out", "in" }, answer = 2 }

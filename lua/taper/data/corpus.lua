@@ -187,6 +187,25 @@ function Corpus:narrow(first, count)
   return Corpus.new_(self.kind, pieces, self.files)
 end
 
+---The first tokens, up to `most`. A mixture takes the first of each source in the shares of its weights, so it ends
+---where one of them does.
+---@param most? number
+---@return taper.Corpus
+function Corpus:head_(most)
+  local count, total, heads = math.min(most or math.huge, self:count()), 0, {}
+  if not self.sources then return self:narrow(1, count) end
+  for _, weight in ipairs(self.weights) do
+    total = total + weight
+  end
+  for i, source in ipairs(self.sources) do
+    count = math.min(count, source:head_():count() * total / self.weights[i])
+  end
+  for i, source in ipairs(self.sources) do
+    heads[i] = source:head_(math.floor(count * self.weights[i] / total + 0.5))
+  end
+  return Corpus.mixed_(heads, self.weights)
+end
+
 ---A part to train on and a part to validate on: the files whose names say so if there are any, else the last
 ---`fraction` (0.05 by default) of the tokens. A mixture splits each of its sources.
 ---@param fraction? number

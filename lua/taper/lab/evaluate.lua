@@ -70,10 +70,6 @@ local function precisions_of(options, outputs)
   return list, saved
 end
 
-local function first_ids(corpus, most)
-  return corpus:tokens(1, math.min(corpus:count(), most or math.huge), { device = "cpu" })
-end
-
 local function under(precision, fn, ...) return amp.autocast(precision.autocast or { enabled = false }, fn, ...) end
 
 local function logits_of(decoder, precision)
@@ -96,7 +92,7 @@ end
 
 ---A language model's loss on every token of the text but the first.
 local function on_text(subject, options, results)
-  local ids, decoder = subject:check_ids(first_ids(subject:corpus("data"), options.tokens), "data"), subject:decoder()
+  local ids, decoder = subject:first_ids("data", options.tokens), subject:decoder()
   local windows, reference = { length = options.length }, nil
   if options.reference or options.reference_model then reference, results.reference = reference_of(subject, options) end
   results.tokens = ids:numel()
@@ -181,9 +177,8 @@ local function run(source, options)
   end
   local results = { device = model:parameters()[1]:device(), questions = questions and #questions, saved = saved }
   local measures = measures_of(subject, options, results, questions, #list)
-  local sample = options.calibration and first_ids(subject:corpus("calibration"), options.calibration_tokens or 1024)
-  local scales = sample and models.calibrate(model, subject:check_ids(sample, "calibration"),
-    { length = options.length })
+  local sample = options.calibration and subject:first_ids("calibration", options.calibration_tokens or 1024)
+  local scales = sample and models.calibrate(model, sample, { length = options.length })
   for i, precision in ipairs(list) do
     if precision.name == CALIBRATED then precision = setup(calibration.calibrated(scales)) end
     subject:restore_learned(precision)

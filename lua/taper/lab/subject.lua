@@ -74,18 +74,32 @@ end
 ---@return taper.models.Decoder
 function Subject:decoder() return sampling.decoder(self.model, self.context, self.vocab) end
 
----The tokens of the text that an option names.
----@param key "data"|"calibration"
----@return taper.Corpus
-function Subject:corpus(key)
+---@private
+function Subject:open_corpus(key)
   local reading = { tokenizer = self.tokenizer, exclude = self.outputs:own() }
   for option in pairs(READING) do
     reading[option] = self.options[option]
   end
   local corpus = data.open(self.options[key] or raise("there is nothing to measure on; give --%s PATH", key), reading)
-  if corpus.sources then raise("--%s takes no mixture; give one of its sources", key) end
   self.outputs:spare("--" .. key, corpus.files)
   return corpus
+end
+
+---All the tokens of the text that an option names, for a caller that takes any range of them.
+---@param key "data"|"calibration"
+---@return taper.Corpus
+function Subject:corpus(key)
+  local corpus = self:open_corpus(key)
+  if corpus.sources then raise("--%s takes no mixture here; give one of its sources", key) end
+  return corpus
+end
+
+---The first ids of that text, on the CPU. The sources of a mixture give theirs in the shares of its weights.
+---@param key "data"|"calibration"
+---@param most? integer
+---@return taper.Tensor
+function Subject:first_ids(key, most)
+  return self:check_ids(self:open_corpus(key):head_(most):tokens(1, nil, { device = "cpu" }), key)
 end
 
 ---Refuses ids that the model does not have.
@@ -116,11 +130,10 @@ function Subject:loader(tokens, batch, usual)
     local loader = parts.validation or parts.data --[[@as table]]
     return loader.each and loader or raise("the data of %s needs the method each of a loader", options.model)
   end
-  local corpus, length = self:corpus("data"), options.length or math.min(self.context, LONGEST_DEFAULT)
+  local length = options.length or math.min(self.context, LONGEST_DEFAULT)
   if length > self.context then raise("--length %d is beyond the model's context of %d", length, self.context) end
-  corpus = corpus:narrow(1, math.min(corpus:count(), tokens or math.huge))
   batch = batch or parts.read and parts.read.batch and assert(self.run).batch or usual or 1
-  return data.windows(corpus, { batch = batch, length = length, shuffle = false })
+  return data.windows(self:open_corpus("data"):head_(tokens), { batch = batch, length = length, shuffle = false })
 end
 
 ---Gives a precision's recipe the parameters that it learned in the run that made this model.
