@@ -50,6 +50,18 @@ describe("taper eval", function()
     assert.equal(64, evaluate({ data = mixture }).tokens)
   end)
 
+  it("opens the checkpoint of a script, given a file that makes its model", function()
+    local folder = samples.folder()
+    local own, run = dofile(folder .. "/model.lua")({ vocab = 256 }), folder .. "/run"
+    tp.train.fit({ model = own, optimizer = tp.optim.SGD(own:parameters(), { lr = 0.5 }), steps = 2, out = run,
+      data = tp.data.windows(text, { batch = 2, length = 4 }), loss = tp.nn.cross_entropy, quiet = true })
+    local options = { data = text, tokens = 9, device = "cpu" }
+    refuses("made by a script; give --model FILE.lua", tp.lab.evaluate, run, options)
+    local ids = tp.tensor({ { samples.TEXT:byte(1, 9) } }):long()
+    local expected = tp.nn.cross_entropy(own(ids:narrow(2, 1, 8)), ids:narrow(2, 2, 8)):item()
+    assert.near(expected, tp.lab.evaluate(run, merged(options, { model = folder .. "/model.lua" }))[1].loss, 1e-5)
+  end)
+
   it("words questions in each of their shapes as the evaluation harness does", function()
     local arc = { context = "Question: Why?\nAnswer:", choices = { "so", "no" }, answer = 2 }
     local hellaswag = { context = "Tea: Boil. Then pour", choices = { "it out", "in" }, answer = 2 }

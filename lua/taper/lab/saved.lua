@@ -18,12 +18,19 @@ local raise = core.raise
 
 local saved = {}
 
----The options of the run in a folder, if its model must be made anew and filled from the checkpoint.
----@param source string
----@return table<string, any>?
-function saved.run_options(source)
-  if not fs.kind(checkpoint.path(source)) or fs.kind(source .. "/config.json") then return nil end
-  return flags.recall(source)
+---Whether a folder's model must be made anew and filled from its checkpoint.
+local function is_run(source) return fs.kind(checkpoint.path(source)) and not fs.kind(source .. "/config.json") end
+
+---The options that a run was trained with. A script's checkpoint has none, so its model's file gets those given now.
+local function run_options(source, options)
+  local notes = checkpoint.header(source).notes
+  if type(notes) == "table" and notes.options then return flags.recall(source) end
+  if not flags.is_file(options.model) then
+    raise("the checkpoint in %s was made by a script; give --model FILE.lua, a file that returns its model", source)
+  end
+  local usual, tokenizer = architectures.preset(options.model), saved.tokenizer(source, options.tokenizer)
+  local length, vocab = options.length or usual.config.context, tokenizer and tokenizer.size
+  return { model = options.model, length = length, batch = usual.batch, vocab = vocab }
 end
 
 local function check_model_file(source, run, options)
@@ -52,7 +59,8 @@ function saved.model(source, options)
   if options.revision and options.revision ~= "main" and fs.kind(source) then
     raise("--revision picks a version on the hub, but %s is a folder here", source)
   end
-  local run, changes = saved.run_options(source), { dropout = options.dropout, recompute = options.recompute }
+  local run = is_run(source) and run_options(source, options) or nil
+  local changes = { dropout = options.dropout, recompute = options.recompute }
   check_model_file(source, run, options)
   if not run then
     changes.revision, changes.dtype = options.revision, options.dtype
@@ -94,7 +102,7 @@ end
 ---@return string[]
 function saved.files(source, revision)
   local folder = fs.kind(source) and source or file.split(hub.open(source, revision or "main"):need("config.json"))
-  local paths = { saved.run_options(folder) and checkpoint.path(folder) }
+  local paths = { is_run(folder) and checkpoint.path(folder) or nil }
   for _, name in ipairs(fs.list(folder)) do
     if Outputs.is_named(Outputs.MODEL, name) then paths[#paths + 1] = folder:gsub("/+$", "") .. "/" .. name end
   end
