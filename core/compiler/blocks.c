@@ -115,6 +115,14 @@ static bool is_exported(const Body *body, int i) {
            (collects(&body->all[i]) || read_between(body, i, body->end, body->source->kernel->instructions.count));
 }
 
+/* A gather's indices may differ where its map repeats, and several entries then share one offset of in<i>. */
+static const char *gathered(const Body *body, int i) {
+    const tp_instruction *x = &body->all[i];
+    int offsets = tp_entries(body->lanes, body->source->kernel->accesses.at[x->access].span);
+    return tp_brief("p%d[in%d[j / %d] + %s]", x->access, i, entries_of(body, i) / offsets,
+                    tp_source_pitch(body->source, x));
+}
+
 static void write_instruction(const Body *body, int i) {
     tp_source *source = body->source;
     const tp_instruction *x = &body->all[i];
@@ -124,10 +132,7 @@ static void write_instruction(const Body *body, int i) {
     } else if (collects(x)) {
         tp_line(source, "a%d[j] = v%d;", i, x->args[0]);
     } else {
-        const char *given = x->kind == TP_DO_GATHER
-                                ? tp_brief("p%d[in%d[j] + %s]", x->access, i, tp_source_pitch(source, x))
-                                : tp_brief("in%d[j]", i);
-        tp_source_define(source, i, given);
+        tp_source_define(source, i, x->kind == TP_DO_GATHER ? gathered(body, i) : tp_brief("in%d[j]", i));
         if (is_exported(body, i)) tp_line(source, "a%d[j] = %c%d;", i, tp_source_has_bits(x) ? 'e' : 'v', i);
     }
 }

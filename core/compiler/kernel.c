@@ -33,7 +33,7 @@ static void shape_access(tp_access *access, int64_t cols, bool blocked) {
     if (tp_map_distinct(&access->by_row) == 1) access->by_row.rank = 0;
     if (tp_map_distinct(&access->by_col) == 1) access->by_col.rank = 0;
     access->span = access->straight = 1;
-    if (blocked && !access->indirect) find_span(access, cols); /* its indices may differ where its map repeats */
+    if (blocked) find_span(access, cols);
     int64_t stride = access->by_col.rank ? access->by_col.stride[access->by_col.rank - 1] : 0;
     access->pattern = stride == 0 ? TP_SAME : stride == 1 ? TP_DENSE : TP_STRIDED;
 }

@@ -210,6 +210,15 @@ testing.each_device(function(device)
     end
   end)
 
+  it("gathers one element from each short row, at a position that a reduction of the row gives", function()
+    local function fn(rows, ids) return ids:gather(2, rows:argmax(2, { keepdim = true })) end
+    for _, shape in ipairs({ { 1, 4 }, { 3000, 32 } }) do
+      tp.seed(shape[2])
+      local inputs = { tp.randn(shape, { device = "cpu" }), tp.randint(1, 99, shape, { device = "cpu" }) }
+      assert.identical(tp.compile(fn)(moved(inputs, device)):cpu(), tp.compile(fn, { fuse = false })(unpack(inputs)))
+    end
+  end)
+
   it("draws the CPU's uniform stream, fused or not", function()
     local function draw(on)
       local options = { device = on }
