@@ -63,7 +63,8 @@ describe("optimiser state in a format", function()
       { "bfloat16", 16 },
     }) do
       local format, bits = unpack(case)
-      it(("has %g bits an element in %s, and trains"):format(bits, format.format or format), function()
+      local name = type(format) == "table" and format.format or format
+      it(("has %g bits an element in %s, and trains"):format(bits, name), function()
         local opt, step = problem(optim.AdamW, { lr = 0.1, weight_decay = 0, state_format = format })
         run(tp.compile(step), 100)
         assert.equal(2 * 1536 * bits / 8, state_bytes(opt))
