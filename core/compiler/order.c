@@ -1,6 +1,9 @@
 /* Puts the groups in order as steps. Steps follow the program's own order, with three exceptions: a call with effects
  * and the kernels that feed it go as soon as they can; tiny kernels, and those that finish side outputs, wait until one
- * is needed; and ready kernels of one signature are launched together, as a list. */
+ * is needed; and ready kernels of one signature are launched together, as a list.
+ *
+ * The wait for a collective keeps its place, and calls with effects keep their order. So a collective that needs
+ * nothing, such as the one that fetches a weight, starts when the one before it is needed, and runs beside its use. */
 #include "compiler/passes.h"
 
 #include <limits.h>
@@ -284,7 +287,8 @@ static void spread_priority(const Ordering *ordering) {
     for (int t = 0; t < ordering->tasks.count; t++) {
         const tp_node *node =
             tasks[t].kind == TP_STEP_CALL ? &ordering->plan->graph->nodes.at[tasks[t].subkernel->nodes[0]] : NULL;
-        if (node && node->routine->has_effects) tasks[t].priority = node->flags_read ? 1 : PRIORITY_DEPTH + 1;
+        if (node && node->routine->has_effects && !node->routine->blocks)
+            tasks[t].priority = node->flags_read ? 1 : PRIORITY_DEPTH + 1;
         any |= tasks[t].priority > 1;
     }
     for (int priority = PRIORITY_DEPTH; any && priority > 0; priority--) {

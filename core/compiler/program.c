@@ -1,6 +1,9 @@
 /* Replaying: binds a program's slots, and runs it. */
 #include "compiler/program.h"
+#include "base/watchdog.h"
 #include "compiler/record.h"
+
+#include <stdio.h>
 
 tp_arena *tp_arena_new(void) {
     tp_arena *arena = tp_calloc(1, sizeof *arena);
@@ -99,23 +102,60 @@ static tp_status stage(const tp_program *program, bool inward) {
     return TP_OK;
 }
 
-/* A device graph freezes addresses, so a few are kept for tensors that alternate between some. */
-static tp_status launch(tp_program *program, tp_hash addresses) {
+/* The kept graph that has these addresses, or -1. A device graph freezes them, so a few are kept for tensors that
+ * alternate between some. */
+static int find_graph(const tp_program *program, tp_hash addresses) {
+    for (int i = 0; i < TP_KEPT_GRAPHS; i++)
+        if (program->graphs[i].graph && tp_hash_equal(program->graphs[i].addresses, addresses)) return i;
+    return -1;
+}
+
+/* Captures the plan in place of graph `*kept`, or for -1 in place of the oldest. */
+static tp_status capture(tp_program *program, tp_hash addresses, int *kept) {
     tp_device device = program->graph.device;
     const tp_backend *backend = tp_backend_of(device);
-    if (!backend->capture_begin || program->plan->steps.count < 2 || tp_observer) return tp_plan_run(program->plan);
-    for (int i = 0; i < TP_KEPT_GRAPHS; i++)
-        if (program->graphs[i].graph && tp_hash_equal(program->graphs[i].addresses, addresses))
-            return backend->replay(device, program->graphs[i].graph);
-    int oldest = (int)(program->graphs_made % TP_KEPT_GRAPHS);
-    program->graphs[oldest].addresses = (tp_hash){0};
+    if (*kept < 0) *kept = (int)(program->graphs_made % TP_KEPT_GRAPHS);
+    program->graphs[*kept].addresses = (tp_hash){0};
     TP_TRY(backend->capture_begin(device));
     tp_status status = tp_plan_run(program->plan);
     if (status) return backend->capture_end(device, NULL), status;
-    TP_TRY(backend->capture_end(device, &program->graphs[oldest].graph));
-    program->graphs[oldest].addresses = addresses;
+    TP_TRY(backend->capture_end(device, &program->graphs[*kept].graph));
+    program->graphs[*kept].addresses = addresses;
     program->graphs_made++;
-    return backend->replay(device, program->graphs[oldest].graph);
+    return TP_OK;
+}
+
+/* NCCL needs the graphs that the ranks launch together to have been captured together. So they replay only if they all
+ * have one from the same meeting; else all capture, or if one of them is being observed, none does. */
+static tp_status launch_together(tp_program *program, tp_hash addresses) {
+    static int64_t meetings;
+    tp_device device = program->graph.device;
+    const tp_backend *backend = tp_backend_of(device);
+    char what[96];
+    snprintf(what, sizeof what, "a compiled function with %d collectives (%08x)", program->collective_count,
+             program->collectives);
+    int kept = find_graph(program, addresses);
+    int64_t captured_at = tp_observer ? -1 : kept < 0 ? 0 : program->graphs[kept].meeting;
+    meetings++;
+    TP_TRY(backend->transport->meet(what, &captured_at));
+    if (captured_at < 0) return tp_plan_run(program->plan);
+    if (!captured_at) {
+        TP_TRY(capture(program, addresses, &kept));
+        program->graphs[kept].meeting = meetings;
+    }
+    tp_watchdog_await(what, -1);
+    tp_status status = backend->replay(device, program->graphs[kept].graph);
+    tp_watchdog_rest();
+    return status ? status : backend->transport->watch(device, what);
+}
+
+static tp_status launch(tp_program *program, tp_hash addresses) {
+    const tp_backend *backend = tp_backend_of(program->graph.device);
+    if (backend->capture_begin && program->collective_count) return launch_together(program, addresses);
+    if (!backend->capture_begin || program->plan->steps.count < 2 || tp_observer) return tp_plan_run(program->plan);
+    int kept = find_graph(program, addresses);
+    if (kept < 0) TP_TRY(capture(program, addresses, &kept));
+    return backend->replay(program->graph.device, program->graphs[kept].graph);
 }
 
 static tp_tensor *make_output(const tp_program *program, const tp_output *output) {

@@ -72,8 +72,11 @@ struct tp_program {
     struct {
         tp_hash addresses;
         void *graph;
+        int64_t meeting; /* with collectives: the one at which the ranks captured it */
     } graphs[TP_KEPT_GRAPHS];
     int64_t graphs_made;
+    int collective_count;
+    uint32_t collectives; /* a hash of them, which is the same on every rank */
 };
 
 struct tp_arena {

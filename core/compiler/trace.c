@@ -262,6 +262,18 @@ static tp_status close_outputs(tp_trace *trace, int count, tp_tensor *const *res
     return TP_OK;
 }
 
+static void note_collectives(tp_program *program) {
+    const tp_graph *graph = &program->graph;
+    tp_hash hash = {0};
+    for (const tp_node *node = graph->nodes.at; node < graph->nodes.at + graph->nodes.count; node++) {
+        if (node->kind != TP_CALL || !node->routine->communicates) continue;
+        tp_hash_bytes(&hash, node->settings, sizeof(tp_collective));
+        tp_hash_word(&hash, (uint64_t)tp_map_count(&tp_node_output(node)->map) << 8 | tp_node_output(node)->dtype);
+        program->collective_count++;
+    }
+    program->collectives = (uint32_t)hash.low;
+}
+
 /* Decides how each slot finds its memory, before planning, since staging raises a slot's alignment. */
 static tp_status bind_slots(const tp_trace *trace) {
     tp_program *program = trace->program;
@@ -296,12 +308,16 @@ static tp_status bind_slots(const tp_trace *trace) {
         if (program->gradients.at[i].on_exit == TP_GRAD_REPLACED && program->gradients.at[i].output.slot >= 0)
             program->bindings[program->gradients.at[i].output.slot].reused = true;
 
-    bool stages = tp_backend_of(graph->device)->capture_begin && graph->nodes.count >= STAGE_FROM_NODES;
+    /* With collectives, a new address on one rank would make all of them capture again. */
+    note_collectives(program);
+    bool stages = tp_backend_of(graph->device)->capture_begin &&
+                  (graph->nodes.count >= STAGE_FROM_NODES || program->collective_count);
+    int64_t most = program->collective_count ? INT64_MAX : STAGE_UP_TO;
     for (int i = 0; i < graph->slots.count; i++) {
         tp_slot *slot = &graph->slots.at[i];
         tp_binding *binding = &program->bindings[i];
         bool moves = (binding->kind == TP_BIND_INPUT || binding->kind == TP_BIND_FRESH) && !binding->reused;
-        if (stages && moves && binding->bytes <= STAGE_UP_TO && slot->storage->device == graph->device) {
+        if (stages && moves && binding->bytes <= most && slot->storage->device == graph->device) {
             binding->staged_at = program->staging_bytes;
             program->staging_bytes += tp_round_up(binding->bytes, 256);
             slot->alignment = 16;

@@ -58,7 +58,9 @@ struct tp_routine {
     tp_status (*run)(const tp_call *call);
     /* Optional. Undoes prepare. */
     void (*finish)(tp_call *call);
-    bool has_effects; /* kept even if its outputs are unused, in order among its kind, and run as early as possible */
+    bool has_effects;  /* kept even if its outputs are unused, in order among its kind, and run as early as possible */
+    bool communicates; /* it starts a collective */
+    bool blocks;       /* it holds up the device until one is done, so in spite of its effects it does not run early */
     /* Optional. Takes the call's epilogue by scheduling its kernel and setting its function, or leaves it as it was. */
     tp_status (*fuse_epilogue)(tp_call *call);
     double (*flops)(const tp_node *node); /* optional, for probes */
@@ -68,9 +70,14 @@ struct tp_routine {
 typedef struct {
     /* Joins the other ranks, the first time. All ranks call it together. */
     tp_status (*open)(tp_device device);
+    /* Waits until every rank's host has come here, and fails on all unless they came for the same thing. `token` may be
+     * NULL. It stays if all gave the same; else it becomes the least of theirs and 0. */
+    tp_status (*meet)(const char *what, int64_t *token);
     /* `buffer` has one dimension. Both may be captured. */
     tp_status (*start)(tp_device device, const tp_collective *request, const tp_array *buffer);
     tp_status (*wait)(tp_device device);
+    /* Optional: hands the watchdog the collectives launched so far, under that name. In a capture it does nothing. */
+    tp_status (*watch)(tp_device device, const char *what);
 } tp_transport;
 
 /* ---- Generated kernels ---- */

@@ -58,7 +58,12 @@ typedef struct {
 } tp_collective;
 
 static inline bool tp_collective_reduces(int collective) {
-    return collective == TP_ALL_REDUCE || collective == TP_REDUCE_SCATTER;
+    return collective == TP_ALL_REDUCE || collective == TP_REDUCE_SCATTER || collective == TP_SUM_TO_RANK;
+}
+
+/* TP_SUM, TP_MAX or TP_MIN, for one that reduces. */
+static inline int tp_collective_reducer(const tp_collective *request) {
+    return request->collective == TP_SUM_TO_RANK ? TP_SUM : request->argument;
 }
 
 #endif

@@ -1,6 +1,5 @@
 local launch = require "spec.mpi.launch"
 local testing = require "taper.testing"
-local tp = require "taper"
 
 local JOB = [[
 local tp, testing = require "taper", require "taper.testing"
@@ -59,7 +58,7 @@ print(("rank %d of %d agrees"):format(rank, size))
 
 testing.each_device(function(device)
   it("collectives give their values and gradients, eager and compiled", function()
-    local ranks = device == "cpu" and 3 or math.min(3, (tp.device_count("cuda")))
+    local ranks = device == "cpu" and 3 or 2
     local output = launch.succeed(ranks, JOB, device)
     for rank = 0, ranks - 1 do
       assert.matches(("rank %d of %d agrees"):format(rank, ranks), output)

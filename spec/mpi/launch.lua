@@ -1,4 +1,4 @@
--- Starts jobs on this machine, over shared memory.
+-- Starts jobs on this machine, over shared memory and the loopback.
 local support = require "spec.support"
 
 local launch = {}
@@ -15,13 +15,18 @@ local SETTINGS = {
   "OMPI_MCA_pml=ob1",
   "OMPI_MCA_btl=self,vader",
   "NCCL_SOCKET_IFNAME=lo",
+  "NCCL_IB_DISABLE=1",
   "TAPER_THREADS=1",
 }
+
+-- NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own.
+local AS_A_HOST = 'NCCL_HOSTID="rank$OMPI_COMM_WORLD_RANK$PMI_RANK" exec "$0" "$@"'
 
 ---Runs `taper` with these arguments on `ranks` ranks. Gives the output and the exit status, which is 124 after a hang.
 function launch.taper(ranks, ...)
   local words = { "env", unpack(SETTINGS) }
-  for _, word in ipairs({ "timeout", 120, os.getenv("MPIRUN") or "mpirun", "-n", ranks, support.command, ... }) do
+  local mpirun = os.getenv("MPIRUN") or "mpirun"
+  for _, word in ipairs({ "timeout", 120, mpirun, "-n", ranks, "sh", "-c", AS_A_HOST, support.command, ... }) do
     words[#words + 1] = word
   end
   return support.run(words)

@@ -1,6 +1,5 @@
 local launch = require "spec.mpi.launch"
 local testing = require "taper.testing"
-local tp = require "taper"
 
 local PRELUDE = [[
 local tp, testing = require "taper", require "taper.testing"
@@ -11,8 +10,7 @@ local function eager(fn) return fn end
 ]]
 
 testing.each_device(function(device)
-  local ranks = device == "cpu" and 2 or math.min(2, (tp.device_count("cuda")))
-  local function run(source) return launch.succeed(ranks, PRELUDE .. source, device) end
+  local function run(source) return launch.succeed(2, PRELUDE .. source, device) end
 
   it(
     "parallel gives all ranks rank 0's weights, and the losses of one process with all their batches",

@@ -27,6 +27,13 @@ function dist.size() return from_launcher(C.tp_dist_size) end
 ---@return integer
 function dist.local_rank() return from_launcher(C.tp_dist_local_rank) end
 
+---A rank that has waited this long for another prints what for, and ends the job. The default is the environment's
+---TAPER_DIST_TIMEOUT, or half an hour.
+---@param seconds number math.huge for no limit
+function dist.set_timeout(seconds)
+  core.check(C.tp_dist_set_timeout, arguments.typed("set_timeout", "the seconds", seconds, "number"))
+end
+
 local function exchange(collective, buffer, argument)
   core.check(C.tp_dist_start, collective, handle.pointer("dist", buffer), argument)
   core.check(C.tp_dist_wait, handle.pointer("dist", buffer))

@@ -12,6 +12,7 @@ local dist = {
   parallel = require "taper.dist.parallel",
   rank = collectives.rank,
   reduce_scatter = collectives.reduce_scatter,
+  set_timeout = collectives.set_timeout,
   size = collectives.size,
 }
 
