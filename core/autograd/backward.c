@@ -4,7 +4,7 @@
 
 typedef struct {
     tp_tape_node *node; /* counted */
-    int64_t arrival;
+    int64_t turn, arrival;
     int hooks_done;
     tp_tensor *grads[]; /* counted, one per output */
 } Waiting;
@@ -16,7 +16,7 @@ typedef struct {
 } Target;
 
 struct tp_backward {
-    bool retain_graph, create_graph;
+    bool retain_graph, create_graph, early_leaves;
     int64_t arrivals;
     TP_ARRAY(Waiting *) heap;
     tp_table waiting; /* by node */
@@ -35,7 +35,7 @@ static tp_hash key_of(const tp_tape_node *node) { return tp_hash_of((uintptr_t)n
 /* ---- The heap ---- */
 
 static bool precedes(const Waiting *a, const Waiting *b) {
-    return a->node->sequence != b->node->sequence ? a->node->sequence > b->node->sequence : a->arrival < b->arrival;
+    return a->turn != b->turn ? a->turn > b->turn : a->arrival < b->arrival;
 }
 
 static Waiting *waiting_for(tp_backward *pass, tp_tape_node *node) {
@@ -44,7 +44,8 @@ static Waiting *waiting_for(tp_backward *pass, tp_tape_node *node) {
     entry = tp_calloc(1, sizeof *entry + (size_t)node->output_count * sizeof(tp_tensor *));
     if (!entry || !TP_RESERVE(pass->heap, 1) || tp_table_put(&pass->waiting, key_of(node), (uintptr_t)entry))
         return free(entry), NULL;
-    *entry = (Waiting){node, pass->arrivals++, 0};
+    int64_t turn = node->leaf && pass->early_leaves ? node->leaf->first_use : node->sequence;
+    *entry = (Waiting){node, turn, pass->arrivals++, 0};
     node->references++;
     int at = pass->heap.count++;
     for (; at && precedes(entry, pass->heap.at[(at - 1) / 2]); at = (at - 1) / 2)
@@ -342,10 +343,13 @@ tp_backward *tp_backward_new(bool retain_graph, int count, tp_tensor *const *inp
 
 void tp_backward_create_graph(tp_backward *pass) { pass->create_graph = true; }
 
+void tp_backward_early_leaves(tp_backward *pass) { pass->early_leaves = !pass->targets.count; }
+
 tp_tensor *tp_backward_result(tp_backward *pass, int index) { return pass->targets.at[index].grad; }
 
 void tp_backward_free(tp_backward *pass) {
     if (!pass) return;
+    tp_tape_end_pass();
     drop_lent(pass);
     discard(pass->current);
     for (int i = 0; i < pass->heap.count; i++) discard(pass->heap.at[i]);

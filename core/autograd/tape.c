@@ -3,7 +3,7 @@
 
 const tp_gradient_ops *tp_tape_ops;
 
-static int64_t next_sequence = 1;
+static int64_t next_sequence = 1, pass_ended_at = 1;
 static TP_ARRAY(int) released; /* has room for each token that is held, so that releasing cannot fail */
 static int held_tokens;
 
@@ -110,11 +110,14 @@ tp_tape_node *tp_tape_new_node(int input_count, int saved_count) {
     return node;
 }
 
+void tp_tape_end_pass(void) { pass_ended_at = next_sequence; }
+
 tp_status tp_tape_edge(tp_tensor *x, tp_edge *edge) {
     *edge = (tp_edge){0};
     if (!x) return TP_OK;
     tp_trace_note(x, false);
     TP_TRY(tp_tape_refresh(x));
+    if (x->wants_grad && x->first_use < pass_ended_at) x->first_use = next_sequence++;
     if (x->history.node || (x->wants_grad && x->leaf)) {
         *edge = x->history.node ? x->history : (tp_edge){x->leaf, 0};
         edge->node->references++;

@@ -88,6 +88,8 @@ tp_status tp_tape_edge(tp_tensor *x, tp_edge *edge);
 void tp_tape_release(tp_tape_node *node);
 void tp_tape_drop_saved(tp_tape_node *node);
 
+/* Starts each leaf's `first_use` afresh. */
+void tp_tape_end_pass(void);
 /* A node with one reference and no rule. It is later on the tape than any before it. */
 tp_tape_node *tp_tape_new_node(int input_count, int saved_count);
 

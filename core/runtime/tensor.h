@@ -46,6 +46,7 @@ struct tp_tensor {
     tp_tensor *base;           /* counted: the tensor that this one is a view of */
     int64_t rewrites;          /* how many writes changed its history; a view has the count that it last saw */
     struct tp_tape_node *leaf; /* uncounted: gathers this leaf's gradient, while a tape refers to it */
+    int64_t first_use;         /* a leaf's: the tape's sequence number at its first use since a backward pass ended */
     TP_ARRAY(int) hooks;       /* a leaf's */
     int64_t noted, grad_noted; /* the last trace that took note of it, and of its gradient */
     bool traced;               /* made during a trace */

@@ -38,6 +38,9 @@ tp_backward *tp_backward_new(bool retain_graph, int count, tp_tensor *const *inp
 /* Makes a pass that has inputs record its own ops, so that its results can be differentiated in turn. Call it before
  * the first seed. Pauses then lend tensors with their history, and an answer that has none cannot be differentiated. */
 void tp_backward_create_graph(tp_backward *pass);
+/* In a pass without inputs, gives each leaf its gradient as soon as the pass is back at the leaf's first use, and not
+ * at the end. A leaf that several recomputes use then gets it in parts. Call it before the first seed. */
+void tp_backward_early_leaves(tp_backward *pass);
 /* Adds `grad` (NULL: ones, for one element) to the gradient of `x`. Also allowed during a pause. */
 tp_status tp_backward_seed(tp_backward *pass, tp_tensor *x, tp_tensor *grad);
 /* Runs to the next pause or to the end. After TP_OUT_OF_MEMORY it can be called again. */

@@ -5,7 +5,7 @@ local testing = require "taper.testing"
 -- The timeout is set once all have started, which can take longer.
 local PRELUDE = [[
 local ffi, tp = require "ffi", require "taper"
-ffi.cdef "unsigned sleep(unsigned seconds);"
+ffi.cdef "unsigned sleep(unsigned seconds); void _exit(int status);"
 tp.set_default_device(...)
 local dist, rank, x = tp.dist, tp.dist.rank(), tp.ones({ 4 })
 local last = rank == dist.size() - 1
@@ -34,6 +34,10 @@ testing.each_device(function(device)
       device == "cpu" and "all_reduce %(sum%) of 4 float32" or "a compiled function with 1 collectives")
   end)
 
+  it("a rank that vanishes is named, though the launcher lets the others live", function()
+    assert_ends("dist.set_timeout(1) if last then ffi.C._exit(0) end step()", ("rank %d has not come"):format(ranks - 1))
+  end)
+
   it("ranks that call different collectives fail at once, and say which", function()
     assert_ends("if last then dist.broadcast(x) else dist.all_reduce(x, { op = 'max' }) end",
       "different collectives", "broadcast from rank 0 of 4 float32", "all_reduce %(max%) of 4 float32")
@@ -56,17 +60,25 @@ testing.each_device(function(device)
 end)
 
 testing.on_device("cuda", function(device)
-  it("a collective that a GPU never reaches ends the job", function()
-    local output, status = launch.taper(2, support.file("job.lua", PRELUDE .. [[
-      local spin = tp.kernel({ name = "spin", source = "__global__ void spin(float *x) { while (*(volatile float *)x > 0); }" })
+  -- The last rank's host launches the step, but its GPU is busy for ten seconds first.
+  local function output_when_busy(timeout, ending)
+    local output, status = launch.taper(2, support.file("job.lua", PRELUDE .. ([[
+      local spin = tp.kernel({ name = "spin", source = [=[
+        __global__ void spin(float *x) { for (long long end = clock64() + *x * 2e10; clock64() < end;); }]=] })
       spin({ grid = 1, block = 1 }, x * 0)
       dist.barrier()
-      dist.set_timeout(2)
+      dist.set_timeout(%d)
       if last then spin({ grid = 1, block = 1 }, x) end
-      step():sum():item()
-    ]]), device)
+      local sum = step()
+      %s
+      sum:totable()
+    ]]):format(timeout, ending)), device)
     assert.is_true(status ~= 0 and status ~= 124, output)
-    assert.matches("a compiled function with 1 collectives .* has not finished in 2 seconds", output)
+    return output
+  end
+
+  it("a collective that a GPU never reaches ends the job", function()
+    assert.matches("a compiled function with 1 collectives .* has not finished in 2 seconds", output_when_busy(2, ""))
   end)
 
   it("ranks capture once, and again together when one has new addresses", function()

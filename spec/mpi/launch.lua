@@ -10,6 +10,7 @@ local SETTINGS = {
   "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
   "OMPI_MCA_hwloc_base_binding_policy=none",
   "OMPI_MCA_mpi_yield_when_idle=1",
+  "OMPI_MCA_orte_allowed_exit_without_sync=1", -- so that a rank can vanish, and Taper has to notice
   "OMPI_MCA_plm=isolated",
   "OMPI_MCA_oob_tcp_if_include=lo",
   "OMPI_MCA_pml=ob1",

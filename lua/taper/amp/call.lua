@@ -14,6 +14,7 @@ local operand = require "taper.amp.operand"
 local ops = require("taper.tensor.pointwise").ops
 local policies = require "taper.amp.policy"
 local scales = require "taper.precision.scales"
+local shares = require "taper.internal.shares"
 
 ---@class taper.amp.Call
 ---@field site taper.amp.Site
@@ -45,7 +46,7 @@ function Call.new(site, x, weight)
   end
   return setmetatable({
     site = site,
-    owner = { storage = weight:storage_id(), device = weight:device() },
+    owner = { storage = shares.storage_id(weight), device = weight:device() },
     dtype = arguments.dtype_names[core.modes.autocast] or x:dtype(),
     native = native,
     learning = core.modes.grad or modes.get("journal") ~= nil,
@@ -167,15 +168,17 @@ function Call:factors(use, x, given)
   end
   for _, product in ipairs(use.products) do
     local flip = product ~= first and not use.transposed
-    local saved = product ~= first and use.role ~= "grad"
+    local remote = use.role == "weight" and self.site.remote
+    local small = remote or product ~= first and use.role ~= "grad" and self.site.save_codes
     if plain then
       factors[product] = flip and operand.transpose(plain) or plain
-    elseif saved and self.site.save_codes and not self.native[product] and (policy.cast.format.bits or 16) <= 8 then
+    elseif small and not self.native[product] and (policy.cast.format.bits or 16) <= 8 then
       local function finish(unpacked) return self:factor(use, unpacked, product, flip) end
       factors[product] = operand.packed(rounded, policy.cast, finish)
     else
       factors[product] = self:factor(use, rounded, product, flip)
     end
+    if remote then factors[product] = remote.factor(factors[product], product) end
   end
   return factors
 end

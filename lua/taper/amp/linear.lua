@@ -42,7 +42,8 @@ local function forward(call, needs_grad, raw, given, bias)
   local input =
     call:round("input", raw.input, { true, not waits and is_wanted(call, "input", needs_grad[WEIGHT]) }, given.input)
   local weight = call:round("weight", raw.weight, { true, is_wanted(call, "weight", needs_grad[INPUT]) }, given.weight)
-  local y = operand.multiply(input.forward, weight.forward, call.dtype, bias, call.site.fast_accumulation)
+  local right = operand.unpacked(weight.forward)
+  local y = operand.multiply(input.forward, right, call.dtype, bias, call.site.fast_accumulation)
   local kept = { unrounded = waits and raw.input or nil }
   kept.input, kept.weight = needs_grad[WEIGHT] and input.weight_grad, needs_grad[INPUT] and weight.input_grad
   return y, kept
@@ -55,7 +56,8 @@ local function backward(saved, grad)
     factors = call:round("grad", grad, { needs_grad[INPUT], needs_grad[WEIGHT] })
   end
   -- Else a compiled step would unpack in the forward pass, and hold the wide values after all.
-  if kept.input and kept.input.packed or kept.weight and kept.weight.packed then C.tp_trace_fence() end
+  local packed_weight = kept.weight and kept.weight.packed and not call.site.remote
+  if kept.input and kept.input.packed or packed_weight then C.tp_trace_fence() end
   if needs_grad[INPUT] then
     grads[INPUT] = operand.multiply(factors.input_grad, operand.unpacked(kept.weight), saved.dtypes[INPUT])
   end
@@ -94,6 +96,7 @@ local apply = autograd.custom_op({
 function linear.apply(site, x, weight, bias)
   if site.recipe.product then return site.recipe.product(site, x, weight, bias) end
   local raw, given = { input = weight:dim() == 2 and blocks.as_matrix(x) or x, weight = weight }, {}
+  if site.remote then raw.weight = site.remote.stand_in or weight end
   local call = Call.new(site, raw.input, weight)
   for _, role in ipairs({ "input", "weight" }) do
     local use = call:use(role, 1)

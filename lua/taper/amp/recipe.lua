@@ -10,6 +10,7 @@ local modes = require "taper.tensor.modes"
 local policy = require "taper.amp.policy"
 local presets = require "taper.amp.presets"
 local selectors = require "taper.amp.selectors"
+local shares = require "taper.internal.shares"
 local state = require "taper.amp.state"
 local treatment = require "taper.amp.treatment"
 local views = require "taper.tensor.views"
@@ -128,7 +129,7 @@ end
 ---A weight that comes again, as in a loop, is the same site.
 local function name_for(self, weight)
   local name = ffi.string(core.C.tp_place_label(core.modes.place))
-  local met, identity = self.met[name] or { count = 0 }, weight:storage_id() .. "+" .. weight:storage_offset()
+  local met, identity = self.met[name] or { count = 0 }, shares.storage_id(weight) .. "+" .. weight:storage_offset()
   if not met[identity] then
     met[identity], met.count = met.count + 1, met.count + 1
   end

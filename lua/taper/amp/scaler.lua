@@ -5,6 +5,7 @@ local core = require "taper.internal.core"
 local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local scales = require "taper.precision.scales"
+local shares = require "taper.internal.shares"
 local state = require "taper.amp.state"
 local tp = require "taper.tensor"
 local tree = require "taper.tensor.tree"
@@ -146,7 +147,7 @@ local function check_of(self, op, optimizer)
   return self.checks[#self.checks]
 end
 
-local function unscale_and_check(self, grads, found, device)
+local function unscale_and_check(self, grads, found, device, ranks)
   local now = device_state(self, device)
   state.follow({ found }, device)
   found:zero_()
@@ -154,7 +155,7 @@ local function unscale_and_check(self, grads, found, device)
   local saturated = handle.make(C.tp_flag_read, arguments.device("unscale_", device), C.TP_FLAG_OVERFLOW, true)
   now.status:copy_(now.status:maximum(saturated))
   local any = found:maximum(now.status)
-  found:copy_(self.agree and self.agree(any) or any)
+  found:copy_(self.agree and self.agree(any) or ranks and ranks.reduce(any, "max") or any)
 end
 
 ---Divides the optimiser's gradients by the scale, in place, and notes whether any overflowed. Call it before clipping.
@@ -176,7 +177,7 @@ function GradScaler:unscale_(optimizer)
     end
     grads[#grads + 1] = grad
   end
-  tp.fuse(unscale_and_check, self, grads, check.found, parameters[1][2]:device())
+  tp.fuse(unscale_and_check, self, grads, check.found, parameters[1][2]:device(), shares.ranks({ parameters[1][2] }))
   guards.set(check, "stage", "unscaled")
 end
 

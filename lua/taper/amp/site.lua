@@ -7,6 +7,7 @@ local core = require "taper.internal.core"
 ---@field recipe taper.amp.Recipe
 ---@field covered boolean
 ---@field rows? integer a part's
+---@field remote? {stand_in?: taper.Tensor, factor: function} for a weight that one rank holds: see dist/weights.lua
 local Site = {}
 Site.__index = Site
 

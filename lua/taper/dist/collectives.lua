@@ -34,9 +34,22 @@ function dist.set_timeout(seconds)
   core.check(C.tp_dist_set_timeout, arguments.typed("set_timeout", "the seconds", seconds, "number"))
 end
 
-local function exchange(collective, buffer, argument)
+---Starts a collective in place: see core/taper/dist.h. Nothing may use the buffer before dist.wait.
+---@nodoc
+---@param collective integer
+---@param buffer taper.Tensor
+---@param argument integer
+function dist.start(collective, buffer, argument)
   core.check(C.tp_dist_start, collective, handle.pointer("dist", buffer), argument)
-  core.check(C.tp_dist_wait, handle.pointer("dist", buffer))
+end
+
+---@nodoc
+---@param buffer taper.Tensor
+function dist.wait(buffer) core.check(C.tp_dist_wait, handle.pointer("dist", buffer)) end
+
+local function exchange(collective, buffer, argument)
+  dist.start(collective, buffer, argument)
+  dist.wait(buffer)
   return buffer
 end
 

@@ -8,6 +8,7 @@ local dist = {
   all_reduce = collectives.all_reduce,
   barrier = collectives.barrier,
   broadcast = collectives.broadcast,
+  build = require("taper.dist.owners").build,
   local_rank = collectives.local_rank,
   parallel = require "taper.dist.parallel",
   rank = collectives.rank,

@@ -1,135 +1,55 @@
--- Data parallelism: every rank has the whole model and its own batches, and gradients are averaged during backward.
+-- Data parallelism: every rank has its own batches, and gradients are averaged during backward.
+local Round = require "taper.dist.buckets"
 local arguments = require "taper.internal.arguments"
 local collectives = require "taper.dist.collectives"
 local companions = require "taper.amp.companions"
-local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
+local owners = require "taper.dist.owners"
 local tp = require "taper.tensor"
 
 local C = core.C
 
+---@class taper.dist.ParallelOptions
+---@field shard? "optimizer"|"weights" gives each parameter one owner, which alone keeps its gradient and its optimiser
+---state, or its values as well
+---@field gradient_dtype? "float32"|"bfloat16" what gradients travel and are summed in; float32 by default
+---@field scaler? table a loss scaler, which then skips a step on all ranks or none
+---@field bucket_bytes? number of float32 gradients that travel together; 25 MiB by default
+
 ---A model whose gradients the ranks average.
 ---@class taper.dist.Parallel
 ---@field package parameters taper.Tensor[] in the order in which their gradients are expected
----@field package bucket_bytes number
----@field package round? taper.dist.Round the backward pass that is running
+---@field package options taper.dist.ParallelOptions
 local Parallel = {}
 Parallel.__index = Parallel
-
----The buckets of one backward pass.
----@class taper.dist.Round
----@field buckets {[integer]: taper.Tensor, missing: integer, buffer?: taper.Tensor}[]
----@field bucket_of table<taper.Tensor, table>
----@field arrived table<taper.Tensor, boolean>
----@field late taper.Tensor[] parameters that got more gradient after their bucket was sent
----@field started integer
-
----The buckets are the same on every rank and start in order, whichever gradients come and whenever.
----@return taper.dist.Round
-local function new_round(self)
-  local round, room = { buckets = {}, bucket_of = {}, arrived = {}, late = {}, started = 0 }, 0
-  for _, p in ipairs(companions.with(self.parameters)) do
-    if p.requires_grad then
-      local bytes = p:numel() * 4
-      if bytes > room or #round.buckets == 0 then
-        round.buckets[#round.buckets + 1], room = { missing = 0 }, self.bucket_bytes
-      end
-      local bucket = round.buckets[#round.buckets]
-      bucket[#bucket + 1], bucket.missing, round.bucket_of[p], room = p, bucket.missing + 1, bucket, room - bytes
-    end
-  end
-  return round
-end
-
----A bucket's gradients as one vector, divided by the count of ranks. `arriving` is a gradient of `current` that
----backward has not added to its `.grad` yet.
-local function packed(bucket, current, arriving)
-  local parts = {}
-  for i, p in ipairs(bucket) do
-    local grad = p.grad
-    if rawequal(p, current) then grad = grad and grad + arriving or arriving end
-    parts[i] = composite.widen(grad or tp.zeros_like(p)):reshape({ p:numel() }) * (1 / collectives.size())
-  end
-  return tp.cat(parts)
-end
-
-local function start_next(round, current, arriving)
-  round.started = round.started + 1
-  local bucket = round.buckets[round.started]
-  bucket.buffer = tp.fuse(packed, bucket, current, arriving):keep()
-  core.check(C.tp_dist_start, C.TP_ALL_REDUCE, handle.pointer("backward", bucket.buffer), C.TP_SUM)
-end
-
-local function arrive(round, p, grad)
-  local bucket = round.bucket_of[p]
-  if bucket.buffer then return table.insert(round.late, p) end
-  if not round.arrived[p] then bucket.missing = bucket.missing - 1 end
-  round.arrived[p] = true
-  while round.started < #round.buckets and round.buckets[round.started + 1].missing == 0 do
-    start_next(round, p, grad)
-  end
-end
-
-local function unpack_into_grads(bucket)
-  local first = 1
-  for _, p in ipairs(bucket) do
-    p.grad = bucket.buffer:narrow(1, first, p:numel()):view(p:shape()):to(p:dtype()):clone()
-    first = first + p:numel()
-  end
-end
-
-local function run(round, loss)
-  loss:backward()
-  while round.started < #round.buckets do
-    start_next(round)
-  end
-  local whole = {}
-  for i, p in ipairs(round.late) do
-    whole[i] = collectives.all_reduce(p.grad, { op = "mean" })
-  end
-  return whole
-end
 
 local equalized = setmetatable({}, { __mode = "k" })
 
 ---A recipe's learned parameters may take their first values from a rank's own batch, so they are made rank 0's once.
-local function equalize_companions(self)
-  local all = companions.with(self.parameters)
-  for i = #self.parameters + 1, #all do
-    if not guards.get(equalized, all[i]) then
-      all[i]:copy_(collectives.broadcast(all[i]:detach()))
-      guards.set(equalized, all[i], true)
-    end
-  end
+local function equalize(x)
+  if guards.get(equalized, x) then return end
+  x:copy_(collectives.broadcast(x:detach()))
+  guards.set(equalized, x, true)
 end
 
 ---Runs `loss:backward()` and leaves in each `.grad` its mean over the ranks, with what it held before. So to
----accumulate, call plain `backward` for all micro-batches but the last. A parameter that the loss does not reach counts
----as zeros.
+---accumulate, call plain `backward` for all micro-batches but the last. With `shard`, call this for all of them; only a
+---parameter's owner then has a `.grad`. A parameter that the loss does not reach counts as zeros.
 ---@param loss taper.Tensor
 function Parallel:backward(loss)
   handle.peek("backward", loss)
   if not C.tp_dist_launched() then return loss:backward() end
-  local round = new_round(self)
-  self.round = round
   tp.no_grad(tp.scope, function()
-    local whole = core.finally(function()
-      self.round = nil
-      for i = 1, round.started do
-        local buffer = round.buckets[i].buffer
-        if buffer then core.check(C.tp_dist_wait, handle.pointer("backward", buffer)) end
-      end
-    end, run, round, loss)
-    for _, bucket in ipairs(round.buckets) do
-      tp.fuse(unpack_into_grads, bucket)
+    local all = companions.with(self.parameters)
+    if self.options.shard then owners.adopt_companions(self.parameters) end
+    owners.check_gradients(all)
+    Round.new(all, self.options):run(loss)
+    for i = #self.parameters + 1, #all do
+      equalize(all[i])
     end
-    for i, p in ipairs(round.late) do
-      p.grad = whole[i]
-    end
-    equalize_companions(self)
   end)
 end
 
@@ -141,37 +61,48 @@ local function split_random_stream(device)
   stream[1]:add_(collectives.rank() * 2 ^ 40)
 end
 
-local function watch(self, p)
-  local trained = p.requires_grad
-  if not p:is_floating_point() then return end
+local watched = setmetatable({}, { __mode = "k" })
+
+local function watch(p)
+  if watched[p] or not p:is_floating_point() then return end
+  local trained, weak = p.requires_grad, setmetatable({ p }, { __mode = "v" }) -- the tape holds the hook
   p:requires_grad_():register_hook(function(grad)
-    if self.round and self.round.bucket_of[p] then arrive(self.round, p, grad) end
+    if Round.current then Round.current:arrive(weak[1], grad) end
   end)
-  p.requires_grad = trained
+  p.requires_grad, watched[p] = trained, true
 end
 
----Makes every rank's `model` equal to rank 0's, gives each rank its own random stream, and makes a `scaler` skip a step
----on all ranks or none. Without a launcher it changes nothing.
+local OPTIONS = {
+  shard = arguments.optional("string"),
+  gradient_dtype = "float32",
+  scaler = arguments.optional("table"),
+  bucket_bytes = 25 * 2 ^ 20,
+}
+
+---Makes every rank's `model` equal to rank 0's, and gives each rank its own random stream. Without a launcher it
+---changes nothing.
 ---@param model taper.nn.Module
----@param options? {scaler?: table, bucket_bytes?: number} buckets hold 25 MiB by default
+---@param options? taper.dist.ParallelOptions
 ---@return taper.dist.Parallel
 return function(model, options)
-  options = arguments.options("parallel", options, { scaler = arguments.optional("table"), bucket_bytes = 25 * 2 ^ 20 })
+  options = arguments.options("parallel", options, OPTIONS)
+  arguments.choice("parallel", "shard", options.shard or "weights", { optimizer = true, weights = true })
+  arguments.choice("parallel", "gradient_dtype", options.gradient_dtype, { float32 = true, bfloat16 = true })
   if not members.is_module(model) or not model:parameters()[1] then
     core.raise("parallel: expected a module with parameters, got %s", arguments.describe(model))
   end
-  local self = setmetatable({ parameters = model:parameters(), bucket_bytes = options.bucket_bytes }, Parallel)
+  local self = setmetatable({ parameters = model:parameters(), options = options }, Parallel)
   if collectives.size() == 1 and not C.tp_dist_launched() then return self end
 
-  local state = model:state_dict()
-  for _, name in ipairs(arguments.sorted_keys(state)) do
-    tp.scope(function() state[name]:copy_(collectives.broadcast(state[name])) end)
-  end
-  tp.scope(split_random_stream, self.parameters[1]:device())
   -- Layers are mostly made in the order in which they run, and backward meets them in reverse.
   table.sort(self.parameters, function(a, b) return members.serials[a] > members.serials[b] end)
+  owners.assign(model, self.parameters, options.shard)
+  for _, buffer in ipairs(model:buffers()) do
+    tp.scope(function() buffer:copy_(collectives.broadcast(buffer)) end)
+  end
+  tp.scope(split_random_stream, self.parameters[1]:device())
   for _, p in ipairs(self.parameters) do
-    watch(self, p)
+    watch(p)
   end
   if options.scaler then
     function options.scaler.agree(found) return collectives.all_reduce(found, { op = "max" }) end

@@ -69,7 +69,7 @@ local function divide(tensors, limit)
   for alias, name in pairs(tied) do
     parts[part_of[name]][alias] = tensors[alias]
   end
-  return parts, part_of, total
+  return parts, total
 end
 
 ---The shards that an earlier save to `path` left. Other files that the index names are not ours to remove.
@@ -88,32 +88,58 @@ local function remove(folder, set)
   end
 end
 
+---Processes that write the shards together, each its own tensors: see dist/team.lua.
+---@class taper.Team
+---@field leads fun(): boolean
+---@field sum fun(count: integer): integer, integer
+---@field each fun(write: function)
+
+---@type taper.Team
+local ALONE = {
+  leads = function() return true end,
+  sum = function(count) return 0, count end,
+  each = function(write) write() end,
+}
+
+---Makes the index from the shards themselves, which shows that this process can see them all.
+local function write_index(path, files, total)
+  local map = {}
+  for _, shard in ipairs(files) do
+    safetensors.each(file.split(path) .. shard, function(stored) map[stored.names[1]] = shard end)
+  end
+  json.save(path .. INDEX, { metadata = { total_size = total }, weight_map = map })
+end
+
 ---Replaces what `path` stood for in one step: new shards never take the old ones' names, and the index comes last.
 ---@param path string
 ---@param tensors table<string, taper.Tensor>
 ---@param metadata table<string, string>
 ---@param limit number bytes of data in a shard
-function shards.write(path, tensors, metadata, limit)
-  local parts, part_of, total = divide(tensors, limit)
+---@param team? taper.Team
+function shards.write(path, tensors, metadata, limit, team)
+  local parts, bytes = divide(tensors, limit)
   local folder, name = file.split(path)
   local earlier, files, written = earlier_shards(path), {}, {}
-  if #parts == 1 then
+  if #parts == 1 and not team then
     safetensors.write(path, tensors, metadata)
     os.remove(path .. INDEX)
     return remove(folder, earlier)
   end
+  team = team or ALONE
+  local before, count = team.sum(#parts)
+  local _, total = team.sum(bytes)
+  for i = 1, count do
+    local stem = ("%s-%05d-of-%05d"):format(name:gsub("%.safetensors$", ""), i, count)
+    files[i] = stem .. (earlier[stem .. ".safetensors"] and "-b" or "") .. ".safetensors"
+  end
   local ok, why = pcall(function()
-    for i, part in ipairs(parts) do
-      local stem = ("%s-%05d-of-%05d"):format(name:gsub("%.safetensors$", ""), i, #parts)
-      files[i] = stem .. (earlier[stem .. ".safetensors"] and "-b" or "") .. ".safetensors"
-      safetensors.write(folder .. files[i], part, metadata)
-      written[files[i]] = true
-    end
-    local map = {}
-    for tensor, i in pairs(part_of) do
-      map[tensor] = files[i]
-    end
-    json.save(path .. INDEX, { metadata = { total_size = total }, weight_map = map })
+    team.each(function()
+      for i, part in ipairs(parts) do
+        safetensors.write(folder .. files[before + i], part, metadata)
+        written[files[before + i]] = true
+      end
+    end)
+    team.each(function() return team.leads() and write_index(path, files, total) end)
   end)
   remove(folder, ok and earlier or written)
   if not ok then error(why, 0) end

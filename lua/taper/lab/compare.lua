@@ -36,6 +36,7 @@ local OWN = { "Comparing",
   { "json FILE", "every run's settings, results and curves (default with --out: results.json there)" },
   { "csv FILE", "a row for each run (default with --out: results.csv there)" },
 }
+local LEFT_OUT = { Watching = true, Checkpoints = true, ["Several ranks"] = true }
 local WATCHING = { eval_every = true, eval_batches = true, anomaly = true, quiet = true }
 
 -- The options that go to each run, and those of them that can be varied.
@@ -43,7 +44,7 @@ local TRAINING, VARIABLE = {}, { precision = true }
 
 ---The command's options.
 compare.groups = flags.groups(OWN, function(key, heading)
-  TRAINING[key] = WATCHING[key] or heading ~= "Watching" and heading ~= "Checkpoints" or nil
+  TRAINING[key] = WATCHING[key] or not LEFT_OUT[heading] or nil
   VARIABLE[key] = key ~= "quiet" and key ~= "anomaly" and TRAINING[key] or nil
   return TRAINING[key]
 end)

@@ -3,6 +3,7 @@ local architectures = require "taper.lab.architectures"
 local completions = require "taper.data.completions"
 local core = require "taper.internal.core"
 local data = require "taper.data"
+local dist = require "taper.dist"
 local flags = require "taper.lab.flags"
 local json = require "taper.io.json"
 local modes = require "taper.tensor.modes"
@@ -208,7 +209,11 @@ function Experiment.new(options, given, shared)
   self.tokenizer = self:once({ options.init or false, options.tokenizer or false }, function()
     return saved.tokenizer(options.init, options.tokenizer)
   end)
-  local parts, suited = (options.init and self.load_model or self.new_model)(self)
+  local make = options.init and self.load_model or self.new_model
+  -- A model's file may read its own weights as it makes them, so it decides for itself whether to call tp.dist.build.
+  local split = options.shard == "weights" and not flags.is_file(options.model)
+  local parts, suited
+  if split then parts, suited = dist.build(make, self) else parts, suited = make(self) end
   self.parts = parts
   if parts.data then self:check_own_data() else self:make_loaders() end
   options.warmup = options.warmup or suited.warmup
@@ -250,7 +255,7 @@ end
 
 local PASSED_ON = {
   "steps", "precision", "accumulate", "monitor", "anomaly", "log", "tensorboard", "quiet", "out", "resume",
-  "allow_changes", "stop_at",
+  "allow_changes", "stop_at", "gradient_dtype",
 }
 
 ---The options for tp.train.fit.
@@ -269,6 +274,7 @@ function Experiment:settings()
     self:refuse_unread()
     return loss
   end
+  settings.shard = options.shard ~= "none" and options.shard or nil
   settings.clip = options.clip > 0 and options.clip or nil
   settings.sample = options.sample > 0 and sampling.for_training(options, self.tokenizer) or nil
   settings.sample_every = settings.sample and options.sample_every

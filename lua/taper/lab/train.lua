@@ -16,6 +16,7 @@ local models = require "taper.models"
 local provenance = require "taper.lab.provenance"
 local report = require "taper.lab.report"
 local signals = require "taper.train.signals"
+local team = require "taper.dist.team"
 local text = require "taper.internal.text"
 local tp = require "taper.tensor"
 local tuning = require "taper.lab.tuning"
@@ -88,8 +89,8 @@ local function export(experiment, recipe)
   local options, model, tokenizer = experiment.options, experiment.parts.model, experiment.tokenizer
   if not (flags.is_file(options.model) or model:is_a(models.Modern)) then
     models.save(options.out, options.lora and models.merge_lora(model) or model, { tokenizer = tokenizer })
-    tuning.export(experiment, recipe)
-  elseif tokenizer then
+    if team.leads() then tuning.export(experiment, recipe) end
+  elseif tokenizer and team.leads() then
     tokenizer:save(options.out)
   end
 end
@@ -105,10 +106,9 @@ local function train_and_save(experiment)
     if finish_page then pcall(finish_page) end
     error(result, 0)
   end
-  if options.out and leads then
-    json.save(options.out .. "/run.json", notes)
-    if signals.pending() == 0 or result.step == options.steps then export(experiment, result.recipe) end
-  end
+  if options.out and leads then json.save(options.out .. "/run.json", notes) end
+  local signalled = result.step < options.steps and select(2, team.sum(signals.pending())) > 0 -- on any rank
+  if options.out and not signalled and (leads or options.shard == "weights") then export(experiment, result.recipe) end
   if finish_page then finish_page() end
   return arguments.merged(result, { model = settings.model })
 end

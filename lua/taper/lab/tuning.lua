@@ -99,6 +99,9 @@ function tuning.export(experiment, recipe)
   local folder = options.out:gsub("/+$", "") .. "/" .. tuning.PACKED
   if options.resume and fs.kind(folder .. "/config.json") then fs.remove(folder) end -- of an earlier step
   if not recipe or options.lora then return end
+  if options.shard == "weights" then
+    return core.warn("%s has no packed weights, since one rank would need the whole model to make them", options.out)
+  end
   local written, result = pcall(whole_folder, folder, function(partial)
     return write_packed(experiment, recipe, partial)
   end)

@@ -12,6 +12,7 @@ local hub = require "taper.io.hub"
 local json = require "taper.io.json"
 local layout = require "taper.models.layout"
 local lora = require "taper.models.lora"
+local modes = require "taper.tensor.modes"
 local nn = require "taper.nn"
 local own_layout = require "taper.models.own_layout"
 local packing = require "taper.models.packing"
@@ -19,6 +20,8 @@ local quantization_config = require "taper.models.quantization_config"
 local save = require("taper.precision.files").save
 local settings = require "taper.models.settings"
 local shards = require "taper.io.shards"
+local shares = require "taper.internal.shares"
+local team = require "taper.dist.team"
 local tp = require "taper.tensor"
 local unpack_layers = require "taper.models.unpack"
 local weights = require "taper.models.weights"
@@ -134,19 +137,28 @@ function models.load(source, options)
   if is_own then
     tp.scope(tp.no_grad, own_layout.import, model, path)
   else
-    if not schemes and not path:find(hif8.WEIGHTS, 1, true) then reserve(model) end
+    if not (schemes or path:find(hif8.WEIGHTS, 1, true) or modes.get("new_matrix")) then reserve(model) end
     hif8.restore(model, path, tp.no_grad(weights.import, family, model, path, schemes))
   end
   model.generation_config = generation_config.read(folder, config_path, given)
   return model:eval()
 end
 
----Writes a model as a folder that models.load and transformers open. One with HiF8 weights, or packed in a format
----that compressed-tensors has no layout for, is for Taper alone.
----@param folder string
----@param model taper.models.Decoder
----@param options? {tokenizer?: taper.Tokenizer, max_shard_size?: integer}
-function models.save(folder, model, options)
+---If the model's weights are split over the ranks, those of its exported tensors that this rank writes.
+local function held_here(model, tensors)
+  local mine, own = {}, {}
+  for _, p in ipairs(model:parameters()) do
+    if shares.of[p] and shares.of[p].split then mine[p:storage_id()] = shares.of[p].mine end
+  end
+  if not next(mine) then return nil end
+  for name, x in pairs(tensors) do
+    local writes = tp.is_tensor(x) and mine[x:storage_id()]
+    if writes or writes == nil and team.leads() then own[name] = x end
+  end
+  return own
+end
+
+local function write_folder(folder, model, options)
   options = arguments.options("models.save", options, { tokenizer = OPTIONAL, max_shard_size = 5e9 })
   file.path("models.save", folder)
   local family, tokenizer = settings.family_of("models.save", model), options.tokenizer
@@ -175,11 +187,27 @@ function models.save(folder, model, options)
     local kind = is_own and "packed" or "HiF8"
     file.refuse(folder, "it holds full weights, which would hide the %s ones; choose another folder", kind)
   end
-  save(folder .. "/" .. name, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
+  local own = held_here(model, tensors)
+  if own then
+    if is_own or metadata then raise("models.save: a model with split weights cannot be saved as %s", name) end
+    local limit = arguments.positive_number("models.save", "max_shard_size", math.min(2 ^ 53, options.max_shard_size))
+    shards.write(folder .. "/" .. name, own, {}, limit, team)
+    if not team.leads() then return end
+  else
+    save(folder .. "/" .. name, tensors, { metadata = metadata, max_shard_size = options.max_shard_size })
+  end
   json.save(folder .. "/config.json", config)
   json.save(folder .. "/" .. generation_config.FILE, generation)
   if tokenizer then tokenizer:save(folder) end
 end
+
+---Writes a model as a folder that models.load and transformers open. One with HiF8 weights, or packed in a format
+---that compressed-tensors has no layout for, is for Taper alone. If its weights are split over the ranks, all must
+---call this, and each writes its own.
+---@param folder string
+---@param model taper.models.Decoder
+---@param options? {tokenizer?: taper.Tokenizer, max_shard_size?: integer}
+function models.save(folder, model, options) shares.without_gathering(write_folder, folder, model, options) end
 
 ---Packs the weights of the blocks' linear layers in place, by rounding to nearest: see tp.pack. They are then frozen.
 ---In place of a format, a function may pack each matrix in its own way, or give nil to leave the layer as it is.

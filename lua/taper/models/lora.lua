@@ -5,6 +5,7 @@ local core = require "taper.internal.core"
 local modes = require "taper.tensor.modes"
 local nn = require "taper.nn"
 local places = require "taper.models.places"
+local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
 local unpack_layers = require "taper.models.unpack"
 
@@ -58,10 +59,13 @@ end
 function lora.merge(model)
   local adapted_layers = places.modules(model)
   unpack_layers(model)
-  for path, layer in pairs(places.modules(model)) do
-    local before = adapted_layers[path]
+  for _, named in ipairs(model:named_modules()) do -- in one order on all ranks
+    local before, layer = adapted_layers[named[1]], named[2]
     if before.lora_up then
-      tp.scope(function() layer.weight:add_(before.lora_up:matmul(before.lora_down) * before.lora_scale) end)
+      tp.scope(function()
+        local weight, up, down = layer.fields_.weight, before.lora_up, before.lora_down
+        if not shares.is_absent(weight) then weight:add_(up:matmul(down) * before.lora_scale) end
+      end)
       layer.lora_up, layer.lora_down, layer.lora_scale, layer.forward = nil, nil, nil, nil
     end
   end

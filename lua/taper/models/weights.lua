@@ -6,6 +6,7 @@ local packing = require "taper.models.packing"
 local places = require "taper.models.places"
 local quantization_config = require "taper.models.quantization_config"
 local shards = require "taper.io.shards"
+local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
 local wrap_hif8 = require("taper.precision.hif8").wrap
 
@@ -59,6 +60,7 @@ local function each_part(path, stored, place, fn)
   if wanted ~= given then
     file.refuse(path, "%s has shape (%s), but config.json asks for (%s)", stored.names[1], given, wanted)
   end
+  if shares.is_absent(place.module[place.field]) then return end
   local rows = view:size(1)
   local step = math.ceil(PART_ELEMENTS / (view:numel() / rows))
   for first = 1, rows, step do
@@ -73,6 +75,7 @@ local function fill(path, stored, place, hif8)
   if not stored.is_hif8 and (stored.dtype:find("int") or stored.dtype == "bool") then
     file.refuse(path, "%s is %s, but config.json has no quantization_config for it", name, stored.dtype)
   end
+  if shares.is_absent(parameter) then return each_part(path, stored, place) end
   if hif8[parameter] == nil then
     local dtype, device = parameter:dtype(), parameter:device()
     local memory = tp.empty(parameter:shape(), { dtype = stored.is_hif8 and "uint8" or dtype, device = device })

@@ -5,6 +5,7 @@ local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
+local shares = require "taper.internal.shares"
 local targets = require "taper.nn.targets"
 local tp = require "taper.tensor"
 
@@ -33,20 +34,34 @@ local function check_limit(op, limit)
   end
 end
 
-local function norm_of(grads)
+local function sum_of_squares(grads)
   local total
   for _, grad in ipairs(grads) do
     local sum = composite.widen(grad):square():sum()
     total = total and total + sum or sum
   end
-  return total and total:sqrt() or tp.zeros({})
+  return total
+end
+
+---A sharded parameter's gradient is on one rank, so the squares are summed over the ranks.
+local function norm_of(grads, parameters)
+  parameters = tp.is_tensor(parameters) and { parameters } or parameters
+  local total, ranks = sum_of_squares(grads), shares.ranks(parameters)
+  if not ranks then return total and total:sqrt() or tp.zeros({}) end
+  local dtype = "float32"
+  for _, p in ipairs(parameters) do
+    if not shares.of[p] then core.raise("a norm cannot mix the parameters of a sharded model with others") end
+    if p:dtype() == "float64" then dtype = "float64" end
+  end
+  total = total or tp.zeros({}, { device = parameters[1]:device() })
+  return ranks.reduce(total:to(dtype), "sum"):sqrt()
 end
 
 ---The Euclidean norm of all the parameters' gradients together, as a scalar on their device.
 ---@param parameters taper.Tensor|taper.Tensor[]
 ---@return taper.Tensor
 function nn.grad_norm(parameters)
-  return tp.fuse(function() return norm_of(gradients_of("grad_norm", parameters)) end)
+  return tp.fuse(function() return norm_of(gradients_of("grad_norm", parameters), parameters) end)
 end
 
 ---Scales the gradients so that their joint norm is at most `max_norm`, and returns the norm that they had.
@@ -57,7 +72,7 @@ function nn.clip_grad_norm_(parameters, max_norm)
   check_limit("clip_grad_norm_", max_norm)
   return tp.fuse(function()
     local grads = gradients_of("clip_grad_norm_", parameters)
-    local norm = norm_of(grads)
+    local norm = norm_of(grads, parameters)
     local factor = (max_norm / (norm + 1e-6)):clamp_max(1)
     for _, grad in ipairs(grads) do
       grad:copy_(composite.widen(grad) * factor) -- in float16 the factor itself could underflow

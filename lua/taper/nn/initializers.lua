@@ -5,13 +5,19 @@ local linalg = require "taper.tensor.linalg"
 local members = require "taper.nn.members"
 local modes = require "taper.tensor.modes"
 local random = require "taper.tensor.random"
+local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
 
 local init = {}
 
+---Where values for `x` go. A rank that does not hold it still draws them, which keeps its random stream in step.
+local function target(x)
+  return shares.is_absent(x) and tp.empty(x:shape(), { dtype = x:dtype(), device = x:device() }) or x
+end
+
 local function fill(x, values)
   if modes.get("skipping_init") then return x end
-  tp.no_grad(tp.fuse, function() x:copy_(values(x:shape(), { device = x:device() })) end)
+  tp.no_grad(tp.fuse, function() target(x):copy_(values(x:shape(), { device = x:device() })) end)
   return x
 end
 
@@ -52,7 +58,8 @@ function init.ones_(x) return init.constant_(x, 1) end
 ---@param high? number 1 by default
 ---@return taper.Tensor x
 function init.uniform_(x, low, high)
-  return modes.get("skipping_init") and x or tp.no_grad(x.uniform_, x, low, high)
+  if not modes.get("skipping_init") then tp.no_grad(tp.scope, function() target(x):uniform_(low, high) end) end
+  return x
 end
 
 ---Normal values.
@@ -141,8 +148,11 @@ end
 ---@return taper.Tensor
 function init.parameter(shape, options)
   local like = { dtype = options.dtype, device = options.device }
-  if modes.get("skipping_init") == "shapes" then return members.Parameter(tp.empty({}, like):expand(shape)) end
-  return members.Parameter(tp.empty(shape, like))
+  local function allocate()
+    return modes.get("skipping_init") == "shapes" and tp.empty({}, like):expand(shape) or tp.empty(shape, like)
+  end
+  local new_matrix = #shape > 1 and modes.get("new_matrix") -- tp.dist.build sets it
+  return new_matrix and new_matrix(shape, like, allocate) or members.Parameter(allocate())
 end
 
 ---The weight (out, ...) and the bias of a linear map: uniform within 1 / sqrt(fan in) as in PyTorch, or with

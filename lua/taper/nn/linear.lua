@@ -6,6 +6,7 @@ local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local head_linear = require "taper.nn.head"
 local init = require "taper.nn.initializers"
+local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
 
 local OPTIONAL = arguments.OPTIONAL
@@ -60,6 +61,9 @@ end
 ---@param x taper.Tensor (..., in_features)
 ---@return taper.Tensor
 function nn.Linear:forward(x)
+  local share = shares.of[self.fields_.weight]
+  local y = share and share.split and share.ranks and share.ranks.linear(self, x)
+  if y then return y end
   if not self.head then return tp.linear(x, self.weight, self.bias) end
   handle.peek("linear", x)
   return head_linear(x, self.weight, self.bias)

@@ -5,6 +5,7 @@ local core = require "taper.internal.core"
 local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
+local shares = require "taper.internal.shares"
 
 local is_tensor = handle.is_tensor
 
@@ -50,6 +51,7 @@ end
 ---@param x taper.Tensor
 ---@return taper.Tensor
 function members.copy(x)
+  if shares.is_absent(x) then core.raise("clone: only rank %d holds a weight of this model", shares.of[x].owner) end
   local copy = x:detach():clone()
   if x.role_ == members.BUFFER then return members.Buffer(copy) end
   members.Parameter(copy, { requires_grad = x.requires_grad })

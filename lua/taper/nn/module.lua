@@ -9,6 +9,7 @@ local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local modes = require "taper.tensor.modes"
+local shares = require "taper.internal.shares"
 
 local raise, is_module = core.raise, members.is_module
 
@@ -17,7 +18,7 @@ local raise, is_module = core.raise, members.is_module
 local function get(self, key)
   local value = guards.get(self.fields_, key)
   guards.watch(self)
-  if type(value) ~= "nil" then return guards.watch(value) end
+  if type(value) ~= "nil" then return shares.read(guards.watch(value)) end
   if key == "activation_dtype" then return self.inner_.activation_dtype end
   return getmetatable(self).class[key]
 end
@@ -158,12 +159,13 @@ end
 
 -- ---- State ----
 
----The parameters and buffers by path, sharing their storage. A tied weight comes once.
+---The parameters and buffers by path, sharing their storage. A tied weight comes once, and one that only another
+---rank holds not at all.
 ---@return table<string, taper.Tensor>
 function Module:state_dict()
   local dict = {}
   for _, member in ipairs(named_tensors(self)) do
-    dict[member[1]] = member[2]:detach()
+    if not shares.is_absent(member[2]) then dict[member[1]] = member[2]:detach() end
   end
   return dict
 end
@@ -186,7 +188,8 @@ local function match_state(self, dict, lists_from)
     if not targets[name] then unexpected[#unexpected + 1] = tostring(name) end
   end
   for _, member in ipairs(named_tensors(self)) do
-    if not found[members.identity(member[2])] then missing[#missing + 1] = counted_from(lists_from, member[1]) end
+    local needed = not (found[members.identity(member[2])] or shares.is_absent(member[2]))
+    if needed then missing[#missing + 1] = counted_from(lists_from, member[1]) end
   end
   return targets, missing, unexpected
 end
@@ -224,7 +227,7 @@ function Module:load_state_dict(dict, options)
     first_name[members.identity(targets[name])] = tied or name
   end
   for _, name in ipairs(names) do
-    modes.no_grad(targets[name].copy_, targets[name], dict[name])
+    if not shares.is_absent(targets[name]) then modes.no_grad(targets[name].copy_, targets[name], dict[name]) end
   end
   return { missing_keys = missing, unexpected_keys = unexpected }
 end

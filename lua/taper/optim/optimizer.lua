@@ -12,6 +12,7 @@ local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local missed = require "taper.optim.missed"
 local rounding = require "taper.optim.rounding"
+local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
 local tree = require "taper.tensor.tree"
 local update = require "taper.optim.update"
@@ -227,7 +228,7 @@ end
 ---nothing.
 function Optimizer:step()
   local function apply() tp.when(tp.indices_valid(self:applied_steps():device()), update_all, self) end
-  tp.no_grad(autocast.without, tp.fuse, apply)
+  tp.no_grad(autocast.without, tp.fuse, shares.updating, self:parameters(), apply)
 end
 
 -- ---- State ----

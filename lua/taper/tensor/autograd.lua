@@ -144,9 +144,10 @@ end
 ---How many backward passes have started. By this a trace knows whether its function ran one.
 autograd.passes = 0
 
-local function run_pass(outputs, grads, inputs, retain_graph, create_graph)
+local function run_pass(outputs, grads, inputs, retain_graph, create_graph, early_leaves)
   local pass = core.pointer(C.tp_backward_new, retain_graph, handle.pointers("grad", inputs))
   if create_graph then C.tp_backward_create_graph(pass) end
+  if early_leaves then C.tp_backward_early_leaves(pass) end
   autograd.passes = autograd.passes + 1
   local grad, autocast = core.modes.grad, core.modes.autocast
   core.modes.grad, core.modes.autocast = create_graph, -1
@@ -168,6 +169,11 @@ function Tensor:backward(grad, options)
   options = arguments.options("backward", options, { retain_graph = false })
   run_pass({ self }, { grad }, {}, options.retain_graph, false)
 end
+
+---Like `loss:backward()`, but each leaf's hooks run as soon as its gradient is known, and not at the end.
+---@nodoc
+---@param loss taper.Tensor
+function autograd.backward_with_early_leaves(loss) run_pass({ loss }, {}, {}, false, false, true) end
 
 ---@class taper.GradOptions
 ---@field grad_outputs? taper.Tensor|taper.Tensor[] the gradient of each output; needed unless it has one element

@@ -2,7 +2,8 @@
 --
 -- Tensors are named "model.", "optimizer.", "precision." or "random." and then as in that part's state dict. The
 -- metadata key "checkpoint" holds JSON: the version, the step, the data's position, the text of the run's Lua files,
--- and the caller's own notes.
+-- and the caller's own notes. Version 2, which only a sharded run writes, adds a list of files with the tensors that
+-- each rank owned: see shares.lua.
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
@@ -10,8 +11,10 @@ local elements = require "taper.io.elements"
 local file = require "taper.io.file"
 local fs = require "taper.io.fs"
 local json = require "taper.io.json"
+local ranks_of = require("taper.internal.shares").ranks
 local save = require("taper.io").save
 local shards = require "taper.io.shards"
+local shares = require "taper.train.shares"
 local sources = require "taper.train.sources"
 local tp = require "taper.tensor"
 
@@ -19,7 +22,7 @@ local raise = core.raise
 
 local checkpoint = {}
 
-local VERSION = 1
+local WHOLE, VERSION = 1, 2
 local PARTS = { "model", "optimizer", "precision" } -- in this order: loading weights resets their 8-bit scales
 
 ---@class taper.train.Header
@@ -30,6 +33,7 @@ local PARTS = { "model", "optimizer", "precision" } -- in this order: loading we
 ---@field phase? integer which of the precisions in that word was in use, from the second on
 ---@field sources? table<string, string> by role
 ---@field data table
+---@field shares? string[] in version 2
 ---@field notes? table
 
 ---@param folder string
@@ -38,7 +42,7 @@ function checkpoint.path(folder) return folder .. "/checkpoint.safetensors" end
 
 local function streams(device) return { cpu = tp.random_state("cpu"), device = tp.random_state(device) } end
 
----Replaces the folder's checkpoint. Every rank must call it; the first writes.
+---Replaces the folder's checkpoint. Every rank must call it; the first writes, unless the model is sharded.
 ---@param folder string
 ---@param parts table the model, optimizer, precision and data, and their device
 ---@param header table the fields of a header, but for the version and the data
@@ -46,30 +50,34 @@ function checkpoint.save(folder, parts, header)
   local tensors, own = {}, streams(parts.device)
   tensors["random.cpu"] = dist.all_gather(own.cpu)
   tensors["random.device"] = dist.all_gather(own.device)
-  if dist.rank() > 0 then return end
+  local sharded = ranks_of(parts.model:parameters())
+  if dist.rank() > 0 and not sharded then return end
   for _, part in ipairs(PARTS) do
     for name, x in pairs(parts[part]:state_dict()) do
       tensors[part .. "." .. name] = x
     end
   end
-  local whole = arguments.merged(header, { version = VERSION, data = parts.data:state_dict() })
+  local whole = arguments.merged(header, { version = sharded and VERSION or WHOLE, data = parts.data:state_dict() })
   whole.precision = header.precision or parts.precision.name
+  if sharded then whole.shares, tensors = shares.write(folder, parts, tensors, header.step) end
+  if dist.rank() > 0 then return end
   save(checkpoint.path(folder), tensors, { metadata = { checkpoint = json.encode(whole) } })
+  shares.remove_others(folder, whole.shares)
 end
 
----Calls `take(names, read)` for each tensor, where `read(device)` loads it, and gives the header.
-local function scan(folder, take)
+---Calls `visit` for each tensor of the checkpoint's own file, and gives the header.
+local function scan(folder, visit)
   local path = checkpoint.path(folder)
   if not fs.kind(path) then raise("there is no checkpoint to resume in %s", folder) end
-  local text = (shards.each(path, function(stored) take(stored.names, stored.read) end) or {}).checkpoint
+  local text = (shards.each(path, visit) or {}).checkpoint
   local header = text and json.decode(text, { name = path })
   if type(header) ~= "table" or type(header.version) ~= "number" then raise("%s: it is not a checkpoint", path) end
   if header.version > VERSION then
     raise("%s: it has format version %d, and this Taper reads up to %d; use a newer one", path, header.version, VERSION)
   end
-  if not (elements.is_count(header.step) and elements.is_count(header.skipped)) or type(header.data) ~= "table" then
-    raise("%s: its header is damaged", path)
-  end
+  local counted = elements.is_count(header.step) and elements.is_count(header.skipped)
+  local listed = header.version <= WHOLE and header.shares == nil or shares.is_list(header.shares)
+  if not (counted and listed) or type(header.data) ~= "table" then raise("%s: its header is damaged", path) end
   return header
 end
 
@@ -89,18 +97,20 @@ local function restore_streams(saved, device)
   end
 end
 
----The header, and the state dict of each part that `wanted` has a key for.
-local function read_parts(folder, wanted)
-  local header = scan(folder, function(names, read)
+---The header, and the state dict of each part that `wanted` has a key for, without the names that `filter` refuses.
+local function read_parts(folder, wanted, filter)
+  local function visit(stored)
     local x
-    for _, name in ipairs(names) do
+    for _, name in ipairs(stored.names) do
       local part, rest = name:match("^(%a+)%.(.+)$")
-      if wanted[part] then
-        x = x or read("cpu")
+      if wanted[part] and filter(name) then
+        x = x or stored.read("cpu")
         wanted[part][rest] = x
       end
     end
-  end)
+  end
+  local header = scan(folder, visit)
+  shares.each(folder, header.shares, visit)
   return header, wanted
 end
 
@@ -109,7 +119,7 @@ end
 ---@param model taper.nn.Module
 function checkpoint.restore_model(folder, model)
   tp.scope(function()
-    local _, dicts = read_parts(folder, { model = {} })
+    local _, dicts = read_parts(folder, { model = {} }, shares.filter({ model = model }))
     file.blame(checkpoint.path(folder), model.load_state_dict, model, dicts.model)
   end)
 end
@@ -166,7 +176,8 @@ end
 ---@return taper.train.Header
 function checkpoint.restore(folder, parts, now, settings)
   now, settings = now or { precision = parts.precision.name }, settings or {}
-  local header, dicts = read_parts(folder, { model = {}, optimizer = {}, precision = {}, random = {} })
+  local header, dicts = read_parts(folder, { model = {}, optimizer = {}, precision = {}, random = {} },
+    shares.filter(parts))
   file.blame(checkpoint.path(folder), function()
     local same_precision = compare_definitions(header, now, settings.sources, settings.allow_changes)
     restore_data(parts.data, header.data, settings.allow_changes)

@@ -5,6 +5,7 @@ local checkpoint = require "taper.train.checkpoint"
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local fs = require "taper.io.fs"
+local shares = require "taper.train.shares"
 
 local files = {}
 
@@ -13,8 +14,8 @@ local files = {}
 ---@param more? taper.Output[] for a command, which also saves a model: its other outputs
 ---@return taper.Outputs
 function files.outputs(options, more)
-  local prefix, names = more and "--" or "", { "^checkpoint%.safetensors$" }
-  if more then names = { "^run%.json$", names[1], unpack(Outputs.MODEL) } end
+  local prefix, names = more and "--" or "", { "^checkpoint%.safetensors$", shares.NAME }
+  if more then names = { "^run%.json$", names[1], names[2], unpack(Outputs.MODEL) } end
   local function has_run() return fs.kind(checkpoint.path(options.out)) ~= nil end
   return Outputs.new({
     { option = prefix .. "log", path = options.log, is_earlier = Journal.is_log },

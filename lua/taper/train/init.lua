@@ -25,6 +25,8 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field clip? number the most that the gradients' joint norm may be
 ---@field accumulate? integer batches in a step
 ---@field count? fun(...): number|taper.Tensor how many targets of a batch the loss averages over, if it masks any
+---@field shard? "optimizer"|"weights" this and the next are as in tp.dist.parallel
+---@field gradient_dtype? "float32"|"bfloat16"
 ---@field compile? table options of tp.compile for the step
 ---@field validation? taper.Loader measured every `eval_every` steps and at the end
 ---@field eval_every? integer
@@ -66,6 +68,7 @@ local KINDS = {
   model = "table", data = "table", optimizer = "table", validation = "table", notes = "table", compile = "table",
   loss = "function", objective = "function", count = "function", sample = "function", on_record = "function",
   log = "string", tensorboard = "string", out = "string", resume = "string", clip = "number", sources = "table",
+  shard = "string", gradient_dtype = "string",
 }
 local COUNTS = {
   "steps", "accumulate", "eval_every", "eval_batches", "sample_every", "log_every", "save_every", "stop_at",

@@ -191,9 +191,7 @@ function Run:inspect(record)
     result.val_loss = record.val_loss
     table.insert(result.validation, { step = self.step, loss = record.val_loss })
   end
-  if settings.sample and self:due(settings.sample_every) and dist.rank() == 0 then
-    record.sample = stepper:aside(settings.sample, settings.model, self.step)
-  end
+  if settings.sample and self:due(settings.sample_every) then record.sample = stepper:sample(self.step) end
   if self.monitor and self:due(settings.monitor_every) then
     result.monitor = self.monitor:rows()
     record.monitor = result.monitor

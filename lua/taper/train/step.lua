@@ -50,7 +50,8 @@ end
 ---@return taper.train.Step
 function Step.new(settings, precision)
   local model, optimizer, scaler = settings.model, settings.optimizer, precision.scaler
-  local parallel = dist.parallel(model, { scaler = scaler })
+  local sharing = { scaler = scaler, shard = settings.shard, gradient_dtype = settings.gradient_dtype }
+  local parallel = dist.parallel(model, sharing)
 
   local function objective(inputs, ...)
     if settings.objective then return settings.objective(model, inputs, ...) end
@@ -88,8 +89,10 @@ function Step.new(settings, precision)
     if not sums then save_buffers() end
     local loss, count, size = measure(...)
     local unit = sums and sums.unit or size:clamp_min(1)
+    -- A sharded run averages each batch's gradients at once, so its ranks need one unit.
+    if settings.shard and not sums then unit = dist.all_reduce(unit, { op = "max" }) end
     loss = weighted(loss, count / unit)
-    scaled(loss):backward()
+    if settings.shard then parallel:backward(scaled(loss)) else scaled(loss):backward() end
     if not sums then return { loss = loss:detach(), count = count, unit = unit } end
     return { loss = sums.loss + loss:detach(), count = sums.count + count, unit = unit }
   end
@@ -174,6 +177,20 @@ function Step:aside(fn, ...)
     end
     stream:copy_(before)
   end, tp.scope, tp.no_grad, fn, ...)
+end
+
+---The text that the option `sample` gives. Rank 0 draws it, but with split weights all must run the model with it,
+---and so draw the same tokens.
+---@param step integer
+---@return string?
+function Step:sample(step)
+  local settings = self.settings
+  if dist.rank() > 0 and settings.shard ~= "weights" then return nil end
+  return self:aside(function()
+    local stream = tp.random_state(settings.device)
+    if settings.shard == "weights" then stream:copy_(dist.broadcast(stream)) end
+    return settings.sample(settings.model, step)
+  end)
 end
 
 ---The mean loss over every target of the validation batches.

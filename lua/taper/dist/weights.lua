@@ -1,0 +1,123 @@
+-- Weights that only their owner holds, which sends them to the other ranks for each use.
+local Round = require "taper.dist.buckets"
+local arguments = require "taper.internal.arguments"
+local collectives = require "taper.dist.collectives"
+local core = require "taper.internal.core"
+local linear = require "taper.amp.linear"
+local modes = require "taper.tensor.modes"
+local operand = require "taper.amp.operand"
+local recipes = require "taper.amp.recipe"
+local selectors = require "taper.amp.selectors"
+local shares = require "taper.internal.shares"
+local tp = require "taper.tensor"
+local tree = require "taper.tensor.tree"
+
+local weights = {}
+
+local function like(x) return { dtype = x:dtype(), device = x:device() } end
+
+---What a rank must know to receive `x`. A transposed matrix travels as it lies.
+local function form_of(x)
+  local transposed = x:dim() == 2 and x:stride()[1] == 1 and x:stride()[2] ~= 1
+  return { shape = (transposed and x:t() or x):shape(), like = like(x), transposed = transposed }
+end
+
+---The owner's `tensors`, which have these forms, on every rank.
+local function fetch(share, forms, tensors)
+  local copies = {}
+  for i, form in ipairs(forms) do
+    local own = share.mine and (form.transposed and tensors[i]:t() or tensors[i])
+    copies[i] = own and own:contiguous():clone() or tp.empty(form.shape, form.like)
+    collectives.start(core.C.TP_BROADCAST, copies[i], share.owner)
+  end
+  for i, form in ipairs(forms) do
+    collectives.wait(copies[i])
+    if form.transposed then copies[i] = copies[i]:t() end
+  end
+  if Round.current then Round.current:resume() end
+  return copies
+end
+
+---A split parameter's values in its own dtype. Whoever saves them for backward keeps them until then.
+---@type fun(p: taper.Tensor): taper.Tensor
+weights.gather = tp.custom_op({
+  forward = function(_, p) return fetch(shares.of[p], { { shape = p:shape(), like = like(p) } }, { p })[1] end,
+  backward = function(_, grad) return grad end,
+})
+
+-- ---- Linear layers ----
+--
+-- The owner rounds the whole weight, as one rank would, and keeps the result for backward. Each product fetches that
+-- anew. The other ranks round a stand-in, only to learn the result's form: nothing reads it, so it is never computed.
+
+---The latest amaxes in the weight's histories of delayed scaling.
+local function latest_amaxes(site)
+  local list = {}
+  for _, product in ipairs({ site.products.forward, site.products.input_grad }) do
+    local history = product.weight and site.recipe.store.histories[site.name .. "." .. product.weight.key]
+    if history and not rawequal(list[1], history.latest) then list[#list + 1] = history.latest end
+  end
+  return list
+end
+
+---A factor that only the owner has, until operand.unpacked fetches it. The owner's amaxes come with the forward
+---product's, which keeps the histories equal on all ranks.
+local function remote(share, site, factor, product)
+  local tensors, skeleton, forms = tree.tensors(factor), tree.structure(factor), {}
+  local count = #tensors
+  for i, x in ipairs(tensors) do
+    forms[i] = form_of(x)
+  end
+  local function fetched(own)
+    local amaxes, sent = product == "forward" and latest_amaxes(site) or {}, { unpack(own) }
+    for i, amax in ipairs(amaxes) do
+      forms[count + i], sent[count + i] = form_of(amax), amax
+    end
+    local copies = fetch(share, forms, sent)
+    for i, amax in ipairs(amaxes) do
+      amax:copy_(copies[count + i])
+    end
+    return operand.unpacked(tree.fill(skeleton, copies))
+  end
+  return { packed = share.mine and tensors or {}, unpack = fetched }
+end
+
+---Whether the owner can round the weight for all. A function needs its gradient, and a monitor looks on every rank.
+local function rounds_on_owner(site, layer, p)
+  for _, product in ipairs({ site.products.forward, site.products.input_grad }) do
+    if product.weight and product.weight.fn then return false end
+  end
+  return not (modes.get("monitor") or selectors.names_a_part(site.recipe.rules, site.name, layer.inner_.link, p))
+end
+
+---Whether tp.linear would take these operands as they are.
+local function is_ordinary(layer, x, p)
+  if not (tp.is_tensor(x) and x:dim() > 0 and x:size(-1) == p:size(2)) or x:device() ~= p:device() then
+    return false
+  end
+  local padded = layer.head and arguments.on_gpu(p) and p:size(1) % 8 ~= 0
+  return x:is_floating_point() and x:dtype() ~= "float64" and p:dtype() ~= "float64" and not padded
+end
+
+local NO_ROUNDING = recipes.new({ layers = { { "", false } } })
+
+local function apply(layer, x, p)
+  local share, site = shares.of[p], (modes.get("recipe") or NO_ROUNDING):site(p)
+  if not rounds_on_owner(site, layer, p) then return nil end
+  local stand_in = not share.mine and tp.ones({ p:size(2) }, like(p)):expand(p:shape()) -- by rows, as the weight lies
+  site.remote = { stand_in = stand_in or nil, factor = function(...) return remote(share, site, ...) end }
+  return linear.apply(site, x, p, layer.bias)
+end
+
+---What an nn.Linear with a split weight makes of `x`, with the weight travelling in the form that its products take.
+---Nil if that cannot be done.
+---@param layer taper.nn.Module
+---@param x taper.Tensor
+---@return taper.Tensor?
+function weights.linear(layer, x)
+  local p = layer.fields_.weight
+  if not is_ordinary(layer, x, p) then return nil end
+  return modes.with("product_role", layer.head and "head" or modes.get("product_role"), apply, layer, x, p)
+end
+
+return weights

@@ -1,0 +1,78 @@
+-- Which rank owns each parameter of a sharded model. tp.dist writes this down, for the layers below it to read.
+local core = require "taper.internal.core"
+
+local shares = {}
+
+---A parameter's place among the ranks. Its owner alone has its gradient and its optimiser state.
+---@class taper.Share
+---@field owner integer
+---@field mine boolean this rank is the owner
+---@field split boolean the owner alone has its values too; elsewhere it is one NaN, expanded to its shape
+---@field ranks? taper.Ranks nil until tp.dist.parallel has run
+---@field mode? string its option `shard`
+---@field gathered? integer the storage of its latest gathered copy
+
+---What the ranks do together for a sharded model.
+---@class taper.Ranks
+---@field reduce fun(x: taper.Tensor, op: "sum"|"max"): taper.Tensor
+---@field update fun(parameters: taper.Tensor[], update: function) runs an optimiser's step, and sends out the results
+---@field gather fun(p: taper.Tensor): taper.Tensor a split parameter's values, with a gradient
+---@field linear fun(layer: taper.nn.Module, x: taper.Tensor): taper.Tensor? nil if the weight must be gathered
+
+---@type table<taper.Tensor, taper.Share>
+shares.of = setmetatable({}, { __mode = "k" })
+
+---Whether only another rank has this parameter's values.
+---@param p taper.Tensor
+---@return boolean
+function shares.is_absent(p) return shares.of[p] ~= nil and shares.of[p].split and not shares.of[p].mine end
+
+---The ranks, if any of these parameters is sharded.
+---@param parameters taper.Tensor[]
+---@return taper.Ranks?
+function shares.ranks(parameters)
+  for _, p in ipairs(next(shares.of) and parameters or {}) do
+    if shares.of[p] and shares.of[p].ranks then return shares.of[p].ranks end
+  end
+end
+
+---Calls `update()`, which steps these parameters.
+---@param parameters taper.Tensor[]
+---@param update function
+function shares.updating(parameters, update)
+  local ranks = shares.ranks(parameters)
+  if ranks then ranks.update(parameters, update) else update() end
+end
+
+-- ---- Gathered copies ----
+
+local gathering, origins = true, {}
+
+---What reading a module's field gives: the value, or for a split parameter a gathered copy.
+---@param value any
+---@return any
+function shares.read(value)
+  local share = gathering and shares.of[value]
+  if not (share and share.split and share.ranks) then return value end
+  local copy = share.ranks.gather(value)
+  origins[share.gathered or 0], share.gathered = nil, copy:storage_id()
+  origins[share.gathered] = value:storage_id()
+  return copy
+end
+
+---A weight's storage, or for a gathered copy its parameter's. Recipes know a weight by this.
+---@param weight taper.Tensor
+---@return integer
+function shares.storage_id(weight) return origins[weight:storage_id()] or weight:storage_id() end
+
+---Calls `fn(...)` with modules' fields giving the parameters themselves.
+---@param fn function
+---@param ... any
+---@return any ...
+function shares.without_gathering(fn, ...)
+  local before = gathering
+  gathering = false
+  return core.finally(function() gathering = before end, fn, ...)
+end
+
+return shares
