@@ -65,6 +65,8 @@ for name in ([[bias_gelu bias_dropout_add lstm_cell residual_layernorm softmax c
 end
 
 for _, case in ipairs({
+  { name = "scan_gated", kind = "kernels", device = "cuda", copy_share = 0.7 },
+  { name = "scan_gated_wide", kind = "kernels", device = "cuda", copy_share = 0.7 },
   { name = "unscale_small", kind = "kernels", device = "cuda", speedup = 20 },
   { name = "eager_op", kind = "kernels", device = "cuda", over_launch_ms = 0.0015 },
   with(training("startup", "gpt", "gpt2", "bf16"), { kind = "startup", cold_s = 12, warm_s = 3 }),

@@ -26,7 +26,7 @@ local function encode(x) return tp.hif8.cast(x, { saturate = true }) end
 -- `run` is compiled and timed on `inputs()`. Its last result is checked on a sample: the last rows of each matrix, or
 -- along the dimension that `cut` gives for an input. They go through `expect(sampled result, inputs...)`, or else
 -- `run`, in float32 on the CPU.
-local KERNELS = {}
+local KERNELS = require "bench.scans"
 
 KERNELS.bias_gelu = { inputs = function() return randn(WIDE, { 3072 }) end, run = with_bias }
 

@@ -22,6 +22,7 @@
 #include "taper/linalg.h"
 #include "taper/autograd.h"
 #include "taper/compile.h"
+#include "taper/scan.h"
 #include "taper/cuda.h"
 #include "taper/attention.h"
 #include "taper/precision.h"

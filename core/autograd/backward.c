@@ -1,6 +1,7 @@
 /* The backward pass. Nodes wait in a heap by sequence number, latest first, so each has its whole gradient when its
  * turn comes, and the leaves come last. A turn changes nothing until its ops have run, so it can be repeated. */
 #include "autograd/tape.h"
+#include "compiler/body.h"
 
 typedef struct {
     tp_tape_node *node; /* counted */
@@ -294,6 +295,8 @@ static tp_status take_turn(tp_backward *pass, Waiting *entry, tp_pause *pause) {
     bool reached = false;
     for (int i = 0; i < node->output_count; i++) reached |= entry->grads[i] != NULL;
     if (!reached || pass->handed_over) return TP_OK;
+    if (tp_body_forked() && (node->leaf || node->trace != tp_trace_id())) /* the pass outside the loop goes on */
+        return serve_targets(pass, entry), TP_OK;
     int hook = next_hook(pass, entry);
     if (hook) return *pause = (tp_pause){hook, 1, .grads = &entry->grads[pass->hooked]}, TP_OK;
     serve_targets(pass, entry);

@@ -54,7 +54,7 @@ static void shape_instruction(tp_kernel *kernel, tp_instruction *instruction) {
         kernel->phases = (int)tp_max(kernel->phases, ++instruction->phase);
     }
     tp_instruction_kind kind = instruction->kind;
-    if (kind == TP_DO_TRANSPOSE || kind == TP_DO_HADAMARD) {
+    if (kind == TP_DO_TRANSPOSE || kind == TP_DO_HADAMARD || instruction->carry) {
         instruction->level = TP_BY_ROW | TP_BY_COL;
         instruction->span = 1;
     }
@@ -201,6 +201,7 @@ tp_hash tp_kernel_signature(const tp_kernel *kernel) {
         tp_hasher_add(&hasher, (uint64_t)(x->access + 1) << 44 | (uint64_t)(x->op + 1) << 24 | head);
         tp_hasher_add(&hasher, args);
         if (kernel->blocked) tp_hasher_add(&hasher, (uint64_t)x->grain << 32 | (uint64_t)x->run);
+        if (kernel->scans) tp_hasher_add(&hasher, (uint64_t)x->carry);
         if (kernel->specialized) tp_hasher_add(&hasher, (uint64_t)x->number.whole);
     }
     tp_hash hash = tp_hasher_digest(&hasher);

@@ -70,6 +70,7 @@ typedef struct {
     int access, arg_count, args[TP_MAX_ARITY];
     tp_element number;
     int node, input; /* where in the graph a constant comes from */
+    int carry;       /* in a scan, of a load and the store that gives it the next row's value: that load + 1 */
 
     int level;    /* TP_BY_ROW | TP_BY_COL */
     int phase;    /* how many row reductions, one after another, it waits for */
@@ -128,6 +129,7 @@ struct tp_kernel {
     bool blocked;     /* it is for the block schedule */
     int64_t line;     /* the columns that that must take, or 0 for one row */
     bool in_order;    /* one block walks all the rows of its columns, and all of a total */
+    bool scans;       /* its rows are the steps of a scan, and so in order */
     bool specialized; /* the source has all arguments but addresses and TP_ARG_ROW_BLOCKS written in */
     /* The function's argument is {table, subkernels}. The table holds each subkernel's first block, then each one's
      * arguments. */

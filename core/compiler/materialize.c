@@ -22,7 +22,6 @@ typedef struct {
 } Usage;
 
 static int traits_of(const tp_node *node) { return node->kind == TP_MAP ? tp_op_table[node->op].traits : 0; }
-static int flags_raised(const tp_node *node) { return (traits_of(node) & TP_TRAIT_RAISES) / TP_TRAIT_RAISES_BAD_INDEX; }
 
 static int producer_of(const tp_graph *graph, const tp_operand *operand) {
     return operand->kind == TP_BUFFER ? graph->values.at[operand->value].producer : -1;
@@ -90,7 +89,7 @@ static void find_live(tp_fusion *fusion, Usage *usage) {
     for (int n = 0; n < graph->nodes.count; n++) { /* a flag that is read must be raised at a known time */
         const tp_node *node = &graph->nodes.at[n];
         bool fixed = node->kind == TP_REDUCE || node->kind == TP_HADAMARD || !tp_writes_whole(graph, node) ||
-                     flags_raised(node) & flags_read;
+                     tp_node_flags_raised(node) & flags_read;
         fusion->nodes[n].materialized |= fusion->nodes[n].live && (fixed || fusion->options.unfused);
     }
 }
@@ -220,10 +219,10 @@ static void order_effects(tp_fusion *fusion) {
             if (!fusion->nodes[n].materialized) continue;
             bool observes = effect < TP_FLAG_COUNT ? node->flags_read >> effect & 1
                                                    : node->kind == TP_CALL && node->routine->has_effects;
-            if (observes || flags_raised(node) >> effect & 1) tp_link_nodes(fusion, TP_ORDER, last, n, 0);
+            if (observes || tp_node_flags_raised(node) >> effect & 1) tp_link_nodes(fusion, TP_ORDER, last, n, 0);
             if (!observes) continue;
             for (int k = last + 1; k < n; k++)
-                if (fusion->nodes[k].materialized && flags_raised(&graph->nodes.at[k]) >> effect & 1)
+                if (fusion->nodes[k].materialized && tp_node_flags_raised(&graph->nodes.at[k]) >> effect & 1)
                     tp_link_nodes(fusion, TP_ORDER, k, n, 0);
             last = n;
         }

@@ -19,7 +19,7 @@ tp_status tp_cross_compile_graph(const tp_graph *graph, const tp_plan_options *o
     if (!cross_compiling || graph->device != TP_CPU) return TP_OK;
     /* A region is unfused only so that the CPU need not compile it. */
     tp_plan_options offline = {options->exact, options->unfused && options->specialize, options->specialize,
-                               TP_CUDA_OFFLINE};
+                               TP_CUDA_OFFLINE, options->rebinds};
     tp_plan *plan = tp_plan_build(graph, &offline);
     tp_plan_free(plan);
     return plan ? TP_OK : tp_failure();

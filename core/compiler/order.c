@@ -182,7 +182,8 @@ static int copied_base(const tp_plan *plan, const tp_node *node, int i) {
 static bool may_list(const Ordering *ordering, const Task *task) {
     const tp_plan *plan = ordering->plan;
     const tp_kernel *kernel = &task->subkernel->kernel;
-    if (task->kind != TP_STEP_KERNEL || !tp_backend_of(plan->device)->lists || ordering->fusion->options.unfused)
+    if (task->kind != TP_STEP_KERNEL || !tp_backend_of(plan->device)->lists || plan->options.unfused ||
+        plan->options.rebinds)
         return false;
     int64_t read = 0, made = 0;
     for (int i = 0; i < kernel->accesses.count; i++) {

@@ -36,7 +36,9 @@ static tp_call call_of(const tp_plan *plan, const tp_node *node, tp_array *array
                     node->output_count,
                     arrays,
                     arrays + node->input_count,
-                    .settings = node->settings};
+                    .settings = node->settings,
+                    .inexact = !plan->options.exact,
+                    .unfused = plan->options.unfused && plan->options.specialize};
     describe_arrays(plan, node, &call);
     return call;
 }
@@ -114,6 +116,7 @@ tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options) {
     tp_plan *plan = tp_calloc(1, sizeof *plan);
     if (!plan) return NULL;
     plan->graph = graph;
+    plan->options = *options;
     plan->device = options->offline ? options->offline : graph->device;
     tp_fusion fusion = {plan,
                         graph,

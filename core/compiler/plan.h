@@ -11,6 +11,7 @@ typedef struct {
     bool exact, unfused;
     bool specialize;   /* it will run many times: worth compiling kernels for their sizes */
     tp_device offline; /* if not 0, plans and compiles for this device instead, and the plan cannot run */
+    bool rebinds;      /* it is bound anew while a device graph is captured, so it can have no table of arguments */
 } tp_plan_options;
 
 /* A loaded function, shared by the kernels of one signature (functions.c). */
@@ -65,6 +66,7 @@ typedef struct {
 typedef struct {
     const tp_graph *graph;
     tp_device device;
+    tp_plan_options options;
     TP_ARRAY(tp_step) steps;
     TP_ARRAY(tp_buffer) buffers; /* per value: the graph's, then the plan's own */
     tp_program_stats stats;

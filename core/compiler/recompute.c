@@ -158,7 +158,7 @@ static tp_status copy_node(Recompute *pass, int n, int epoch) {
     if (!operands) return TP_OUT_OF_MEMORY;
     life->copy = graph->values.count++;
     graph->values.at[life->copy] =
-        (tp_value){graph->values.at[tp_node_output(&node)->value].bytes, graph->nodes.count, -1, -1};
+        (tp_value){graph->values.at[tp_node_output(&node)->value].bytes, graph->nodes.count, -1, -1, false};
     for (int i = 0; i <= node.input_count; i++) {
         operands[i] = node.operands[i];
         if (i == node.input_count || tp_inlined(pass->fusion, &operands[i]) >= 0)

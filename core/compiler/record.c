@@ -1,6 +1,9 @@
 /* Where ops go: into a trace, into a fused region, or straight to the device. */
 #include "compiler/record.h"
 
+#include "compiler/batch.h"
+#include "compiler/subgraph.h"
+
 static struct {
     tp_trace *trace;
     tp_graph *traced;
@@ -19,15 +22,15 @@ int tp_suspensions(void) { return now.all_suspensions; }
 static tp_graph *open_graph(void) { return tp_tracing() ? now.traced : now.depth ? &now.region : NULL; }
 
 void tp_trace_suspend(void) {
-    now.suspensions += now.trace != NULL;
+    now.suspensions += now.traced != NULL;
     now.all_suspensions++;
-    tp_trace_is_open = tp_current_trace();
+    tp_trace_is_open = false;
 }
 
 void tp_trace_resume(void) {
     now.suspensions -= now.suspensions > 0;
     now.all_suspensions -= now.all_suspensions > 0;
-    tp_trace_is_open = tp_current_trace();
+    tp_trace_is_open = now.traced && !now.suspensions;
 }
 
 void tp_trace_fence(void) {
@@ -36,6 +39,15 @@ void tp_trace_fence(void) {
 
 tp_status tp_record_report(tp_device device) {
     return device == TP_CPU && tp_device_flags(device)[TP_FLAG_BAD_INDEX] ? tp_device_check(device) : TP_OK;
+}
+
+tp_status tp_rewrite_conditions(tp_graph *graph, bool branches) {
+    bool calls = false;
+    for (int n = 0; graph->has_conditions && n < graph->nodes.count; n++)
+        calls |= graph->nodes.at[n].kind == TP_CALL && graph->nodes.at[n].input_count;
+    graph->has_conditions = false;
+    if (calls) TP_TRY(tp_graph_batch(graph));
+    return calls && branches ? tp_graph_branch(graph) : TP_OK;
 }
 
 /* ---- Fused regions ---- */
@@ -49,7 +61,8 @@ tp_status tp_record_flush(void) {
         if (slot->wanted) TP_TRY(tp_storage_allocate(slot->storage));
     }
     tp_device device = graph->device;
-    tp_status status = tp_run_region(graph);
+    tp_status status = tp_rewrite_conditions(graph, device == TP_CPU); /* elsewhere a branch would wait for its flag */
+    if (!status) status = tp_run_region(graph);
     if (status == TP_OUT_OF_MEMORY) return status;
     tp_graph_clear(graph);
     return status ? status : tp_record_report(device);
@@ -99,6 +112,27 @@ tp_status tp_record_into(tp_graph *graph, tp_trace *trace) {
     now.trace = trace;
     tp_trace_is_open = trace;
     return TP_OK;
+}
+
+tp_status tp_record_nest(tp_graph *graph, tp_recording *outer) {
+    TP_TRY(tp_fuse_flush());
+    *outer = (tp_recording){now.trace, now.traced, now.suspensions};
+    graph->lender = tp_tracing() ? now.traced : NULL;
+    tp_record_unnest(&(tp_recording){tp_current_trace(), graph, 0});
+    return TP_OK;
+}
+
+void tp_record_unnest(const tp_recording *outer) {
+    now.trace = outer->trace;
+    now.traced = outer->graph;
+    now.suspensions = outer->suspensions;
+    tp_trace_is_open = now.traced && !now.suspensions;
+}
+
+void tp_record_condition(const tp_tensor *flag) {
+    tp_graph *graph = open_graph();
+    int slot = graph ? tp_graph_find(graph, flag->storage) : -1;
+    if (slot >= 0) graph->values.at[graph->slots.at[slot].last].condition = graph->has_conditions = true;
 }
 
 /* ---- Emitting ---- */

@@ -50,6 +50,19 @@ typedef struct tp_trace tp_trace;
 
 /* Ops go to `graph` until this is called with NULLs. */
 tp_status tp_record_into(tp_graph *graph, tp_trace *trace);
+/* Where ops went before tp_record_nest. */
+typedef struct {
+    tp_trace *trace;
+    tp_graph *graph;
+    int suspensions;
+} tp_recording;
+/* Ops go to `graph`, which may read what the graph around it has made, until tp_record_unnest. */
+tp_status tp_record_nest(tp_graph *graph, tp_recording *outer);
+void tp_record_unnest(const tp_recording *outer);
+/* Tells the open graph, if it has `flag`, that writes depend on it. See branch.c. */
+void tp_record_condition(const tp_tensor *flag);
+/* For a finished graph: batches the library calls that only such writes need, and perhaps puts them in branches. */
+tp_status tp_rewrite_conditions(tp_graph *graph, bool branches);
 /* The trace that ops go to, or NULL. */
 tp_trace *tp_current_trace(void);
 /* Tells the current trace that its function uses `x`, and with `grad`, x's gradient. */

@@ -1,6 +1,6 @@
 /* Tracing: runs a function on placeholder tensors, and records what it reads, writes and returns. */
+#include "compiler/body.h"
 #include "compiler/program.h"
-#include "compiler/record.h"
 
 /* Copying this much into a fixed place costs less than recording a device graph for a new address. */
 enum { STAGE_UP_TO = 1 << 20, STAGE_FROM_NODES = 8 };
@@ -158,6 +158,7 @@ static tp_status open_gradient(tp_trace *trace, tp_tensor *x) {
 }
 
 void tp_trace_note(tp_tensor *x, bool grad) {
+    if (tp_open_body && x->storage) tp_body_note(x, grad);
     tp_trace *trace = tp_current_trace();
     if (!trace || !x->storage) return;
     int64_t id = trace->program->graph.id;
@@ -180,7 +181,7 @@ tp_tensor *tp_trace_captured(int index) {
 
 /* ---- Forks ---- */
 
-bool tp_trace_forked(void) { return tp_tracing() && tp_current_trace()->parent; }
+bool tp_trace_forked(void) { return tp_current_trace() && tp_current_trace()->parent; }
 
 tp_status tp_trace_fork(int count, tp_tensor *const *results, tp_tensor **grads) {
     tp_trace *parent = tp_current_trace();
@@ -368,7 +369,7 @@ void tp_trace_abandon(void) {
 }
 
 void tp_trace_recompute(double share) {
-    if (tp_tracing()) tp_current_trace()->recompute = share;
+    if (tp_current_trace()) tp_current_trace()->recompute = share;
 }
 
 tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_options *options) {
@@ -379,6 +380,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (!status && trace->failed) status = tp_failure();
     if (!status) status = borrow(trace);
     if (!status) status = bind_slots(trace);
+    if (!status) status = tp_rewrite_conditions(&program->graph, true);
     if (!status && trace->recompute > 0) status = tp_graph_recompute(&program->graph, trace->recompute);
     close_trace(trace);
     if (!status) status = tp_device_ready(program->graph.device);

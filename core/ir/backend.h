@@ -46,6 +46,7 @@ typedef struct {
     char *workspace;         /* scratch for this run, aligned to 256 bytes */
     tp_epilogue *epilogue;   /* or NULL */
     bool specialize;         /* it will run many times, so a kernel is worth compiling for it */
+    bool inexact, unfused;   /* the options of the program that it is part of */
     tp_function *to_load;    /* with `specialize`, prepare may set it; it is loaded, then prepare runs again */
 } tp_call;
 
@@ -64,6 +65,8 @@ struct tp_routine {
     /* Optional. Takes the call's epilogue by scheduling its kernel and setting its function, or leaves it as it was. */
     tp_status (*fuse_epilogue)(tp_call *call);
     double (*flops)(const tp_node *node); /* optional, for probes */
+    /* Optional, for settings that point at something counted. See tp_node_hold. */
+    void (*hold)(const void *settings, int change);
 };
 
 /* What moves tensors between ranks. */
@@ -119,6 +122,11 @@ typedef struct {
     tp_status (*replay)(tp_device device, void *graph);
     void (*graph_free)(tp_device device, void *graph);
 
+    /* Optional, as a pair, where the host cannot read the device's memory. Runs `work` if the call's first input, a
+     * bool, is true; running it anyway is slower but not wrong. May be captured. */
+    tp_status (*prepare_branch)(tp_device device);
+    tp_status (*branch)(const tp_call *call, tp_status (*work)(const tp_call *call));
+
     const tp_transport *transport;
 
     /* The routines of routines.h. Every backend has these. */
@@ -129,6 +137,8 @@ typedef struct {
     const tp_routine *(*linalg)(tp_linalg_kind kind);
     /* Optional: faster forms of what the ops otherwise compose. */
     const tp_routine *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
+    /* NULL if there is no kernel for `rows` rows and a stack of (groups, k, n). */
+    const tp_routine *(*grouped_matmul)(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);
     bool (*has_fp8)(tp_device device, bool blocks);
     /* TP_UNAVAILABLE, with the reason, if there is no kernel for the problem. */
     tp_status (*check_attention)(tp_device device, const tp_attention_problem *problem);

@@ -7,7 +7,16 @@ void tp_graph_init(tp_graph *graph) {
     *graph = (tp_graph){.id = ++graphs, .device = -1};
 }
 
+int tp_node_flags_raised(const tp_node *node) {
+    return node->kind == TP_MAP ? (tp_op_table[node->op].traits & TP_TRAIT_RAISES) / TP_TRAIT_RAISES_BAD_INDEX : 0;
+}
+
+void tp_node_hold(const tp_node *node, int change) {
+    if (node->kind == TP_CALL && node->routine->hold) node->routine->hold(node->settings, change);
+}
+
 void tp_graph_clear(tp_graph *graph) {
+    for (int i = 0; i < graph->nodes.count; i++) tp_node_hold(&graph->nodes.at[i], -1);
     for (int i = 0; i < graph->nodes.count; i++) free(graph->nodes.at[i].operands);
     for (int i = 0; i < graph->slots.count; i++) tp_storage_release(graph->slots.at[i].storage);
     free(graph->nodes.at);
@@ -51,7 +60,7 @@ int tp_graph_add_slot(tp_graph *graph, tp_storage *storage, bool input) {
     if (!TP_RESERVE(graph->slots, 1) || !TP_RESERVE(graph->values, 1) || tp_graph_alias(graph, storage, slot))
         return -1;
     int alignment = 1 << __builtin_ctzll((uintptr_t)storage->data | 16);
-    graph->values.at[graph->values.count++] = (tp_value){storage->bytes, -1, -1, input ? slot : -1};
+    graph->values.at[graph->values.count++] = (tp_value){storage->bytes, -1, -1, input ? slot : -1, false};
     graph->slots.at[graph->slots.count++] =
         (tp_slot){storage, input ? value : -1, value, .alignment = alignment, storage->writes};
     storage->references++;
@@ -65,7 +74,8 @@ int tp_graph_slot(tp_graph *graph, tp_storage *storage) {
         graph->slots.at[slot].aliased |= graph->slots.at[slot].storage != storage;
         return slot;
     }
-    if (graph->lender && tp_graph_find(graph->lender, storage) >= 0) return tp_graph_add_slot(graph, storage, true);
+    for (const tp_graph *lender = graph->lender; lender; lender = lender->lender)
+        if (tp_graph_find(lender, storage) >= 0) return tp_graph_add_slot(graph, storage, true);
     if (storage->deferred && storage->graphed) return tp_graph_escaped(), -1;
     return tp_graph_add_slot(graph, storage, !storage->deferred);
 }
@@ -140,7 +150,7 @@ static void define_outputs(tp_graph *graph, const tp_node *node) {
             bool whole = node->kind != TP_CALL && node->kind != TP_SCATTER && covers(output, old->bytes);
             int base = blank || whole ? -1 : slot->last;
             slot->last = graph->values.count++;
-            graph->values.at[slot->last] = (tp_value){old->bytes, graph->nodes.count, base, -1};
+            graph->values.at[slot->last] = (tp_value){old->bytes, graph->nodes.count, base, -1, false};
         }
         output->value = slot->last;
     }
@@ -168,6 +178,7 @@ static tp_status record(tp_graph *graph, const tp_node *node, bool *taken) {
     define_outputs(graph, node);
     for (int i = 0; i < operand_count; i++) node->operands[i].storage = NULL;
     graph->nodes.at[graph->nodes.count++] = *node;
+    tp_node_hold(node, 1);
     *taken = true;
     return TP_OK;
 }

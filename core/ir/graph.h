@@ -64,9 +64,10 @@ typedef struct {
 
 typedef struct {
     int64_t bytes;
-    int producer; /* a node, or -1: the value comes from outside or is blank */
-    int base;     /* the version that it changes in part, or -1 */
-    int slot;     /* the slot that it is the first version of, or -1 */
+    int producer;   /* a node, or -1: the value comes from outside or is blank */
+    int base;       /* the version that it changes in part, or -1 */
+    int slot;       /* the slot that it is the first version of, or -1 */
+    bool condition; /* of tp_when_begin: one bool */
 } tp_value;
 
 /* A storage that the graph touched. */
@@ -84,6 +85,7 @@ typedef struct tp_graph {
     int64_t id;
     tp_device device; /* -1 until a node is recorded */
     int epoch;
+    bool has_conditions;
     const struct tp_graph *lender; /* while recording: a graph whose results this one may take as inputs */
     TP_ARRAY(tp_node) nodes;
     TP_ARRAY(tp_value) values;
@@ -115,6 +117,20 @@ static inline bool tp_is_short_run(int64_t length) {
 }
 
 static inline tp_operand *tp_node_output(const tp_node *node) { return &node->operands[node->input_count]; }
+/* The value that a node reads as operand `i`: an input, or the base of an output. Else -1. */
+static inline int tp_node_source(const tp_graph *graph, const tp_node *node, int i) {
+    const tp_operand *operand = &node->operands[i];
+    return operand->kind != TP_BUFFER ? -1
+           : i < node->input_count    ? operand->value
+                                      : graph->values.at[operand->value].base;
+}
+#define TP_EACH_SOURCE(graph, node, source)                                                                            \
+    for (int i_ = 0, source; i_ < (node)->input_count + (node)->output_count; i_++)                                    \
+        if (((source) = tp_node_source(graph, node, i_)) >= 0)
+/* A bit for each device flag that a loop node may raise. */
+int tp_node_flags_raised(const tp_node *node);
+/* Tells a call's routine that one more graph, or one fewer, has the node. */
+void tp_node_hold(const tp_node *node, int change);
 /* Hashes what the node does to its first `operand_count` operands, leaving out the numbers in its constants. */
 void tp_node_hash(const tp_node *node, int operand_count, tp_hasher *hasher);
 /* A short name, such as "add", "sum" or "matmul". */

@@ -27,6 +27,13 @@ tp_map tp_map_of(const tp_layout *layout) {
     return map;
 }
 
+void tp_map_join(const tp_map *outer, const tp_map *inner, tp_map *result) {
+    tp_map map = {.offset = outer->offset + inner->offset};
+    for (int d = 0; d < outer->rank; d++) append(&map, outer->size[d], outer->stride[d]);
+    for (int d = 0; d < inner->rank; d++) append(&map, inner->size[d], inner->stride[d]);
+    *result = map;
+}
+
 tp_map tp_map_identity(int64_t count) { return tp_map_rows(count, 1); }
 
 tp_map tp_map_rows(int64_t rows, int64_t cols) {

@@ -38,6 +38,8 @@ static inline void tp_map_hash(const tp_map *map, tp_hasher *hasher) {
 
 /* result(i) = outer(inner(i)); false if that is no map. */
 bool tp_map_compose(const tp_map *outer, const tp_map *inner, tp_map *result);
+/* result(i * n + j) = outer(i) + inner(j), where inner has n positions. The two ranks must fit one map. */
+void tp_map_join(const tp_map *outer, const tp_map *inner, tp_map *result);
 /* For a map that visits each of its first `count` elements once: the map from an element back to its position. */
 bool tp_map_invert(const tp_map *map, tp_map *inverse);
 /* map(row * cols + col) = by_row(row) + by_col(col); false if `cols` cuts a dimension unevenly. */

@@ -11,6 +11,14 @@ typedef struct {
     bool tf32;
 } tp_matmul_settings;
 
+/* grouped_matmul. Inputs: a, b, and the int32 ends (groups) of the groups of rows, which never fall or pass the rows.
+ * With a (1, rows, k) and b (groups, k, n), the output is (1, rows, n), and 0 past the last group. With `by_depth`, a
+ * is (1, m, rows) and column-major, b is (1, rows, n), and the output is (groups, m, n). All are dense, and row-major
+ * otherwise, except that a stack b may be column-major. */
+typedef struct {
+    bool by_depth;
+} tp_grouped_settings;
+
 /* argsort. Input: (rows, cols), contiguous, of dtype int32, int64, float32 or float64. Output: the same shape, int64.
  */
 typedef struct {

@@ -23,7 +23,7 @@ tp_status tp_when_begin(tp_tensor *flag) {
         return tp_fail(TP_INVALID, "when: the flag must have one element, not shape %s", TP_SHAPE_TEXT(flag));
     flag = tp_binary(logical_and, tp_reshape(flag, 0, NULL), condition() ? condition() : tp_integer(1));
     if (!flag || !TP_PUSH(conditions, (Condition){flag, tp_suspensions(), tp_trace_id()})) return tp_failure();
-    tp_retain(flag);
+    tp_record_condition(tp_retain(flag));
     return TP_OK;
 }
 
@@ -77,7 +77,9 @@ static tp_status write_values(tp_tensor *target, tp_tensor *source) {
 static tp_tensor *conditional(tp_tensor *target, tp_tensor *source) {
     if (source->storage && source->layout.dtype != target->layout.dtype && target->layout.stored != TP_HIF8)
         source = tp_cast(source, target->layout.dtype);
-    return tp_apply(TP_OP_where, tp_to_device(condition(), target->layout.device), source, target, NULL);
+    source = tp_apply(TP_OP_where, tp_to_device(condition(), target->layout.device), source, target, NULL);
+    tp_record_condition(condition());
+    return source;
 }
 
 tp_status tp_copy(tp_tensor *target, tp_tensor *source) {

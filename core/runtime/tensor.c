@@ -8,6 +8,7 @@ static tp_free_list free_storages, free_tensors;
 static int64_t next_storage_id = 1;
 void (*tp_drop_autograd_state)(tp_tensor *x);
 bool tp_trace_is_open;
+int64_t tp_latest_body;
 
 bool tp_tracing(void) { return tp_trace_is_open; }
 
@@ -86,7 +87,8 @@ bool tp_claim(tp_tensor *x) {
 tp_tensor *tp_tensor_new(tp_storage *storage, const tp_layout *layout) {
     tp_tensor *x = tp_free_list_pop(&free_tensors, sizeof *x);
     if (!x) return NULL;
-    *x = (tp_tensor){.layout = *layout, .references = 1, .storage = storage, .traced = tp_tracing()};
+    *x = (tp_tensor){
+        .layout = *layout, .references = 1, .storage = storage, .traced = tp_tracing(), .latest_body = tp_latest_body};
     if (storage) storage->references++;
     return tp_scoped(x);
 }

@@ -50,12 +50,15 @@ struct tp_tensor {
     TP_ARRAY(int) hooks;       /* a leaf's */
     int64_t noted, grad_noted; /* the last trace that took note of it, and of its gradient */
     bool traced;               /* made during a trace */
+    int64_t latest_body;       /* tp_latest_body when it was made */
 };
 
 /* Set by the tape. Releases the history, gradient and hooks of a tensor that is being freed. */
 extern void (*tp_drop_autograd_state)(tp_tensor *x);
 /* What tp_tracing reports. The compiler keeps it current. */
 extern bool tp_trace_is_open;
+/* The id of the loop body that began last; ids grow. The compiler keeps it current. */
+extern int64_t tp_latest_body;
 
 /* ---- Memory (allocator.c) ---- */
 

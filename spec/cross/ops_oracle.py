@@ -33,6 +33,14 @@ def polar(u, s, vh):
     return u[..., : s.shape[-1]] @ vh[..., : s.shape[-1], :]
 
 
+def scan(step, h, a, b, w, reverse):
+    """The last state, and then all of them."""
+    states = [None] * len(a)
+    for t in sorted(range(len(a)), reverse=reverse):
+        h = states[t] = step(h, a[t], b[t], w)
+    return join(h, *states)
+
+
 def run(case, tensors):
     """The result, and then each floating input's gradient, as harness.with_gradients gives them."""
     inputs = {name: tensors[f"{case['id']} {name}"].clone() for name in case["uses"]}
@@ -43,6 +51,7 @@ def run(case, tensors):
         "L": torch.linalg,
         "join": join,
         "polar": polar,
+        "scan": scan,
         "math": math,
         "set": assigned,
         "key": Key(),

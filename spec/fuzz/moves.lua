@@ -16,6 +16,7 @@ local function same(a, b, c) return max(a, b, c), 1 end
 local function total(a, b, c) return a + b + c, 1 end
 local function product(a, b) return a * b, max(a, b), 1 end
 local function summed(a, _, _, n) return a * n, n end
+local function chained(a, _, _, n) return a * (n + 1) * n, n + 1 end -- n roundings of up to n + 1 terms
 local function truth() return 1, 0 end
 
 return {
@@ -77,6 +78,14 @@ return {
   { 2, "$a:argmax($D, $K)", "$a:argmin($D, $K)", "$a:argsort($D)",
     bound = function(_, _, _, n) return n, 0 end, jumps = true },
   { 1, "$a:cumsum($D)", bound = summed, whole = true, sums = true },
+  { 1.5,
+    "select(2, tp.scan(function(h, x) return h + x, h + x end, tp.zeros_like($a:select($D, 1)), $a:movedim($D, 1)))",
+    "(tp.scan(function(h, x) return x - h end, $a:select($D, -1), $a:movedim($D, 1), { reverse = true }))",
+    bound = chained, whole = true, sums = true, fans = 2, gathers = true },
+  { 1.5, "select(2, tp.scan(function(h, x) return h:maximum(x), h:amax() end, $a:select($D, 1), $a:movedim($D, 1)))",
+    "select(2, tp.scan(function(h, x) return x:flip(-1), h end, $a:select($D, -1), $a:movedim($D, 1)))",
+    "select(2, tp.scan(function(h, x) return h:minimum(x):maximum($b:type_as(h)), h end, $a[1], $a))",
+    bound = same, copies = true, kinks = true, gathers = true, fans = 2 },
   { 0.3, "$a:detach():sign():cumprod($D)", bound = truth, jumps = true },
   { 0.5, "$a:cummax($D)", "$a:cummin($D)", "$a:median($D, $K)", "$a:quantile(0.3, $D, { interpolation = 'lower' })",
     bound = same, copies = true, kinks = true, gathers = true },
@@ -105,6 +114,8 @@ return {
   { 1, "tp.randn($a:shape())", bound = function() return 6, 0 end, fresh = true, inexact = true },
 
   { 5, "$a:add_($b)", "$a:sub_($b)", "tp.when($f:any(), $a.add_, $a, $b)", bound = total, whole = true, writes = true },
+  { 1, "tp.when($f:any(), function() return $a:copy_($a:matmul(tp.eye($a:size(-1)):type_as($a):flip(1))) end)",
+    bound = same, whole = true, writes = true, sums = true },
   { 2, "$a:mul_($b)", bound = product, whole = true, writes = true },
   { 4, "$a:copy_($b:type_as($a))", "$a:copy_($a:flip($D))", "$a:copy_($a:transpose($D, $E))", "$a:fill_(1)",
     "$a:masked_fill_($f, 0)", "tp.when($f:all(), $a.zero_, $a)",

@@ -7,6 +7,7 @@ enum {
     BLOCK_ELEMENTS = 1 << 14,
     TILE_COLS = 64,       /* of a transposing block: its strided lines stay in the first-level cache */
     SUMMED_COLS = 4096,   /* column results that a block keeps on its stack */
+    SCANNED_COLS = 1024,  /* of a scan's block: its carries stay in the first-level cache */
     MOST_ROW_BLOCKS = 64, /* with column results */
     CARRIED_ROWS = 32     /* a column sum is carried once in so many */
 };
@@ -34,10 +35,11 @@ void tp_cpu_schedule(tp_device device, tp_kernel *kernel) {
     bool free_shape = kernel->rows == 1 && !kernel->folds_rows && !kernel->col_results && !kernel->scatters;
     tp_kernel_shape(kernel, free_shape ? straight_cols(kernel) : kernel->cols);
     bool transposes = free_shape && tp_kernel_transposed_cols(kernel);
-    kernel->schedule.kind = kernel->folds_rows                        ? TP_ROW
-                            : kernel->col_results || kernel->scatters ? TP_COLUMN
-                            : transposes                              ? TP_TILE
-                                                                      : TP_POINTWISE;
+    kernel->schedule.kind = kernel->folds_rows                                         ? TP_ROW
+                            : kernel->scans                                            ? SCANNED_COLS
+                            : kernel->col_results || kernel->scatters || kernel->scans ? TP_COLUMN
+                            : transposes                                               ? TP_TILE
+                                                                                       : TP_POINTWISE;
     int64_t width = kernel->folds_rows               ? kernel->cols
                     : transposes || kernel->scatters ? TILE_COLS
                     : kernel->col_results            ? SUMMED_COLS

@@ -63,6 +63,8 @@ static const tp_backend BACKEND = {
     .capture_end = capture_end,
     .replay = replay,
     .graph_free = graph_free,
+    .prepare_branch = tp_cuda_prepare_branch,
+    .branch = tp_cuda_branch,
     .matmul_dtypes = 1U << TP_FLOAT16 | 1U << TP_BFLOAT16 | 1U << TP_FLOAT32 | 1U << TP_FLOAT64,
     .fuses_bias = true,
 };

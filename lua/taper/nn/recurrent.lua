@@ -1,4 +1,4 @@
--- Recurrent layers, with PyTorch's parameter names and order of gates. The loop over time is unrolled.
+-- Recurrent layers, with PyTorch's parameter names and order of gates.
 local Module = require "taper.nn.module"
 local activation = require "taper.nn.activation"
 local arguments = require "taper.internal.arguments"
@@ -52,18 +52,14 @@ end
 
 ---One layer in one direction: its outputs (length, batch, hidden) and its last state.
 local function sweep(self, x, state, name, reversed)
-  local inputs, outputs = tp.linear(x, self["weight_ih" .. name], self["bias_ih" .. name]):unbind(1), {}
-  for i = 1, #inputs do
-    local time = reversed and #inputs + 1 - i or i
-    local recurrent = tp.linear(state[1], self["weight_hh" .. name], self["bias_hh" .. name])
-    state = tp.fuse(function()
-      local next_state = self.cell(widen(inputs[time]), widen(recurrent), state)
-      next_state[1] = next_state[1]:to(recurrent:dtype())
-      return next_state
-    end)
-    outputs[time] = state[1]
-  end
-  return tp.stack(outputs), state
+  local inputs = tp.linear(x, self["weight_ih" .. name], self["bias_ih" .. name])
+  local last, outputs = tp.scan(function(carry, input)
+    local recurrent = tp.linear(carry[1], self["weight_hh" .. name], self["bias_hh" .. name])
+    carry = self.cell(widen(input), widen(recurrent), carry)
+    carry[1] = carry[1]:type_as(input)
+    return carry, carry[1]
+  end, { state[1]:type_as(inputs), state[2] and widen(state[2]) }, inputs, { reverse = reversed })
+  return outputs, last
 end
 
 local function first_states(self, x, given)

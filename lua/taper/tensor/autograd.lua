@@ -315,6 +315,26 @@ local function with_modes(values, index, fn)
   return modes.with(modes.replayed[index], values[index], with_modes, values, index + 1, fn)
 end
 
+---Gives a function that calls its argument under the modes that hold now.
+---@return fun(fn: function): ...
+function autograd.same_modes()
+  local values = {}
+  for i, name in ipairs(modes.replayed) do
+    values[i] = modes.get(name)
+  end
+  return function(fn) return with_modes(values, 1, fn) end
+end
+
+---Hands the gradients of a paused node on to `outputs`, which stand for its own.
+---@param pass ffi.cdata*
+---@param outputs taper.Tensor[]
+---@param grads taper.Tensor[]
+function autograd.redirect(pass, outputs, grads)
+  for i, y in ipairs(outputs) do
+    if grads[i] and y.requires_grad then seed(pass, y, grads[i]) end
+  end
+end
+
 ---Calls `fn` and notes its value in the journal and in the `outer` ones; or, in a recompute's second run, takes the
 ---next value from `replay` instead.
 local function through(journal, fn)
@@ -343,10 +363,7 @@ function autograd.remember(fn) return through(modes.get("journal"), fn) end
 ---@return any ...
 function autograd.recompute(fn, ...)
   if not core.modes.grad then return fn(...) end
-  local args, values = tree.pack(...), {}
-  for i, name in ipairs(modes.replayed) do
-    values[i] = modes.get(name)
-  end
+  local args, as_before = tree.pack(...), autograd.same_modes()
   local saved, skeleton = tree.tensors(args), tree.structure(args)
   local device = saved[1] and saved[1]:device() or modes.get("device")
   saved[#saved + 1] = create.random_state(device):clone()
@@ -365,14 +382,10 @@ function autograd.recompute(fn, ...)
     stream:copy_(kept[#kept])
     local outputs = core.finally(
       function() stream:copy_(current) end,
-      with_modes,
-      values,
-      1,
+      as_before,
       function() return modes.with("journal", { replay = journal, at = 0 }, again, kept) end
     )
-    for i, y in ipairs(outputs) do
-      if grads[i] and y.requires_grad then seed(pass, y, grads[i]) end
-    end
+    autograd.redirect(pass, outputs, grads)
   end
   return tree.unpack(tree.fill(results, autograd.record(closure, {}, tree.tensors(results), saved, true)))
 end

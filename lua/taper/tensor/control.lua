@@ -15,7 +15,7 @@ local control = {}
 control.conditions = {}
 
 ---Calls `fn(...)`, whose in-place writes happen only if the one-element tensor `flag` is non-zero. The host never
----learns which.
+---learns which. A compiled function skips the products and factorisations that only those writes need.
 ---@param flag taper.Tensor
 ---@param fn function
 ---@param ... any

@@ -13,6 +13,7 @@ local modes = require "taper.tensor.modes"
 local pointwise = require "taper.tensor.pointwise"
 local product = require "taper.tensor.product"
 local random = require "taper.tensor.random"
+local scan = require "taper.tensor.scan"
 local scope = require "taper.tensor.scope"
 local shapes = require "taper.tensor.shape"
 local views = require "taper.tensor.views"
@@ -42,6 +43,7 @@ local functions = {
   recompute = autograd.recompute,
 
   indices_valid = control.indices_valid,
+  scan = scan.scan,
   state = control.state,
   tap = control.tap,
   when = control.when,

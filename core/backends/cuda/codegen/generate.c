@@ -57,23 +57,34 @@ static void close_items(tp_source *source) {
     tp_line(source, "}");
 }
 
-static void write_loads(tp_source *source) {
-    const tp_kernel *kernel = source->kernel;
-    for (int i = 0; i < kernel->instructions.count; i++) {
+static bool is_fetched(const tp_source *source, int i) {
+    return source->needed[i] && instruction_at(source, i)->kind == TP_DO_LOAD && !instruction_at(source, i)->carry;
+}
+
+static void declare_loads(tp_source *source, const char *name) {
+    for (int i = 0; i < source->kernel->instructions.count; i++) {
         const tp_instruction *x = instruction_at(source, i);
-        if (source->needed[i] && x->kind == TP_DO_LOAD)
-            tp_line(source, "%s in%d[ITEMS];",
-                    vector_type(x->dtype, access_of(source, x)->pattern == TP_SAME ? "1" : "VECTOR"), i);
+        if (is_fetched(source, i))
+            tp_line(source, "%s %s%d[ITEMS];",
+                    vector_type(x->dtype, access_of(source, x)->pattern == TP_SAME ? "1" : "VECTOR"), name, i);
     }
+}
+
+static void issue_loads(tp_source *source, const char *name) {
     open_items(source);
-    for (int i = 0; i < kernel->instructions.count; i++) {
+    for (int i = 0; i < source->kernel->instructions.count; i++) {
         const tp_instruction *x = instruction_at(source, i);
-        if (!source->needed[i] || x->kind != TP_DO_LOAD || access_of(source, x)->pattern == TP_ACROSS) continue;
+        if (!is_fetched(source, i) || access_of(source, x)->pattern == TP_ACROSS) continue;
         const char *from =
             access_of(source, x)->cached ? tp_brief("cache%d + col", x->access) : address(source, x->access);
-        tp_line(source, "in%d[k].load(%s%s);", i, from, stepping(source, x->access));
+        tp_line(source, "%s%d[k].load(%s%s);", name, i, from, stepping(source, x->access));
     }
     close_items(source);
+}
+
+static void write_loads(tp_source *source) {
+    declare_loads(source, "in");
+    issue_loads(source, "in");
 }
 
 /* Whether the value can differ between the lanes of a vector. */
@@ -111,7 +122,9 @@ static void write_lane(tp_source *source, int i) {
             tp_brief("at%d[%s + j * %s]", x->access, tp_source_pitch(source, x), tp_source_step(source, x->access));
     switch (x->kind) {
     case TP_DO_LOAD:
-        if (access_of(source, x)->pattern == TP_ACROSS)
+        if (x->carry)
+            element = tp_brief("carry%d.get(j)", i);
+        else if (access_of(source, x)->pattern == TP_ACROSS)
             element = tp_brief("*tile%d.at(k * HEIGHT + y, x * VECTOR + j)", x->access);
         else
             element = tp_brief("in%d[k].get(%s)", i, access_of(source, x)->pattern == TP_SAME ? "0" : "j");
@@ -148,7 +161,9 @@ static void write_lane(tp_source *source, int i) {
 static void write_store(tp_source *source, int i) {
     const tp_instruction *x = instruction_at(source, i);
     if (packs(source, x)) tp_line(source, "tp_pack_%s(out%d, wide%d);", tp_dtype_name(x->dtype), i, i);
-    if (access_of(source, x)->pattern == TP_ACROSS)
+    if (x->carry)
+        tp_line(source, "carry%d = out%d;", x->carry - 1, i);
+    else if (access_of(source, x)->pattern == TP_ACROSS)
         tp_line(source, "out%d.store(tile%d.at(k * HEIGHT + y, x * VECTOR), tile%d.STEP);", i, x->access, x->access);
     else
         tp_line(source, "%sout%d.store(at%d%s);", source->kernel->schedule.kind == TP_ROW ? "if (live) " : "", i,
@@ -174,6 +189,41 @@ static void write_work(tp_source *source) {
     for (int i = 0; i < count; i++)
         if (source->needed[i] && instruction_at(source, i)->kind == TP_DO_STORE) write_store(source, i);
     close_items(source);
+}
+
+/* A scan's carries stay in registers, from their loads before the first row to their stores after the last. */
+static void move_carries(tp_source *source, tp_instruction_kind kind) {
+    for (int i = 0; i < source->kernel->instructions.count; i++) {
+        const tp_instruction *x = instruction_at(source, i);
+        if (!x->carry || x->kind != kind) continue;
+        if (kind == TP_DO_LOAD) tp_line(source, "%s carry%d;", vector_type(x->dtype, "VECTOR"), i);
+        tp_line(source, "if (const index_t row = 0, col = (block * WIDTH + x) * VECTOR; col < cols) {");
+        tp_line(source, "carry%d.%s(%s%s);", x->carry - 1, kind == TP_DO_LOAD ? "load" : "store",
+                address(source, x->access), stepping(source, x->access));
+        tp_line(source, "}");
+    }
+}
+
+/* With few threads, the loads of the next rows must be under way while these are computed. */
+static void write_scan(tp_source *source) {
+    tp_kernel_phase(source->kernel, 0, false, source->needed);
+    move_carries(source, TP_DO_LOAD);
+    declare_loads(source, "next");
+    tp_line(source, "const index_t col0 = block * (WIDTH * VECTOR);");
+    tp_line(source, "for (index_t ahead = 0; ahead - ITEMS < rows; ahead += ITEMS) {");
+    declare_loads(source, "in");
+    for (int i = 0; i < source->kernel->instructions.count; i++)
+        if (is_fetched(source, i))
+            tp_line(source, "TP_UNROLL for (int k = 0; k < ITEMS; k++) in%d[k] = next%d[k];", i, i);
+    tp_line(source, "if (const index_t row0 = ahead; row0 < rows) {");
+    issue_loads(source, "next");
+    tp_line(source, "}");
+    tp_line(source, "if (const index_t row0 = ahead - ITEMS; row0 >= 0) {");
+    write_work(source);
+    tp_line(source, "}");
+    tp_line(source, "}");
+    move_carries(source, TP_DO_STORE);
+    tp_line(source, "}");
 }
 
 /* ---- Shared memory ---- */
@@ -403,6 +453,7 @@ tp_status tp_cuda_generate(const tp_kernel *kernel, tp_module *module) {
     module->threads = schedule->width * schedule->height;
     module->shared_bytes = declare_shared(source);
     tp_source_scalars(source, TP_UNIFORM, 0);
+    if (kernel->scans) return write_scan(source), tp_source_end(source, module);
     for (int i = 0; i < kernel->instructions.count; i++)
         if (tp_is_side_output(instruction_at(source, i))) start_side_output(source, i);
 

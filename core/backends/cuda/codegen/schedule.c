@@ -181,6 +181,35 @@ static void schedule_columns(tp_kernel *kernel, Traffic traffic) {
     kernel->row_blocks = kernel->in_order ? 1 : kernel->col_results ? tp_ceil_div(sweeps, 4) : sweeps;
 }
 
+/* ---- Scans ---- */
+
+/* A thread walks all the rows of its columns, so only the columns give parallel work. Vectors shrink until every
+ * multiprocessor has enough threads, and each thread loads many rows ahead to keep the memory busy. */
+static void schedule_scan(tp_kernel *kernel, Traffic traffic, const tp_cuda_target *target) {
+    enum {
+        SCAN_WIDTH = 64,
+        SM_THREADS = 256,
+        SM_BYTES = 64 << 10, /* in flight, and at most so many for each thread: */
+        THREAD_BYTES = 256,
+        MOST_UNROLLED = 4096 /* instructions */
+    };
+    tp_schedule *schedule = &kernel->schedule;
+    while (schedule->vector * traffic.narrowest > 4 && schedule->vector > 1 &&
+           kernel->cols / schedule->vector < (int64_t)SM_THREADS * target->sm_count)
+        schedule->vector /= 2;
+    int64_t loaded = tp_max(traffic.loaded, 1),
+            wanted = tp_ceil_div((int64_t)SM_BYTES * target->sm_count, kernel->cols * loaded);
+    int64_t most = tp_min(THREAD_BYTES / tp_max(loaded * schedule->vector, 4),
+                          MOST_UNROLLED / (kernel->instructions.count * schedule->vector));
+    schedule->kind = TP_COLUMN;
+    schedule->width = SCAN_WIDTH;
+    schedule->height = 1;
+    schedule->items = 1;
+    while (schedule->items < tp_max(wanted, 2) && 2LL * schedule->items <= most) schedule->items *= 2;
+    kernel->row_blocks = 1;
+    kernel->col_blocks = tp_ceil_div(kernel->cols, (int64_t)SCAN_WIDTH * schedule->vector);
+}
+
 /* ---- All ---- */
 
 static bool fits_32_bits(const tp_kernel *kernel) {
@@ -209,13 +238,15 @@ void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
         tp_cuda_schedule_blocks(kernel);
         return;
     }
-    bool fixed = kernel->folds_rows || kernel->col_results || kernel->scatters;
+    bool fixed = kernel->folds_rows || kernel->col_results || kernel->scatters || kernel->scans;
     int64_t transposed = fixed ? 0 : tp_kernel_transposed_cols(kernel);
     tp_kernel_shape(kernel, transposed ? transposed : kernel->cols);
     Traffic traffic = traffic_of(kernel);
     choose_vector(kernel, traffic);
     if (kernel->folds_rows) {
         schedule_rows(kernel, traffic, tp_cuda_target_of(device));
+    } else if (kernel->scans) {
+        schedule_scan(kernel, traffic, tp_cuda_target_of(device));
     } else if (fixed || transposed) {
         schedule_columns(kernel, traffic);
     } else {

@@ -76,5 +76,7 @@ tp_status tp_cuda_synchronize(tp_device device);
 tp_status tp_cuda_fetch_begin(tp_device device, const void *data, int bytes, void **ticket);
 bool tp_cuda_fetch_ready(tp_device device, void *ticket);
 tp_status tp_cuda_fetch_end(tp_device device, void *ticket, void *host, int bytes);
+tp_status tp_cuda_prepare_branch(tp_device device);
+tp_status tp_cuda_branch(const tp_call *call, tp_status (*work)(const tp_call *call));
 
 #endif

@@ -1,0 +1,214 @@
+/* Skips heavy work under a false condition. A write under tp_when_begin is where(condition, new, old), so a value that
+ * reaches nothing but such a `new` may hold anything when the condition is false: it is *guarded* by it. A run of
+ * guarded nodes around a library call becomes one call that tests the condition first. Pointwise nodes after it stay
+ * outside, where they fuse with the write; they cannot fault on unspecified inputs, as a gather could. */
+#include "compiler/subgraph.h"
+
+enum { UNUSED = -2, ALWAYS = -1 }; /* as guards, beside the values of conditions */
+
+typedef struct {
+    int guard;
+    int last_reader;  /* a live node */
+    bool unspecified; /* when the guard is false */
+    bool faults;      /* it comes from the device's flags alone */
+    int branch;       /* the first node + 1 of the last branch that made or read it */
+} Use;
+
+typedef struct {
+    int guard;
+    bool inside; /* a branch */
+} Work;
+
+typedef struct {
+    tp_graph *graph;
+    Use *uses;           /* per value */
+    Work *work;          /* per node */
+    TP_ARRAY(int) nodes; /* of the open branch */
+    TP_ARRAY(tp_port) ports;
+} Branching;
+
+/* ---- Guards ---- */
+
+static bool is_condition(const tp_graph *graph, const tp_operand *operand) {
+    return operand->kind == TP_BUFFER && graph->values.at[operand->value].condition;
+}
+
+static bool reads_flag(const tp_node *node) { return node->flags_read && !node->routine->hold; }
+
+/* The condition around this one, or ALWAYS. */
+static int enclosing(const tp_graph *graph, int condition) {
+    int producer = graph->values.at[condition].producer;
+    const tp_node *node = producer < 0 ? NULL : &graph->nodes.at[producer];
+    bool nested =
+        node && node->kind == TP_MAP && node->op == TP_OP_logical_and && is_condition(graph, node->operands + 1);
+    return nested ? node->operands[1].value : ALWAYS;
+}
+
+/* The innermost condition that both guards imply. An enclosing condition is the earlier value. */
+static int common_guard(const tp_graph *graph, int a, int b) {
+    if (a == UNUSED || b == UNUSED) return (int)tp_max(a, b);
+    if (a == b || a == ALWAYS || b == ALWAYS) return (int)tp_min(a, b);
+    return common_guard(graph, (int)tp_min(a, b), enclosing(graph, (int)tp_max(a, b)));
+}
+
+static void find_guards(const Branching *pass) {
+    const tp_graph *graph = pass->graph;
+    for (int v = 0; v < graph->values.count; v++) pass->uses[v].guard = UNUSED;
+    for (int s = 0; s < graph->slots.count; s++)
+        if (graph->slots.at[s].wanted) pass->uses[graph->slots.at[s].last].guard = ALWAYS;
+    for (int n = graph->nodes.count - 1; n >= 0; n--) {
+        const tp_node *node = &graph->nodes.at[n];
+        int guard = node->kind == TP_CALL && node->routine->has_effects ? ALWAYS : UNUSED;
+        for (int i = 0; i < node->output_count; i++)
+            guard = common_guard(graph, guard, pass->uses[tp_node_output(node)[i].value].guard);
+        while (guard >= 0 && graph->values.at[guard].producer >= n) guard = enclosing(graph, guard);
+        if (guard >= 0 && reads_flag(node)) guard = ALWAYS;
+        pass->work[n].guard = guard;
+        bool writes = node->kind == TP_MAP && node->op == TP_OP_where && is_condition(graph, node->operands);
+        for (int i = 0; guard != UNUSED && i < node->input_count + node->output_count; i++) {
+            int source = tp_node_source(graph, node, i);
+            if (source < 0) continue;
+            Use *use = &pass->uses[source];
+            use->guard = common_guard(graph, use->guard, writes && i == 1 ? node->operands->value : guard);
+            use->last_reader = (int)tp_max(use->last_reader, n);
+        }
+    }
+}
+
+/* ---- What goes inside ---- */
+
+/* A condition made of the device's flags is false only after a fault, so a branch on it would not pay. */
+static void find_fault_checks(const Branching *pass) {
+    for (int n = 0; n < pass->graph->nodes.count; n++) {
+        const tp_node *node = &pass->graph->nodes.at[n];
+        bool any = reads_flag(node), all = true;
+        TP_EACH_SOURCE(pass->graph, node, source) {
+            any = true;
+            all &= pass->uses[source].faults;
+        }
+        pass->uses[tp_node_output(node)->value].faults = any && all;
+    }
+}
+
+/* Takes in the guarded calls, and all but plain maps that read what may be skipped. Returns whether it took any. */
+static bool take_readers(const Branching *pass) {
+    bool took = false;
+    for (int n = 0; n < pass->graph->nodes.count; n++) {
+        const tp_node *node = &pass->graph->nodes.at[n];
+        Work *work = &pass->work[n];
+        if (work->guard < 0 || pass->uses[work->guard].faults) continue;
+        bool unspecified = work->inside || node->kind == TP_CALL;
+        TP_EACH_SOURCE(pass->graph, node, source) unspecified |= pass->uses[source].unspecified;
+        for (int i = 0; i < node->output_count; i++)
+            pass->uses[tp_node_output(node)[i].value].unspecified = unspecified;
+        if (work->inside || !unspecified || (node->kind == TP_MAP && !tp_node_flags_raised(node))) continue;
+        took = work->inside = true;
+    }
+    return took;
+}
+
+static void take_producers(const Branching *pass) {
+    for (int n = pass->graph->nodes.count - 1; n >= 0; n--) {
+        TP_EACH_SOURCE(pass->graph, &pass->graph->nodes.at[n], source) {
+            int producer = pass->graph->values.at[source].producer;
+            if (pass->work[n].inside && producer >= 0 && !pass->graph->values.at[source].condition)
+                pass->work[producer].inside |= pass->work[producer].guard == pass->work[n].guard;
+        }
+    }
+}
+
+/* ---- Rewriting ---- */
+
+static tp_status find_ports(Branching *pass, int *inputs) {
+    const tp_graph *graph = pass->graph;
+    int first = pass->nodes.at[0], last = pass->nodes.at[pass->nodes.count - 1], guard = pass->work[first].guard;
+    pass->ports.count = 0;
+    pass->uses[guard].branch = first + 1;
+    bool fits = TP_PUSH(pass->ports, (tp_port){guard, -1});
+    for (int k = 0; k < pass->nodes.count; k++) {
+        TP_EACH_SOURCE(graph, &graph->nodes.at[pass->nodes.at[k]], source) {
+            if (pass->uses[source].branch != first + 1) fits &= TP_PUSH(pass->ports, (tp_port){source, -1});
+            pass->uses[source].branch = first + 1;
+        }
+    }
+    *inputs = pass->ports.count;
+    for (int k = 0; k < pass->nodes.count; k++) {
+        const tp_node *node = &graph->nodes.at[pass->nodes.at[k]];
+        for (int i = 0; i < node->output_count; i++) {
+            int value = tp_node_output(node)[i].value;
+            if (pass->uses[value].last_reader > last) fits &= TP_PUSH(pass->ports, (tp_port){-1, value});
+            pass->uses[value].last_reader = 0;
+        }
+    }
+    return fits ? TP_OK : TP_OUT_OF_MEMORY;
+}
+
+/* Puts the call in the place of the branch's last node. Nothing reads the others any more. */
+static tp_status close_branch(Branching *pass) {
+    tp_graph *graph = pass->graph;
+    if (!pass->nodes.count) return TP_OK;
+    int inputs = 0, last = pass->nodes.at[pass->nodes.count - 1];
+    TP_TRY(find_ports(pass, &inputs));
+    tp_subgraph *subgraph =
+        tp_subgraph_new(graph, pass->nodes.count, pass->nodes.at, pass->ports.count, pass->ports.at);
+    tp_operand *operands = subgraph ? tp_calloc((size_t)pass->ports.count, sizeof *operands) : NULL;
+    if (!operands) return tp_subgraph_release(subgraph), tp_failure();
+    for (int p = 0; p < pass->ports.count; p++) {
+        int v = (int)tp_max(pass->ports.at[p].input, pass->ports.at[p].output);
+        tp_value *value = &graph->values.at[v];
+        operands[p] = (tp_operand){TP_BUFFER, TP_UINT8, v, .map = {2, 0, {1, value->bytes}, {0, 1}}};
+        if (p >= inputs) *value = (tp_value){value->bytes, last, -1, -1, value->condition};
+    }
+    tp_node call = tp_subgraph_call(subgraph, true), *replaced = &graph->nodes.at[last];
+    call.input_count = inputs;
+    call.output_count = pass->ports.count - inputs;
+    call.operands = operands;
+    call.place = replaced->place;
+    call.epoch = replaced->epoch;
+    tp_node_hold(replaced, -1);
+    free(replaced->operands);
+    *replaced = call;
+    pass->nodes.count = 0;
+    return TP_OK;
+}
+
+static bool ends_branch(const Branching *pass, int n) {
+    const tp_node *node = &pass->graph->nodes.at[n];
+    int first = pass->nodes.at[0];
+    if (pass->work[n].inside) return pass->work[n].guard != pass->work[first].guard;
+    bool ends = node->flags_read;
+    TP_EACH_SOURCE(pass->graph, node, source) ends |= pass->uses[source].branch == first + 1;
+    return ends;
+}
+
+static tp_status rewrite(Branching *pass) {
+    find_fault_checks(pass);
+    while (take_readers(pass)) take_producers(pass);
+    for (int n = 0; n < pass->graph->nodes.count; n++) {
+        const tp_node *node = &pass->graph->nodes.at[n];
+        if (pass->nodes.count && pass->work[n].guard != UNUSED && ends_branch(pass, n)) TP_TRY(close_branch(pass));
+        if (!pass->work[n].inside) continue;
+        if (!TP_PUSH(pass->nodes, n)) return TP_OUT_OF_MEMORY;
+        for (int i = 0; i < node->output_count; i++)
+            pass->uses[tp_node_output(node)[i].value].branch = pass->nodes.at[0] + 1;
+    }
+    return close_branch(pass);
+}
+
+/* With `guards`, it only finds those. */
+static tp_status run(tp_graph *graph, int *guards) {
+    Branching pass = {graph, .uses = tp_calloc((size_t)graph->values.count, sizeof *pass.uses),
+                      .work = tp_calloc((size_t)graph->nodes.count, sizeof *pass.work)};
+    tp_status status = pass.uses && pass.work ? TP_OK : TP_OUT_OF_MEMORY;
+    if (!status) find_guards(&pass);
+    for (int n = 0; !status && guards && n < graph->nodes.count; n++) guards[n] = pass.work[n].guard;
+    if (!status && !guards) status = rewrite(&pass);
+    free(pass.uses);
+    free(pass.work);
+    free(pass.nodes.at);
+    free(pass.ports.at);
+    return status;
+}
+
+tp_status tp_graph_guards(tp_graph *graph, int *guards) { return run(graph, guards); }
+tp_status tp_graph_branch(tp_graph *graph) { return run(graph, NULL); }

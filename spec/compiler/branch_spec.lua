@@ -1,0 +1,110 @@
+-- tp.when in a compiled function skips the library calls that only its writes need.
+local testing = require "taper.testing"
+local tp = require "taper"
+
+local function kinds_of(fn, ...)
+  local calls = {}
+  for _, step in ipairs(tp.explain(fn, ...).steps) do
+    local kind = step.name == "when" and "when" or "plain"
+    if step.kind == "call" or step.schedule == "epilogue" then calls[#calls + 1] = kind end
+  end
+  return calls
+end
+
+---Runs `fn(state, x, ...)` eagerly and compiled for each list of flags, and compares the states and results.
+local function follows_eager(fn, flag_lists, dtype)
+  local function new_state()
+    return { tp.ones({ 64, 64 }, { dtype = dtype }), tp.zeros({ 64, 64 }, { dtype = dtype }) }
+  end
+  local eager, compiled, step = new_state(), new_state(), tp.compile(fn, { exact = true })
+  for _, flags in ipairs(flag_lists) do
+    local x, a, b = tp.randint(-1, 2, { 64, 64 }):to(dtype or "float32"), tp.tensor(flags[1]), tp.tensor(flags[2] or 0)
+    local expected, result = fn(eager, x, a, b), step(compiled, x, a, b)
+    if expected then assert.close(result, expected) end
+    assert.close(compiled[1], eager[1])
+    assert.close(compiled[2], eager[2])
+  end
+  return kinds_of(step, compiled, tp.ones({ 64, 64 }, { dtype = dtype }), tp.tensor(1), tp.tensor(1))
+end
+
+local FLAGS = { { 0, 0 }, { 1, 0 }, { 0, 1 }, { 1, 1 }, { 0, 0 }, { 1, 1 } }
+
+testing.each_device(function(device)
+  describe("tp.when", function()
+    for _, dtype in ipairs({ "float32", "bfloat16" }) do
+      it("makes one branch of products and what lies between them, in " .. dtype, function()
+        local calls = follows_eager(function(state, x, flag)
+          tp.when(flag, function() state[1]:copy_(x:matmul(x):clamp(-1, 1):matmul(x:t()) * 2) end)
+          state[2]:add_(state[1]:sign())
+        end, FLAGS, dtype)
+        assert.same({ "when" }, calls)
+      end)
+    end
+
+    it("nests, and follows a write with a product of what it wrote", function()
+      local calls = follows_eager(function(state, x, outer, inner)
+        tp.when(outer, function()
+          tp.when(inner, function() state[1][{ { 1, 32 } }]:copy_(x[{ { 1, 32 } }]:matmul(x)) end)
+          state[2]:add_(state[1]:matmul(x))
+        end)
+      end, FLAGS)
+      assert.same({ "when", "when" }, calls)
+    end)
+
+    it("still computes what it returns", function()
+      local calls = follows_eager(function(state, x, flag)
+        return tp.when(flag, function()
+          local square = x:matmul(x)
+          state[1]:copy_(square:matmul(x))
+          return square
+        end)
+      end, FLAGS)
+      assert.same({ "plain", "when" }, calls)
+    end)
+
+    it("skips a lookup with the indices of a skipped sort, and a scan", function()
+      local calls = follows_eager(function(state, x, flag)
+        tp.when(flag, function()
+          state[1]:copy_(x:gather(2, x:argsort(2)))
+          state[2]:copy_(tp.scan(function(h, row) return h:matmul(x):sign() + row end, x, x[{ { 1, 3 } }]))
+        end)
+      end, FLAGS)
+      assert.is_nil(table.concat(calls):find("plain"))
+    end)
+
+    it("does not run the skipped work, whose bad index would be reported", function()
+      local total, x, ids = tp.zeros({ 1, 2 }), tp.ones({ 2, 2 }), tp.tensor({ 2 }, { dtype = "int64" })
+      local function add(flag) tp.when(flag, function() total:add_(x:matmul(x):index_select(1, ids)) end) end
+      local runs = { tp.compile(add), device == "cpu" and function(flag) tp.fuse(add, flag) end or nil }
+      for _, run in ipairs(runs) do
+        run(tp.tensor(false))
+        assert.close(total:sum():item(), 0)
+      end
+      assert.error_matches(function()
+        runs[1](tp.tensor(true))
+        total:sum():item()
+      end, "index")
+    end)
+
+    it("takes large arguments whose addresses change", function()
+      local total = tp.zeros({ 600, 600 })
+      local add = tp.compile(function(x, flag) tp.when(flag, function() total:add_(x:matmul(x)) end) end)
+      local held = {}
+      for i = 1, 7 do
+        held[i] = tp.eye(600) * i
+        add(held[i], tp.tensor(i % 2))
+      end
+      assert.close(total, tp.eye(600) * (1 + 9 + 25 + 49))
+    end)
+  end)
+end)
+
+it("tp.when skips a factorisation, which would fail", function()
+  local factor = tp.eye(2)
+  local refresh = tp.compile(function(a, flag) tp.when(flag, function() factor:copy_(tp.linalg.cholesky(a)) end) end)
+  refresh(-tp.eye(2), tp.tensor(false))
+  assert.close(factor, tp.eye(2))
+  refresh(tp.eye(2) * 4, tp.tensor(true))
+  assert.close(factor, tp.eye(2) * 2)
+  assert.error_matches(function() refresh(-tp.eye(2), tp.tensor(true)) end, "positive definite")
+end)
