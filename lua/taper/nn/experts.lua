@@ -29,7 +29,7 @@ function nn.GroupedLinear:init(groups, in_features, out_features, options)
   options = arguments.layer_options(op, options, { std = arguments.optional("number") })
   local bound = arguments.positive(op, "in_features", in_features) ^ -0.5
   local shape = { arguments.positive(op, "the groups", groups), arguments.positive(op, "out_features", out_features) }
-  local weight = init.parameter({ shape[1], shape[2], in_features }, options)
+  local weight = members.Parameter(init.parameter({ shape[1], shape[2], in_features }, options), { stack = true })
   self.weight = options.std and init.normal_(weight, 0, options.std) or init.uniform_(weight, -bound, bound)
 end
 

@@ -24,14 +24,22 @@ members.is_module = is_module
 members.serials = setmetatable({}, { __mode = "k" })
 local made = 0
 
+---The parameters that are stacks of matrices.
+---@type table<taper.Tensor, boolean>
+members.stacks = setmetatable({}, { __mode = "k" })
+
 ---Makes `x` a parameter: a module that holds it lists it, trains it and saves it.
 ---@param x taper.Tensor
----@param options? {requires_grad?: boolean}
+---@param options? {requires_grad?: boolean, stack?: boolean} `stack`: its last two dimensions are separate matrices
 ---@return taper.Tensor
 function members.Parameter(x, options)
   handle.peek("Parameter", x)
   if not x:is_leaf() then x = x:detach() end
-  x.requires_grad = arguments.options("Parameter", options, { requires_grad = true }).requires_grad
+  options = arguments.options("Parameter", options, { requires_grad = true, stack = false })
+  if options.stack and x:dim() < 3 then
+    core.raise("Parameter: a stack of matrices needs 3 dimensions or more, not shape %s", arguments.shape_text(x))
+  end
+  x.requires_grad, members.stacks[x] = options.requires_grad, options.stack or nil
   made = made + 1
   x.role_, members.serials[x] = members.PARAMETER, made
   return x:keep()
@@ -54,7 +62,7 @@ function members.copy(x)
   if shares.is_absent(x) then core.raise("clone: only rank %d holds a weight of this model", shares.of[x].owner) end
   local copy = x:detach():clone()
   if x.role_ == members.BUFFER then return members.Buffer(copy) end
-  members.Parameter(copy, { requires_grad = x.requires_grad })
+  members.Parameter(copy, { requires_grad = x.requires_grad, stack = members.stacks[x] })
   members.serials[copy] = members.serials[x] -- clones are made in no fixed order, and ranks must agree on one
   return copy
 end

@@ -54,24 +54,25 @@ function optim.AdamW.update(_, p, grad, state, hyper)
   p:copy_(p * (1 - hyper.lr * hyper.weight_decay) - adam_step(p, grad, state, hyper))
 end
 
----Brings a matrix's singular values near 1 by a quintic Newton-Schulz iteration in bfloat16.
+---Brings each matrix's singular values near 1 by a quintic Newton-Schulz iteration in bfloat16.
 local function orthogonalized(matrix, steps, eps)
-  local tall = matrix:size(1) > matrix:size(2)
-  local x = tall and matrix:transpose(1, 2) or matrix
-  x = (x / x:square():sum():sqrt():clamp_min(eps)):to("bfloat16")
+  local tall = matrix:size(-2) > matrix:size(-1)
+  local x = tall and matrix:transpose(-2, -1) or matrix
+  x = (x / x:square():sum({ -2, -1 }, { keepdim = true }):sqrt():clamp_min(eps)):to("bfloat16")
   local function mixed(a, first, b, second)
     return (a * first:to("float32") + b * second:to("float32")):to("bfloat16")
   end
   for _ = 1, steps do
-    local gram = x:matmul(x:transpose(1, 2))
+    local gram = x:matmul(x:transpose(-2, -1))
     x = mixed(3.4445, x, 1, mixed(-4.775, gram, 2.0315, gram:matmul(gram)):matmul(x))
   end
-  return (tall and x:transpose(1, 2) or x):to(matrix:dtype())
+  return (tall and x:transpose(-2, -1) or x):to(matrix:dtype())
 end
 
 ---Momentum whose step is orthogonalised (Jordan et al., 2024), for the matrices of hidden layers. A group with
 ---`adamw = true` takes AdamW's steps instead: put embeddings, heads, gains and biases there. Options: `lr`, `momentum`,
----`nesterov`, `ns_steps`, `weight_decay`, `eps`, and for those groups `betas`.
+---`nesterov`, `ns_steps`, `weight_decay`, `eps`, and for those groups `betas`. Each matrix of a stack (see
+---nn.Parameter) is orthogonalised on its own; any other tensor is flattened after its first dimension.
 ---@class taper.optim.Muon: taper.optim.Optimizer
 ---@overload fun(parameters: table, options?: table): taper.optim.Muon
 optim.Muon = optim.AdamW:extend("Muon", {
@@ -92,8 +93,9 @@ function optim.Muon:update(p, grad, state, hyper)
     core.raise("Muon: a parameter of shape %s is no matrix; give it a group with adamw = true", arguments.shape_text(p))
   end
   local velocity = moment(state, "momentum", p):lerp_(grad, 1 - hyper.momentum)
-  local direction = (hyper.nesterov and grad:lerp(velocity, hyper.momentum) or velocity):reshape({ p:size(1), -1 })
-  local rate = hyper.lr * math.max(1, direction:size(1) / direction:size(2)) ^ 0.5
+  local direction = hyper.nesterov and grad:lerp(velocity, hyper.momentum) or velocity
+  if not hyper.stack then direction = direction:flatten(2) end
+  local rate = hyper.lr * math.max(1, direction:size(-2) / direction:size(-1)) ^ 0.5
   direction = orthogonalized(direction, hyper.options.ns_steps, hyper.eps):reshape(p:shape())
   p:copy_(p * (1 - hyper.lr * hyper.weight_decay) - rate * direction)
 end

@@ -3,6 +3,7 @@ local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local follow = require("taper.amp.state").follow_one
+local members = require "taper.nn.members"
 local rounding = require "taper.optim.rounding"
 local tp = require "taper.tensor"
 
@@ -41,6 +42,7 @@ function update.parameter(optimizer, p, hyper, dither)
   local state, format, narrow = state_of(optimizer, p), hyper.options.format_, p:element_size() < 4
   local master = narrow and hyper.master ~= false and master_of(p, state)
   local wide = master or narrow and p:float():clone() or p
+  if members.stacks[p] then hyper = setmetatable({ stack = true }, { __index = hyper }) end
   -- The state is packed last, so that nothing reads the old codes afterwards and they are overwritten in place.
   local function run(view)
     optimizer:update(wide, composite.widen(p.grad), view, hyper)
