@@ -23,6 +23,20 @@ local function trainer(model, opt)
   end
 end
 
+describe("a decoder's config", function()
+  local warnings = require("spec.lab.samples").eagerly(before_each, after_each)
+
+  it("warns of a change that comes too late for the layers", function()
+    local model, ids = toy(Llama, { rope_scaling = { rope_type = "linear", factor = 2 } })
+    model.config.context = 16
+    model:clone()(ids)
+    assert.equal("", warnings.text)
+    model.config.window = 2
+    model(ids)
+    assert.matches("Llama: a change of config.window does not reach the layers", warnings.text)
+  end)
+end)
+
 describe("GPT", function()
   it("has the published model's 124,439,808 parameters", function()
     assert.equal(

@@ -3,6 +3,7 @@ local arguments = require "taper.internal.arguments"
 local complete = require "taper.models.config"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
+local layout = require "taper.models.layout"
 local nn = require "taper.nn"
 local tp = require "taper.tensor"
 
@@ -11,6 +12,7 @@ local pass_on = arguments.pass_on
 ---Maps ids (batch, length) to logits (batch, length, vocab). A subclass has `presets` and `defaults`.
 ---@class taper.models.Decoder: taper.nn.Module
 ---@field config table<string, any>
+---@field built_with_ table<string, any> the config as it was when the layers were made
 ---@field generation_config? table<string, any> as in generation_config.json
 local Decoder = nn.Module:extend("Decoder")
 
@@ -40,7 +42,7 @@ function Decoder:init(preset, overrides)
   local given = type(preset) == "table" and preset or arguments.choice(op, "preset", preset, self.presets)
   given = arguments.merged(given, overrides and arguments.typed(op, "the overrides", overrides, "table"))
   local config = complete(op, arguments.merged(self.defaults, given))
-  self.config = config
+  self.config, self.built_with_ = config, arguments.merged(config)
   if not config.rope_base then self.positions = nn.Embedding(config.context, config.width, pass_on(config, "std")) end
   self.embed = nn.Embedding(config.vocab, config.width, pass_on(config, "std"))
   self.dropout = nn.Dropout(config.dropout)
@@ -104,6 +106,7 @@ function Decoder:features(ids, inputs, ...)
     local given = tp.is_tensor(ids) and arguments.shape_text(ids) or arguments.describe(ids)
     core.raise("%s: expected ids of shape (batch, length), got %s", op, given)
   end
+  layout.warn_of_edits(self)
   local context, x = context_of(op, ids, inputs), self.embed(ids)
   if self.config.scale_embedding then x = x * math.sqrt(self.config.width) end
   if self.positions then

@@ -41,6 +41,22 @@ function layout.same(a, b)
   return true
 end
 
+---Settings that are read when the model runs, or that only count what a user may resize.
+local FOLLOWED = { context = true, vocab = true, layers = true, tied = true, softcap = true, scale_embedding = true }
+
+---Warns of settings that were assigned in `model.config` too late to shape the layers. It is no error, since a user who
+---changes the layers by hand must change the config to match before saving.
+---@param model taper.models.Decoder
+function layout.warn_of_edits(model)
+  local built = model.built_with_ or model.config -- a subclass may have a constructor of its own
+  for key in pairs(arguments.merged(built, model.config)) do
+    if not (FOLLOWED[key] or layout.same(built[key], model.config[key])) then
+      core.warn("%s: a change of config.%s does not reach the layers, which are made already; give it to the "
+        .. "constructor, or put it in config.json before loading", model.class_name, key)
+    end
+  end
+end
+
 ---Fields that leave a model's results in evaluation alone, or only repeat the shapes of its weights.
 local HARMLESS = { training = true, p = true, dropout = true, in_features = true, out_features = true, head = true }
 
