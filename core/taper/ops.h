@@ -86,3 +86,10 @@ tp_tensor *tp_flag_read(tp_device device, int flag, bool reset);
 tp_tensor *tp_matmul(tp_tensor *a, tp_tensor *b);
 /* x times the transpose of `weight`, plus `bias` unless that is NULL. */
 tp_tensor *tp_linear(tp_tensor *x, tp_tensor *weight, tp_tensor *bias);
+/* Group g is the rows of `a` (rows, k) from ends[g - 1] to ends[g], which are int32 and must neither fall nor pass the
+ * rows. With a stack b (groups, k, n), gives each group times its matrix, and zeros past the last. With b (rows, n),
+ * gives the stack of each group's transpose times its rows of b. The operands are rounded to `operands`. No gradient.
+ */
+tp_tensor *tp_grouped_product(tp_tensor *a, tp_tensor *b, tp_tensor *ends, tp_dtype operands, tp_dtype dtype);
+/* Whether x's device has that op for such rows and such a stack. */
+bool tp_has_grouped_product(tp_tensor *x, tp_tensor *weights, tp_dtype operands);

@@ -6,6 +6,7 @@
 #include "tile/tensor_map.h"
 
 enum { TP_GEMM_MAPS = 8, TP_GEMM_ARGS = 96 };
+enum { TP_GEMM_BY_ROWS = 1, TP_GEMM_BY_DEPTH }; /* see groups.h */
 
 /* The kernel's one argument. */
 typedef struct __attribute__((aligned(128))) {
@@ -14,6 +15,8 @@ typedef struct __attribute__((aligned(128))) {
     float *partials;            /* a tile for each slot */
     unsigned *posted;           /* for each slot and warp, 1 while its partial sum waits to be read; else 0 */
     tp_long args[TP_GEMM_ARGS]; /* the epilogue's */
+    const int *ends;            /* of a grouped product's groups */
+    int groups, k;
 } tp_gemm_arguments;
 
 #endif

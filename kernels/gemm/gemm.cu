@@ -11,6 +11,7 @@
  * share of it for all.
  *
  * Shared memory: the stages; WARP_BYTES of slots for each consumer warp, inputs first; the barriers. */
+#include "groups.h"
 
 constexpr int ROW_BYTES = 128, PANEL_BYTES = 64 * ROW_BYTES;
 constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
@@ -30,13 +31,6 @@ TP_INLINE int worker() { return blockIdx.x / CLUSTER; }
 TP_INLINE int cluster_rank() { return blockIdx.x % CLUSTER; }
 
 using Cursor = RingCursor<STAGES>;
-
-/* The first row and column of this block's part of a tile. */
-TP_INLINE void locate(const tp_tile_schedule &work, int tile, int &row, int &column) {
-    tp_tile_locate(&work, tile, &row, &column);
-    row = (row * CLUSTER_M + cluster_rank() % CLUSTER_M) * TILE_M;
-    column = (column * CLUSTER_N + cluster_rank() / CLUSTER_M) * TILE_N;
-}
 
 /* ---- The producer ---- */
 
@@ -61,17 +55,20 @@ TP_INLINE void produce(const tp_gemm_arguments &arguments) {
     unsigned same_columns = ((1 << CLUSTER_M) - 1) << across * CLUSTER_M;
     unsigned same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1) << down;
     Cursor cursor;
+    Tiles tiles;
     tp_tile_piece piece;
-    for (int index = 0; tp_tile_next(&arguments.work, STREAM_K, worker(), index, &piece); index++) {
-        int row, column;
-        locate(arguments.work, piece.tile, row, column);
+    for (int index = 0; tiles.next(arguments, worker(), index, piece); index++) {
+        int row, column, a_k = tiles.a_k(arguments), b_k = tiles.b_k(arguments);
+        tiles.locate(arguments, piece.tile, cluster_rank(), row, column);
+        column += tiles.b_column(arguments);
 #pragma unroll 1
         for (int k = piece.first * TILE_K; k < (piece.first + piece.count) * TILE_K; k += TILE_K, cursor.advance()) {
             unsigned stage = shared_address(cursor.stage * STAGE_BYTES), full = full_barrier(cursor.stage);
             barrier_wait(empty_barrier(cursor.stage), cursor.parity ^ 1);
             barrier_expect(full, STAGE_BYTES);
-            load_share<A_K_MAJOR, TILE_M, CLUSTER_N>(arguments.a, stage, row, k, across, same_rows, full);
-            load_share<B_K_MAJOR, TILE_N, CLUSTER_M>(arguments.b, stage + A_BYTES, column, k, down, same_columns, full);
+            load_share<A_K_MAJOR, TILE_M, CLUSTER_N>(arguments.a, stage, row, a_k + k, across, same_rows, full);
+            load_share<B_K_MAJOR, TILE_N, CLUSTER_M>(arguments.b, stage + A_BYTES, column, b_k + k, down, same_columns,
+                                                     full);
         }
     }
     /* The block must outlive the arrivals that its neighbours still owe it. */
@@ -91,13 +88,27 @@ TP_INLINE void pin(Sums &sums) {
     for (auto &block : sums) mma_pin(block);
 }
 
-/* Starts the products of one stage, once it is full. Each instruction takes 32 bytes of k, or 16 rows of a panel. */
-TP_INLINE void start_step(Sums &sums, const Cursor &cursor, int group, bool add) {
+/* Zeroes the rows of k from `depth` on, in each panel of a stage. Every warpgroup writes all of them, so that it need
+ * wait only for itself. */
+TP_INLINE void clear_past(int depth, int stage, int group) {
+#pragma unroll 1
+    for (int at = depth * ROW_BYTES + threadIdx.x % 128 * 16; at < PANEL_BYTES; at += 128 * 16)
+#pragma unroll
+        for (int panel = 0; panel < STAGE_BYTES; panel += PANEL_BYTES)
+            *(uint4 *)(shared + stage * STAGE_BYTES + panel + at) = make_uint4(0, 0, 0, 0);
+    copy_fence();
+    warpgroup_sync(group);
+}
+
+/* Starts the products of one stage, once it is full. Each instruction takes 32 bytes of k, or 16 rows of a panel.
+ * `depth` is what is left of a group's k. */
+TP_INLINE void start_step(Sums &sums, const Cursor &cursor, int group, bool add, int depth = TILE_K) {
     unsigned stage = shared_address(cursor.stage * STAGE_BYTES);
     tp_ulong a = mma_descriptor(stage + (PINGPONG ? 0 : group * GROUP_M * ROW_BYTES), PANEL_BYTES);
     tp_ulong b = mma_descriptor(stage + A_BYTES, PANEL_BYTES);
     constexpr int A_STRIDE = A_K_MAJOR ? 32 : 16 * ROW_BYTES, B_STRIDE = B_K_MAJOR ? 32 : 16 * ROW_BYTES;
     barrier_wait(full_barrier(cursor.stage), cursor.parity);
+    if (BY_DEPTH && depth < TILE_K) clear_past(depth, cursor.stage, group);
     mma_begin();
 #pragma unroll
     for (int k = 0; k < 4; k++)
@@ -113,14 +124,15 @@ TP_INLINE void pass_turn(int group) {
 
 /* One step is always in flight: a stage is released when the next has been started. `meanwhile` runs under the first.
  */
-template <class Task> TP_INLINE void multiply(Sums &sums, Cursor &cursor, int group, int steps, Task meanwhile) {
-    start_step(sums, cursor, group, false);
+template <class Task>
+TP_INLINE void multiply(Sums &sums, Cursor &cursor, int group, int steps, int depth, Task meanwhile) {
+    start_step(sums, cursor, group, false, depth);
     meanwhile();
 #pragma unroll 1
     for (int step = 1; step < steps; step++) {
         int previous = cursor.stage;
         cursor.advance();
-        start_step(sums, cursor, group, true);
+        start_step(sums, cursor, group, true, depth - step * TILE_K);
         mma_wait<1>();
         release(previous);
     }
@@ -189,13 +201,14 @@ TP_INLINE void add_partials(const tp_gemm_arguments &arguments, Sums &sums, int 
 struct Finisher {
     const tp_gemm_arguments &arguments;
     int warp; /* within the block */
-    int row, column;
+    int row, column, end;
     unsigned parities; /* a bit for each input slot */
     Epilogue epilogue;
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
         int across = number / BLOCKS * PATCH_N;
-        return {arguments, row + number % BLOCKS * 64, column + across, across, SLOTS_AT + warp * WARP_BYTES + offset};
+        return {arguments, row + number % BLOCKS * 64, column + across, across, SLOTS_AT + warp * WARP_BYTES + offset,
+                end};
     }
     TP_METHOD static int input_slot(int number) { return number % (STAGED_INPUTS ? INPUT_DEPTH : 1); }
     TP_METHOD Patch input_patch(int number) const { return patch(number, input_slot(number) * INPUT_SLOT_BYTES); }
@@ -211,9 +224,10 @@ struct Finisher {
     }
 
     /* The product hides the wait for these: the first patches come to their slots and the rest to L2. */
-    TP_METHOD void begin(int tile) {
-        locate(arguments.work, tile, row, column);
-        row += (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
+    TP_METHOD void begin(const Tiles &tiles, int tile) {
+        tiles.locate(arguments, tile, cluster_rank(), row, column);
+        end = tiles.result_end(arguments);
+        row += tiles.result_row(arguments) + (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
         TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
         if (STAGED_INPUTS && elected()) {
 #pragma unroll
@@ -280,20 +294,20 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
     int group = warp / 4;
     Finisher finisher = {arguments, warp};
     Cursor cursor;
+    Tiles tiles;
     tp_tile_piece piece;
     if (PINGPONG && group) cursor.skip(work.steps);
-    for (int index = PINGPONG ? group : 0; tp_tile_next(&work, STREAM_K, worker(), index, &piece);
-         index += PINGPONG ? 2 : 1) {
+    for (int index = PINGPONG ? group : 0; tiles.next(arguments, worker(), index, piece); index += PINGPONG ? 2 : 1) {
         Sums sums;
         /* The epilogue gets ready when the tensor cores have other work. */
         constexpr bool EARLY = PINGPONG || PROMOTE;
-        if (EARLY && piece.slot < 0) finisher.begin(piece.tile);
+        if (EARLY && piece.slot < 0) finisher.begin(tiles, piece.tile);
         if (PINGPONG) barrier_wait(turn_barrier(group), (index / 2 ^ group ^ 1) & 1);
         if constexpr (PROMOTE)
             multiply_promoting(sums, cursor, group, piece.count);
         else
-            multiply(sums, cursor, group, piece.count, [&] {
-                if (!EARLY && piece.slot < 0) finisher.begin(piece.tile);
+            multiply(sums, cursor, group, piece.count, tiles.end - tiles.start, [&] {
+                if (!EARLY && piece.slot < 0) finisher.begin(tiles, piece.tile);
             });
         if (PINGPONG) cursor.skip(work.steps);
         if (piece.slot >= 0) {

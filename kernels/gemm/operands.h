@@ -27,12 +27,15 @@ struct Patch {
     int row, column; /* of its first element */
     int across;      /* its first column within the tile */
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
+    int end;         /* of the rows of a grouped product's group */
 
     TP_METHOD static int lane_row(int i) { return lane() / 4 + i / 2 % 2 * 8; }
     TP_METHOD static int lane_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
     TP_METHOD int row_of(int i) const { return row + lane_row(i); }
     TP_METHOD int column_of(int i) const { return column + lane_column(i); }
-    TP_METHOD bool has_row(int i) const { return row_of(i) < arguments.work.m; }
+    TP_METHOD bool has_row(int i) const { return row_of(i) < (GROUPED ? end : arguments.work.m); }
+    /* Whether the TMA, which clips only at the matrix's edge, would store past the group. */
+    TP_METHOD bool overruns() const { return GROUPED && row + 16 > end; }
     TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < arguments.work.n; }
     template <class T> TP_METHOD T *address(int arg, int i) const {
         return (T *)arguments.args[arg] + row_of(i) * arguments.args[arg + 1] + column_of(i);
@@ -182,7 +185,7 @@ template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
     TP_METHOD void write(const Patch &at) {
 #pragma unroll
         for (int p = 0; p < PATCH_PAIRS; p++) {
-            if constexpr (!STAGED)
+            if (!STAGED || at.overruns())
                 P::store(at.address<typename P::One>(ARG, 2 * p), pairs[p], at.has(2 * p), at.has(2 * p + 1));
             else if constexpr (P::WIDTH != 16)
                 P::staged(at.slot + OFFSET, p) = pairs[p];
@@ -191,7 +194,7 @@ template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
         }
     }
     TP_METHOD void send(const Patch &at) {
-        box_store(at.arguments.maps[MAP], at.column, at.row, shared_address(at.slot + OFFSET));
+        if (!at.overruns()) box_store(at.arguments.maps[MAP], at.column, at.row, shared_address(at.slot + OFFSET));
     }
 };
 

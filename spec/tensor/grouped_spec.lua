@@ -35,6 +35,26 @@ testing.each_device(function()
       assert.equal(1, compiled.traces)
     end)
 
+    it("composes what no routine takes, such as integers", function()
+      local x, weights = tp.randint(-3, 4, { 12, 3 }), tp.randint(-3, 4, { 4, 3, 5 })
+      for _, counts in ipairs({ { 3, 3, 3, 2 }, { 0, 10, 0, 0 } }) do
+        assert.close(tp.grouped_matmul(x, weights, long(counts)), one_by_one(x:float(), weights:float(), counts))
+      end
+      assert.error_matches(function() tp.grouped_matmul(x, weights, long({ 13, 0, 0, 0 })):totable() end, "index")
+    end)
+
+    it("has second derivatives", function()
+      local x, weights = tp.randn({ 5, 3 }, { requires_grad = true }), tp.randn({ 3, 3, 2 }, { requires_grad = true })
+      local function of_penalty(y)
+        local grads = tp.grad(y:sin():sum(), { x, weights }, { create_graph = true })
+        return tp.grad(grads[1]:square():sum() + grads[2]:square():sum(), { x, weights })
+      end
+      local found = of_penalty(tp.grouped_matmul(x, weights, long({ 2, 0, 2 })))
+      for i, expected in ipairs(of_penalty(one_by_one(x, weights, { 2, 0, 2 }))) do
+        assert.close(found[i], expected, { rtol = 1e-4, atol = 1e-4 })
+      end
+    end)
+
     it("keeps a NaN within its row", function()
       local x = tp.tensor({ { 0 / 0 }, { 1 }, { 0 / 0 } })
       local weights = tp.ones({ 2, 1, 1 }, { requires_grad = true })

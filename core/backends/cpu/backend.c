@@ -51,6 +51,7 @@ static const tp_backend BACKEND = {
     .matmul = &tp_cpu_matmul,
     .argsort = &tp_cpu_argsort,
     .cumsum = &tp_cpu_cumsum,
+    .grouped_matmul = tp_cpu_grouped,
     .linalg = tp_cpu_linalg,
     .matmul_dtypes = 1U << TP_FLOAT32 | 1U << TP_FLOAT64,
 };

@@ -20,6 +20,7 @@ tp_status tp_cpu_end_source(tp_source *source, tp_module *module);
 void *tp_openblas(void);
 void tp_openblas_set_threads(int count);
 
+const tp_routine *tp_cpu_grouped(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);
 const tp_routine *tp_cpu_linalg(tp_linalg_kind kind);
 extern const tp_routine tp_cpu_matmul, tp_cpu_argsort, tp_cpu_cumsum;
 extern const tp_transport tp_mpi_transport;

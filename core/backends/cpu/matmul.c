@@ -116,3 +116,43 @@ static tp_status run(const tp_call *call) {
 }
 
 const tp_routine tp_cpu_matmul = {"matmul", prepare, .run = run};
+
+/* ---- Groups, one product each ---- */
+
+static tp_status prepare_groups(tp_call *call) {
+    tp_status status = prepare(call);
+    call->workspace_bytes = 0;
+    return status;
+}
+
+static void narrow(tp_array *x, int dim, int64_t start, int64_t end) {
+    x->data += start * x->strides[dim] * tp_dtype_size(x->dtype);
+    x->shape[dim] = end - start;
+}
+
+static tp_status run_groups(const tp_call *call) {
+    bool by_depth = ((const tp_grouped_settings *)call->settings)->by_depth;
+    const int32_t *ends = (const int32_t *)call->inputs[2].data;
+    int64_t groups = call->inputs[2].shape[0];
+    for (int64_t group = 0, start = 0, end; group < groups + !by_depth; group++, start = end) {
+        tp_array a = call->inputs[0], b = call->inputs[1], c = *call->outputs;
+        end = group < groups ? ends[group] : c.shape[1];
+        narrow(&a, by_depth ? 2 : 1, start, end);
+        narrow(by_depth ? &b : &c, 1, start, end);
+        narrow(by_depth ? &c : &b, 0, group, group + 1);
+        if (group == groups || start == end) {
+            memset(c.data, 0, (size_t)matrix_bytes(&c));
+            continue;
+        }
+        Cut cut = cut_of(&(tp_call){.inputs = (tp_array[]){a, b}, .outputs = &c});
+        cut.parts = 1;
+        cut.depth = a.shape[2];
+        tp_parallel(cut.pieces, multiply_piece, &cut);
+    }
+    return TP_OK;
+}
+
+const tp_routine *tp_cpu_grouped(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]) {
+    static const tp_routine routine = {"grouped_matmul", prepare_groups, .run = run_groups};
+    return (void)device, (void)dtype, (void)stack, rows <= INT32_MAX ? &routine : NULL;
+}

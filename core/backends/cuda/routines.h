@@ -25,6 +25,6 @@ bool tp_cuda_has_fp8(tp_device device, bool blocks);
     .matmul = &tp_cuda_matmul, .argsort = &tp_cuda_argsort, .cumsum = &tp_cuda_cumsum,                                 \
     .scaled_matmul = &tp_cuda_scaled_matmul, .fp8_matmul = &tp_cuda_fp8_matmul, .has_fp8 = tp_cuda_has_fp8,            \
     .attention = &tp_cuda_attention, .attention_gradient = &tp_cuda_attention_gradient,                                \
-    .check_attention = tp_cuda_check_attention
+    .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention
 
 #endif

@@ -1,14 +1,18 @@
 -- Products of groups of rows, each with its own matrix, as a mixture of experts needs them.
 --
--- The groups' sizes are on the device, so no shape may depend on them. Each group is padded to whole tiles of rows,
--- each tile gets a copy of its group's matrix, and one batched product does the rest.
+-- The groups' sizes are on the device, so no shape may depend on them. The CPU and Hopper have a routine that reads
+-- them. In the composed form, each group is padded to whole tiles of rows, each tile gets a copy of its group's matrix,
+-- and one batched product does the rest.
 local arguments = require "taper.internal.arguments"
+local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local ops = require("taper.tensor.pointwise").ops
 local scope = require "taper.tensor.scope"
+
+local C, pointer = core.C, handle.pointer
 
 local grouped = {}
 
@@ -28,6 +32,50 @@ local function check(x, weights, counts)
     core.raise("%s: the counts must be integers, not %s", op, counts:dtype())
   end
 end
+
+---Where each group ends. Bad counts are reported as an index, and leave every group empty.
+local function ends_of(counts, rows)
+  local ends = counts:cumsum(1)
+  local valid = counts:ge(0):logical_and(counts:le(rows)):logical_and(ends:le(rows)):all()
+  local zero = handle.make(C.tp_check_index, pointer("grouped_matmul", valid:logical_not():long()), 1)
+  return ops.where(valid, ends, zero):int()
+end
+
+-- ---- The routine ----
+
+local product
+
+---The stack of each group of `a`, transposed, times that of `b`, with the dtype of `like` and in its order of memory.
+local function stack_like(like, a, b, ends, operands)
+  if like:stride()[2] ~= 1 then return product(a, b, ends, operands, like:dtype()) end
+  return product(b, a, ends, operands, like:dtype()):transpose(2, 3)
+end
+
+---tp_grouped_product. The gradients of its two forms are those forms again.
+product = autograd.custom_op({
+  forward = function(saved, a, b, ends, operands, dtype)
+    local op = "grouped_matmul"
+    saved.a, saved.b, saved.ends, saved.operands = a, b, ends, operands
+    dtype = arguments.dtype(op, dtype)
+    return handle.make(C.tp_grouped_product, pointer(op, a), pointer(op, b), pointer(op, ends), operands, dtype)
+  end,
+  backward = function(saved, grad)
+    local a, b, ends, operands, wanted = saved.a, saved.b, saved.ends, saved.operands, saved.needs_grad
+    local rows, stack = b:dim() == 3 and grad or b, b:dim() == 3 and b or grad
+    local of_a = wanted[1] and product(rows, stack:transpose(2, 3), ends, operands, a:dtype()) or nil
+    if not wanted[2] then return of_a end
+    return of_a, b:dim() == 3 and stack_like(b, a, grad, ends, operands) or product(a, grad, ends, operands, b:dtype())
+  end,
+})
+
+---The dtype that a product rounds these operands to, as matmul chooses it; nil if they do not agree.
+local function operand_dtype(x, weights)
+  local function lowers(y) return y:is_floating_point() and y:dtype() ~= "float64" end
+  if core.modes.autocast >= 0 and lowers(x) and lowers(weights) then return core.modes.autocast end
+  return x:dtype() == weights:dtype() and arguments.dtype("grouped_matmul", x:dtype()) or nil
+end
+
+-- ---- The composed form ----
 
 ---Where rows go: the group of each tile, the row in each slot of the tiles and the slot of each row. The two masks are
 ---false for padding and for rows past the last group.
@@ -64,6 +112,10 @@ function grouped.grouped_matmul(x, weights, counts)
   check(x, weights, counts)
   local rows, groups = x:size(1), weights:size(1)
   if rows == 0 then return x:matmul(weights[1]) end
+  local operands = operand_dtype(x, weights)
+  if operands and C.tp_has_grouped_product(x.ptr_, weights.ptr_, operands) then
+    return product(x, weights, scope.fuse(ends_of, counts:long(), rows), operands, arguments.dtype_names[operands])
+  end
   local height = math.ceil(rows / groups)
   local tiles = math.min(rows, math.floor((rows + groups * (height - 1)) / height))
   return scope.scope(function()

@@ -68,6 +68,7 @@ void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *ar
 typedef struct {
     tp_gemm_config config;
     int groups, group_m, threads, producer_registers, consumer_registers;
+    int grouped; /* 0, TP_GEMM_BY_ROWS or TP_GEMM_BY_DEPTH */
     bool promote, paired, folds_columns;
     int patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
     int shared_bytes;
@@ -95,6 +96,7 @@ typedef struct {
     int64_t m, n, k;
     char *a, *b;
     int64_t a_stride, b_stride; /* the ones that are not 1 */
+    const tp_array *ends;       /* of its groups, or NULL */
 } tp_gemm_problem;
 
 /* Shares a problem out among at most `workers` clusters. */

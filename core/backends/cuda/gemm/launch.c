@@ -42,14 +42,14 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
 
 static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *product) {
     const tp_array *a = product->a, *b = product->b;
-    return (tp_gemm_problem){device,  a->shape[1], b->shape[2],       a->shape[2],
-                             a->data, b->data,     leading_stride(a), leading_stride(b)};
+    return (tp_gemm_problem){device,  a->shape[1],       b->shape[2],       a->shape[2],  a->data,
+                             b->data, leading_stride(a), leading_stride(b), product->ends};
 }
 
 /* ---- Kernels ---- */
 
 static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    tp_hash key = tp_hash_of(design->paired);
+    tp_hash key = tp_hash_of((uint64_t)design->grouped << 1 | design->paired);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
     tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->prepare, &epilogue->apply};

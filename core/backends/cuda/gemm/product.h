@@ -15,5 +15,7 @@ tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product)
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product);
 /* For a routine's `take`. The other two then run the epilogue as well. */
 tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product);
+/* The backend's grouped_matmul (grouped.c). */
+const tp_routine *tp_gemm_grouped(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);
 
 #endif

@@ -25,6 +25,7 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"STREAM_K", config->tile_scheduler == TP_GEMM_STREAM_K},
         {"STAGED", config->epilogue_schedule == TP_GEMM_EPILOGUE_TMA},
         {"WATCHDOG", config->watchdog},
+        {"GROUPED", design->grouped},
         {"PROMOTE", design->promote},
         {"GROUPS", design->groups},
         {"GROUP_M", design->group_m},
@@ -83,9 +84,10 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module) {
     const tp_gemm_config *config = &design->config;
     *module = (tp_module){.threads = design->threads, .shared_bytes = design->shared_bytes};
-    const char *name = tp_brief("gemm_%s_%dx%d%s%s%s", ptx_type(config->a), config->tile[0], config->tile[1],
-                                config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong" : "",
-                                config->tile_scheduler == TP_GEMM_STREAM_K ? "_stream_k" : "", epilogue->name);
+    const char *name =
+        tp_brief("%sgemm_%s_%dx%d%s%s%s", design->grouped ? "grouped_" : "", ptx_type(config->a), config->tile[0],
+                 config->tile[1], config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong" : "",
+                 config->tile_scheduler == TP_GEMM_STREAM_K ? "_stream_k" : "", epilogue->name);
     snprintf(module->name, sizeof module->name, "%.63s", name);
     tp_text text = {0};
     tp_print(&text, "#pragma nv_diag_suppress declared_but_not_referenced\n");

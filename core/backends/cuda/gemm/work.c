@@ -41,7 +41,7 @@ tp_tile_schedule tp_gemm_share(const tp_gemm_config *config, const tp_gemm_probl
                              .columns = (int)tp_ceil_div(problem->n, width),
                              .band = (int)tp_ceil_div(BAND_ROWS, height)};
     work.whole = work.rows * work.columns;
-    work.workers = (int)tp_min(workers, work.whole);
+    work.workers = problem->ends ? workers : (int)tp_min(workers, work.whole);
     if (config->tile_scheduler == TP_GEMM_STREAM_K) split_last_wave(&work, workers);
     return work;
 }
@@ -69,13 +69,20 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     tp_cuda_boxes b = {.data = problem->b, .size = size, .stride = problem->b_stride};
     a = operand_boxes(a, !config->a_column_major, problem->m, problem->k, config->tile[0], config->cluster[1]);
     b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1], config->cluster[0]);
+    int64_t result_rows = problem->m;
+    if (problem->ends) {
+        arguments->ends = (const int *)problem->ends->data;
+        arguments->groups = (int)problem->ends->shape[0];
+        arguments->k = (int)problem->k;
+        *(design->grouped == TP_GEMM_BY_ROWS ? &b.height : &result_rows) *= arguments->groups;
+    }
     TP_TRY(tp_cuda_map_encode(problem->device, &a, &arguments->a));
     TP_TRY(tp_cuda_map_encode(problem->device, &b, &arguments->b));
     const tp_long *args = arguments->args;
     for (int i = 0; i < design->operand_count; i++, args += 2) {
         if (design->operands[i].map < 0) continue;
         char *data = (char *)args[0]; /* NOLINT(performance-no-int-to-ptr) */
-        tp_cuda_boxes patches = {data, design->operands[i].size, problem->n, problem->m, args[1], design->patch_n, 16};
+        tp_cuda_boxes patches = {data, design->operands[i].size, problem->n, result_rows, args[1], design->patch_n, 16};
         TP_TRY(tp_cuda_map_encode(problem->device, &patches, &arguments->maps[design->operands[i].map]));
     }
     return TP_OK;
