@@ -131,9 +131,9 @@ function checkpoint.restore_learned(folder, recipe)
   if not (recipe and fs.kind(checkpoint.path(folder))) then return end
   tp.scope(function()
     local learned = {}
-    scan(folder, function(names, read)
-      local key = names[1]:match("^precision%.recipe%.(.+)$")
-      if key and recipe:learns(key) then learned[key] = read("cpu") end
+    scan(folder, function(stored)
+      local key = stored.names[1]:match("^precision%.recipe%.(.+)$")
+      if key and recipe:learns(key) then learned[key] = stored.read("cpu") end
     end)
     if next(learned) then file.blame(checkpoint.path(folder), recipe.load_state_dict, recipe, learned) end
   end)
