@@ -99,3 +99,9 @@ tp_status tp_dtype_check(const char *op, tp_dtype dtype, double number) {
     return tp_fail(TP_INVALID, "%s: %s cannot hold %.17g%s", op, tp_dtype_name(dtype), number,
                    has_infinity ? "; for an infinity, write math.huge" : "");
 }
+
+/* Masks are customarily filled with -1e6, -1e9 or the like, and such code must also run in float16. */
+tp_status tp_dtype_check_fill(const char *op, tp_dtype dtype, double number) {
+    bool masks = number <= -1e6 && isinf(tp_dtype_round(dtype, number));
+    return masks ? TP_OK : tp_dtype_check(op, dtype, number);
+}

@@ -94,9 +94,12 @@ static inline double tp_number_of(const tp_tensor *x) {
     return x->layout.dtype == TP_FLOAT64 ? x->number.real : (double)x->number.whole;
 }
 
-/* tp_dtype_check if `x` is a number; TP_OK for a tensor. */
+/* tp_dtype_check for a number that fills elements, which may also be a mask's stand-in for -infinity. */
+tp_status tp_dtype_check_fill(const char *op, tp_dtype dtype, double number);
+
+/* tp_dtype_check_fill if `x` is a number; TP_OK for a tensor. */
 static inline tp_status tp_check_number(const char *op, tp_dtype dtype, const tp_tensor *x) {
-    return x->storage ? TP_OK : tp_dtype_check(op, dtype, tp_number_of(x));
+    return x->storage ? TP_OK : tp_dtype_check_fill(op, dtype, tp_number_of(x));
 }
 
 /* TP_OK for a tensor, else the last failure. */
