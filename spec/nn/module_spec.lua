@@ -158,12 +158,18 @@ describe("nn.Module", function()
     assert.error_matches(function() nn.Sequential(model[1], model[2])(tp.tensor(2), 4) end, "got 4 as well")
   end)
 
+  it("takes PyTorch's inplace, and leaves the input alone", function()
+    local x = tp.tensor({ -1, 2 })
+    local model = nn.Sequential(nn.LeakyReLU(0.5, true), nn.Dropout(0, true), nn.ReLU(true), nn.ReLU(false))
+    assert.same({ { 0, 2 }, { -1, 2 } }, { model(x):totable(), x:totable() })
+  end)
+
   it("uses or refuses every argument and option", function()
     local x = tp.ones({ 2, 2 })
     for cause, call in pairs({
       ["Linear:init: takes .* got true"] = function() nn.Linear(2, 2, {}, true) end,
       ["Linear:forward: takes"] = function() nn.Linear(2, 2)(x, x) end,
-      ["ReLU:init: takes no arguments"] = function() nn.ReLU(0.1) end,
+      ["ReLU: inplace must be a boolean"] = function() nn.ReLU(0.1) end,
       ["AdaptiveAvgPool2d:init"] = function() nn.AdaptiveAvgPool2d(1, { stride = 2 }) end,
       ["KVCache: takes only a length"] = function() nn.KVCache(8, { dtype = "bfloat16" }) end,
       ["softplus: takes"] = function() nn.softplus(x, 2) end,

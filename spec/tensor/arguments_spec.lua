@@ -33,10 +33,22 @@ describe("arguments", function()
     assert.close(tp.ones_like(x[1], nil, nil), { 1, 1 })
   end)
 
+  it("may end with the message that assert also returns", function()
+    assert.close(tp.sqrt(assert(tp.tensor({ 4 }), "there is no tensor")), { 2 })
+    assert.close(tp.nn.ReLU()(assert(tp.tensor({ -4 }), "no batch")), { 0 })
+  end)
+
   it("may be numbers at the ends of a dtype's range, or ones that round or truncate into it", function()
     assert.same({ -2 ^ 31, 2 ^ 31 - 1, 2 }, tp.tensor({ -2 ^ 31, 2 ^ 31 - 1, 2.9 }, { dtype = "int32" }):totable())
     assert.same({ 65504, -math.huge, 0 }, tp.tensor({ 65519, -math.huge, 1e-30 }, { dtype = "float16" }):totable())
     assert.is_true(tp.full({}, 2, { dtype = "bool" }):item())
+  end)
+
+  it("may be a mask's stand-in for -infinity, in a dtype that is too narrow for it", function()
+    local scores, hidden = tp.zeros({ 2 }, { dtype = "float16" }), tp.tensor({ true, false })
+    assert.same({ 0, 1 }, scores:masked_fill(hidden, -1e9):softmax(-1):totable())
+    assert.same({ -math.huge, 0 }, scores:clone():masked_fill_(hidden, -1e30):totable())
+    assert.same({ -math.huge, -math.huge }, tp.full_like(scores, -1e6):totable())
   end)
 
   it("may be numbers outside a dtype's range where the result is inside it", function()

@@ -47,6 +47,9 @@ function arguments.extra_result(result)
   return result
 end
 
+---No name or setting has a space, so such a string is the message that `f(assert(x, "no x"))` passes on.
+local function passed_on(value) return extra_results[value] or type(value) == "string" and value:find("%S %S") end
+
 ---Refuses any of `...`, which came after the last parameter of `op`.
 ---@param op string
 ---@param takes string what it takes, such as "2 operands"
@@ -54,7 +57,7 @@ end
 function arguments.no_more(op, takes, ...)
   for i = 1, select("#", ...) do
     local value = select(i, ...)
-    if type(value) ~= "nil" and not extra_results[value] then
+    if type(value) ~= "nil" and not passed_on(value) then
       local listed = type(value) == "number" and (takes:find("shape") or takes:find("dim%f[,)]"))
       local hint = listed and "; several sizes or dimensions go in a list such as {2, 3}" or ""
       raise("%s: takes %s, but got %s as well%s", op, takes, arguments.describe(value), hint)

@@ -58,10 +58,16 @@ function nn.swiglu(x) return gated("swiglu", nn.silu, x) end
 ---@return taper.Tensor
 function nn.geglu(x) return gated("geglu", nn.gelu, x) end
 
+---PyTorch's `inplace` only permits overwriting the input. Either value is met by leaving the input alone.
+local function check_inplace(name, inplace)
+  if inplace ~= nil then arguments.typed(name, "inplace", inplace, "boolean") end
+end
+
 local function layer(name, fn)
   local Layer = Module:extend(name)
 
-  function Layer:init() end
+  ---@param inplace? boolean allowed, as in PyTorch; the input is never overwritten
+  function Layer:init(inplace) check_inplace(name, inplace) end
 
   function Layer:forward(x) return fn(x) end
 
@@ -71,7 +77,10 @@ end
 local function layer_with_setting(name, fn, default)
   local Layer = Module:extend(name)
 
-  function Layer:init(setting) self.setting = setting or default end
+  function Layer:init(setting, inplace)
+    check_inplace(name, inplace)
+    self.setting = setting or default
+  end
 
   function Layer:forward(x) return fn(x, self.setting) end
 
@@ -121,11 +130,15 @@ end
 
 ---nn.dropout in training mode; nothing in evaluation mode.
 ---@class taper.nn.Dropout: taper.nn.Module
----@overload fun(p?: number): taper.nn.Module
+---@overload fun(p?: number, inplace?: boolean): taper.nn.Module
 nn.Dropout = Module:extend("Dropout")
 
 ---@param p? number 0.5 by default
-function nn.Dropout:init(p) self.p = arguments.fraction("Dropout", "the probability", p or 0.5) end
+---@param inplace? boolean allowed, as in PyTorch; the input is never overwritten
+function nn.Dropout:init(p, inplace)
+  check_inplace("Dropout", inplace)
+  self.p = arguments.fraction("Dropout", "the probability", p or 0.5)
+end
 
 ---@param x taper.Tensor
 ---@return taper.Tensor
