@@ -87,6 +87,10 @@ tp_status tp_file_write(tp_file *file, const void *bytes, int64_t count) {
     return outcome("write it", tp_write_all(file->descriptor, bytes, (size_t)tp_max(count, 0)));
 }
 
+tp_status tp_file_rewind(tp_file *file) {
+    return outcome("write it", lseek(file->descriptor, 0, SEEK_SET) < 0 ? errno : 0);
+}
+
 tp_status tp_file_commit(tp_file *file) {
     return file->drafted ? outcome("write it", tp_draft_commit(&file->draft, true)) : TP_OK;
 }

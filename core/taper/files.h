@@ -20,6 +20,8 @@ tp_tensor *tp_file_read_tensor(tp_file *file, int64_t offset, const tp_encoding 
 /* Starts a file that replaces `path` all at once, when it is committed. A device or a pipe is written directly. */
 tp_file *tp_file_create(const char *path);
 tp_status tp_file_write(tp_file *file, const void *bytes, int64_t count);
+/* Makes the next write start at the beginning, over what is there. */
+tp_status tp_file_rewind(tp_file *file);
 /* Writes the elements as stored, in row-major order. */
 tp_status tp_file_write_tensor(tp_file *file, tp_tensor *x);
 /* Waits for the disk, then gives the file its name. */

@@ -53,12 +53,13 @@ describe("tokenize", function()
     local out, whole = support.folder(), support.folder()
     tp.data.tokenize(data, whole, { shard_tokens = 50000, quiet = true })
     local killed = support.file("killed.lua", [[
-      local fs, left = require "taper.io.fs", 4
-      local rename = fs.rename
-      function fs.rename(...)
+      local shards, left = require "taper.data.shards", 4
+      local new_writer = shards.writer
+      function shards.writer(...)
+        local writer = new_writer(...)
         left = left - 1
-        if left == 0 then os.execute("kill -9 $PPID") end
-        return rename(...)
+        if left == 0 then writer.commit = function() os.execute("kill -9 $PPID") end end
+        return writer
       end
       require("taper").data.tokenize(arg[1], arg[2], { shard_tokens = 50000, workers = tonumber(arg[3]) })]])
     for _, workers in ipairs({ 128, 1, 64 }) do

@@ -143,13 +143,11 @@ local function packed(format, ids, count)
   return ffi.string(bytes, count * format.width)
 end
 
----A shard that is written a little at a time, under a hidden name until it is whole.
+---A shard that is written a little at a time, and appears once it is whole.
 ---@class taper.ShardWriter
 ---@field count integer tokens so far
----@field package path string
----@field package draft string
 ---@field package format table
----@field package file file*
+---@field package file taper.File
 local Writer = {}
 Writer.__index = Writer
 
@@ -157,42 +155,28 @@ Writer.__index = Writer
 ---@param vocab integer
 ---@return taper.ShardWriter
 function shards.writer(path, vocab)
-  local folder, name = file_io.split(path)
-  local self = { path = path, draft = folder .. "." .. name, format = FORMATS[vocab <= 2 ^ 16 and 1 or 2], count = 0 }
-  fs.remove(self.draft) -- it could be a link to another file
-  self.file = fs.open(self.draft, "wb")
-  self.file:seek("set", HEADER)
-  return setmetatable(self, Writer)
-end
-
----@package
-function Writer:attempt(...)
-  local code = fs.attempt(self.file, ...)
-  if code then raise("cannot write %s: %s", self.path, fs.cause(code)) end
+  os.remove(path) -- it could be a link to another file
+  return setmetatable({ file = file_io.create(path), format = FORMATS[vocab <= 2 ^ 16 and 1 or 2], count = 0 }, Writer)
 end
 
 ---@param ids ffi.cdata* a pointer to int32
----@param count integer
+---@param count integer at least 1
 function Writer:append(ids, count)
-  self:attempt("write", packed(self.format, ids, count))
+  if self.count == 0 then self.file:write(header(self.format, 0)) end
+  self.file:write(packed(self.format, ids, count))
   self.count = self.count + count
 end
 
----Waits for the disk, then gives the shard its name.
+---Puts the count in the header, and gives the shard its name.
 function Writer:commit()
-  self:attempt("flush")
-  self.file:seek("set", 0)
-  self:attempt("write", header(self.format, self.count))
-  self:attempt("close")
-  fs.sync(self.draft)
-  fs.rename(self.draft, self.path)
+  self.file:rewind()
+  self.file:write(header(self.format, self.count))
+  self.file:commit()
+  self.file:close()
 end
 
----Removes what was not committed.
-function Writer:discard()
-  if io.type(self.file) == "file" then self.file:close() end
-  os.remove(self.draft)
-end
+---Drops what was not committed.
+function Writer:discard() self.file:close() end
 
 ---Writes a corpus as a token shard in llm.c's format, so that a large text is tokenized only once.
 ---@param path string

@@ -66,7 +66,7 @@ function file.link(path, target) file.blame(path, core.check, C.tp_link_make, pa
 ---@class taper.File
 ---@field path string
 ---@field size integer when it was opened
----@field private pointer ffi.cdata*
+---@field private pointer? ffi.cdata*
 local File = {}
 File.__index = File
 
@@ -115,25 +115,45 @@ function File:write(data)
   file.blame(self.path, core.check, C.tp_file_write_tensor, self.pointer, handle.pointer("save", data))
 end
 
-local function with(path, open, fn)
+---Makes the next write start at the beginning, over what is there.
+function File:rewind() file.blame(self.path, core.check, C.tp_file_rewind, self.pointer) end
+
+---Waits for the disk, then gives a file from file.create its name.
+function File:commit() file.blame(self.path, core.check, C.tp_file_commit, self.pointer) end
+
+---Closes the file. One from file.create is discarded unless it was committed.
+function File:close()
+  C.tp_file_close(self.pointer)
+  self.pointer = nil
+end
+
+local function opened(path, open)
   local pointer = file.blame(path, core.pointer, open, path)
-  local opened = setmetatable({ path = path, pointer = pointer, size = tonumber(C.tp_file_size(pointer)) }, File)
-  return core.finally(function() C.tp_file_close(pointer) end, fn, opened, pointer)
+  return setmetatable({ path = path, pointer = pointer, size = tonumber(C.tp_file_size(pointer)) }, File)
+end
+
+local function closing(open_file, fn)
+  return core.finally(function() open_file:close() end, fn, open_file)
 end
 
 ---Calls `fn` with the file open to read, and gives its results.
 ---@param path string
 ---@param fn fun(source: taper.File): ...
 ---@return any ...
-function file.reading(path, fn) return with(path, C.tp_file_open, fn) end
+function file.reading(path, fn) return closing(opened(path, C.tp_file_open), fn) end
+
+---Starts a file that replaces `path` when it is committed. The caller closes it.
+---@param path string
+---@return taper.File
+function file.create(path) return opened(path, C.tp_file_create) end
 
 ---Calls `fn` to write a file, which replaces `path` only if all goes well.
 ---@param path string
 ---@param fn fun(target: taper.File)
 function file.writing(path, fn)
-  with(path, C.tp_file_create, function(target, pointer)
+  closing(file.create(path), function(target)
     fn(target)
-    file.blame(path, core.check, C.tp_file_commit, pointer)
+    target:commit()
   end)
 end
 
