@@ -1,5 +1,6 @@
 -- Number formats, precisions by name, and tools that show what they do to a model.
 local anomaly = require "taper.precision.anomaly"
+local arguments = require "taper.internal.arguments"
 local calibration = require "taper.amp.calibration"
 local formats = require "taper.precision.formats"
 local hadamard = require "taper.precision.hadamard"
@@ -8,7 +9,7 @@ local pack = require "taper.precision.pack"
 local quantize = require "taper.precision.quantize"
 local setup = require "taper.amp.setup"
 
-return {
+return arguments.strict({
   format = formats.format,
   quantize = quantize.quantize,
   hadamard = hadamard.hadamard,
@@ -19,4 +20,4 @@ return {
   detect_anomaly = anomaly.detect_anomaly,
   calibrate = calibration.calibrate,
   calibrated = calibration.calibrated,
-}
+})

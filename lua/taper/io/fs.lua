@@ -168,6 +168,10 @@ end
 ---Replaces a file's contents at once: whatever happens, it holds either the old bytes or the new.
 ---@param path string
 ---@param bytes string
-function fs.write(path, bytes) file_io.write(checked(path), bytes) end
+---@param count? integer unused: it is the second result in `fs.write(path, text:gsub(a, b))`
+function fs.write(path, bytes, count)
+  if type(count) ~= "number" then arguments.no_more("fs.write", "(path, bytes)", count) end
+  file_io.write(checked(path), bytes)
+end
 
-return fs
+return arguments.strict(fs, "fs.")
