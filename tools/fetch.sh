@@ -15,7 +15,7 @@ fail() {
 
 has_apt() { command -v apt-get >/dev/null && command -v dpkg-query >/dev/null; }
 
-# Without dpkg, a package is known by what it provides.
+# Without dpkg, a package counts as installed if the system has what it provides.
 installed() {
     if has_apt; then
         dpkg-query --show --showformat '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed
@@ -37,7 +37,7 @@ need_compiler() {
     apt-get -qq update && apt-get -qq install --yes --no-install-recommends gcc libc6-dev
 }
 
-# apt with lists and archives of our own, which needs no root.
+# Runs apt with package lists and archives of our own, so that it needs no root.
 state=$(dirname "$root")/apt
 apt() {
     apt-get -qq -o Dir::State::Lists="$state/lists" -o Dir::Cache="$state" -o Dir::Cache::Archives="$state/archives" \

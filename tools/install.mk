@@ -8,7 +8,7 @@ LUALIBDIR = $(PREFIX)/lib/lua/5.1
 ROCKSPEC := $(wildcard taper-*.rockspec)
 VERSION := $(word 2,$(subst -, ,$(ROCKSPEC)))
 
-# The second entry serves C programs, which reach the library through the link in lib/.
+# The search path's second entry serves C programs, which reach the library through the link in lib/.
 $(BUILD)/install/libtaper.so: RPATH := $$ORIGIN/taper:$$ORIGIN/lua/5.1/taper
 
 install-lua: all $(BUILD)/install/libtaper.so

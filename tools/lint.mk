@@ -31,10 +31,10 @@ lint-types: all
 
 lint-c: $(patsubst %.c,$(BUILD)/lint/%.tidy,$(filter $(SOURCES),$(call files,c)))
 
-# Deep analysis is slow, and forgets between calls that a rank is not negative.
+# The analyser's deep mode is slow, and gives false alarms about negative ranks.
 SHALLOW := -Xclang -analyzer-config -Xclang mode=shallow
 
-# The object file stands for the source and every header that it includes.
+# Depending on the object file repeats the check when the source or any header that it includes has changed.
 $(BUILD)/lint/%.tidy: $(BUILD)/%.o .clang-tidy
 	@mkdir -p $(@D)
 	@$(TOOL) clang-tidy --quiet $*.c -- $(TP_CFLAGS) -fno-caret-diagnostics $(SHALLOW) > $@.log || \

@@ -11,7 +11,7 @@ local tp = require "taper"
 
 local lines, documented, types, queue = {}, {}, { ["taper.Tensor"] = true }, {}
 
-local unexplained = {}
+local undescribed = {}
 
 local function add(format, ...) lines[#lines + 1] = format:format(...) end
 
@@ -31,7 +31,7 @@ local function add_typed(label, typed)
 end
 
 local function add_entry(found)
-  if found.text == "" and found.kind ~= "value" then unexplained[#unexplained + 1] = found.signature:match("[^(]*") end
+  if found.text == "" and found.kind ~= "value" then undescribed[#undescribed + 1] = found.signature:match("[^(]*") end
   add("\n### `%s`", found.signature)
   if found.text ~= "" then add("\n%s", mention(found.text)) end
   local before = #lines
@@ -59,13 +59,14 @@ local function add_methods(path, class)
   end
 end
 
+---Documents the members of a module or class. Gives, as a paragraph, the names of those generated from tensor methods.
 local function add_members(prefix, owner, members)
-  local twins = {}
+  local derived = {}
   for _, name in ipairs(members) do
     local path, value = prefix .. name, owner[name]
     local found = name:find("^%a") and not is_op(name, value) and entry.of(path, value)
-    if found and found.twin then
-      twins[#twins + 1] = "`" .. name .. "`"
+    if found and found.derived_from then
+      derived[#derived + 1] = "`" .. name .. "`"
     elseif found and documented[value] then
       if documented[value] ~= true then add("\n### `%s`\n\nThe same as `%s`.", path, documented[value]) end
     elseif found and not found.hidden and (found.kind ~= "value" or found.text ~= "") then
@@ -79,7 +80,7 @@ local function add_members(prefix, owner, members)
       end
     end
   end
-  return text.wrap(table.concat(twins, ", "), 120, "")
+  return text.wrap(table.concat(derived, ", "), 120, "")
 end
 
 local function add_ops()
@@ -133,4 +134,4 @@ for _, name in ipairs(queue) do
   add_type(name)
 end
 fs.write(assert(arg[1], "usage: taper reference.lua OUTPUT"), table.concat(lines, "\n") .. "\n")
-if #unexplained > 0 then io.stderr:write("These have no description: ", table.concat(unexplained, " "), "\n") end
+if #undescribed > 0 then io.stderr:write("These have no description: ", table.concat(undescribed, " "), "\n") end

@@ -15,8 +15,8 @@ test-mpi: all
 test-browser: all
 	@$(TAPER) spec/run.lua $(or $(SPEC),spec/browser)
 
-# A second build, in a folder that mirrors the checkout. Only the interpreter gets the runtime, not what it starts, and
-# leaks are not looked for, since the registries of devices and kernels last until the exit.
+# Builds again with sanitizers, in a folder that mirrors the checkout. ASan is preloaded into LuaJIT, but not into the
+# programs that it starts. Leaks are not looked for, since the registries of devices and kernels last until the exit.
 SANITIZED := $(BUILD)/sanitized/build
 LOADER = $(shell ldd /bin/sh | grep -o '/[^ ]*/ld-linux[^ ]*' | tail -1)
 sanitize: $(DEPS)/.ready

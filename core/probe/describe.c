@@ -25,7 +25,7 @@ void tp_describe_code(json_t *object, const tp_cuda_code *code) {
     json_object_set_new(object, "ptx", tp_json_string(code->ptx));
     json_object_set_new(object, "log", tp_json_string(code->log));
     json_object_set_new(object, "target", json_string(code->target));
-    if (!code->cubin) return; /* the driver assembles it, and reports nothing */
+    if (!code->cubin) return; /* only PTX: the driver assembles it, and reports no figures */
     tp_json_set_integer(object, "registers", code->registers);
     tp_json_set_integer(object, "spill_bytes", code->spill_bytes);
     tp_json_set_integer(object, "stack_bytes", code->stack_bytes);
@@ -38,7 +38,7 @@ void tp_describe_launch(json_t *object, const tp_cuda_code *code, tp_device devi
     const tp_cuda_target *target = tp_cuda_target_of(device);
     shared_bytes += code->shared_bytes;
     if (!blocks_per_sm) blocks_per_sm = tp_cuda_estimate_occupancy(target, threads, code->registers, shared_bytes);
-    /* The blocks of 256 threads that fit when nothing else limits them. */
+    /* A multiprocessor's limit on threads, from the blocks that fit when registers and shared memory set none. */
     int most_threads = 256 * tp_cuda_estimate_occupancy(target, 256, 1, 0);
     tp_json_set_integer(object, "blocks", blocks);
     tp_json_set_integer(object, "threads", threads);

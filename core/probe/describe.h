@@ -1,4 +1,4 @@
-/* Descriptions as JSON, for Lua to lay out. */
+/* Helpers that describe kernels and launches as JSON, which Lua then formats. */
 #ifndef TP_PROBE_DESCRIBE_H
 #define TP_PROBE_DESCRIBE_H
 
@@ -6,7 +6,7 @@
 
 #include <jansson.h>
 
-/* Takes over `value`, and gives its text until the next call. NULL for NULL, keeping the last error. */
+/* Serialises `value` and releases it. The text lasts until the next call. NULL gives NULL, and keeps the last error. */
 const char *tp_json_text(json_t *value);
 /* Text as a JSON string, with any bytes that are not UTF-8 replaced. */
 json_t *tp_json_string(const char *text);

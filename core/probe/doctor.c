@@ -1,4 +1,4 @@
-/* Questions about the installation. */
+/* What `taper doctor` asks the core: where a library was found, and whether the kernel cache can be written. */
 #include "base/library.h"
 #include "compiler/cache.h"
 

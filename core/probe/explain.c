@@ -1,4 +1,4 @@
-/* A program's plan, described. */
+/* Describes a program's plan as JSON for tp.explain: its steps, and where its buffers lie in the arena. */
 #include "compiler/program.h"
 #include "probe/work.h"
 

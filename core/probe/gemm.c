@@ -1,4 +1,4 @@
-/* A product by a given GEMM config, as an op, and timing several configs. */
+/* The core of tp.gemm: multiplies with a given config, and times several configs against each other. */
 #include "backends/cuda/driver/target.h"
 #include "backends/cuda/gemm/product.h"
 #include "backends/cuda/libraries/tune.h"

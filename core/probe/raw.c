@@ -46,8 +46,8 @@ tp_dtype tp_raw_parameter_dtype(const tp_raw_parameter *parameter) {
 
 static tp_status build(const tp_raw_kernel *kernel, tp_device device, const char *source, tp_cuda_code *code) {
     int arch = tp_cuda_target_of(device)->arch;
-    *code = (tp_cuda_code){source, kernel->entry ? kernel->entry : kernel->name, arch, .specific = arch == 90,
-                           .options = (const char *const *)kernel->options};
+    *code = (tp_cuda_code){source, kernel->mangled_name ? kernel->mangled_name : kernel->name, arch,
+                           .specific = arch == 90, .options = (const char *const *)kernel->options};
     TP_TRY(tp_cuda_build(1, code));
     code->source = kernel->source;
     return TP_OK;
@@ -64,13 +64,13 @@ static tp_status no_such_kernel(const tp_raw_kernel *kernel) {
                    kernel->name);
 }
 
-static tp_status find_entry(tp_raw_kernel *kernel, const char *ptx) {
+static tp_status find_mangled_name(tp_raw_kernel *kernel, const char *ptx) {
     const char *entry = strstr(ptx, tp_brief(".entry %s(", kernel->name));
     if (!entry) entry = strstr(ptx, tp_brief(".entry _Z%zu%s", strlen(kernel->name), kernel->name));
     if (!entry) return no_such_kernel(kernel);
     entry += strlen(".entry ");
-    kernel->entry = strndup(entry, strcspn(entry, "("));
-    return kernel->entry ? TP_OK : tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
+    kernel->mangled_name = strndup(entry, strcspn(entry, "("));
+    return kernel->mangled_name ? TP_OK : tp_fail(TP_OUT_OF_MEMORY, "out of host memory");
 }
 
 static tp_status read_parameters(tp_raw_kernel *kernel, const char *ptx) {
@@ -90,30 +90,31 @@ static tp_status read_parameters(tp_raw_kernel *kernel, const char *ptx) {
     return TP_OK;
 }
 
-/* The source is compiled twice: as it is, to run; and with the notes, of which only the PTX is read. */
-static tp_status define(tp_raw_kernel *kernel, tp_device device) {
+/* Compiles the kernel and finds its parameters. For those the source is compiled again with probe/signature.h, which
+ * makes the compiler write each parameter's type into the PTX as a comment. */
+static tp_status compile_and_inspect(tp_raw_kernel *kernel, tp_device device) {
     TP_TRY(tp_raw_kernel_build(kernel, device, &kernel->code));
-    TP_TRY(find_entry(kernel, kernel->code.ptx));
-    tp_cuda_code_free(&kernel->code); /* again from the cache, for the figures under the mangled name */
+    TP_TRY(find_mangled_name(kernel, kernel->code.ptx));
+    tp_cuda_code_free(&kernel->code); /* build again: registers and spills are logged under the mangled name */
     TP_TRY(tp_raw_kernel_build(kernel, device, &kernel->code));
 
-    tp_text noted = {0};
-    tp_print(&noted, "%s\n#define TP_KERNEL %s\n#include \"probe/signature.h\"\n", kernel->source, kernel->name);
+    tp_text annotated = {0};
+    tp_print(&annotated, "%s\n#define TP_KERNEL %s\n#include \"probe/signature.h\"\n", kernel->source, kernel->name);
     tp_cuda_code code = {0};
-    tp_status status = noted.failed ? TP_OUT_OF_MEMORY : build(kernel, device, noted.at, &code);
+    tp_status status = annotated.failed ? TP_OUT_OF_MEMORY : build(kernel, device, annotated.at, &code);
     if (status == TP_FAILED && strstr(tp_last_error(), "overloaded")) status = no_such_kernel(kernel);
     if (!status) status = read_parameters(kernel, code.ptx);
     tp_cuda_code_free(&code);
-    free(noted.at);
+    free(annotated.at);
     return status;
 }
 
-static void discard(tp_raw_kernel *kernel) {
+static void free_kernel(tp_raw_kernel *kernel) {
     for (char **option = kernel->options; option && *option; option++) free(*option);
     tp_cuda_code_free(&kernel->code);
     free(kernel->options);
     free(kernel->name);
-    free(kernel->entry);
+    free(kernel->mangled_name);
     free(kernel->source);
     free(kernel);
 }
@@ -146,10 +147,11 @@ tp_raw_kernel *tp_raw_kernel_new(tp_device device, const char *name, const char 
     bool copied = kernel->name && kernel->source && kernel->options;
     for (int i = 0; copied && i < count; i++) copied = (kernel->options[i] = strdup(options[i]));
     if (!copied) tp_set_error(TP_OUT_OF_MEMORY, "out of host memory");
-    kernel->printer = kernel->routine = (tp_routine){kernel->name, .prepare = tp_raw_prepare, .run = tp_raw_run};
-    kernel->printer.has_effects = true;
-    if (copied && !define(kernel, device) && !tp_table_put(&kernels, key, (uintptr_t)kernel)) return kernel;
-    discard(kernel);
+    kernel->effectful = kernel->routine = (tp_routine){kernel->name, .prepare = tp_raw_prepare, .run = tp_raw_run};
+    kernel->effectful.has_effects = true;
+    if (copied && !compile_and_inspect(kernel, device) && !tp_table_put(&kernels, key, (uintptr_t)kernel))
+        return kernel;
+    free_kernel(kernel);
     return NULL;
 }
 

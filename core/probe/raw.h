@@ -1,10 +1,11 @@
-/* Kernels that users write. */
+/* Raw kernels: CUDA source that users give to tp.kernel. raw.c compiles them, and raw_launch.c launches them. */
 #ifndef TP_PROBE_RAW_H
 #define TP_PROBE_RAW_H
 
 #include "probe/describe.h"
 
-/* As kernels/probe/signature.h reports it. For a pointer, the last three describe what it points at. */
+/* A kernel's parameter, as kernels/probe/signature.h reports it. For a pointer, `kind`, `size` and `alignment` describe
+ * what it points at. */
 typedef struct {
     enum { TP_RAW_VALUE, TP_RAW_READ, TP_RAW_WRITTEN } access;
     enum {
@@ -24,8 +25,9 @@ typedef struct {
 enum { TP_RAW_MOST_PARAMETERS = 64 };
 
 struct tp_raw_kernel {
-    tp_routine routine, printer; /* the second, for kernels that write no tensor, is never dropped from a trace */
-    char *name, *entry;          /* the second is the first, mangled */
+    tp_routine routine;
+    tp_routine effectful; /* for a launch that writes no tensor, such as one that prints: a trace never drops it */
+    char *name, *mangled_name;
     char *source;
     char **options;
     int parameter_count;
@@ -33,20 +35,20 @@ struct tp_raw_kernel {
     tp_cuda_code code; /* for the device that it was made for */
     tp_cuda_function *functions[TP_DEVICES_PER_TYPE];
     int allowed_shared[TP_DEVICES_PER_TYPE];
-    tp_table proven; /* the launches that have run without a fault */
+    tp_table checked_launches; /* the sizes at which it has run without a fault */
 };
 
-/* "const float *", with tp_brief's lifetime. */
+/* The parameter's C type, such as "const float *", as a temporary string from tp_brief. */
 const char *tp_raw_parameter_text(const tp_raw_parameter *parameter);
 /* The dtype of exactly that C type, or -1. */
 tp_dtype tp_raw_parameter_dtype(const tp_raw_parameter *parameter);
 /* Compiles for the device. The caller frees the code. */
 tp_status tp_raw_kernel_build(const tp_raw_kernel *kernel, tp_device device, tp_cuda_code *code);
 
-/* The routine's halves (raw_launch.c). */
+/* The `prepare` and `run` of a raw kernel's routines. */
 tp_status tp_raw_prepare(tp_call *call);
 tp_status tp_raw_run(const tp_call *call);
-/* For a call of that routine: adds its code and launch to `object`. */
+/* Adds the code and the launch of such a routine's call to `object`. */
 tp_status tp_raw_describe_call(json_t *object, tp_device device, const void *settings);
 
 #endif

@@ -1,10 +1,10 @@
-/* Launching a user's kernel: its arguments checked and converted, as a routine so that it can be traced. */
+/* Launches a user's kernel: checks and converts its arguments, and emits it as a routine so that it can be traced. */
 #include "ops/ops.h"
 #include "probe/raw.h"
 
 #include <inttypes.h>
 
-/* Too large for a node's settings, which point at it. */
+/* One launch's grid and arguments. It is too large for a node's settings, so those hold a pointer to it. */
 typedef struct {
     tp_raw_kernel *kernel;
     tp_raw_shape shape;
@@ -154,7 +154,7 @@ typedef struct {
     tp_hash sizes;
 } Operands;
 
-static tp_status gather(Launch *launch, tp_tensor *const *arguments, Operands *operands) {
+static tp_status collect_operands(Launch *launch, tp_tensor *const *arguments, Operands *operands) {
     const tp_raw_kernel *kernel = launch->kernel;
     const tp_tensor *first = NULL;
     for (int i = 0; i < kernel->parameter_count; i++) {
@@ -181,8 +181,9 @@ static tp_status gather(Launch *launch, tp_tensor *const *arguments, Operands *o
     return TP_OK;
 }
 
-/* A trace's launches are kept for good, one for each distinct set of numbers. Others have run before the next. */
-static const Launch *keep(const Launch *launch) {
+/* Copies a launch to memory that outlives its node. Traced launches are kept for good, one for each distinct set of
+ * numbers. Eager ones share one slot, since each has run before the next is made. */
+static const Launch *intern_launch(const Launch *launch) {
     static Launch latest;
     static tp_table traced;
     if (!tp_tracing()) return memcpy(&latest, launch, sizeof latest);
@@ -196,14 +197,14 @@ static const Launch *keep(const Launch *launch) {
     return NULL;
 }
 
-/* A fault shows only at some later wait, so the first launch with each set of sizes is waited for. */
-static tp_status prove(const Launch *launch, const Operands *operands) {
+/* Waits for the first launch with each set of sizes, so that a fault is blamed on this kernel and not on a later op. */
+static tp_status check_first_launch(const Launch *launch, const Operands *operands) {
     tp_raw_kernel *kernel = launch->kernel;
     tp_hash key = operands->sizes;
     tp_hash_bytes(&key, &launch->shape, sizeof launch->shape);
-    if (tp_table_get(&kernel->proven, key)) return TP_OK;
+    if (tp_table_get(&kernel->checked_launches, key)) return TP_OK;
     tp_status status = tp_device_api_of(operands->device)->synchronize(operands->device);
-    if (!status) return tp_table_put(&kernel->proven, key, 1);
+    if (!status) return tp_table_put(&kernel->checked_launches, key, 1);
     return tp_fail(status, "%s failed on the GPU; check its indices against the sizes of its tensors. %s", kernel->name,
                    tp_last_error());
 }
@@ -215,20 +216,20 @@ tp_status tp_raw_kernel_launch(tp_raw_kernel *kernel, const tp_raw_shape *shape,
     TP_TRY(check_shape(kernel, shape));
     Launch launch = {kernel, *shape, {0}, {0}};
     Operands operands = {0};
-    TP_TRY(gather(&launch, arguments, &operands));
+    TP_TRY(collect_operands(&launch, arguments, &operands));
     bool eager = !tp_tracing(), writes = operands.output_count;
     if (eager && operands.device == TP_CPU) return not_on_gpu(kernel);
     if (!writes)
         TP_TRY(tp_made(operands.outputs[operands.output_count++] = tp_empty(0, NULL, TP_UINT8, operands.device)));
 
     if (eager) TP_TRY(tp_record_flush());
-    const Launch *kept = keep(&launch);
+    const Launch *kept = intern_launch(&launch);
     if (!kept) return tp_failure();
-    TP_TRY(tp_emit_call(&(tp_call_request){writes ? &kernel->routine : &kernel->printer, operands.input_count,
+    TP_TRY(tp_emit_call(&(tp_call_request){writes ? &kernel->routine : &kernel->effectful, operands.input_count,
                                            operands.output_count, operands.inputs, operands.outputs, &kept,
                                            sizeof(void *), 0}));
     for (int i = 0; i < operands.output_count; i++) operands.outputs[i]->storage->writes++;
     if (!eager) return TP_OK;
     TP_TRY(tp_record_flush());
-    return prove(kept, &operands);
+    return check_first_launch(kept, &operands);
 }

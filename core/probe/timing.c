@@ -1,4 +1,5 @@
-/* Clocks and ceilings: events on a GPU, and the host's clock on the CPU, whose work is done when a call returns. */
+/* What tp.bench measures with: timelines, a stall, and a plain copy for the memory's bandwidth. A timeline's marks are
+ * events on a GPU, and the host's clock on the CPU, whose work is done when a call returns. */
 #include "backends/cuda/driver/code.h"
 #include "compiler/record.h"
 #include "ops/ops.h"

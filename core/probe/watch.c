@@ -1,4 +1,5 @@
-/* Timing launches as they happen. Each has two marks on its device's timeline. */
+/* Times every launch between tp_watch_begin and tp_watch_end, for tp.profile. Each launch gets a mark before and after
+ * it on its device's timeline. */
 #include "probe/work.h"
 
 static struct {

@@ -19,7 +19,7 @@ static bool is_loaded(const tp_kernel *kernel, int value) {
     return false;
 }
 
-/* A node, after all that the kernel computes for it instead of loading. */
+/* Lists a node's op, after those of the nodes that are inlined into it. */
 static void list_ops(Walk *walk, int index) {
     tp_hash key = {0};
     tp_hash_word(&key, (uint64_t)index);
@@ -42,7 +42,8 @@ static json_t *ops_of(const tp_graph *graph, const tp_subkernel *subkernel) {
 
 /* ---- Traffic and arithmetic ---- */
 
-/* Each element counts once for each access, however often it repeats. Partial results are too small to count. */
+/* The bytes that a kernel reads and writes. An access counts each element once, however often it repeats. A reduction's
+ * partial results are too small to count. */
 static int64_t kernel_bytes(const tp_kernel *kernel, const tp_plan *plan) {
     int64_t total = 0;
     for (int i = 0; i < kernel->accesses.count; i++) {
@@ -140,7 +141,7 @@ static tp_status describe_function(json_t *work, size_t position, const tp_funct
     return TP_OK;
 }
 
-/* The one node behind work that is neither a generated kernel nor a copy, else NULL. */
+/* The node of a routine's call or of an op that the evaluator runs; NULL for a generated kernel or a copy. */
 static const tp_node *lone_node(const tp_event *event) {
     const tp_step *step = event->step;
     if (!step) return event->function ? NULL : event->node;

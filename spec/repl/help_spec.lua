@@ -47,6 +47,14 @@ describe("?name", function()
     assert.matches("median: number", ask("taper.Timing"))
   end)
 
+  it("has a chapter for every module that tp offers", function()
+    local listed = " " .. table.concat(names.MODULES, " ") .. " "
+    local modules = require("taper.io.fs").read("lua/taper/init.lua"):match("local MODULES = (%b{})")
+    for name in modules:gmatch("([%w_]+) = ") do
+      assert.matches(" " .. name .. " ", listed)
+    end
+  end)
+
   it("is also written out as the reference manual", function()
     local path = support.folder() .. "/reference.md"
     assert.equal(0, select(2, support.taper("tools/reference.lua", path)))

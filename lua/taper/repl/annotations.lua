@@ -29,8 +29,8 @@ local annotations = {}
 
 local NESTING = { ["("] = 1, ["{"] = 1, ["["] = 1, ["<"] = 1, [")"] = -1, ["}"] = -1, ["]"] = -1, [">"] = -1 }
 
----A type ends at the first space outside brackets that neither `,`, `:` nor `|` joins to more.
-local function typed(name, rest)
+---Splits "TYPE description". The type ends at the first space outside brackets with no `,`, `:` or `|` beside it.
+local function split_typed(name, rest)
   local depth, masked = 0, rest:gsub('%b""', function(literal) return ("_"):rep(#literal) end)
   for at, character in masked:gmatch("()(.)") do
     depth = depth + (NESTING[character] or 0)
@@ -57,11 +57,11 @@ end
 local function add_tag(block, tag, rest)
   local name, after = rest:match("^(%S*)%s*(.*)$")
   if tag == "param" then
-    table.insert(block.params, typed(name, after))
+    table.insert(block.params, split_typed(name, after))
   elseif tag == "return" then
-    table.insert(block.returns, typed("", (rest:gsub(" %.%.%.$", "..."))))
+    table.insert(block.returns, split_typed("", (rest:gsub(" %.%.%.$", "..."))))
   elseif tag == "field" and name ~= "private" and name ~= "package" and name:find("^%a.*[^_]$") then
-    table.insert(block.fields, typed(name, after))
+    table.insert(block.fields, split_typed(name, after))
   elseif tag == "class" then
     block.class, block.parent = rest:match("^[%w_.]+"), rest:match(":%s*([%w_.]+)")
   elseif tag == "alias" then
@@ -101,7 +101,7 @@ end
 
 local parsed = {}
 
----A file that cannot be read has no annotations.
+---Parses a file, once. One that cannot be read has no annotations.
 ---@param path string
 ---@return taper.Annotations
 function annotations.read(path)

@@ -15,7 +15,7 @@ local entry = {}
 ---@field fields taper.Typed[]
 ---@field hidden? boolean
 ---@field class? string the name of its `@class`
----@field twin? string the tensor method that it is another form of
+---@field derived_from? string the tensor method that it is another form of
 ---@field source? string "file:line"
 
 local function module_file(name) return package.searchpath(name, package.path) end
@@ -23,7 +23,7 @@ local function module_file(name) return package.searchpath(name, package.path) e
 ---The first block of the loaded library that `test` accepts.
 ---@param test fun(block: taper.Block): any
 ---@return taper.Block?
-local function search(test)
+local function find_block(test)
   for _, name in ipairs(arguments.sorted_keys(package.loaded)) do
     local path = name:find("^taper") and not name:find("^taper%.repl") and module_file(name)
     for _, block in ipairs(path and annotations.read(path).blocks or {}) do
@@ -36,21 +36,21 @@ end
 ---@param name string
 ---@return taper.Block?
 function entry.class(name)
-  return search(function(block) return block.class == name and #block.fields > 0 end)
-    or search(function(block) return block.class == name end)
+  return find_block(function(block) return block.class == name and #block.fields > 0 end)
+    or find_block(function(block) return block.class == name end)
 end
 
 local function assigns(block, name)
   return block.code:find("^%s*[%w_.]*%f[%w_]" .. name .. "%s*=") or block.code:find("^local " .. name .. "%s*=")
 end
 
-local function make(kind, signature, block)
+local function new_entry(kind, signature, block)
   block = block or {}
   return { kind = kind, signature = signature, text = block.text or "", params = block.params or {},
     returns = block.returns or {}, fields = block.fields or {}, hidden = block.hidden, class = block.class }
 end
 
----The call as it is typed. The names are the function's own, or without one the annotations'.
+---A signature such as "tp.zeros(shape, options?)". The names come from `fn` if it is given, else from the annotations.
 local function call_text(path, params, fn)
   local names, annotated, info = {}, {}, fn and debug.getinfo(fn, "u")
   for i, param in ipairs(params) do
@@ -75,7 +75,7 @@ local function op_entry(path, name, fn)
   if path:find(":") then text = text .. " The tensor is a." end
   if op ~= name then text = text .. " Writes the result into a." end
   local operands = table.concat({ "a", "b", "c", "d" }, ", ", path:find(":") and 2 or 1, row.arity)
-  return make("function", ("%s(%s)"):format(path, operands), { text = text })
+  return new_entry("function", ("%s(%s)"):format(path, operands), { text = text })
 end
 
 local function block_above(fn)
@@ -84,8 +84,9 @@ local function block_above(fn)
   if path then return annotations.read(path).above[info.linedefined], path .. ":" .. info.linedefined end
 end
 
----tp.sum for Tensor:sum, and Tensor:clamp_ for Tensor:clamp, are made by loops and say nothing of their own.
-local function twin_entry(path, name, fn)
+---The entry of a function that is generated from a tensor method, as tp.sum is from Tensor:sum and Tensor:clamp_ from
+---Tensor:clamp. It has no annotations, so it borrows the method's.
+local function derived_entry(path, name, fn)
   local in_place = name:match("^(.*)_$")
   local method = handle.Tensor[in_place or name]
   local made_here = debug.getinfo(fn, "S").source:find("taper/tensor/")
@@ -93,20 +94,20 @@ local function twin_entry(path, name, fn)
   local found = entry.of("Tensor:" .. (in_place or name), method)
   local parameters = found.signature:match("%((.*)%)")
   if not path:find(":") then parameters = parameters == "" and "x" or "x, " .. parameters end
-  found.signature, found.twin = ("%s(%s)"):format(path, parameters), in_place or name
+  found.signature, found.derived_from = ("%s(%s)"):format(path, parameters), in_place or name
   if in_place then found.text = ("Like %s, but writes the result into the tensor."):format(in_place) end
   return found
 end
 
 local function function_entry(path, name, fn)
   local block, source = block_above(fn)
-  local twin = not block and twin_entry(path, name, fn)
-  if twin then return twin end
+  local derived = not block and derived_entry(path, name, fn)
+  if derived then return derived end
   if not block or block.text == "" or not block.code:find("%f[%w_]" .. name .. "%f[^%w_]") then
-    -- An alias, or a function that another made: the line that names it may say more.
-    block = search(function(other) return other.text ~= "" and assigns(other, name) end) or block
+    -- For an alias or a generated function, the description is above the line that assigns it.
+    block = find_block(function(other) return other.text ~= "" and assigns(other, name) end) or block
   end
-  local found = make("function", call_text(path, block and block.params or {}, fn), block)
+  local found = new_entry("function", call_text(path, block and block.params or {}, fn), block)
   found.source = source
   return found
 end
@@ -115,19 +116,20 @@ local function class_entry(path, name, class)
   local function names_it(block)
     return block.text ~= "" and (assigns(block, name) or (block.class or ""):match("%w+$") == name)
   end
-  local block = search(function(other) return other.class and names_it(other) end) or search(names_it)
-  local found, init = make("class", path .. "()", block), class.init
+  local block = find_block(function(other) return other.class and names_it(other) end) or find_block(names_it)
+  local found, init = new_entry("class", path .. "()", block), class.init
   if block and block.overload and not rawget(class, "init") then
     found.params, found.signature = block.overload, call_text(path, block.overload)
   elseif type(init) == "function" then
     init = arguments.original(init)
-    local constructor = make("function", "", (block_above(init)))
+    local constructor = new_entry("function", "", (block_above(init)))
     found.params, found.signature = constructor.params, call_text(path, constructor.params, init)
     if rawget(class, "init") then found.text = (found.text .. "\n" .. constructor.text):match("^\n*(.-)\n*$") end
   end
   return found
 end
 
+---Describes a function, class, module or other value.
 ---@param path string how the value is reached, such as "tp.zeros" or "Tensor:sum"
 ---@param value any
 ---@return taper.Entry
@@ -142,18 +144,19 @@ function entry.of(path, value)
     if is_class then return class_entry(path, name, value) end
     for _, module in ipairs(arguments.sorted_keys(package.loaded)) do
       if rawequal(package.loaded[module], value) and module_file(module) then
-        return make("module", path, { text = annotations.read(module_file(module)).header })
+        return new_entry("module", path, { text = annotations.read(module_file(module)).header })
       end
     end
   end
-  return make("value", path, path:find("%.") and search(function(block) return assigns(block, name) end) or nil)
+  local block = path:find("%.") and find_block(function(other) return assigns(other, name) end) or nil
+  return new_entry("value", path, block)
 end
 
 ---The entry for a value whose `@class` is known.
 ---@param path string
 ---@param class string
 ---@return taper.Entry
-function entry.of_class(path, class) return make("value", path, entry.class(class)) end
+function entry.of_class(path, class) return new_entry("value", path, entry.class(class)) end
 
 ---The documented methods of a `@class` that is a local table of its file.
 ---@param path string
@@ -164,13 +167,13 @@ function entry.methods(path, class)
   for _, block in ipairs(variable and class.file.blocks or {}) do
     local name = block.code:match("^function " .. variable .. ":(%a[%w_]*)%(")
     if name and not block.hidden and not name:find("_$") then
-      methods[#methods + 1] = make("function", call_text(path .. ":" .. name, block.params), block)
+      methods[#methods + 1] = new_entry("function", call_text(path .. ":" .. name, block.params), block)
     end
   end
   return methods
 end
 
----The fields of the classes that a type names, inherited ones too. Tensors and modules are not option tables.
+---The fields, inherited ones too, of the option tables that a type names: the classes that end in Options or Config.
 ---@param type string
 ---@return taper.Typed[]
 function entry.options(type)

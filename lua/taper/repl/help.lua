@@ -1,4 +1,4 @@
--- The answer to `?name`.
+-- Formats the help that `?name` prints.
 local entry = require "taper.repl.entry"
 local handle = require "taper.tensor.handle"
 local names = require "taper.repl.names"

@@ -20,7 +20,7 @@ local function print_results(session, ...)
   print(line:find("\n") and table.concat(texts, "\n") or line)
 end
 
----Reads lines until they make an input. Gives what to run; false if it was cancelled; nil at the end.
+---Reads lines until they compile. Gives a function that runs them; false after Ctrl-C; nil at the end of the input.
 ---@param session taper.Session
 ---@param read taper.Reader
 ---@return function|false|nil

@@ -18,7 +18,7 @@ local function string_end(source, at)
   return at
 end
 
----The words and signs of valid source, without its comments and the insides of its strings.
+---Splits valid source into names, keywords and punctuation. Comments are skipped, and a string is one token.
 ---@return {text: string, first: integer, last: integer}[]
 local function tokenize(source)
   local tokens, at = {}, source:find("%S")

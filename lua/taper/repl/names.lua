@@ -4,9 +4,9 @@ local handle = require "taper.tensor.handle"
 
 local names = {}
 
----The public modules, which `taper` loads on first use.
+---The public modules, which `taper` loads on first use, in the order of the reference manual's chapters.
 names.MODULES = { "nn", "optim", "amp", "hif8", "precision", "data", "train", "lab", "models", "tokenizer", "dist",
-  "cuda", "gemm", "probe", "testing", "fs", "json", "quantization" }
+  "cuda", "gemm", "probe", "testing", "fs", "json", "quantization", "linalg" }
 
 local KEYWORDS = { "break", "else", "elseif", "false", "function", "local", "repeat", "return", "then", "true", "until",
   "while" }
@@ -17,7 +17,7 @@ local function add_keys(found, map)
   end
 end
 
----A module that loads fields on first use lists them in a table that its `__index` function refers to.
+---Adds the fields that a module loads on first use. They are the keys of an upvalue, LAZY or FIELDS, of its `__index`.
 local function add_lazy_keys(found, index)
   for i = 1, debug.getinfo(index, "u").nups do
     local name, list = debug.getupvalue(index, i)
@@ -84,7 +84,7 @@ function names.complete(session, line)
   local before, typed = line:match("^(.-)([%w_]*)$")
   local candidates
   if before:find("%):$") then
-    candidates = names.members(handle.placeholder) -- finding out would run the call; most give a tensor
+    candidates = names.members(handle.placeholder) -- most calls give a tensor, and we must not run this one
   elseif before:find("[^.][.:]$") then
     local path = before:gsub("%[(%d+)%]", ".%1"):gsub("%.%.", " "):match("([%a_][%w_.]*)[.:]$")
     candidates = names.members(path and names.resolve(session.environment, path))

@@ -40,7 +40,7 @@ function Session:declare(name) self.declared[name] = { value = self.environment[
 
 local function unfinished(problem) return problem:find("near '<eof>'$") ~= nil end
 
----Compiles an expression or statements. Without a chunk, gives the error and whether more lines could mend it.
+---Compiles an expression or statements. Without a chunk, gives the error and whether more lines could complete it.
 ---@param source string
 ---@return function?, string?, boolean?
 function Session:compile(source)
@@ -54,20 +54,20 @@ function Session:compile(source)
       self:declare(name)
     end
   end
-  jit.off(chunk, true) -- a compiled loop would never reach the hook
+  jit.off(chunk, true) -- LuaJIT runs no hook in a compiled loop, so Ctrl-C could not stop one
   return setfenv(chunk, self.environment)
 end
 
 local HOOK_PERIOD = 10000
 local retry = 0
 
--- Ops notice Ctrl-C themselves; this stops loops without any. It raises only in the user's own code, where the library
--- is ready for an error.
+-- Lets Ctrl-C stop a loop that calls no op; ops check for it themselves. An error inside the library could leave it in
+-- a bad state, so there the hook puts the interrupt back and tries again a few instructions later.
 local function hook()
   if not C.tp_take_interrupt() then return end
   if errors.in_library(debug.getinfo(2, "S").source) then
     C.tp_interrupt()
-    retry = retry % 200 + 1 -- varied, so that it cannot keep landing on one place of a loop
+    retry = retry % 200 + 1 -- a fixed count could land on the same instruction of a loop every time
     return debug.sethook(hook, "", retry)
   end
   debug.sethook(hook, "", HOOK_PERIOD)
