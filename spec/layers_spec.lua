@@ -23,8 +23,8 @@ local TREES = {
   {
     root = "core",
     layers = [[taper . base runtime ir compiler backends/cpu backends/cuda/driver backends/cuda/codegen
-      backends/cuda/libraries backends/cuda/gemm backends/cuda/attention backends/cuda autograd ops ops/precision
-      ops/dist io text probe]],
+      backends/cuda/libraries backends/cuda/gemm backends/cuda/attention backends/cuda autograd ops ops/linalg
+      ops/precision ops/dist io text probe]],
     uses = function(text)
       local paths = {}
       for path in text:gmatch('\n#include "([^"]+)"') do
