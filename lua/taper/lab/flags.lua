@@ -139,6 +139,14 @@ function flags.groups(own, keep)
   return groups
 end
 
+---An option's converter for argparse, which would not say which option a message is about.
+local function converter(row)
+  return row[3] and function(text)
+    local value, why = row[3](text)
+    return value, why and ("--%s: %s"):format(row.flag, why)
+  end
+end
+
 ---Adds options to an argparse parser: those of `taper train` by default.
 ---@param parser table
 ---@param groups? taper.lab.Group[]
@@ -150,7 +158,7 @@ function flags.declare(parser, groups)
       local row = group[i]
       local help = row.default and ("%s (default: %s)"):format(row[2], row.default) or row[2]
       made[i - 1] = parser[row.value == "" and "flag" or "option"](parser, "--" .. row.flag, help)
-      if row.value ~= "" then made[i - 1]({ argname = row.value, convert = row[3], choices = row.choices }) end
+      if row.value ~= "" then made[i - 1]({ argname = row.value, convert = converter(row), choices = row.choices }) end
       if row.repeated then made[i - 1]:count("*") end
     end
     parser:group(group[1], unpack(made))
