@@ -152,9 +152,10 @@ end
 ---@return taper.TokenizerTables
 function definition.build(given, config)
   local model = object("model", given.model)
-  if (model.type or model.merges and "BPE") ~= "BPE" then
-    refuse("the model %s is not supported, only BPE", model.type)
-  end
+  -- Older files, such as GPT-2's and BERT's, state no type.
+  local kind = model.type or model.merges and "BPE" or model.max_input_chars_per_word and "WordPiece"
+    or "with no merges"
+  if kind ~= "BPE" then refuse("the model %s is not supported, only BPE", kind) end
   for _, key in ipairs({ "continuing_subword_prefix", "dropout", "end_of_word_suffix" }) do
     if model[key] and model[key] ~= "" and model[key] ~= 0 then refuse("BPE with %s is not supported", key) end
   end
