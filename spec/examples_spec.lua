@@ -34,6 +34,12 @@ describe("the example", function()
     assert.is_true(tonumber(output:match(".*loss (%S+)")) < 0.9 * math.log(256), output)
   end)
 
+  it("soap.lua ends below half of AdamW's loss", function()
+    local output, status = support.taper("examples/soap.lua", 200)
+    assert.equal(0, status, output)
+    assert.is_true(tonumber(output:match("SOAP +loss (%S+)")) < tonumber(output:match("AdamW +loss (%S+)")) / 2)
+  end)
+
   it("mlp.lua tells apart images whose class is their bright row", function()
     local images, labels, files = "\0\0\8\3\0\0\0\10\0\0\0\28\0\0\0\28", "\0\0\8\1\0\0\0\10", {}
     for class = 0, 9 do

@@ -41,8 +41,8 @@ enum { TP_FP8_MULTIPLE = 16 };
 /* attention and attention_gradient: see attention.h. */
 
 /* Factorisations and solves, in float32 or float64. A matrix operand is (batch, rows, cols), and each of its matrices
- * is dense and column-major, as LAPACK has it. Only an input's batch stride may be anything. `status` is int32 (batch,
- * 1), with LAPACK's `info` for each matrix. With a of (m, n), and k the smaller of those: */
+ * is dense and column-major, as LAPACK has it. An input matrix's batch stride may be anything. `status` is int32
+ * (batch, 1), with LAPACK's `info` for each matrix. With a of (m, n), and k the smaller of those: */
 typedef enum {
     TP_CHOLESKY,         /* a -> l, status. Only the lower triangles count. */
     TP_SOLVE_TRIANGULAR, /* a, b -> x */
@@ -52,6 +52,14 @@ typedef enum {
     TP_EIGH,             /* a's lower triangle -> rising values (batch, n), status, and perhaps vectors */
     TP_SVD, /* a with m >= n -> falling values (batch, n), status, and perhaps u (m, n) or (m, m), and v's transpose */
 } tp_linalg_kind;
+
+/* An array of tp_routine by kind, for a backend that serves them all with one pair of functions. */
+/* clang-format off */
+#define TP_LINALG_ROUTINES(prepare, go)                                                                                \
+    {{"cholesky", prepare, .run = (go)}, {"solve_triangular", prepare, .run = (go)}, {"lu", prepare, .run = (go)},     \
+     {"solve_lu", prepare, .run = (go)}, {"qr", prepare, .run = (go)}, {"eigh", prepare, .run = (go)},                 \
+     {"svd", prepare, .run = (go)}}
+/* clang-format on */
 
 typedef struct {
     tp_linalg_kind kind;

@@ -14,8 +14,10 @@ local function T(x) return x:transpose(-2, -1) end
 describe("tp.linalg", function()
   for _, case in ipairs(cases) do
     if not case.call:find("detach") then
-      it(case.call .. " has its finite differences' gradient", function()
-        assert.gradients_match(case.fn, cases.used_by(case, cases.operands(ONE, "float64")), { samples = 12 })
+      it(case.call .. " has the first and second derivatives of finite differences", function()
+        local operands = cases.used_by(case, cases.operands(ONE, "float64"))
+        assert.gradients_match(case.fn, operands, { samples = 12 })
+        assert.gradients_match(harness.recorded_gradients(case.fn), operands, { samples = 6 })
       end)
     end
   end
@@ -59,10 +61,11 @@ end)
 
 testing.each_device(function(device)
   ---Every line's value and gradients, as one function of the operands.
-  local function every_line(named)
+  local function every_line(named, compiled)
     local results = {}
     for i, case in ipairs(cases) do
-      results[i] = { harness.with_gradients(case.fn)(unpack(cases.used_by(case, named))) }
+      local waits = compiled and device ~= "cpu" and (case.call:find("eig") or case.call:find("svd"))
+      results[i] = not waits and { harness.with_gradients(case.fn)(unpack(cases.used_by(case, named))) }
     end
     return results
   end
@@ -71,14 +74,20 @@ testing.each_device(function(device)
     local operands = cases.operands(form, dtype)
     local expected, found = every_line(operands), run(tree.fill(operands, replicas(tree.tensors(operands), device)))
     for i, case in ipairs(cases) do
-      for j, y in ipairs(expected[i]) do
+      for j, y in ipairs(found[i] and expected[i] or {}) do
         local ok, why = pcall(testing.close, found[i][j]:cpu(), y, TOLERANCES[dtype])
         assert(ok, ("%s in %s, result %d: %s"):format(case.call, dtype, j, why))
       end
     end
   end
 
-  it("tp.linalg gives the same in a compiled function", function() check(tp.compile(every_line), ODD, "float32") end)
+  it("tp.linalg gives the same in a compiled function", function()
+    for _, form in ipairs(device == "cpu" and { ODD } or { ONE, ODD }) do
+      local compiled = tp.compile(function(named) return every_line(named, true) end)
+      check(compiled, form, "float32")
+      check(compiled, form, "float32")
+    end
+  end)
 
   for _, form in ipairs(device == "cpu" and {} or cases.FORMS) do
     it("tp.linalg gives what the CPU does on " .. form.name, function()
@@ -134,7 +143,12 @@ testing.each_device(function(device)
         ["eigh: matrix 5 of the batch has an element that is not finite"] = { linalg.eigvalsh, math.huge },
         ["svd: matrix 5 of the batch has an element that is not finite"] = { linalg.svdvals, math.huge },
       }) do
-        for _, fn in ipairs({ call[1], tp.compile(call[1]) }) do
+        local compiled = tp.compile(call[1])
+        if device ~= "cpu" and (message:find("^eigh") or message:find("^svd")) then
+          assert.error_matches(function() compiled(with(2)) end, "cannot be part of a compiled function")
+          compiled = nil
+        end
+        for _, fn in ipairs({ call[1], compiled }) do
           assert.error_matches(function() fn(with(call[2])):sum():item() end, message)
           assert.is_true(fn(with(2)):isfinite():all():item())
         end

@@ -170,14 +170,6 @@ static tp_status run(const tp_call *call) {
 }
 
 const tp_routine *tp_cpu_linalg(tp_linalg_kind kind) {
-    static const tp_routine ROUTINES[] = {
-        [TP_CHOLESKY] = {"cholesky", prepare, .run = run},
-        [TP_SOLVE_TRIANGULAR] = {"solve_triangular", prepare, .run = run},
-        [TP_LU] = {"lu", prepare, .run = run},
-        [TP_SOLVE_LU] = {"solve_lu", prepare, .run = run},
-        [TP_QR] = {"qr", prepare, .run = run},
-        [TP_EIGH] = {"eigh", prepare, .run = run},
-        [TP_SVD] = {"svd", prepare, .run = run},
-    };
+    static const tp_routine ROUTINES[] = TP_LINALG_ROUTINES(prepare, run);
     return &ROUTINES[kind];
 }

@@ -9,9 +9,11 @@ TP_CFLAGS += $(addprefix -isystem ,$(CUDA_INCLUDE)) $(addprefix -idirafter ,$(fi
 
 has_headers = $(shell $(CC) $(TP_CFLAGS) -M $(addprefix -include ,$(1)) -x c /dev/null >/dev/null 2>&1 && echo yes)
 including = $(shell grep -l -E 'include "backends/cuda/[a-z]+/($(1))\.h"' $(SOURCES))
-# make WITH_CUDA= or WITH_CUDNN= builds without them.
+# make WITH_CUDA=, WITH_CUDNN= or WITH_CUSOLVER= builds without them.
 WITH_CUDA := $(call has_headers,cuda.h cublasLt.h)
 WITH_CUDNN := $(and $(WITH_CUDA),$(call has_headers,cudnn_graph.h))
+WITH_CUSOLVER := $(and $(WITH_CUDA),$(call has_headers,cusolverDn.h))
 
 SOURCES := $(filter-out $(if $(WITH_CUDNN),core/backends/cuda/attention/absent.c,$(call including,cudnn)),$(SOURCES))
 SOURCES := $(filter-out $(if $(WITH_CUDA),core/backends/cuda/absent.c core/backends/cuda/driver/absent.c,$(call including,driver)),$(SOURCES))
+SOURCES := $(filter-out core/backends/cuda/libraries/cusolver$(if $(WITH_CUSOLVER),_absent).c,$(SOURCES))

@@ -2,7 +2,7 @@
  *
  *   driver/     the driver and NVRTC: devices, memory, streams, compiling and launching
  *   codegen/    schedules and source for generated kernels
- *   libraries/  cuBLASLt, cuDNN, NCCL and NVTX
+ *   libraries/  cuBLASLt, cuDNN, cuSOLVER, NCCL and NVTX
  *   gemm/       our own matrix product
  *   attention/  fused attention
  *
@@ -16,6 +16,7 @@
 #include "backends/cuda/gemm/product.h"
 
 extern const tp_routine tp_cuda_matmul, tp_cuda_scaled_matmul, tp_cuda_fp8_matmul, tp_cuda_argsort, tp_cuda_cumsum;
+const tp_routine *tp_cuda_linalg(tp_linalg_kind kind);
 bool tp_cuda_has_fp8(tp_device device, bool blocks);
 
 /* The entries of the table that planning and compiling use. A build without the toolkit has them too. */
@@ -25,6 +26,6 @@ bool tp_cuda_has_fp8(tp_device device, bool blocks);
     .matmul = &tp_cuda_matmul, .argsort = &tp_cuda_argsort, .cumsum = &tp_cuda_cumsum,                                 \
     .scaled_matmul = &tp_cuda_scaled_matmul, .fp8_matmul = &tp_cuda_fp8_matmul, .has_fp8 = tp_cuda_has_fp8,            \
     .attention = &tp_cuda_attention, .attention_gradient = &tp_cuda_attention_gradient,                                \
-    .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention
+    .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg
 
 #endif

@@ -12,8 +12,10 @@ bool tp_given_matrices(const char *op, tp_tensor *x, bool square) {
         tp_set_error(TP_INVALID, "%s: needs float32 or float64, not %s", op, tp_dtype_name(dtype));
     else if (x->layout.rank < 2 || (square && tp_rows(x) != tp_cols(x)))
         tp_set_error(TP_INVALID, "%s: needs %smatrices, not shape %s", op, square ? "square " : "", TP_SHAPE_TEXT(x));
-    else if ((double)tp_rows(x) * (double)tp_cols(x) > INT_MAX)
-        tp_set_error(TP_INVALID, "%s: a matrix must have under 2^31 elements, not shape %s", op, TP_SHAPE_TEXT(x));
+    else if ((double)tp_rows(x) * (double)tp_cols(x) > INT_MAX ||
+             tp_numel(x) / tp_max(tp_rows(x) * tp_cols(x), 1) > INT_MAX)
+        tp_set_error(TP_INVALID, "%s: takes under 2^31 matrices of under 2^31 elements, not shape %s", op,
+                     TP_SHAPE_TEXT(x));
     else
         return true;
     return false;
@@ -88,9 +90,7 @@ tp_status tp_emit_linalg(tp_linalg_settings settings, int input_count, tp_tensor
         }
         return TP_OK;
     }
-    const tp_backend *backend = tp_backend_for(inputs[0]);
-    if (!backend->linalg) return tp_fail(TP_UNAVAILABLE, "linalg: this device has no factorisations; use the CPU");
-    const tp_routine *routine = backend->linalg(settings.kind);
+    const tp_routine *routine = tp_backend_for(inputs[0])->linalg(settings.kind);
     if (!routine) return tp_failure();
     settings.repeatable = tp_mode.repeatable;
     return tp_emit_call(

@@ -32,8 +32,8 @@ static tp_status factorize(const Factorization *op, tp_tensor *a, tp_vectors ask
         if (factors[i] && !tp_scoped(factors[i])) status = tp_failure();
     }
     TP_TRY(status);
-    TP_TRY(tp_tape_record(
-        &(tp_tape_entry){op->name, op->gradient, 1, op->count, op->count, &stack, factors, factors, NULL}));
+    TP_TRY(tp_tape_record(&(tp_tape_entry){op->name, op->gradient, 1, op->count, op->count, &stack, factors, factors,
+                                           &(tp_tape_notes){.second_order = true}}));
     for (int i = 0; i < op->count; i++) {
         results[i] = NULL;
         if (asked || i == op->values) TP_TRY(tp_made(results[i] = tp_unstacked(factors[i], tp_batch_of(a))));

@@ -45,7 +45,7 @@ tp_tensor *tp_solve_triangular(tp_tensor *a, tp_tensor *b, bool upper, bool unit
     tp_linalg_settings settings = {TP_SOLVE_TRIANGULAR, by_rows, upper != by_rows, .unit = unit};
     if (tp_emit_linalg(settings, 2, inputs, 1, &x)) return NULL;
     tp_tensor *saved[] = {a, tp_requires_grad(a) ? x : NULL};
-    tp_tape_notes notes = {.op = upper * UPPER | unit * UNIT};
+    tp_tape_notes notes = {.op = upper * UPPER | unit * UNIT, .second_order = true};
     tp_tape_entry entry = {"solve_triangular", triangular_gradient, 2, 1, 2, (tp_tensor *[]){a, b}, &x, saved, &notes};
     return tp_tape_record(&entry) ? NULL : tp_unstacked(x, batch);
 }
@@ -65,7 +65,7 @@ static tp_tensor *solve_factored(tp_tensor *const *factors, tp_tensor *b, bool t
     x = tp_if_ok(factors[OK], x);
     tp_tensor *a = factors[MATRIX];
     tp_tensor *saved[] = {a, factors[LU], factors[PIVOTS], factors[OK], tp_requires_grad(a) ? x : NULL};
-    tp_tape_notes notes = {.op = transposed};
+    tp_tape_notes notes = {.op = transposed, .second_order = true};
     tp_tape_entry entry = {"solve", solve_gradient, 2, 1, TP_LENGTH(saved), (tp_tensor *[]){a, b}, &x, saved, &notes};
     return !x || tp_tape_record(&entry) ? NULL : x;
 }
@@ -94,7 +94,7 @@ static tp_tensor *solve(int fault, tp_tensor *a, tp_tensor *b, tp_layout batch) 
     if (!ok) return NULL;
     tp_tensor *lu = tp_stacked(tp_unstacked(tp_transposed(outputs[0]), own), batch);
     tp_tensor *pivots = tp_stacked(tp_unstacked(tp_unsqueeze(outputs[1], 1), own), batch);
-    tp_tensor *factors[] = {tp_stacked(a, batch), tp_transposed(lu), tp_select(pivots, 1, 0), ok};
+    tp_tensor *factors[] = {tp_stacked(a, batch), tp_transposed(lu), tp_contiguous(tp_select(pivots, 1, 0)), ok};
     if (!factors[MATRIX]) return NULL;
     b = b ? tp_stacked(b, batch) : tp_transposed(tp_identities(stack));
     return tp_unstacked(solve_factored(factors, b, false), batch);
@@ -134,7 +134,8 @@ tp_tensor *tp_cholesky(tp_tensor *a) {
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
     tp_tensor *l = tp_fuse_leave(scope, lower_factor(stack));
-    if (!l || tp_tape_record(&(tp_tape_entry){"cholesky", cholesky_gradient, 1, 1, 1, &stack, &l, &l, NULL}))
+    tp_tape_notes notes = {.second_order = true};
+    if (!l || tp_tape_record(&(tp_tape_entry){"cholesky", cholesky_gradient, 1, 1, 1, &stack, &l, &l, &notes}))
         return NULL;
     return tp_unstacked(l, tp_batch_of(a));
 }

@@ -63,6 +63,7 @@ end
 ---@return taper.Tensor
 function linalg.inv(a) return make(C.tp_inverse, pointer("inv", a)) end
 
+---@return any ...
 local function factors(op, fn, count, a, vectors)
   local results = ffi.new("tp_tensor *[?]", count)
   core.attempt(fn, pointer(op, a), vectors, results)
