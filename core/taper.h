@@ -20,6 +20,7 @@
 #include "taper/tensor.h"
 #include "taper/ops.h"
 #include "taper/linalg.h"
+#include "taper/convolution.h"
 #include "taper/autograd.h"
 #include "taper/compile.h"
 #include "taper/scan.h"

@@ -34,7 +34,10 @@ typedef struct {
     int64_t first, step;
     double real;
     int order[TP_MAX_RANK];
-    tp_layout layout;
+    union {
+        tp_layout layout;
+        tp_convolution convolution;
+    };
 
     bool view;         /* the output is `layout` over the input's storage, and has no element that the input lacks */
     bool second_order; /* the rule is made of recorded ops, so a pass with create_graph can differentiate it */

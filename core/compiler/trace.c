@@ -380,6 +380,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (!status && trace->failed) status = tp_failure();
     if (!status) status = borrow(trace);
     if (!status) status = bind_slots(trace);
+    if (!status) status = tp_graph_follow_layouts(&program->graph);
     if (!status) status = tp_rewrite_conditions(&program->graph, true);
     if (!status && trace->recompute > 0) status = tp_graph_recompute(&program->graph, trace->recompute);
     close_trace(trace);

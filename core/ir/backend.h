@@ -64,6 +64,7 @@ struct tp_routine {
     bool blocks;       /* it holds up the device until one is done, so in spite of its effects it does not run early */
     /* Optional. Takes the call's epilogue by scheduling its kernel and setting its function, or leaves it as it was. */
     tp_status (*fuse_epilogue)(tp_call *call);
+    bool sets_layout; /* what is computed from its output had better lie like it; see tp_graph_follow_layouts */
     double (*flops)(const tp_node *node); /* optional, for probes */
     /* Optional, for settings that point at something counted. See tp_node_hold. */
     void (*hold)(const void *settings, int change);
@@ -131,6 +132,7 @@ typedef struct {
 
     /* The routines of routines.h. Every backend has these. */
     const tp_routine *matmul, *argsort, *cumsum;
+    const tp_routine *convolutions; /* by tp_convolution_part */
     unsigned matmul_dtypes; /* a bit per operand dtype; the output has that dtype, or float32 for a narrower one */
     bool fuses_bias;
     /* The routine for a kind of factorisation or solve. NULL, with the reason, if the device has none that suits. */
@@ -142,6 +144,7 @@ typedef struct {
     bool (*has_fp8)(tp_device device, bool blocks);
     /* TP_UNAVAILABLE, with the reason, if there is no kernel for the problem. */
     tp_status (*check_attention)(tp_device device, const tp_attention_problem *problem);
+    tp_status (*check_convolution)(tp_device device, const tp_convolution_settings *settings); /* NULL: it has all */
 } tp_backend;
 
 /* Makes `backend` serve the TP_DEVICES_PER_TYPE devices from `first` on. */

@@ -38,7 +38,7 @@ typedef enum { TP_PER_ROW, TP_PER_COLUMN, TP_TOTAL } tp_axis;
 enum { TP_OVERWRITE = -1 }; /* as a scatter's `op`, beside TP_SUM */
 
 typedef struct tp_routine tp_routine;
-enum { TP_SETTINGS_BYTES = 64 };
+enum { TP_SETTINGS_BYTES = 88 };
 
 typedef struct {
     tp_node_kind kind;
@@ -108,6 +108,9 @@ int tp_graph_find(const tp_graph *graph, const tp_storage *storage);
 tp_status tp_graph_alias(tp_graph *graph, const tp_storage *storage, int slot);
 /* Appends a copy of `node`, whose operands name storages, unless an earlier node computes the same. */
 tp_status tp_graph_record(tp_graph *graph, const tp_node *node);
+/* Reorders the values that are computed from a routine with `sets_layout`, so that they lie as its output does. The
+ * slots must say which values are wanted. */
+tp_status tp_graph_follow_layouts(tp_graph *graph);
 /* Fails, saying that the storage escaped from a trace. */
 tp_status tp_graph_escaped(void);
 

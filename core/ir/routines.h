@@ -4,6 +4,7 @@
 #define TP_ROUTINES_H
 
 #include "ir/attention.h"
+#include "ir/convolution.h"
 
 /* matmul. Inputs: a (batch, m, k), b (batch, k, n), and with `fuses_bias` perhaps a bias (n) of the output's dtype.
  * Output: (batch, m, n), row-major. Each input matrix has one stride of 1 and another that spans it. */
@@ -38,7 +39,7 @@ typedef struct {
 } tp_fp8_settings;
 enum { TP_FP8_MULTIPLE = 16 };
 
-/* attention and attention_gradient: see attention.h. */
+/* attention and attention_gradient: see attention.h. The convolutions: see convolution.h. */
 
 /* Factorisations and solves, in float32 or float64. A matrix operand is (batch, rows, cols), and each of its matrices
  * is dense and column-major, as LAPACK has it. An input matrix's batch stride may be anything. `status` is int32

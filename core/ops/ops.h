@@ -32,6 +32,8 @@ tp_tensor *tp_formula_evaluate(const char *text, tp_tensor *const operands[TP_FO
 /* A bit for each operand that the text uses, up to its end or a ';'. */
 unsigned tp_formula_operands(const char *text);
 
+/* The dtype that `a` and `b` are multiplied in: autocast's, or else their own, which must agree. */
+tp_status tp_product_dtype(const char *op, const tp_tensor *a, const tp_tensor *b, tp_dtype *result);
 /* The dimensions before the last two. */
 tp_layout tp_batch_of(const tp_tensor *x);
 /* `x`, of rank 2 or more, broadcast over `batch` and flattened to rank 3. */

@@ -92,15 +92,19 @@ static tp_status product_gradient(const tp_tape_node *node, tp_tensor *const *gr
     return TP_OK;
 }
 
-static tp_tensor *batched(const char *op, tp_tensor *a, tp_tensor *b, tp_tensor *bias) {
-    if (!a || !b) return NULL;
+tp_status tp_product_dtype(const char *op, const tp_tensor *a, const tp_tensor *b, tp_dtype *result) {
     tp_dtype dtype = a->layout.dtype, other = b->layout.dtype;
     bool lowered = tp_mode.autocast >= 0 && tp_dtype_is_float(dtype) && tp_dtype_is_float(other) &&
                    dtype != TP_FLOAT64 && other != TP_FLOAT64;
     if (!lowered && dtype != other)
-        return tp_refuse("%s: the dtypes differ, %s and %s", op, tp_dtype_name(dtype), tp_dtype_name(other));
-    if (lowered) dtype = tp_mode.autocast;
-    return recorded_product(op, a, b, bias, dtype, dtype);
+        return tp_fail(TP_INVALID, "%s: the dtypes differ, %s and %s", op, tp_dtype_name(dtype), tp_dtype_name(other));
+    *result = lowered ? tp_mode.autocast : dtype;
+    return TP_OK;
+}
+
+static tp_tensor *batched(const char *op, tp_tensor *a, tp_tensor *b, tp_tensor *bias) {
+    tp_dtype dtype = 0;
+    return !a || !b || tp_product_dtype(op, a, b, &dtype) ? NULL : recorded_product(op, a, b, bias, dtype, dtype);
 }
 
 /* ---- Shapes ---- */

@@ -108,6 +108,11 @@ return {
   { 3, "$a:matmul($b:type_as($a))", "$a:matmul($b:type_as($a):transpose(-1, -2))",
     "tp.linear($a, $b:type_as($a), $c:type_as($a))",
     bound = function(a, b, c, n) return a * b * n + c, max(a, b) * n, n end, whole = true, sums = true },
+  { 2, "tp.nn.conv1d($a, tp.ones({ $a:size(-2), 1, 2 }):type_as($a), nil, { groups = $a:size(-2), padding = 1 })",
+    "tp.nn.conv_transpose1d($a, tp.ones({ $a:size(-2), 1, 2 }):type_as($a), nil, { groups = $a:size(-2) })",
+    "tp.nn.conv1d($a, tp.eye($a:size(-2) % 99):type_as($a):unsqueeze(3))",
+    bound = function(a) return 2 * a, 2 end, whole = true, sums = true, fans = 2 },
+  { 0.5, "tp.nn.max_pool2d($a, 3, { stride = 2, padding = 1 })", bound = same, copies = true, kinks = true, fans = 4 },
 
   { 2, "tp.rand_like($a)", "tp.rand($a:shape()):lt(0.3)", "tp.randint(-1, 2, $a:shape())", "tp.ones_like($a)",
     "tp.arange(0, $a:size($D)) % 2", bound = truth, fresh = true },

@@ -10,40 +10,6 @@ local function image() return tp.arange(1, 13):float():view({ 1, 1, 3, 4 }) end
 testing.each_device(function()
   before_each(function() tp.seed(4) end)
 
-  describe("conv2d", function()
-    it("correlates, with stride, padding and dilation", function()
-      local weight = tp.tensor({ { { { 1, 10 }, { 100, 1000 } } } })
-      assert.close(nn.conv2d(image(), weight, tp.ones({ 1 }))[1][1], { { 6522, 7633, 8744 }, { 10966, 12077, 13188 } })
-      local strided = nn.conv2d(image()[1], weight, nil, { stride = { 2, 3 }, padding = { 1, 0 }, dilation = { 1, 2 } })
-      assert.close(strided, { { { 3100 }, { 11975 } } })
-    end)
-
-    it("has its gradients", function()
-      for _, options in ipairs({
-        { padding = 1 },
-        { stride = { 2, 1 }, dilation = { 1, 2 }, groups = 2 },
-        { stride = 3 },
-      }) do
-        local inputs = { leaf({ 2, 2, 4, 5 }), leaf({ 2, 2 / (options.groups or 1), 3, 2 }), leaf({ 2 }) }
-        assert.gradients_match(function(x, weight, bias) return nn.conv2d(x, weight, bias, options) end, inputs)
-      end
-    end)
-
-    it("takes a recipe as a linear does", function()
-      local conv, x = nn.Conv2d(2, 3, 3, { padding = "same", bias = false }), tp.randn({ 1, 2, 4, 4 })
-      local recipe = tp.amp.recipe({ input = "hif8", weight = "hif8", scaling = "none" })
-      local y = tp.amp.autocast({ dtype = "float32", recipe = recipe }, conv, x)
-      assert.close(y, nn.conv2d(tp.quantize(x, "hif8"), tp.quantize(conv.weight, "hif8"), nil, { padding = 1 }))
-      assert.is_not.close(y, conv(x))
-    end)
-
-    it("refuses inputs that do not fit", function()
-      assert.error_matches(function() nn.Conv2d(2, 1, 1)(image()) end, "%(1, 1, 3, 4%) must have 2 channels")
-      assert.error_matches(function() nn.Conv2d(1, 1, 4)(image()) end, "4 x 4 does not fit")
-      assert.error_matches(function() nn.Conv2d(1, 1, 2, { padding = "same" }) end, "odd kernel")
-    end)
-  end)
-
   it("pooling has its values and gradients", function()
     assert.close(nn.MaxPool2d(2)(image())[1][1], { { 6, 8 } })
     assert.close(nn.max_pool2d(-image(), 3, { stride = 2, padding = 1 })[1][1], { { -1, -2 }, { -5, -6 } })
@@ -52,6 +18,12 @@ testing.each_device(function()
     for _, pool in ipairs({ nn.MaxPool2d(2), nn.MaxPool2d(3, { stride = 2, padding = 1 }), nn.AvgPool2d(2) }) do
       assert.gradients_match(function(x) return pool(x) end, { leaf({ 1, 2, 4, 5 }) })
     end
+  end)
+
+  it("maxima that tie share the gradient, and the padding gets none", function()
+    local x = tp.tensor({ { { 1.0, 1, 0, -1 }, { 1, 0, -2, -1 } } }, { requires_grad = true })
+    nn.max_pool2d(x, { 2, 3 }, { stride = { 2, 3 }, padding = { 0, 1 } }):sum():backward()
+    assert.close(x.grad[1], { { 1 / 3, 1 / 3, 1, 0 }, { 1 / 3, 0, 0, 0 } })
   end)
 
   describe("BatchNorm", function()

@@ -52,6 +52,7 @@ static const tp_backend BACKEND = {
     .argsort = &tp_cpu_argsort,
     .cumsum = &tp_cpu_cumsum,
     .grouped_matmul = tp_cpu_grouped,
+    .convolutions = tp_cpu_convolutions,
     .linalg = tp_cpu_linalg,
     .matmul_dtypes = 1U << TP_FLOAT32 | 1U << TP_FLOAT64,
 };

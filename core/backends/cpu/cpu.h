@@ -20,9 +20,23 @@ tp_status tp_cpu_end_source(tp_source *source, tp_module *module);
 void *tp_openblas(void);
 void tp_openblas_set_threads(int count);
 
+/* Row-major, with rows `pitch` elements apart. */
+typedef struct {
+    const void *data;
+    int64_t pitch;
+    bool transposed;
+} tp_blas_matrix;
+
+/* Call it before the two below, which work on float32 or float64, on the caller's thread. */
+tp_status tp_blas_load(void);
+/* Writes the product (m, n) of a (m, k) and b (k, n) to `c`, or with `adds`, adds it. */
+void tp_blas_multiply(tp_dtype dtype, int64_t m, int64_t n, int64_t k, tp_blas_matrix a, tp_blas_matrix b, void *c,
+                      int64_t pitch, bool adds);
+void tp_blas_add(tp_dtype dtype, int64_t count, const void *source, void *target);
+
 const tp_routine *tp_cpu_grouped(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);
 const tp_routine *tp_cpu_linalg(tp_linalg_kind kind);
-extern const tp_routine tp_cpu_matmul, tp_cpu_argsort, tp_cpu_cumsum;
+extern const tp_routine tp_cpu_matmul, tp_cpu_argsort, tp_cpu_cumsum, tp_cpu_convolutions[];
 extern const tp_transport tp_mpi_transport;
 
 #endif

@@ -1,11 +1,9 @@
 /* Matrix products through OpenBLAS. It runs on one thread under our pool: two pools would spin against each other,
  * and pieces that depend on the sizes alone give the same bits on any number of cores. */
 #include "backends/cpu/cpu.h"
-#include "base/library.h"
 
 #include <limits.h>
 
-enum { ROW_MAJOR = 101, AS_STORED = 111, TRANSPOSED = 112 };
 enum {
     PIECE_WORK = 1 << 22,
     PIECE_LINES = 128,
@@ -14,22 +12,6 @@ enum {
     ENOUGH_TASKS = 16,
     ADDED_ROWS = 32
 };
-
-static struct {
-    void (*sgemm)(int, int, int, int, int, int, float, const void *, int, const void *, int, float, void *, int);
-    void (*dgemm)(int, int, int, int, int, int, double, const void *, int, const void *, int, double, void *, int);
-    void (*saxpy)(int, float, const void *, int, void *, int);
-    void (*daxpy)(int, double, const void *, int, void *, int);
-} blas;
-
-static tp_status load_blas(void) {
-    void *library = tp_openblas();
-    if (!library) return TP_UNAVAILABLE;
-    TP_TRY(tp_library_symbol(library, "cblas_saxpy", &blas.saxpy));
-    TP_TRY(tp_library_symbol(library, "cblas_daxpy", &blas.daxpy));
-    TP_TRY(tp_library_symbol(library, "cblas_sgemm", &blas.sgemm));
-    return tp_library_symbol(library, "cblas_dgemm", &blas.dgemm);
-}
 
 /* The output is cut along its longer side into pieces of `lines`; a task takes one piece of `matrices` matrices. A
  * small output with a long sum, such as a weight's gradient, is also cut along the sum into `parts` of `depth`. All
@@ -62,14 +44,17 @@ static tp_status prepare(tp_call *call) {
             if (call->inputs[i].shape[d] > INT_MAX || call->inputs[i].strides[d] > INT_MAX)
                 return tp_fail(TP_INVALID, "matmul: on the CPU, sizes and strides must be below 2^31");
     call->workspace_bytes = (cut_of(call).parts - 1) * matrix_bytes(call->outputs);
-    return blas.dgemm ? TP_OK : load_blas();
+    return tp_blas_load();
 }
 
 static char *part_of(const tp_call *call, int64_t part) {
     return part ? call->workspace + (part - 1) * matrix_bytes(call->outputs) : call->outputs->data;
 }
 
-static bool row_major(const tp_array *x) { return x->strides[2] == 1 && x->strides[1] >= x->shape[2]; }
+static tp_blas_matrix matrix_of(const tp_array *x, const void *data) {
+    bool row_major = x->strides[2] == 1 && x->strides[1] >= x->shape[2];
+    return (tp_blas_matrix){data, x->strides[row_major ? 1 : 2], !row_major};
+}
 
 static void multiply_piece(const void *context, int64_t task) {
     const Cut *cut = context;
@@ -79,17 +64,12 @@ static void multiply_piece(const void *context, int64_t task) {
     int64_t part = task / cut->pieces % cut->parts, term = part * cut->depth;
     int lines = (int)tp_min(cut->lines, c->shape[cut->side] - first), k = (int)tp_min(cut->depth, a->shape[2] - term);
     int m = cut->side == 1 ? lines : (int)c->shape[1], n = cut->side == 2 ? lines : (int)c->shape[2];
-    int form_a = row_major(a) ? AS_STORED : TRANSPOSED, lda = (int)a->strides[row_major(a) ? 1 : 2];
-    int form_b = row_major(b) ? AS_STORED : TRANSPOSED, ldb = (int)b->strides[row_major(b) ? 1 : 2];
     int64_t begin = task / cut->pieces / cut->parts * cut->matrices, end = tp_min(begin + cut->matrices, c->shape[0]);
     for (int64_t i = begin; i < end; i++) {
         const char *left = a->data + (i * a->strides[0] + row * a->strides[1] + term * a->strides[2]) * size;
         const char *right = b->data + (i * b->strides[0] + term * b->strides[1] + col * b->strides[2]) * size;
         char *out = part_of(cut->call, part) + (i * c->strides[0] + row * c->strides[1] + col) * size;
-        if (c->dtype == TP_FLOAT32)
-            blas.sgemm(ROW_MAJOR, form_a, form_b, m, n, k, 1, left, lda, right, ldb, 0, out, (int)c->strides[1]);
-        else
-            blas.dgemm(ROW_MAJOR, form_a, form_b, m, n, k, 1, left, lda, right, ldb, 0, out, (int)c->strides[1]);
+        tp_blas_multiply(c->dtype, m, n, k, matrix_of(a, left), matrix_of(b, right), out, c->strides[1], false);
     }
 }
 
@@ -98,12 +78,8 @@ static void add_parts(const void *context, int64_t task) {
     const tp_array *c = cut->call->outputs;
     for (int64_t row = task * ADDED_ROWS; row < tp_min((task + 1) * ADDED_ROWS, c->shape[1]); row++) {
         int64_t offset = row * c->strides[1] * tp_dtype_size(c->dtype);
-        for (int64_t part = 1; part < cut->parts; part++) {
-            if (c->dtype == TP_FLOAT32)
-                blas.saxpy((int)c->shape[2], 1, part_of(cut->call, part) + offset, 1, c->data + offset, 1);
-            else
-                blas.daxpy((int)c->shape[2], 1, part_of(cut->call, part) + offset, 1, c->data + offset, 1);
-        }
+        for (int64_t part = 1; part < cut->parts; part++)
+            tp_blas_add(c->dtype, c->shape[2], part_of(cut->call, part) + offset, c->data + offset);
     }
 }
 

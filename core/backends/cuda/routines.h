@@ -16,6 +16,8 @@
 #include "backends/cuda/gemm/product.h"
 
 extern const tp_routine tp_cuda_matmul, tp_cuda_scaled_matmul, tp_cuda_fp8_matmul, tp_cuda_argsort, tp_cuda_cumsum;
+extern const tp_routine tp_cuda_convolutions[];
+tp_status tp_cuda_check_convolution(tp_device device, const tp_convolution_settings *settings);
 const tp_routine *tp_cuda_linalg(tp_linalg_kind kind);
 bool tp_cuda_has_fp8(tp_device device, bool blocks);
 
@@ -26,6 +28,7 @@ bool tp_cuda_has_fp8(tp_device device, bool blocks);
     .matmul = &tp_cuda_matmul, .argsort = &tp_cuda_argsort, .cumsum = &tp_cuda_cumsum,                                 \
     .scaled_matmul = &tp_cuda_scaled_matmul, .fp8_matmul = &tp_cuda_fp8_matmul, .has_fp8 = tp_cuda_has_fp8,            \
     .attention = &tp_cuda_attention, .attention_gradient = &tp_cuda_attention_gradient,                                \
-    .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg
+    .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg,           \
+    .convolutions = tp_cuda_convolutions, .check_convolution = tp_cuda_check_convolution
 
 #endif

@@ -16,12 +16,16 @@ local policies = require "taper.amp.policy"
 local scales = require "taper.precision.scales"
 local shares = require "taper.internal.shares"
 
+---Stands for operand.multiply, with its dtype and bias last. The factors hold values and at most one scale.
+---@alias taper.amp.Multiply fun(product: string, a: taper.amp.Factor, b: taper.amp.Factor, ...): taper.Tensor
+
 ---@class taper.amp.Call
 ---@field site taper.amp.Site
 ---@field owner {storage: integer, device: string} the layer's weight, which learned parameters belong with
 ---@field dtype taper.Dtype of the result, and of operands that have no policy
 ---@field native table<taper.amp.Product, boolean> it runs on FP8 tensor cores
 ---@field learning boolean a backward pass may follow
+---@field multiply? taper.amp.Multiply
 ---@field monitor? taper.Monitor
 local Call = {}
 Call.__index = Call

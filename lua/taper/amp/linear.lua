@@ -37,13 +37,17 @@ local function is_wanted(call, role, needed)
   return needed or call.learning and policy and must_draw(policy) and not call:shares(role)
 end
 
+local function multiply(call, product, a, b, dtype, bias)
+  if call.multiply then return call.multiply(product, a, b, dtype, bias) end
+  return operand.multiply(a, b, dtype, bias, product == "forward" and call.site.fast_accumulation)
+end
+
 local function forward(call, needs_grad, raw, given, bias)
   local waits = needs_grad[WEIGHT] and can_wait(call, raw.input)
   local input =
     call:round("input", raw.input, { true, not waits and is_wanted(call, "input", needs_grad[WEIGHT]) }, given.input)
   local weight = call:round("weight", raw.weight, { true, is_wanted(call, "weight", needs_grad[INPUT]) }, given.weight)
-  local right = operand.unpacked(weight.forward)
-  local y = operand.multiply(input.forward, right, call.dtype, bias, call.site.fast_accumulation)
+  local y = multiply(call, "forward", input.forward, operand.unpacked(weight.forward), call.dtype, bias)
   local kept = { unrounded = waits and raw.input or nil }
   kept.input, kept.weight = needs_grad[WEIGHT] and input.weight_grad, needs_grad[INPUT] and weight.input_grad
   return y, kept
@@ -59,7 +63,7 @@ local function backward(saved, grad)
   local packed_weight = kept.weight and kept.weight.packed and not call.site.remote
   if kept.input and kept.input.packed or packed_weight then C.tp_trace_fence() end
   if needs_grad[INPUT] then
-    grads[INPUT] = operand.multiply(factors.input_grad, operand.unpacked(kept.weight), saved.dtypes[INPUT])
+    grads[INPUT] = multiply(call, "input_grad", factors.input_grad, operand.unpacked(kept.weight), saved.dtypes[INPUT])
   end
   if needs_grad[WEIGHT] then
     local left, input = factors.weight_grad, kept.input
@@ -67,7 +71,7 @@ local function backward(saved, grad)
       local x = left.data:numel() > 0 and Call.after(kept.unrounded, left.data) or kept.unrounded
       input = call:round("input", x, { false, true }).weight_grad
     end
-    grads[WEIGHT] = operand.multiply(left, operand.unpacked(input), saved.dtypes[WEIGHT])
+    grads[WEIGHT] = multiply(call, "weight_grad", left, operand.unpacked(input), saved.dtypes[WEIGHT])
   end
   return grads[INPUT], grads[WEIGHT], needs_grad[BIAS] and grad:sum(1, { dtype = "float32" }) or nil
 end
@@ -92,12 +96,13 @@ local apply = autograd.custom_op({
 ---@param x taper.Tensor
 ---@param weight taper.Tensor
 ---@param bias? taper.Tensor
+---@param owner? taper.Tensor the layer's weight, if `weight` is a copy of it
 ---@return taper.Tensor
-function linear.apply(site, x, weight, bias)
+function linear.apply(site, x, weight, bias, owner)
   if site.recipe.product then return site.recipe.product(site, x, weight, bias) end
   local raw, given = { input = weight:dim() == 2 and blocks.as_matrix(x) or x, weight = weight }, {}
   if site.remote then raw.weight = site.remote.stand_in or weight end
-  local call = Call.new(site, raw.input, weight)
+  local call = Call.new(site, raw.input, owner or weight)
   for _, role in ipairs({ "input", "weight" }) do
     local use = call:use(role, 1)
     if use.policy and use.policy.fn then
@@ -108,6 +113,19 @@ function linear.apply(site, x, weight, bias)
   local shape = x:shape()
   shape[#shape] = weight:size(-2)
   return apply(given.input or raw.input, given.weight or weight, bias, call, raw, given):view(shape)
+end
+
+---Like linear.apply on matrices, for any other map that is linear in both, where Site:rounds_by_element.
+---@param site taper.amp.Site
+---@param x taper.Tensor
+---@param weight taper.Tensor
+---@param bias? taper.Tensor
+---@param products taper.amp.Multiply
+---@return taper.Tensor
+function linear.bilinear(site, x, weight, bias, products)
+  local call = Call.new(site, x, weight)
+  call.native, call.multiply = {}, products
+  return apply(x, weight, bias, call, { input = x, weight = weight }, {})
 end
 
 return linear

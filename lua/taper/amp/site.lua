@@ -1,6 +1,7 @@
 -- A site: one linear map of a model under a recipe.
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
+local treatments = require "taper.amp.treatment"
 
 ---@class taper.amp.Site: taper.amp.Treatment
 ---@field name string the layer's path; "#N" follows for its Nth product from the second on, and ":PART" for a part
@@ -18,6 +19,19 @@ Site.__index = Site
 ---@return taper.amp.Site
 function Site.new(recipe, name, treatment, covered)
   return setmetatable(arguments.merged(treatment, { name = name, recipe = recipe, covered = covered }), Site)
+end
+
+---Whether every element is rounded by itself, so that it does not matter which rows the products have.
+---@return boolean
+function Site:rounds_by_element()
+  if self.recipe.product then return false end
+  for _, product in pairs(self.products) do
+    if product.hadamard or product.folds then return false end
+  end
+  for _, policy in ipairs(treatments.policies(self)) do
+    if not policy.cast or policy.cast.block then return false end
+  end
+  return true
 end
 
 ---What an operand's function is told.

@@ -97,7 +97,7 @@ return function(args)
   with_gpus("driver", "any use of a GPU", tp.cuda.version, "driver")
   with_gpus("NVRTC", "generated kernels, tp.kernel and tp.explain", tp.cuda.version, "nvrtc")
   with_gpus("cuBLASLt", "matrix products", tp.cuda.version, "cublaslt")
-  report("cuDNN", "fused attention; a slower one serves without it", tp.cuda.version, "cudnn")
+  report("cuDNN", "attention and convolutions; slower ones serve without it", tp.cuda.version, "cudnn")
 
   print("\nOptional")
   report("libedit", "line editing in the REPL", library, "install libedit2", "libedit.so.2", "libedit.so.0")

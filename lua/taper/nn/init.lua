@@ -17,6 +17,7 @@ local FILES = {
   "attention",
   "chunked_loss",
   "container",
+  "convolution",
   "experts",
   "gradients",
   "interpolate",

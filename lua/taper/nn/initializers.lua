@@ -160,9 +160,11 @@ end
 ---@nodoc
 ---@param shape integer[]
 ---@param options {bias: boolean, std?: number, dtype?: taper.Dtype, device?: string}
+---@param outputs? integer the length of the bias, if that is not the first size
 ---@return taper.Tensor weight, taper.Tensor? bias
-function init.affine(shape, options)
-  local weight, bias = init.parameter(shape, options), options.bias and init.parameter({ shape[1] }, options) or nil
+function init.affine(shape, options, outputs)
+  local weight = init.parameter(shape, options)
+  local bias = options.bias and init.parameter({ outputs or shape[1] }, options) or nil
   if options.std then return init.normal_(weight, 0, options.std), bias and init.zeros_(bias) end
   local bound = fans("init", weight) ^ -0.5
   return init.uniform_(weight, -bound, bound), bias and init.uniform_(bias, -bound, bound)

@@ -1,108 +1,101 @@
--- Convolution and pooling over (batch, channels, height, width). Sizes are one number, or {down, across}.
+-- Pooling over (batch, channels, height, width). Sizes are one number, or {down, across}. Both passes only gather, so
+-- they fuse with their neighbours and need no atomics.
 local Module = require "taper.nn.module"
 local arguments = require "taper.internal.arguments"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
-local init = require "taper.nn.initializers"
 local tp = require "taper.tensor"
 local windows = require "taper.nn.windows"
 
-local raise, OPTIONAL = core.raise, arguments.OPTIONAL
+local raise, widen, OPTIONAL = core.raise, composite.widen, arguments.OPTIONAL
 
 local nn = {}
 
----@class taper.nn.ConvOptions
----@field stride? integer|integer[] 1 by default
----@field padding? integer|integer[]|"same" zeros on each side; none by default
----@field dilation? integer|integer[] 1 by default
----@field groups? integer 1 by default
-
-local function conv_defaults() return { stride = OPTIONAL, padding = OPTIONAL, dilation = OPTIONAL, groups = 1 } end
-
-local function convolve(patches, weight, bias)
-  return tp.linear(patches:flatten(4), weight:permute({ 1, 3, 4, 2 }):flatten(2), bias)
-end
-
----The cross-correlation of images with `weight` (out, in / groups, height, width), plus `bias`. It is tp.linear over
----the windows, so autocast and recipes apply as they do there.
----@param x taper.Tensor
----@param weight taper.Tensor
----@param bias? taper.Tensor
----@param options? taper.nn.ConvOptions
----@return taper.Tensor
-function nn.conv2d(x, weight, bias, options)
-  local op = "conv2d"
-  options = arguments.options(op, options, conv_defaults())
-  local groups = arguments.positive(op, "groups", options.groups)
-  handle.peek(op, weight)
-  if weight:dim() ~= 4 or weight:size(1) % groups ~= 0 then
-    raise(
-      "%s: the weight must be (out, in, height, width) with out a multiple of %d, not %s",
-      op,
-      groups,
-      arguments.shape_text(weight)
-    )
-  end
-  return windows.map(op, x, windows.geometry(op, { weight:size(3), weight:size(4) }, options), 0, function(patches)
-    if patches:size(6) ~= weight:size(2) * groups then
-      raise("%s: the input %s must have %d channels", op, arguments.shape_text(x), weight:size(2) * groups)
-    end
-    if groups == 1 then return convolve(patches, weight, bias) end
-    local parts, weights, biases = patches:chunk(groups, 6), weight:chunk(groups), bias and bias:chunk(groups) or {}
-    for i, part in ipairs(parts) do
-      parts[i] = convolve(part, weights[i], biases[i])
-    end
-    return tp.cat(parts, 4)
-  end)
-end
-
----nn.conv2d with a weight and a bias of its own. It takes that function's options, and `bias` and `std` as Linear does.
----@class taper.nn.Conv2d: taper.nn.Module
----@overload fun(inputs: integer, outputs: integer, kernel: integer|integer[], options?: table): taper.nn.Module
-nn.Conv2d = Module:extend("Conv2d")
-
----@param in_channels integer
----@param out_channels integer
----@param kernel integer|integer[]
----@param options? table
-function nn.Conv2d:init(in_channels, out_channels, kernel, options)
-  local op, defaults = "Conv2d", conv_defaults()
-  defaults.bias, defaults.std = true, OPTIONAL
-  options = arguments.layer_options(op, options, defaults)
-  local geometry, groups = windows.geometry(op, kernel, options), arguments.positive(op, "groups", options.groups)
-  arguments.positive(op, "in_channels", in_channels)
-  arguments.positive(op, "out_channels", out_channels)
-  if in_channels % groups ~= 0 or out_channels % groups ~= 0 then
-    raise("%s: %d groups do not divide %d and %d channels", op, groups, in_channels, out_channels)
-  end
-  self.stride, self.padding, self.dilation, self.groups = geometry.stride, geometry.padding, geometry.dilation, groups
-  self.weight, self.bias = init.affine({ out_channels, in_channels / groups, unpack(geometry.kernel) }, options)
-end
-
----@param x taper.Tensor
----@return taper.Tensor
-function nn.Conv2d:forward(x)
-  local options = { stride = self.stride, padding = self.padding, dilation = self.dilation, groups = self.groups }
-  return nn.conv2d(x, self.weight, self.bias, options)
-end
-
-function nn.Conv2d:extra_repr()
-  local out, each, height, width = unpack(self.weight:shape())
-  local text = "%d, %d, {%d, %d}, stride = {%s}, padding = {%s}"
-  local stride, padding = table.concat(self.stride, ", "), table.concat(self.padding, ", ")
-  return text:format(each * self.groups, out, height, width, stride, padding)
-end
-
--- ---- Pooling ----
-
 local function pool_geometry(op, kernel, options)
   options = arguments.options(op, options, { stride = OPTIONAL, padding = OPTIONAL })
-  local geometry = windows.geometry(op, kernel, { stride = options.stride or kernel, padding = options.padding })
+  local geometry = windows.geometry(op, 2, kernel, { stride = options.stride or kernel, padding = options.padding })
   if geometry.padding[1] * 2 > geometry.kernel[1] or geometry.padding[2] * 2 > geometry.kernel[2] then
     raise("%s: the padding must be at most half the kernel", op)
   end
   return geometry
+end
+
+local LONGEST_UNROLLED = 16
+
+---Reduces `fn(...)` along the rows of its arguments, which are (batch, places, row, channels) or broadcast to that. A
+---short row is faster in one thread, as pointwise ops on its entries.
+local function reduced(pairwise, whole, fn, ...)
+  local operands = { ... }
+  if operands[1]:size(-2) > LONGEST_UNROLLED then return whole(fn(...), -2) end
+  local result
+  for i = 1, operands[1]:size(-2) do
+    local entries = {}
+    for k, x in ipairs(operands) do
+      entries[k] = x:select(-2, math.min(i, x:size(-2)))
+    end
+    result = result and pairwise(result, fn(unpack(entries))) or fn(unpack(entries))
+  end
+  return result
+end
+
+local function sum_of_valid(places, fn, ...)
+  local function term(valid, ...) return valid:where(fn(...), 0) end
+  return reduced(tp.add, tp.sum, term, places.valid:unsqueeze(3), ...)
+end
+
+---All values tie with a NaN.
+local function is_largest(x, largest) return x:lt(largest):logical_not() end
+
+-- The ops below take (batch, pixels, channels), and give (batch, windows, channels). `tables` makes their tables.
+
+local function largest_and_ties(x, tables, counts_ties)
+  local taps = tables(windows.taps)
+  local patches = windows.read(x, taps)
+  local largest = reduced(tp.maximum, tp.amax, function(patch) return patch end, patches)
+  if not counts_ties then return largest end
+  local ties = sum_of_valid(taps, function(...) return is_largest(...):int() end, patches, largest:unsqueeze(3))
+  return largest, ties:to(patches:size(3) < 256 and "uint8" or "int32")
+end
+
+local function shared_among_largest(saved, grad)
+  local covers = saved.tables(windows.covers)
+  local function term(x, largest, share) return is_largest(x, largest):where(widen(share), 0) end
+  local largest = windows.read(saved.y:detach(), covers)
+  local shares = windows.read((widen(grad) / saved.ties):to(grad:dtype()), covers)
+  return sum_of_valid(covers, term, saved.x:detach():unsqueeze(3), largest, shares):to(grad:dtype())
+end
+
+local max_pool = tp.custom_op({
+  forward = function(saved, x, tables)
+    saved.x, saved.tables = x, tables
+    saved.y, saved.ties = tp.fuse(largest_and_ties, x, tables, saved.needs_grad[1])
+    return saved.y
+  end,
+  backward = function(saved, grad) return tp.fuse(shared_among_largest, saved, grad) end,
+})
+
+local function averaged(x, tables, which, taps)
+  local places = tables(which)
+  return (sum_of_valid(places, widen, windows.read(x, places)) / taps):to(x:dtype())
+end
+
+local avg_pool = tp.custom_op({
+  forward = function(saved, x, tables, taps)
+    saved.tables, saved.taps = tables, taps
+    return tp.fuse(averaged, x, tables, windows.taps, taps)
+  end,
+  backward = function(saved, grad) return tp.fuse(averaged, grad, saved.tables, windows.covers, saved.taps) end,
+})
+
+local function pool(op, apply, x, kernel, options)
+  local geometry = pool_geometry(op, kernel, options)
+  return windows.channels_last(op, 2, x, function(images, image)
+    local counts, device = windows.counts(op, geometry, image), images:device()
+    local function tables(which) return which(geometry, image, counts, device) end
+    local taps = geometry.kernel[1] * geometry.kernel[2]
+    return apply(images:contiguous():flatten(2, 3), tables, taps):unflatten(2, counts)
+  end)
 end
 
 ---The largest value of each window. Values that tie share the gradient.
@@ -110,23 +103,17 @@ end
 ---@param kernel integer|integer[]
 ---@param options? {stride?: integer|integer[], padding?: integer|integer[]} the stride is the kernel by default
 ---@return taper.Tensor
-function nn.max_pool2d(x, kernel, options)
-  local geometry = pool_geometry("max_pool2d", kernel, options)
-  return windows.map("max_pool2d", x, geometry, -math.huge, function(patches) return patches:amax({ 4, 5 }) end)
-end
-
-local function mean(x, dims)
-  return composite.in_float32(x:dtype(), function(wide) return wide:mean(dims) end, x)
-end
+function nn.max_pool2d(x, kernel, options) return pool("max_pool2d", max_pool, x, kernel, options) end
 
 ---The mean of each window, padding included.
 ---@param x taper.Tensor
 ---@param kernel integer|integer[]
 ---@param options? {stride?: integer|integer[], padding?: integer|integer[]} the stride is the kernel by default
 ---@return taper.Tensor
-function nn.avg_pool2d(x, kernel, options)
-  local geometry = pool_geometry("avg_pool2d", kernel, options)
-  return windows.map("avg_pool2d", x, geometry, 0, function(patches) return mean(patches, { 4, 5 }) end)
+function nn.avg_pool2d(x, kernel, options) return pool("avg_pool2d", avg_pool, x, kernel, options) end
+
+local function mean(x, dims)
+  return composite.in_float32(x:dtype(), function(wide) return wide:mean(dims) end, x)
 end
 
 local function averaged_to(x, dim, size)
@@ -145,7 +132,7 @@ end
 ---@return taper.Tensor
 function nn.adaptive_avg_pool2d(x, size)
   local op = "adaptive_avg_pool2d"
-  local height, width = unpack(windows.geometry(op, size, {}).kernel)
+  local height, width = unpack(windows.sizes(op, "size", size, 2, 1))
   if handle.Tensor.dim(x) < 3 then
     raise("%s: expected (batch, channels, height, width), got %s", op, arguments.shape_text(x))
   end
@@ -175,7 +162,7 @@ nn.AdaptiveAvgPool2d = pooling("AdaptiveAvgPool2d", nn.adaptive_avg_pool2d)
 
 ---@param size integer|integer[]
 function nn.AdaptiveAvgPool2d:init(size)
-  windows.geometry(self.class_name, size, {})
+  windows.sizes(self.class_name, "size", size, 2, 1)
   self.size = size
 end
 

@@ -84,4 +84,14 @@ function product.linear(x, weight, bias)
     or make(C.tp_linear, pointer("linear", x), pointer("linear", weight), bias and pointer("linear", bias) or nil)
 end
 
+---The site of another kind of product with `weight`, if a recipe covers it or a monitor watches it.
+---@param x taper.Tensor
+---@param weight taper.Tensor
+---@return taper.amp.Site?
+function product.site_for(x, weight)
+  local recipe = recipe_in_force()
+  local site = recipe and roundable(x, x) and roundable(weight, x) and recipe:site(weight)
+  return site and (site.covered or modes.get("monitor")) and site or nil
+end
+
 return product

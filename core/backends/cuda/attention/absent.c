@@ -1,6 +1,7 @@
-/* Fused attention in a build that had no cuDNN headers. */
+/* Fused attention and convolutions in a build that had no cuDNN headers. */
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/driver/toolkit.h"
+#include "backends/cuda/libraries/convolution.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -19,6 +20,16 @@ tp_attention_plan *tp_attention_find_plan(tp_device device, const tp_attention_p
 
 tp_status tp_attention_execute(const tp_attention_plan *plan, void *const data[TP_ATTENTION_ARRAYS], float scale,
                                char *workspace) {
+    return absent();
+}
+
+tp_convolution_plan *tp_convolution_find_plan(tp_device device, const tp_convolution_settings *settings, int alignment,
+                                              int64_t *workspace_bytes) {
+    return absent(), NULL;
+}
+
+tp_status tp_convolution_execute(const tp_convolution_plan *plan, void *const parts[TP_CONVOLUTION_PARTS],
+                                 void *workspace) {
     return absent();
 }
 /* NOLINTEND(misc-unused-parameters, readability-non-const-parameter) */

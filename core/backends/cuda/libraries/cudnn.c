@@ -13,7 +13,7 @@
 static struct { CUDNN_FUNCTIONS(TP_FUNCTION_FIELD) } cudnn;
 static cudnnHandle_t handles[TP_DEVICES_PER_TYPE];
 
-enum { MOST_IDS = 32, MOST_CONFIGS = 8 };
+enum { MOST_IDS = 32, MOST_CONFIGS = 64 };
 
 static tp_status open_library(void) {
     static const char *const names[] = {CUDNN_FUNCTIONS(TP_FUNCTION_NAME)};
@@ -87,16 +87,27 @@ static tp_status clear(Graph *graph, tp_descriptor kept) {
 
 /* ---- Tensors ---- */
 
-static Tensor tensor(Graph *graph, int id, cudnnDataType_t type, tp_extent extent, bool on_host) {
+static tp_descriptor open_tensor(Graph *graph, int id, cudnnDataType_t type, int rank, const int64_t *shape,
+                                 const int64_t *strides, int64_t alignment) {
     tp_descriptor x = create(graph, CUDNN_BACKEND_TENSOR_DESCRIPTOR);
     set(graph, x, CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, 1, &(int64_t){id + 1});
     set(graph, x, CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, 1, &type);
-    set(graph, x, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, 4, extent.shape);
-    set(graph, x, CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, 4, extent.strides);
-    set(graph, x, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, 1, &(int64_t){16});
+    set(graph, x, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, rank, shape);
+    set(graph, x, CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, rank, strides);
+    set(graph, x, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, 1, &alignment);
+    return x;
+}
+
+static Tensor tensor(Graph *graph, int id, cudnnDataType_t type, tp_extent extent, bool on_host) {
+    tp_descriptor x = open_tensor(graph, id, type, 4, extent.shape, extent.strides, 16);
     set(graph, x, CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, 1, &(bool){id >= MOST_IDS});
     set(graph, x, CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, 1, &on_host);
     return (Tensor){finish(graph, x), extent};
+}
+
+tp_descriptor tp_cudnn_strided(Graph *graph, int id, cudnnDataType_t type, int rank, const int64_t *shape,
+                               const int64_t *strides, int64_t alignment) {
+    return finish(graph, open_tensor(graph, id, type, rank, shape, strides, alignment));
 }
 
 Tensor tp_cudnn_array(Graph *graph, int id, cudnnDataType_t type, tp_extent extent) {
@@ -164,6 +175,48 @@ Tensor tp_cudnn_reshape(Graph *graph, Tensor y, Tensor x) {
     return add_op(graph, node, CUDNN_ATTR_OPERATION_RESHAPE_YDESC, y);
 }
 
+static void set_sizes(Graph *graph, tp_descriptor target, cudnnBackendAttributeName_t name, int count,
+                      const int32_t *sizes) {
+    set(graph, target, name, CUDNN_TYPE_INT64, count, (int64_t[]){sizes[0], sizes[1], sizes[2]});
+}
+
+void tp_cudnn_convolution(Graph *graph, const tp_convolution *c, tp_convolution_part part, cudnnDataType_t sums,
+                          const tp_descriptor *parts) {
+    /* clang-format off */
+#define NAMES(kind, images, weight, features, rest)                                                                    \
+    {CUDNN_BACKEND_OPERATION_CONVOLUTION_##rest##_DESCRIPTOR, NAME(kind, CONV_DESC), NAME(kind, ALPHA),                \
+     NAME(kind, BETA), {NAME(kind, images), NAME(kind, weight), NAME(kind, features)}}
+#define NAME(kind, field) CUDNN_ATTR_OPERATION_CONVOLUTION_##kind##_##field
+    static const struct {
+        cudnnBackendDescriptorType_t type;
+        cudnnBackendAttributeName_t how, alpha, beta, parts[3];
+    } OPS[] = {[TP_IMAGES] = NAMES(BWD_DATA, DX, W, DY, BACKWARD_DATA),
+               [TP_WEIGHT] = NAMES(BWD_FILTER, X, DW, DY, BACKWARD_FILTER),
+               [TP_FEATURES] = NAMES(FORWARD, X, W, Y, FORWARD)};
+    /* clang-format on */
+    tp_descriptor how = create(graph, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
+    set(graph, how, CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, 1, &sums);
+    set(graph, how, CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, 1,
+        &(cudnnConvolutionMode_t){CUDNN_CROSS_CORRELATION});
+    set(graph, how, CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, 1, &(int64_t){c->dims});
+    set_sizes(graph, how, CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, c->dims, c->padding);
+    set_sizes(graph, how, CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, c->dims, c->padding);
+    set_sizes(graph, how, CUDNN_ATTR_CONVOLUTION_DILATIONS, c->dims, c->dilation);
+    set_sizes(graph, how, CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, c->dims, c->stride);
+    tp_descriptor node = create(graph, OPS[part].type);
+    attach(graph, node, OPS[part].how, finish(graph, how));
+    for (int one = 0; one < 2; one++) {
+        cudnnBackendAttributeName_t name = one ? OPS[part].alpha : OPS[part].beta;
+        if (sums == CUDNN_DATA_DOUBLE)
+            set(graph, node, name, CUDNN_TYPE_DOUBLE, 1, &(double){one});
+        else
+            set(graph, node, name, CUDNN_TYPE_FLOAT, 1, &(float){(float)one});
+    }
+    for (int i = 0; i < TP_LENGTH(OPS->parts); i++)
+        if (i != (int)part) attach(graph, node, OPS[part].parts[i], parts[i]);
+    add_op(graph, node, OPS[part].parts[part], (Tensor){.descriptor = parts[part]});
+}
+
 /* ---- Plans ---- */
 
 /* Finishes a plan that `name` defines. */
@@ -197,22 +250,44 @@ static void save_plan(tp_hash key, tp_descriptor plan) {
     free(text);
 }
 
-/* The engine configurations for the graph's ops, the most promising first. */
-static int64_t find_configs(Graph *graph, tp_device device, tp_descriptor configs[MOST_CONFIGS]) {
-    tp_descriptor whole = create(graph, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
-    set(graph, whole, CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, graph->ops.count, graph->ops.at);
-    set(graph, whole, CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, 1, &handles[device - TP_CUDA]);
+/* The engine configurations for the whole graph, the most promising first. */
+static int64_t find_configs(Graph *graph, tp_descriptor whole, cudnnBackendHeurMode_t mode,
+                            tp_descriptor configs[MOST_CONFIGS]) {
     tp_descriptor query = create(graph, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-    attach(graph, query, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, finish(graph, whole));
-    set(graph, query, CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, 1,
-        &(cudnnBackendHeurMode_t){CUDNN_HEUR_MODE_A});
+    attach(graph, query, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, whole);
+    set(graph, query, CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, 1, &mode);
     finish(graph, query);
     int64_t count = get(graph, query, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, 0, NULL);
     count = tp_min(count, MOST_CONFIGS);
     for (int i = 0; i < count; i++) configs[i] = create(graph, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
     if (count) count = get(graph, query, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, count, configs);
-    if (!count && !graph->status) graph->status = tp_fail(TP_UNAVAILABLE, "cuDNN has no kernel for these sizes");
     return tp_min(count, MOST_CONFIGS);
+}
+
+static bool is_refused(Graph *graph, tp_descriptor config) {
+    if (!graph->refused_notes) return false;
+    tp_descriptor engine = create(graph, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+    get(graph, config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &engine);
+    cudnnBackendNumericalNote_t notes[32];
+    int64_t count =
+        get(graph, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, TP_LENGTH(notes), notes);
+    unsigned found = 0;
+    for (int i = 0; i < count; i++) found |= 1U << notes[i];
+    return found & graph->refused_notes;
+}
+
+/* Takes the first configuration within the graph's limits that gives a plan. */
+static void choose_plan(Graph *graph, tp_descriptor whole, cudnnBackendHeurMode_t mode, tp_cudnn_plan *plan) {
+    tp_descriptor configs[MOST_CONFIGS];
+    int64_t count = find_configs(graph, whole, mode, configs);
+    for (int i = 0; i < count && !plan->descriptor; i++) {
+        graph->status = TP_OK;
+        if (is_refused(graph, configs[i])) continue;
+        plan_from(graph, plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, configs + i);
+        if (graph->most_workspace && plan->workspace_bytes > graph->most_workspace) plan->descriptor = NULL;
+    }
+    if (!plan->descriptor && !graph->status)
+        graph->status = tp_fail(TP_UNAVAILABLE, "cuDNN has no kernel for these sizes");
 }
 
 tp_status tp_cudnn_make_plan(tp_device device, tp_hash key, void (*describe)(Graph *, const void *),
@@ -231,11 +306,15 @@ tp_status tp_cudnn_make_plan(tp_device device, tp_hash key, void (*describe)(Gra
 
     Graph graph = {0};
     describe(&graph, context);
-    tp_descriptor configs[MOST_CONFIGS];
-    int64_t count = find_configs(&graph, device, configs);
-    for (int i = 0; i < count && !plan->descriptor; i++) {
+    tp_descriptor whole = create(&graph, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+    set(&graph, whole, CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, graph.ops.count, graph.ops.at);
+    set(&graph, whole, CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, 1, &handles[device - TP_CUDA]);
+    finish(&graph, whole);
+    if (graph.status) return clear(&graph, NULL);
+    choose_plan(&graph, whole, CUDNN_HEUR_MODE_A, plan);
+    if (graph.status == TP_UNAVAILABLE && graph.refused_notes) { /* the limits may have left only the slow engines */
         graph.status = TP_OK;
-        plan_from(&graph, plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, configs + i);
+        choose_plan(&graph, whole, CUDNN_HEUR_MODE_FALLBACK, plan);
     }
     if (plan->descriptor) save_plan(key, plan->descriptor);
     return clear(&graph, plan->descriptor);

@@ -17,6 +17,8 @@ typedef struct {
     tp_status status;
     TP_ARRAY(tp_descriptor) owned, ops;
     int virtual_count;
+    unsigned refused_notes; /* a bit for each cudnnBackendNumericalNote_t that its engine may not have */
+    int64_t most_workspace; /* or 0 for any */
 } tp_cudnn_graph;
 
 typedef struct {
@@ -47,6 +49,12 @@ tp_cudnn_tensor tp_cudnn_matmul(tp_cudnn_graph *graph, tp_cudnn_tensor y, tp_cud
                                 tp_cudnn_sizes sizes);
 tp_cudnn_tensor tp_cudnn_reduce(tp_cudnn_graph *graph, tp_cudnn_tensor y, cudnnReduceTensorOp_t how, tp_cudnn_tensor x);
 tp_cudnn_tensor tp_cudnn_reshape(tp_cudnn_graph *graph, tp_cudnn_tensor y, tp_cudnn_tensor x);
+
+/* A tensor in device memory of any rank and alignment, and the op that makes one of three such from the others. */
+tp_descriptor tp_cudnn_strided(tp_cudnn_graph *graph, int id, cudnnDataType_t type, int rank, const int64_t *shape,
+                               const int64_t *strides, int64_t alignment);
+void tp_cudnn_convolution(tp_cudnn_graph *graph, const tp_convolution *c, tp_convolution_part part,
+                          cudnnDataType_t sums, const tp_descriptor *parts);
 
 typedef struct {
     tp_device device;
