@@ -30,6 +30,8 @@ local cases = {
   training("gpt2_fp8_current", "gpt", "gpt2", "fp8-current", FP8),
   training("gpt2_hif8", "gpt", "gpt2", "hif8", peer("hif8", "graph"), 1.15),
   training("llama", "llama", "124m", "bf16", COMPILED, 1.05),
+  with(training("resnet", "resnet", "18", "bf16", COMPILED, 1), { memory = 1.1 }),
+  with(training("resnet_hif8", "resnet", "18", "hif8", peer("bf16")), { near = { "resnet", 1.2 } }),
   training("tiny", "gpt", "tiny", "bf16", peer("bf16", "graph"), 1.2),
 }
 

@@ -39,27 +39,37 @@ local RECIPE_VARIANTS = {
 local function new_model(job)
   tp.set_default_device(job.device)
   tp.seed(0)
-  local Model, shape = require("taper.models." .. job.model), SHAPES[job.preset]
+  local Model = require((job.model == "resnet" and "bench." or "taper.models.") .. job.model)
+  local shape = SHAPES[job.preset]
   if shape then return Model(shape.config), shape.batch end
   return Model(job.preset), Model.batch_sizes[job.preset]
 end
 
----Writes the batches, and for a peer the weights, to the job's paths. Gives the model's settings. The tokens follow
----Zipf's law, so the loss falls, and rows of the embedding collide as they do on text.
+---Numbers below `count` that follow Zipf's law, so the loss falls, and rows of an embedding collide as they do on text.
+local function zipf(count, shape) return (tp.pow(count, tp.rand(shape)) - 1):floor():clamp(0, count - 1):int() end
+
+---Writes the batches, and for a peer the weights, to the job's paths. Gives the model's settings.
 function training.write_inputs(job, with_weights)
   local model, batch = new_model(job)
   local config = model.config
   if with_weights then tp.save(job.weights, model:state_dict()) end
-  local uniform = tp.rand({ CHECKED_STEPS, 2, batch, config.context })
-  tp.save(job.batches, { tokens = (tp.pow(config.vocab, uniform) - 1):floor():clamp(0, config.vocab - 1):int() })
+  if config.classes then
+    local images = tp.randn({ batch, 3, config.side, config.side })
+    tp.save(job.batches, { images = images, labels = zipf(config.classes, { CHECKED_STEPS, batch }) })
+  else
+    tp.save(job.batches, { tokens = zipf(config.vocab, { CHECKED_STEPS, 2, batch, config.context }) })
+  end
   return config
 end
 
+---One batch of images stays on the device, since copying it there would take as long as the step.
 local function loader(path, device)
-  local batches, taken = tp.load(path, { device = "cpu" }).tokens, 0
+  local saved, taken = tp.load(path, { device = "cpu" }), 0
+  local batches, images = saved.tokens or saved.labels, saved.images and saved.images:to(device)
   return {
     next = function()
       taken = taken % #batches + 1
+      if images then return images, batches[taken]:to(device) end
       return batches[{ taken, 1 }]:to(device), batches[{ taken, 2 }]:to(device)
     end,
   }

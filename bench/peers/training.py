@@ -9,9 +9,18 @@ from types import SimpleNamespace
 import torch
 from common import median_ms
 from models import Decoder
+from resnet import ResNet
 from safetensors.torch import load_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from turns import turn
+
+
+def new_model(job):
+    config = SimpleNamespace(**job["config"], precision=job["precision"])
+    if job["model"] != "resnet":
+        return Decoder(config)
+    torch.backends.cudnn.benchmark = True
+    return ResNet(config).to(memory_format=torch.channels_last)
 
 
 def make_step(job, model, forward, batch):
@@ -44,9 +53,11 @@ def captured(step):
 def first_losses(job, model, forward):
     """Trains from Taper's weights on its batches. Timed steps then reuse the last batch, which favours the peer."""
     model.load_state_dict(load_file(job["weights"]))
-    batches = load_file(job["batches"])["tokens"].long().to(job["device"])
+    saved = load_file(job["batches"])
+    images = saved["images"].to(job["device"], memory_format=torch.channels_last) if "images" in saved else None
+    batches = saved["tokens" if images is None else "labels"].long().to(job["device"])
     batch = batches[0].clone()
-    step, losses = make_step(job, model, forward, batch.unbind()), []
+    step, losses = make_step(job, model, forward, batch.unbind() if images is None else (images, batch)), []
     for tokens in batches:
         batch.copy_(tokens)
         losses.append(step().item())
@@ -60,8 +71,7 @@ def run(job):
         torch.set_num_threads(job["threads"])
     else:
         torch.cuda.set_stream(torch.cuda.Stream())
-    model = Decoder(SimpleNamespace(**job["config"], precision=job["precision"]))
-    model.to(device)
+    model = new_model(job).to(device)
     forward = model if mode == "eager" else torch.compile(model, mode="default" if mode == "graph" else mode)
     with turn(job["lock"], after_compiling=mode != "eager"):
         step, losses = first_losses(job, model, forward)
