@@ -4,6 +4,7 @@
 -- With XᵀX = L Lᵀ and E the weight's error, the outputs' squared error is |E L|². L is lower triangular, so column i of
 -- E L depends only on columns i and later of E. Going from the last column back, each is therefore rounded towards the
 -- value that would make its own term zero. This form (Chee et al., arXiv 2307.13304) needs no inverse.
+local compile = require("taper.compile").compile
 local linalg = require "taper.tensor.linalg"
 local tp = require "taper.tensor"
 
@@ -25,15 +26,13 @@ local function feedback(gram)
   return order, (lower / lower:diagonal()):tril(-1):t():contiguous()
 end
 
----Rounds the rows `first` to `last` of `columns`, and gives their errors.
-local function round_panel(grid, columns, shares, first, last)
-  local count = last - first + 1
-  local errors, own_shares = tp.zeros_like(columns.weight:narrow(1, first, count)), shares:narrow(2, first, count)
+---Rounds the columns `first` to `last`, and gives their errors. Those that are still to come are 0 meanwhile.
+local function round_panel(column_error, columns, shares, first, last)
+  local errors = tp.zeros_like(columns.weight:narrow(1, first, last - first + 1))
+  local own_shares = shares:narrow(2, first, #errors)
   for i = last, first, -1 do
-    tp.fuse(function()
-      local target = columns.target[i] + own_shares[i]:matmul(errors)
-      errors[i - first + 1]:copy_(columns.weight[i] - grid:nearest(target, columns.step[i], columns.offset[i]))
-    end)
+    local target = columns.target[i] + own_shares[i]:matmul(errors)
+    errors[i - first + 1]:copy_(column_error(columns.weight[i], target, columns.step[i], columns.offset[i]))
   end
   return errors
 end
@@ -46,10 +45,11 @@ function gptq.round(matrix)
   for name, x in pairs(columns) do
     columns[name] = x:t():index_select(1, order):contiguous() -- a row for each column
   end
+  local column_error = compile(function(weight, ...) return weight - grid:nearest(...) end, { exact = true })
   for last = #order, 1, -PANEL do
     tp.scope(function()
       local first = math.max(1, last - PANEL + 1)
-      local errors = round_panel(grid, columns, shares, first, last)
+      local errors = round_panel(column_error, columns, shares, first, last)
       columns.weight:narrow(1, first, #errors):sub_(errors)
       local reach = shares:narrow(1, 1, first - 1):narrow(2, first, #errors)
       columns.target:narrow(1, 1, first - 1):add_(reach:matmul(errors))
