@@ -2,6 +2,7 @@ local fs = require "taper.io.fs"
 local json = require "taper.io.json"
 local merged = require("taper.internal.arguments").merged
 local refuses = require("spec.io.samples").refuses
+local samples = require "spec.lab.samples"
 local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -157,6 +158,18 @@ describe("quantization.apply", function()
     local x = model.blocks[2].norm(model.blocks[1](model.embed(ids(256, 2):view({ 16, 16 }))))
     assert.equal(256, seen["blocks.2.attention.qkv"][1])
     assert.close(seen["blocks.2.attention.qkv"][2], x:sum({ 1, 2 }), { atol = 1e-2 })
+  end)
+
+  describe("on too short a text", function()
+    local warnings = samples.eagerly(before_each, after_each)
+
+    it("rounds the experts that no token chose to nearest, and warns", function()
+      local model = new(models.Mixtral)
+      apply(model, INT4, "gptq", { calibration = ids(1, 2) })
+      assert.matches("no calibration token reached 24 of", warnings.text)
+      local nearest = tp.quantize(new(models.Mixtral).blocks[1].experts.up.weight, "int4", { block = 16 })
+      assert.equal(6, model.blocks[1].experts.up:dequantize():eq(nearest):flatten(2):all(2):sum():item())
+    end)
   end)
 
   it("refuses what it cannot do, by name", function()

@@ -14,13 +14,16 @@ return function(path, fill)
   end
   local partial = ("%s.%s.partial"):format(parent, name)
   fs.mkdir(partial)
-  return fs.holding(partial, core.finally, function() fs.remove(partial) end, function()
+  local is_whole = false -- then it is kept even if it cannot be renamed
+  return fs.holding(partial, core.finally, function() return is_whole or fs.remove(partial) end, function()
     for _, left in ipairs(fs.list(partial)) do -- by a run that was killed
       fs.remove(partial .. "/" .. left)
     end
     local result = fill(partial)
     fs.sync(partial)
-    fs.rename(partial, parent .. name)
+    is_whole = true
+    local renamed, why = pcall(fs.rename, partial, parent .. name)
+    if not renamed then error(("%s; the result is in %s"):format(why, partial), 0) end
     return result
   end)
 end

@@ -104,6 +104,9 @@ local function methods_of(options)
   end
   local methods, calibrates = quantization.check_methods(list)
   if calibrates and not options.calibration then raise("this method needs --calibration with some text") end
+  if options.calibration and options.data and not (calibrates or options.inputs or options.precision) then
+    raise("--calibration does nothing: this method needs none, and --data is what is measured on")
+  end
   if options.calibration_tokens and not options.calibration then raise("--calibration-tokens needs --calibration") end
   for _, key in ipairs({ "tokens", "length", "field", "encoding", "token_type" }) do
     if options[key] and not (options.data or options.calibration) then

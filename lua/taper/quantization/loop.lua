@@ -124,6 +124,16 @@ local function quantize_block(job, module, matrices, stream)
   end
 end
 
+local function warn_of_idle_experts(matrices)
+  local idle = {}
+  for _, matrix in ipairs(matrices) do
+    idle[#idle + 1] = matrix.tokens == 0 and matrix or nil
+  end
+  if not idle[1] then return end
+  core.warn("no calibration token reached %d of the experts' matrices, such as number %d of %s; give it more text",
+    #idle, idle[1].expert, idle[1].path)
+end
+
 ---@class taper.quantization.Job
 ---@field methods taper.quantization.Method[]
 ---@field matrices taper.quantization.Matrix[]
@@ -155,6 +165,7 @@ function loop.run(model, job)
     end)
     job.on_block(number)
   end
+  warn_of_idle_experts(job.matrices)
 end
 
 return loop

@@ -20,7 +20,7 @@ local quantize = require("taper.precision.quantize").quantize
 ---@field inputs? taper.quantization.Rounding
 ---@field weight taper.Tensor float32 (outputs, inputs), a view of the layer's while its block is on the device
 ---@field seen? table<string, taper.Tensor> the sums of the method's `observe`; nil for an expert that no token chose
----@field tokens integer how many those are over
+---@field tokens? integer how many those are over
 ---@field input_peak? taper.Tensor the largest magnitude among its inputs, if they get a static scale
 local Matrix = {}
 Matrix.__index = Matrix

@@ -79,7 +79,7 @@ local function matrices_of(path, modules, sites)
   local matrices, experts = {}, layer.weight:dim() == 3 and layer.weight:size(1) or nil
   for expert = 1, experts or 1 do
     for _, piece in ipairs(pieces) do
-      local fields = { path = path, layer = layer, expert = experts and expert, tokens = 0 }
+      local fields = { path = path, layer = layer, expert = experts and expert }
       matrices[#matrices + 1] = Matrix.new(arguments.merged(piece, fields))
     end
   end
