@@ -1,4 +1,4 @@
-"""llm-compressor's side of quantize_spec.lua. usage: gptq.py MODEL IDS LENGTH GROUP OUT
+"""llm-compressor's side of gptq_spec.lua. usage: gptq.py MODEL IDS LENGTH GROUP OUT
 
 Quantises a folder to INT4 by GPTQ, on the windows of a vector of ids in an npy file, and prints the seconds that took.
 """

@@ -3,7 +3,7 @@ local merged = require("taper.internal.arguments").merged
 local support = require "spec.support"
 local tp = require "taper"
 
-local SIZES = { vocab = 256, context = 64, layers = 2, width = 128, heads = 2, kv_heads = 1, hidden = 256, std = 0.05 }
+local SIZES = { vocab = 256, context = 64, layers = 2, width = 128, heads = 2, hidden = 256, std = 0.05 }
 
 local RUNS = {
   int4 = { format = "int4", method = "awq,gptq" },
@@ -16,17 +16,11 @@ local RUNS = {
   mxfp4 = { precision = "mxfp4" },
 }
 
-local function seeded(sizes)
-  local folder = support.folder()
-  tp.seed(1)
-  local model = tp.models.Llama(SIZES, sizes)
-  tp.models.save(folder, model)
-  return folder, model
-end
-
 describe("taper quantize", function()
   it("writes folders in which transformers finds our perplexity", function()
-    local source, folder = seeded({ kv_heads = 2 }), support.folder()
+    local source, folder = support.folder(), support.folder()
+    tp.seed(1)
+    tp.models.save(source, tp.models.Llama(SIZES))
     for name, options in pairs(RUNS) do
       local texts = { calibration = "README.md", calibration_tokens = 512, tokens = 65, quiet = true }
       local result = tp.lab.quantize(source, merged(merged(texts, options), { out = folder .. "/models/" .. name }))
@@ -41,25 +35,5 @@ describe("taper quantize", function()
       print(("  %s: perplexity differs by %.4f%%"):format(name, 100 * math.abs(ratio - 1)))
       assert.near(1, ratio, 0.005)
     end
-  end)
-
-  local probe = "import importlib.util; print(importlib.util.find_spec('llmcompressor') is not None)"
-  if not support.python(probe):find("True") then
-    return pending("GPTQ against llm-compressor: PYTHON lacks spec/cross/requirements-gptq.txt")
-  end
-
-  it("rounds by GPTQ to the values that llm-compressor does", function()
-    local source, model = seeded({ layers = 1 })
-    local ids, out = tp.randint(0, 256, { 1024 }), support.folder()
-    tp.save(out .. "/ids.npy", ids)
-    support.python(fs.read("spec/cross/gptq.py"), source, out .. "/ids.npy", "64", "32", out .. "/theirs")
-    local theirs, nearest = tp.models.load(out .. "/theirs"), tp.models.pack(model:clone(), "int4", { block = 32 })
-    tp.quantization.apply(model, { weight = { format = "int4", block = 32 } }, { method = "gptq", calibration = ids })
-    local function share(ours)
-      local a, b = ours.blocks[1].mlp.down:dequantize(), theirs.blocks[1].mlp.down:dequantize()
-      return (a - b):abs():lt(1e-5):float():mean():item()
-    end
-    print(("  equal weights: %.2f%%, and by rounding to nearest %.2f%%"):format(100 * share(model), 100 * share(nearest)))
-    assert.is_true(share(model) > 0.95 and share(nearest) < 0.9)
   end)
 end)

@@ -128,6 +128,10 @@ describe("quantization.apply", function()
     local config = json.load(folder .. "/config.json").quantization_config
     assert.equal("nvfp4-pack-quantized", config.format)
     assert.equal("local", config.config_groups.group_0.input_activations.dynamic)
+    for _, layer in ipairs({ "q", "k", "v" }) do -- each under its own name, not as an alias
+      local name = ("model.layers.0.self_attn.%s_proj.input_global_scale"):format(layer)
+      assert.truthy(fs.read(folder .. "/model.safetensors"):find('"' .. name .. '": ?{'))
+    end
     local peak = model.blocks[1].norm(model.embed(ids(256, 2))):abs():max():item()
     assert.near(2688 / peak, loaded.blocks[1].attention.qkv:parts()[1].input_scale:item(), 1e-2)
   end)

@@ -186,7 +186,8 @@ function packed_tensors.write(part, scheme, first, rows)
     stored.weight_shape = tp.tensor({ rows, weight:shape()[2] }, { dtype = "int64", device = "cpu" })
     stored.weight_zero_point = scheme.zero_point and join((own(weight:zero_points()) + 8):t(), 4, "int32"):t() or nil
   end
-  if part.input_scale then stored[part.inputs.scale_name] = part.input_scale:view({ 1 }) end
+  -- A copy, since fused layers share the scale, and a file would hold it under only one of their names.
+  if part.input_scale then stored[part.inputs.scale_name] = part.input_scale:view({ 1 }):clone() end
   return stored
 end
 
