@@ -63,7 +63,8 @@ def widen(module):
 def main(folder, *schemes):
     for scheme in schemes:
         make(Path(folder, "models", scheme), scheme)
-    ids = torch.arange(32)[None] * 3
+    # Where inputs are rounded too, a last bit can change a code, and only many tokens average that out.
+    ids = torch.randint(100, (64, 32), generator=torch.Generator().manual_seed(1))
     results = {"ids": ids}
     for place in Path(folder, "models").iterdir():
         model = transformers.AutoModelForCausalLM.from_pretrained(place, dtype=torch.float32)
