@@ -141,6 +141,11 @@ describe("a packed model", function()
     assert.is_not_nil(loaded.blocks[1].attention.qkv.weight)
   end)
 
+  it("can be cloned", function()
+    local model = models.pack(new(), "nvfp4")
+    assert.close(logits(model:clone()), logits(model))
+  end)
+
   it("is refused by name where a folder cannot hold it or we cannot follow one", function()
     refuses("in this family", saved, models.pack(new(), function(x)
       return tp.pack(x, "e4m3", { block = { 24, 24 } })

@@ -37,13 +37,15 @@ end
 function PackedLinear:init(parts, replaced)
   local shape = replaced.weight:shape()
   self.groups, self.out_features, self.in_features = shape[3] and shape[1], shape[#shape - 1], shape[#shape]
-  self.bias, self.stored, self.inner_.parts = replaced.bias, {}, {}
+  local described = {}
+  function self.described() return described end -- in a function, which a clone keeps and no search for members enters
+  self.bias, self.stored = replaced.bias, {}
   for i, part in ipairs(parts) do
     local buffers = {}
     for name, x in pairs(arguments.merged(part.weight:state_dict(), { input_scale = part.input_scale })) do
       buffers[name] = as_buffer(x)
     end
-    self.stored[i], self.inner_.parts[i] = buffers, { weight = over(part.weight, {}), inputs = part.inputs }
+    self.stored[i], described[i] = buffers, { weight = over(part.weight, {}), inputs = part.inputs }
   end
 end
 
@@ -51,7 +53,7 @@ end
 ---@return taper.models.PackedPart[]
 function PackedLinear:parts()
   local parts = {}
-  for i, part in ipairs(self.inner_.parts) do
+  for i, part in ipairs(self.described()) do
     local tensors, input_scale = {}, self.stored[i].input_scale
     for name, x in pairs(self.stored[i]) do
       tensors[name] = name ~= "input_scale" and from_buffer(x) or nil
@@ -103,7 +105,7 @@ function PackedLinear:forward(x, counts)
 end
 
 function PackedLinear:extra_repr()
-  local format = self.inner_.parts[1].weight.format.name
+  local format = self.described()[1].weight.format.name
   return ("%s%d, %d, %s"):format(self.groups and self.groups .. ", " or "", self.in_features, self.out_features, format)
 end
 
