@@ -93,6 +93,7 @@ describe("taper eval", function()
       records[i] = { ctx = context, endings = endings, label = label }
       by_length = by_length + (tp.tensor(normalized):argmax():item() == label and 1 or 0)
     end
+    refuses("--length is for the text", evaluate, { choices = lines(records), length = 8 })
     local found = evaluate({ choices = lines(records) })[1]
     assert.same({ 0.75, 0.25, by_length / 4 }, { found.accuracy, found.accuracy_error, found.normalized })
     assert.matches("4 questions on cpu.*fp32 +75.00%% %+%- 25.00",

@@ -150,14 +150,20 @@ end
 ---@field saved? string the precision whose model was saved
 ---@field [integer] taper.lab.Measurement
 
+---The options that questions do not use, and whether calibration does.
+local TEXT_ONLY =
+  { tokens = false, reference = false, reference_model = false, length = true, field = true, token_type = true }
+
 ---The functions from a precision to some of its figures.
 local function measures_of(subject, options, results, questions, precisions)
   local parts, measures = subject.parts, {}
   if options.data or parts.data or not questions then
     measures[1] = ((parts.data or parts.objective or parts.loss) and on_batches or on_text)(subject, options, results)
   end
-  for _, key in ipairs(not measures[1] and { "tokens", "reference", "reference_model" } or {}) do
-    if options[key] then raise("%s is for the text of --data", flags.spelled(key)) end
+  for key, calibrates in pairs(not measures[1] and TEXT_ONLY or {}) do
+    if options[key] and not (calibrates and options.calibration) then
+      raise("%s is for the text of --data", flags.spelled(key))
+    end
   end
   measures[#measures + 1] = questions and on_questions(subject, questions, precisions)
   return measures
