@@ -105,11 +105,11 @@ function completions.loader(op, list, settings, files)
         if at + 1 >= record.prompt then batch[2][row + at] = record.ids[at + 1] end
       end
     end
-    for i, ids in ipairs(batch) do
+    local function tensor(ids)
       local bytes = ffi.string(ids, ffi.sizeof(ids))
-      batch[i] = create.frombytes(bytes, "int32", { #picks, length }, { device = settings.device })
+      return create.frombytes(bytes, "int32", { #picks, length }, { device = settings.device })
     end
-    return unpack(batch)
+    return tensor(batch[1]), tensor(batch[2])
   end
 
   function examples.checksum()

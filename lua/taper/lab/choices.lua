@@ -77,8 +77,7 @@ function choices.read(path, encoding)
     if not question then
       file.refuse(path, "record %d has neither HellaSwag's ctx, endings and label, nor ARC's question, choices and "
         .. "answerKey", place)
-    end
-    if not question.choices[question.answer or 0] then
+    elseif not question.choices[question.answer or 0] then
       file.refuse(path, "record %d names none of its choices as the answer; a test split may have no labels", place)
     end
     questions[#questions + 1] = question
@@ -121,7 +120,8 @@ local function likelihoods(subject, question)
     end
   end
   local logits = subject.model(tp.tensor(inputs, { dtype = "int64" }))
-  return (-nn.cross_entropy(logits, tp.tensor(targets, { dtype = "int64" }), { reduction = "none" }):sum(2)):totable()
+  return nn.cross_entropy(logits, tp.tensor(targets, { dtype = "int64" }), { reduction = "none" })
+    :sum(2):neg():totable()
 end
 
 local function best(scores, weigh)

@@ -158,7 +158,8 @@ local TEXT_ONLY =
 local function measures_of(subject, options, results, questions, precisions)
   local parts, measures = subject.parts, {}
   if options.data or parts.data or not questions then
-    measures[1] = ((parts.data or parts.objective or parts.loss) and on_batches or on_text)(subject, options, results)
+    local has_own = parts.data or parts.objective or parts.loss
+    measures[1] = has_own and on_batches(subject, options) or on_text(subject, options, results)
   end
   for key, calibrates in pairs(not measures[1] and TEXT_ONLY or {}) do
     if options[key] and not (calibrates and options.calibration) then

@@ -164,7 +164,8 @@ end
 local function run(source, options, make_recipe, methods, folder)
   options.dtype = options.dtype or stored_dtype(source, options)
   local subject = Subject.open(source, options)
-  local model, calibration, data = subject.model, texts(subject, options)
+  local model = subject.model --[[@as taper.models.Decoder]]
+  local calibration, data = texts(subject, options)
   local show, close = progress_reporter(#(model.blocks or {}), data and 3 or 1)
   local result = core.finally(close, quantization.apply, model, make_recipe(model), {
     method = methods, calibration = calibration, data = data, length = options.length, device = options.device,

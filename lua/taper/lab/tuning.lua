@@ -20,10 +20,11 @@ local CALIBRATION_BATCHES = 4
 local ROW_MULTIPLE = 16
 
 ---Makes a published model ready to train: with --lora it is frozen and gets adapters, and otherwise all of it trains.
----@param model taper.models.Decoder
+---@param model taper.nn.Module a decoder
 ---@param options {lora?: integer, lora_alpha?: number}
 ---@return taper.models.Decoder model
 function tuning.prepare(model, options)
+  ---@cast model taper.models.Decoder
   for _, module in ipairs(model:modules()) do
     if module.lora_up then models.merge_lora(model) end -- of an earlier run that did not finish
   end

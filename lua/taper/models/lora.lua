@@ -34,10 +34,10 @@ local function adapt(layer, rank, scale, like)
 end
 
 ---@param model taper.models.Decoder
----@param options {rank: integer, alpha?: number}
-function lora.add(model, options)
+---@param given table
+function lora.add(model, given)
   local op = "models.add_lora"
-  options = arguments.options(op, options, { rank = arguments.OPTIONAL, alpha = arguments.optional("number") })
+  local options = arguments.options(op, given, { rank = arguments.OPTIONAL, alpha = arguments.optional("number") })
   local rank = arguments.positive(op, "the rank", options.rank)
   local scale = arguments.positive_number(op, "alpha", options.alpha or rank) / rank
   local layers, embedding = {}, model.embed.weight
@@ -45,7 +45,7 @@ function lora.add(model, options)
     local path, module = named[1], named[2]
     if module.lora_up then core.raise("%s: the model has adapters already; merge those first", op) end
     if module.weight and module.weight:is_hif8() then core.raise("%s: weights from to_hif8 take no adapters", op) end
-    if module.stored or places.can_pack({ field = "weight", module = module, layer = path }) then
+    if module.stored or places.is_packable(path, module) then
       layers[#layers + 1] = module
     end
   end

@@ -88,8 +88,8 @@ end
 function own_layout.import(model, path)
   local modules, stored = places.modules(model), files.load(path, { device = model.embed.weight:device() })
   for _, layer in ipairs(arguments.sorted_keys(modules)) do
-    local can_pack = places.can_pack({ field = "weight", module = modules[layer], layer = layer })
-    local parts = can_pack and take_parts(path, stored, layer, modules[layer]) or {}
+    local module = modules[layer]
+    local parts = places.is_packable(layer, module) and take_parts(path, stored, layer, module) or {}
     if parts[1] then PackedLinear.replace(modules, layer, parts) end
   end
   for _, named in ipairs(model:named_parameters()) do

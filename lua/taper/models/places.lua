@@ -81,12 +81,17 @@ end
 ---@return integer
 function places.first_row(place, rows_of_one) return ((place.expert or 1) - 1) * rows_of_one + place.first end
 
----Whether the layer at a place can be packed: any linear map but a router, whose choice rounding would upset.
+---Whether a layer can be packed: any linear map but a router, whose choice rounding would upset.
+---@param path string
+---@param module taper.nn.Module
+---@return boolean
+function places.is_packable(path, module)
+  return (module.class_name == "Linear" or module.class_name == "GroupedLinear") and not path:find("router$")
+end
+
+---Whether a place is the weight of such a layer.
 ---@param place taper.WeightPlace
 ---@return boolean
-function places.can_pack(place)
-  local class = place.module.class_name
-  return place.field == "weight" and (class == "Linear" or class == "GroupedLinear") and not place.layer:find("router$")
-end
+function places.can_pack(place) return place.field == "weight" and places.is_packable(place.layer, place.module) end
 
 return places

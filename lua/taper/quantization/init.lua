@@ -93,7 +93,8 @@ end
 ---@return taper.quantization.Result
 function quantization.apply(model, recipe, options)
   local family = settings.family_of(OP, model)
-  recipe = recipes.is_recipe(recipe) and recipe or recipes.new(recipe)
+  if not recipes.is_recipe(recipe) then recipe = recipes.new(recipe --[[@as string]]) end
+  ---@cast recipe taper.amp.Recipe
   local job = arguments.options(OP, options, {
     method = OPTIONAL, calibration = optional("tensor"), data = optional("tensor"), device = tp.get_default_device(),
     length = math.min(model.config.context, LONGEST_DEFAULT), experts = recipe.options.batched ~= false,

@@ -28,7 +28,7 @@ local function sites_of(model, recipe, covers_experts)
   local sites, hooks = {}, {}
   for path, module in pairs(places.modules(model)) do
     local is_experts = module.class_name == "GroupedLinear"
-    if places.can_pack({ field = "weight", module = module, layer = path }) and (covers_experts or not is_experts) then
+    if places.is_packable(path, module) and (covers_experts or not is_experts) then
       hooks[#hooks + 1] = module:register_forward_pre_hook(function()
         sites[path] = modes.with("product_role", module.head and "head" or nil, recipe.sites, recipe, module.weight)
       end)

@@ -48,8 +48,8 @@ local function objection(matrix, family, is_calibrated)
   if not packed_tensors.scheme(sample) then
     local name = sample.format.name
     if not quantization_config.has_layout(name) then return name end
-    local is_ragged = block and block[2] < math.huge and columns % block[2] ~= 0
-    return name .. (is_ragged and (" with %d columns in groups of %d"):format(columns, block[2]) or " scaled this way")
+    if not block or block[2] == math.huge or columns % block[2] == 0 then return name .. " scaled this way" end
+    return ("%s with %d columns in groups of %d"):format(name, columns, block[2])
   end
   if not matrix.inputs then return nil end
   local name, scheme = matrix.inputs.format.name, quantization_config.inputs_like(cast_of(matrix.inputs))
@@ -111,7 +111,7 @@ end
 ---Puts the rounded matrices of one layer in its place, and frees its weight.
 ---@param modules table<string, taper.nn.Module> the model's, by path
 ---@param matrices taper.quantization.Matrix[]
----@param results (taper.Packed|taper.Tensor)[] for each of them
+---@param results any[] for each of them a taper.Packed, or the values of a format without codes
 ---@param layout taper.quantization.Layout
 ---@param dtype taper.Dtype the model's
 function storage.install(modules, matrices, results, layout, dtype)

@@ -29,7 +29,7 @@ end
 
 function awq.adjust(block)
   for _, link in ipairs(block.links) do
-    local magnitude, best, least = 0, nil, math.huge
+    local magnitude, best, least = tp.zeros_like(link.matrices[1].seen.magnitude), nil, math.huge
     for _, matrix in ipairs(link.matrices) do
       magnitude = matrix.seen.magnitude + magnitude
     end
