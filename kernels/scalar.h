@@ -165,9 +165,19 @@ TP_INLINE tp_long tp_power_l(tp_long base, tp_long exponent) {
 
 /* ---- Random bits: Philox 4x32-10 (Salmon et al., 2011). Four neighbouring elements share one block. ---- */
 
+TP_INLINE tp_ulong tp_wide_product(unsigned a, unsigned b) {
+#ifdef __CUDA_ARCH__
+    tp_ulong product; /* written in C, this leaves an addition of 0 behind */
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+    return product;
+#else
+    return (tp_ulong)a * b;
+#endif
+}
+
 #define TP_PHILOX_ROUND(round)                                                                                         \
     {                                                                                                                  \
-        tp_ulong first = (tp_ulong)c0 * 0xD2511F53U, second = (tp_ulong)c2 * 0xCD9E8D57U;                              \
+        tp_ulong first = tp_wide_product(c0, 0xD2511F53U), second = tp_wide_product(c2, 0xCD9E8D57U);                  \
         c0 = (unsigned)(second >> 32) ^ c1 ^ ((unsigned)seed + (round)*0x9E3779B9U);                                   \
         c2 = (unsigned)(first >> 32) ^ c3 ^ ((unsigned)((tp_ulong)seed >> 32) + (round)*0xBB67AE85U);                  \
         c1 = (unsigned)second;                                                                                         \
