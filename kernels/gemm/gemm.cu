@@ -10,14 +10,18 @@
  * other's product. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a
  * share of it for all.
  *
- * Shared memory: the stages; WARP_BYTES of slots for each consumer warp, inputs first; the barriers. */
+ * With BLOCK_SCALED, each row of a and column of b has a float32 scale for every step of k, which comes with the stage.
+ *
+ * Shared memory: the stages; WARP_BYTES of slots for each consumer warp, inputs first; the scales; the barriers. */
 #include "groups.h"
 
 constexpr int ROW_BYTES = 128, PANEL_BYTES = 64 * ROW_BYTES;
 constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N, WARPS = 4 * GROUPS;
 constexpr int BLOCKS = GROUP_M / 64, SUMS = TILE_N / 2, PATCHES = BLOCKS * TILE_N / PATCH_N;
-constexpr int SLOTS_AT = STAGES * STAGE_BYTES, BARRIERS_AT = SLOTS_AT + WARPS * WARP_BYTES;
+constexpr int SCALE_BYTES = BLOCK_SCALED ? 4 * (TILE_M + TILE_N) : 0;
+constexpr int SLOTS_AT = STAGES * STAGE_BYTES, SCALES_AT = SLOTS_AT + WARPS * WARP_BYTES;
+constexpr int BARRIERS_AT = SCALES_AT + STAGES * SCALE_BYTES;
 constexpr bool STAGED_INPUTS = INPUT_DEPTH > 0, STAGED_OUTPUTS = OUTPUT_DEPTH > 0;
 
 using Sums = float[BLOCKS][SUMS];
@@ -50,6 +54,11 @@ TP_INLINE void load_share(const tp_tensor_map &map, unsigned to, int first, int 
     }
 }
 
+/* The bytes of a tile's scales for one step, from row or column `first` of `count`, which is a multiple of 4. */
+template <int EXTENT> TP_INLINE int scale_bytes(int first, int count) {
+    return BLOCK_SCALED ? 4 * max(min(count - first, EXTENT), 0) : 0;
+}
+
 TP_INLINE void produce(const tp_gemm_arguments &arguments) {
     int down = cluster_rank() % CLUSTER_M, across = cluster_rank() / CLUSTER_M;
     unsigned same_columns = ((1 << CLUSTER_M) - 1) << across * CLUSTER_M;
@@ -61,11 +70,16 @@ TP_INLINE void produce(const tp_gemm_arguments &arguments) {
         int row, column, a_k = tiles.a_k(arguments), b_k = tiles.b_k(arguments);
         tiles.locate(arguments, piece.tile, cluster_rank(), row, column);
         column += tiles.b_column(arguments);
+        const tp_long m = arguments.work.m, n = arguments.work.n;
+        const int a_bytes = scale_bytes<TILE_M>(row, m), b_bytes = scale_bytes<TILE_N>(column, n);
 #pragma unroll 1
         for (int k = piece.first * TILE_K; k < (piece.first + piece.count) * TILE_K; k += TILE_K, cursor.advance()) {
             unsigned stage = shared_address(cursor.stage * STAGE_BYTES), full = full_barrier(cursor.stage);
             barrier_wait(empty_barrier(cursor.stage), cursor.parity ^ 1);
-            barrier_expect(full, STAGE_BYTES);
+            barrier_expect(full, STAGE_BYTES + a_bytes + b_bytes);
+            unsigned scales = shared_address(SCALES_AT + cursor.stage * SCALE_BYTES);
+            if (a_bytes) bulk_load(scales, arguments.a_scales + k / TILE_K * m + row, a_bytes, full);
+            if (b_bytes) bulk_load(scales + 4 * TILE_M, arguments.b_scales + k / TILE_K * n + column, b_bytes, full);
             load_share<A_K_MAJOR, TILE_M, CLUSTER_N>(arguments.a, stage, row, a_k + k, across, same_rows, full);
             load_share<B_K_MAJOR, TILE_N, CLUSTER_M>(arguments.b, stage + A_BYTES, column, b_k + k, down, same_columns,
                                                      full);
@@ -143,6 +157,21 @@ TP_INLINE void multiply(Sums &sums, Cursor &cursor, int group, int steps, int de
     cursor.advance();
 }
 
+/* Past the matrix's edge the scales are stale, and so are sums that nothing stores. */
+TP_INLINE void add_scaled(Sums &sums, const Sums &rough, int stage, int group) {
+    const float *scales = (const float *)(shared + SCALES_AT + stage * SCALE_BYTES);
+    const float *rows = scales + (PINGPONG ? 0 : group * GROUP_M) + threadIdx.x / 32 % 4 * 16;
+#pragma unroll
+    for (int i = 0; i < BLOCKS * SUMS; i += 2) {
+        int block = i / SUMS, at = i % SUMS;
+        float row = rows[64 * block + Patch::lane_row(at)];
+        float2 columns = *(const float2 *)(scales + TILE_M + Patch::lane_column(at));
+        sums[block][at] = fmaf(rough[block][at] * row, columns.x, sums[block][at]);
+        sums[block][at + 1] = fmaf(rough[block][at + 1] * row, columns.y, sums[block][at + 1]);
+    }
+    __syncwarp();
+}
+
 /* The tensor cores keep about 14 bits of an FP8 sum, so this adds each step's sum in float32. */
 TP_INLINE void multiply_promoting(Sums &sums, Cursor &cursor, int group, int steps) {
 #pragma unroll
@@ -154,7 +183,9 @@ TP_INLINE void multiply_promoting(Sums &sums, Cursor &cursor, int group, int ste
         if (step == steps - 1) pass_turn(group);
         mma_wait<0>();
         pin(rough);
+        if (BLOCK_SCALED) add_scaled(sums, rough, cursor.stage, group);
         release(cursor.stage);
+        if (BLOCK_SCALED) continue;
 #pragma unroll
         for (int i = 0; i < BLOCKS * SUMS; i++) sums[i / SUMS][i % SUMS] += rough[i / SUMS][i % SUMS];
     }

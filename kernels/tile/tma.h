@@ -20,6 +20,13 @@ TP_INLINE void box_multicast(unsigned to, const tp_tensor_map &map, int x, int y
                  : "memory");
 }
 
+/* Copies a run of bytes, with no map. Both addresses and the size are multiples of 16. */
+TP_INLINE void bulk_load(unsigned to, const void *from, int bytes, unsigned barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
+}
+
 TP_INLINE void box_prefetch(const tp_tensor_map &map, int x, int y) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y));
 }

@@ -6,6 +6,7 @@ enum {
     SHORTEST_SIDE = 256,
     SHORT_K = 1024,
     LONGEST_FUSED_K = 4096,
+    LEAST_BUSY_PERCENT = 85,
     COSTLY_OP = 8,
     MOST_FUSED_COST = 64 /* an epilogue is unrolled over a hundred times, and has few warps to run on */
 };
@@ -55,12 +56,34 @@ static tp_gemm_config pingpong(const tp_cuda_product *product, int operands) {
                       product);
 }
 
+/* Whether cuBLASLt would leave many multiprocessors idle. With block scales it gives each a whole tile of 128 x 128,
+ * and a weight's gradient has few tiles and a long k. Where its waves are full, it is the faster. */
+static bool leaves_idle(tp_device device, const tp_cuda_product *product) {
+    int64_t tiles = tp_ceil_div(product->out->shape[1], 128) * tp_ceil_div(product->out->shape[2], 128);
+    return 100 * tiles < LEAST_BUSY_PERCENT * tp_round_up(tiles, tp_cuda_target_of(device)->sm_count);
+}
+
+static tp_gemm_config stream_k(const tp_cuda_product *product) {
+    return adapted_to((tp_gemm_config){.tile = {128, 192},
+                                       .cluster = {2, 1, 1},
+                                       .schedule = TP_GEMM_TMA_COOPERATIVE,
+                                       .epilogue_schedule = TP_GEMM_EPILOGUE_TMA,
+                                       .tile_scheduler = TP_GEMM_STREAM_K},
+                      product);
+}
+
 /* With a short k, writing the result is a large part of the work, and cuBLASLt hides less of it. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config,
                                bool *ours) {
     const tp_array *out = product->out;
     int64_t k = product->a->shape[2], sizes[] = {out->shape[1], out->shape[2], k};
     bool aligned = (out->alignment | out->strides[1] * tp_dtype_size(out->dtype)) % 16 == 0;
+    if (product->a_block_rows) {
+        *config = stream_k(product);
+        *ours =
+            aligned && k > SHORT_K && leaves_idle(call->device, product) && call->specialize && !settings.only_tuned;
+        return TP_OK;
+    }
     int winner = TP_GEMM_UNTUNED;
     *config = pingpong(product, 1);
     TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
@@ -83,6 +106,7 @@ static int cost_of(const tp_kernel *kernel) {
 
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
+    if (product->a_block_rows) return false;
     if (settings.epilogues != TP_GEMM_EPILOGUES_AUTO) return settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
     return fills_device(call->device, product) &&
            product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&

@@ -18,7 +18,8 @@ static const tp_array *scale_of(const tp_cuda_product *product, int i) {
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps) {
     const tp_array *out = product->out, *bias = product->bias;
     tp_gemm_epilogue epilogue = {.stageable = true, .paired = out->shape[2] % 2 == 0};
-    if (product->a_scale || product->b_scale || product->factors) {
+    epilogue.block_scaled = product->a_block_rows;
+    if (!epilogue.block_scaled && (product->a_scale || product->b_scale || product->factors)) {
         tp_print(&epilogue.members, "    float scale;\n");
         tp_print(&epilogue.prepare, "        scale = 1;\n");
         for (int i = 0; i < TP_GEMM_SCALES; i++)

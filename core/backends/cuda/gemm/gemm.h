@@ -41,9 +41,10 @@ typedef struct {
         tp_gemm_operand_kind kind;
         tp_dtype dtype;
     } operands[TP_GEMM_OPERANDS];
-    bool stageable; /* the rows of every matrix start at multiples of 16 bytes */
-    bool paired;    /* n is even, and every operand's pairs of elements are aligned */
-    char name[40];  /* ends the kernel's name */
+    bool stageable;    /* the rows of every matrix start at multiples of 16 bytes */
+    bool paired;       /* n is even, and every operand's pairs of elements are aligned */
+    bool block_scaled; /* the product has scales of 1 x 128, which its main loop applies */
+    char name[40];     /* ends the kernel's name */
 
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
@@ -69,7 +70,7 @@ typedef struct {
     tp_gemm_config config;
     int groups, group_m, threads, producer_registers, consumer_registers;
     int grouped; /* 0, TP_GEMM_BY_ROWS or TP_GEMM_BY_DEPTH */
-    bool promote, paired, folds_columns;
+    bool promote, block_scaled, paired, folds_columns;
     int patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
     int shared_bytes;
     int operand_count; /* as in the epilogue */

@@ -24,9 +24,9 @@ static bool is_readable(const tp_array *x) {
 }
 
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product) {
-    bool block_scales = product->a_block_rows || product->b_block_rows;
+    bool square_blocks = product->a_block_rows > 1 || product->b_block_rows > 1;
     bool hopper = device >= TP_CUDA && tp_cuda_target_of(device)->arch == 90;
-    return hopper && !block_scales && is_readable(product->a) && is_readable(product->b);
+    return hopper && !square_blocks && is_readable(product->a) && is_readable(product->b);
 }
 
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product) {
@@ -49,7 +49,7 @@ static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *produ
 /* ---- Kernels ---- */
 
 static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    tp_hash key = tp_hash_of((uint64_t)design->grouped << 1 | design->paired);
+    tp_hash key = tp_hash_of((uint64_t)design->grouped << 2 | (uint64_t)design->block_scaled << 1 | design->paired);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
     tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->prepare, &epilogue->apply};
@@ -113,6 +113,10 @@ tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product
     const Kernel *kernel = (const Kernel *)call->function;
     tp_gemm_problem problem = problem_of(call->device, product);
     TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
+    if (kernel->design.block_scaled) {
+        arguments->a_scales = (const float *)product->a_scale->data;
+        arguments->b_scales = (const float *)product->b_scale->data;
+    }
     arguments->partials = (float *)call->workspace;
     arguments->posted = posted[call->device - TP_CUDA];
     int64_t blocks = (int64_t)arguments->work.workers * tp_gemm_cluster_size(&kernel->design.config);
