@@ -16,7 +16,7 @@ typedef struct __attribute__((aligned(128))) {
     float *partials;                  /* a tile for each slot */
     unsigned *posted;                 /* for each slot and warp, 1 while its partial sum waits to be read; else 0 */
     tp_long args[TP_GEMM_ARGS];       /* the epilogue's */
-    const int *ends;            /* of a grouped product's groups */
+    const int *ends;                  /* of a grouped product's groups */
     int groups, k;
 } tp_gemm_arguments;
 

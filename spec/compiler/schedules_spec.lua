@@ -219,6 +219,12 @@ testing.each_device(function(device)
     end
   end)
 
+  it("gathers one element from each short row, by an index that the row's sum gives", function()
+    local function fn(rows) return rows:gather(2, rows:gt(0):sum(2, KEEP):clamp_max(3)) end
+    local rows = tp.randn({ 6000, 4 }, { device = "cpu" })
+    assert.identical(tp.compile(fn)(rows:to(device)):cpu(), tp.compile(fn, { fuse = false })(rows))
+  end)
+
   it("draws the CPU's uniform stream, fused or not", function()
     local function draw(on)
       local options = { device = on }
