@@ -205,7 +205,8 @@ testing.each_device(function(device)
     local function fn(rows, index) return rows:gather(2, index) + rows:narrow(2, 1, 1) end
     for _, count in ipairs({ 2, 4 }) do
       tp.seed(count)
-      local inputs = { tp.randn({ 6000, 7 }, { device = "cpu" }), tp.randint(0, 7, { 6000, count }, { device = "cpu" }) }
+      local on_cpu = { device = "cpu" }
+      local inputs = { tp.randn({ 6000, 7 }, on_cpu), tp.randint(0, 7, { 6000, count }, on_cpu) }
       assert.identical(tp.compile(fn)(moved(inputs, device)):cpu(), tp.compile(fn, { fuse = false })(unpack(inputs)))
     end
   end)

@@ -15,8 +15,8 @@ describe("text for a terminal", function()
   it("shows progress as about twenty lines where there is no terminal", function()
     local lines = {}
     local progress = Progress.new({ write = function(_, _, line) lines[#lines + 1] = line end, flush = tostring }, 1000)
-    stub(os, "getenv", "dumb")
-    finally(function() os.getenv:revert() end)
+    local getenv = stub(os, "getenv", "dumb")
+    finally(function() getenv:revert() end)
     for done = 1, 1000 do
       progress:show(done, tostring, done)
     end

@@ -35,7 +35,8 @@ testing.each_device(function(device)
   end)
 
   it("a rank that vanishes is named, though the launcher lets the others live", function()
-    assert_ends("dist.set_timeout(1) if last then ffi.C._exit(0) end step()", ("rank %d has not come"):format(ranks - 1))
+    assert_ends("dist.set_timeout(1) if last then ffi.C._exit(0) end step()",
+      ("rank %d has not come"):format(ranks - 1))
   end)
 
   it("ranks that call different collectives fail at once, and say which", function()

@@ -97,6 +97,7 @@ function completions.loader(op, list, settings, files)
   local examples = { count = #list, tokens = length, files = files }
 
   function examples.fetch(picks)
+    ---@type any[] buffers, and then their tensors
     local batch = { ffi.new("int32_t[?]", #picks * length), ffi.new("int32_t[?]", #picks * length, IGNORED) }
     for i, pick in ipairs(picks) do
       local record, row = list[pick.index + 1], (i - 1) * length

@@ -49,7 +49,7 @@ local function survey(files)
       local count = math.min(source.size, SAMPLED)
       return source.size .. source:read(0, count) .. source:read(source.size - count, count)
     end))
-    sums[i], starts[i + 1] = sum, starts[i] + info.size
+    sums[i], starts[i + 1] = sum, starts[i] + assert(info).size
   end
   return { files = files, sums = sums, starts = starts }
 end
