@@ -125,3 +125,19 @@ describe("taper sensitivity", function()
     end
   end)
 end)
+
+describe("the ranking of a run whose recipe learns", function()
+  samples.eagerly(before_each, after_each)
+
+  it("takes what it learned, and not its first values", function()
+    local folder, options = samples.folder({ ["gain.lua"] = [[
+local function gained(w, site) return w * site:parameter("gain", function() return w:mean() * 0 + 1 end) end
+return { weight = { format = gained } }
+]] })
+    local given = options({ precision = folder .. "/gain.lua", out = folder .. "/run", lr = 0.1 })
+    lab.train(given)
+    local found = lab.sensitivity(given.out, { model = given.model, data = given.data, precision = given.precision,
+      batch = 2, out = folder .. "/ranked", device = "cpu", quiet = true })
+    assert.is_true(found.all.error > 0.01) -- a gain of 1 changes nothing
+  end)
+end)
