@@ -141,6 +141,12 @@ describe("a packed model", function()
     assert.is_not_nil(loaded.blocks[1].attention.qkv.weight)
   end)
 
+  it("opens INT8 weights that are read as int32, as other writers' are", function()
+    local model = models.pack(new(), "int8", { block = "row" })
+    local loaded = changed(model, function(_, tensors) tensors[DOWN .. "weight"] = tensors[DOWN .. "weight"]:int() end)
+    assert.close(logits(loaded), logits(model), { atol = 1e-4 })
+  end)
+
   it("can be cloned", function()
     local model = models.pack(new(), "nvfp4")
     assert.close(logits(model:clone()), logits(model))

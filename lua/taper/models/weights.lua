@@ -117,7 +117,15 @@ end
 ---Whether a tensor belongs to the packed weight at `place`.
 local function is_packed(place, suffix, stored)
   if not (place and places.can_pack(place)) or place.transposed then return false end
-  return suffix ~= "bias" and (suffix ~= "weight" or stored.dtype == "e4m3" or stored.dtype == "int8")
+  return suffix ~= "bias" and (suffix ~= "weight" or stored.dtype == "e4m3" or stored.dtype:find("^int") ~= nil)
+end
+
+---Other writers' int8 is read as int32, so a weight is narrowed again at once.
+local function read_packed(stored, suffix, device)
+  local x = stored.read(device)
+  if suffix ~= "weight" or x:dtype() ~= "int32" then return x end
+  local narrow = x:to("int8")
+  return narrow:int():equal(x) and narrow or x
 end
 
 ---Fills a model that has only shapes (nn.init.shapes_only) from the safetensors at `path`.
@@ -136,7 +144,7 @@ function weights.import(family, model, path, schemes)
       local layer, suffix = name:match("^(.-)%.?([^.]*)$")
       if schemes and is_packed(all[layer .. ".weight"], suffix, stored) then
         packed[layer] = packed[layer] or { name = full:sub(1, -#suffix - 2), tensors = {} }
-        packed[layer].tensors[suffix] = stored.read(device)
+        packed[layer].tensors[suffix] = tp.scope(read_packed, stored, suffix, device)
       elseif waiting[name] then
         tp.scope(fill, path, stored, waiting[name], hif8)
         waiting[name] = nil
