@@ -2,8 +2,8 @@ local fs = require "taper.io.fs"
 local json = require "taper.io.json"
 local launch = require "spec.mpi.launch"
 local support = require "spec.support"
+local testing = require "taper.testing"
 local tp = require "taper"
-require "taper.testing"
 
 local function losses(log)
   local list = {}
@@ -71,12 +71,21 @@ describe("taper train --shard", function()
   end)
 end)
 
--- usage: OUT [VICTIM MICROSECONDS]   That rank is killed so long after its first step. Every step saves, which takes
--- most of the time.
+-- usage: DEVICE OUT [VICTIM FRACTION]   That rank is killed after its third step, by that fraction of the time from one
+-- step to the next. Every step saves, which takes most of that time.
 local JOB = [[
 local ffi, tp = require "ffi", require "taper"
-ffi.cdef "unsigned ualarm(unsigned microseconds, unsigned interval);"
-local out, victim, delay = ...
+ffi.cdef "unsigned ualarm(unsigned microseconds, unsigned interval); int pause(void);"
+local device, out, victim, fraction = ...
+local times = {}
+local function on_record()
+  if tp.dist.rank() ~= tonumber(victim or "") then return end
+  table.insert(times, require("taper.internal.core").C.tp_clock())
+  if #times == 3 then ffi.C.ualarm(1 + math.min(times[3] - times[2], 0.9) * 1e6 * fraction, 0) end
+  if #times == 5 then ffi.C.pause() end
+end
+tp.set_default_device(device)
+tp.deterministic(true)
 tp.seed(1)
 local model = tp.dist.build(require "taper.models.gpt", "tiny", { layers = 1, width = 16, context = 8, dropout = 0.1 })
 tp.train.fit({
@@ -84,31 +93,32 @@ tp.train.fit({
   data = tp.data.windows(tp.data.open("docs/layers.md"), { batch = 2, length = 8 }),
   optimizer = tp.optim.AdamW(model:parameters(), { lr = 1e-2 }),
   shard = "weights",
-  precision = "fp8-delayed",
-  steps = 60,
+  precision = "bf16",
+  steps = 24,
   log = out .. ".log",
   out = out,
   save_every = 1,
   resume = require("taper.io.fs").stat(out .. "/checkpoint.safetensors") and out,
-  on_record = function()
-    if tp.dist.rank() == tonumber(victim or "") then ffi.C.ualarm(tonumber(delay), 0) end
-    victim = nil
-  end,
+  on_record = on_record,
 })
 ]]
 
-describe("a sharded run whose ranks are killed at random moments", function()
-  it("loses nothing", function()
+testing.on_device("cpu", function(device)
+  it("a sharded run whose ranks are killed at random moments loses nothing", function()
     local folder, job = support.folder(), support.file("job.lua", JOB)
-    launch.succeed(2, JOB, folder .. "/whole")
+    launch.succeed(2, JOB, device, folder .. "/whole")
     math.randomseed(1)
+    local step = 0
     for round = 1, 4 do
-      local output, status = launch.taper(2, job, folder .. "/killed", round % 2, math.random(1, 20000))
+      local output, status = launch.taper(2, job, device, folder .. "/killed", round % 2, math.random())
       assert.is_true(status ~= 0 and status ~= 124, output)
+      local saved = tp.train.checkpoint_header(folder .. "/killed").step
+      assert.is_true(saved >= step + 2, output)
+      step = saved
     end
-    launch.succeed(2, JOB, folder .. "/killed")
+    launch.succeed(2, JOB, device, folder .. "/killed")
     assert.identical(losses(folder .. "/killed.log"), losses(folder .. "/whole.log"))
-    for _, name in ipairs({ "/checkpoint-60-rank-0-of-2.safetensors", "/checkpoint-60-rank-1-of-2.safetensors" }) do
+    for _, name in ipairs({ "/checkpoint-24-rank-0-of-2.safetensors", "/checkpoint-24-rank-1-of-2.safetensors" }) do
       assert.is_true(fs.read(folder .. "/killed" .. name) == fs.read(folder .. "/whole" .. name))
     end
     assert.same(fs.list(folder .. "/whole"), fs.list(folder .. "/killed"))

@@ -82,6 +82,10 @@ testing.on_device("cuda", function(device)
     assert.matches("a compiled function with 1 collectives .* has not finished in 2 seconds", output_when_busy(2, ""))
   end)
 
+  it("a peer that is lost inside a collective ends the job before the timeout", function()
+    assert.matches("1 collectives .* has failed: NCCL", output_when_busy(100, "if last then ffi.C._exit(0) end"))
+  end)
+
   it("ranks capture once, and again together when one has new addresses", function()
     launch.succeed(2, PRELUDE .. [[
       local sum, kept = tp.compile(function(big) return dist.all_reduce(big) end), {}

@@ -26,7 +26,7 @@ testing.each_device(function(device)
 
   it("sharding keeps recompute, Muon and a user's optimiser", function() follow(2, device, "fp32", "muon", "lars") end)
 
-  it("sharding keeps learned parameters, and can send bfloat16", function() follow(2, "cpu", "learned", "narrow") end)
+  it("sharding keeps learned parameters, and can send bfloat16", function() follow(2, device, "learned", "narrow") end)
 
   it("a split weight travels packed, and gives the bits of a whole one", function()
     run([[

@@ -144,7 +144,6 @@ static tp_status start(tp_device device, const tp_collective *request, const tp_
         return check(nccl.Broadcast(all, all, bytes, NCCL_UINT8, request->argument, nccl.ranks, nccl.stream));
     if (request->collective == TP_ALL_GATHER)
         return check(nccl.AllGather(own, all, bytes / size, NCCL_UINT8, nccl.ranks, nccl.stream));
-    if (buffer->dtype == TP_BFLOAT16) return tp_fail(TP_UNAVAILABLE, "GPUs cannot sum in bfloat16; widen it first");
     int type = TYPES[buffer->dtype], op = OPS[tp_collective_reducer(request)];
     if (request->collective == TP_SUM_TO_RANK)
         return check(nccl.Reduce(all, all, count, type, op, request->argument, nccl.ranks, nccl.stream));
