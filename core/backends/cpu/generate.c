@@ -36,12 +36,12 @@ void tp_cpu_schedule(tp_device device, tp_kernel *kernel) {
     tp_kernel_shape(kernel, free_shape ? straight_cols(kernel) : kernel->cols);
     bool transposes = free_shape && tp_kernel_transposed_cols(kernel);
     kernel->schedule.kind = kernel->folds_rows                                         ? TP_ROW
-                            : kernel->scans                                            ? SCANNED_COLS
                             : kernel->col_results || kernel->scatters || kernel->scans ? TP_COLUMN
                             : transposes                                               ? TP_TILE
                                                                                        : TP_POINTWISE;
     int64_t width = kernel->folds_rows               ? kernel->cols
                     : transposes || kernel->scatters ? TILE_COLS
+                    : kernel->scans                  ? SCANNED_COLS
                     : kernel->col_results            ? SUMMED_COLS
                                                      : BLOCK_ELEMENTS;
     kernel->col_blocks = kernel->in_order && kernel->totals ? 1 : tp_ceil_div(kernel->cols, width);
