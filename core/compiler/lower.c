@@ -201,7 +201,8 @@ static int lower_materialized(Lowering *lowering, const tp_node *node, bool stor
     lowering->grain = kernel->blocked ? (int)grain : 1;
     if (node->kind == TP_SCATTER) return lower_scatter(lowering, node, &loop), -1;
     if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW) return lower_side_output(lowering, node, &loop), -1;
-    int x = lower_value(lowering, node, &loop, true);
+    bool rounds = !lowering->fusion || lowering->fusion->nodes[node - lowering->fusion->graph->nodes.at].rounds;
+    int x = lower_value(lowering, node, &loop, rounds);
     tp_operand output = *tp_node_output(node);
     if (kernel->blocked && grain == 1 && lowering->fusion && tp_node_transposes_matrix(lowering->fusion->graph, node)) {
         x = add(lowering, storing(lowering, TP_DO_STAGE, x, output.dtype));

@@ -37,13 +37,21 @@ static void mark_carries(tp_kernel *kernel, const tp_graph *graph) {
     }
 }
 
+/* All nodes are in one group. As in any kernel, a value that is not stored is rounded only if that shows. */
 static tp_kernel *lower_body(tp_fusion *fusion, int *nodes) {
     const tp_graph *graph = fusion->graph;
     for (int v = 0; v < graph->values.count; v++)
         if (tp_plan_value(fusion->plan, graph->values.at[v].bytes) < 0) return NULL;
     for (int s = 0; s < graph->slots.count; s++) fusion->wanted[graph->slots.at[s].last] = graph->slots.at[s].wanted;
     for (int n = 0; n < graph->nodes.count; n++) {
+        const tp_node *node = &graph->nodes.at[n];
         fusion->nodes[n].materialized = true;
+        fusion->nodes[n].rounds = fusion->options.exact || node->exact || node->cast;
+        TP_EACH_SOURCE(graph, node, source) {
+            int producer = graph->values.at[source].producer;
+            if (producer >= 0)
+                fusion->nodes[producer].rounds |= node->cast || tp_op_table[node->op].traits & TP_TRAIT_STEPS;
+        }
         nodes[n] = n;
     }
     return tp_lower_group(fusion, &(tp_subkernel){.node_count = graph->nodes.count, .nodes = nodes});

@@ -138,6 +138,14 @@ testing.each_device(function()
       end
     end)
 
+    it("rounds only the carry, and casts, when it is compiled without exact", function()
+      local h, xs = tp.randn({ 512 }, { dtype = "bfloat16" }), tp.randn({ 40, 512 }, { dtype = "bfloat16" })
+      local function body(state, x) return (state * 0.75 + x:float():mul(1.5):to("bfloat16")) * 0.5 end
+      local function wide(state, x) return (body(state:float(), x)):to("bfloat16") end
+      assert.identical(tp.compile(tp.scan)(body, h, xs), (unrolled(wide, h, xs)))
+      assert.identical(tp.compile(tp.scan, { exact = true })(body, h, xs), (unrolled(body, h, xs)))
+    end)
+
     it("calls the body once, and compiles the same program for any length", function()
       local w, calls, ops = tp.randn({ 4, 4 }):requires_grad_(), 0, {}
       for i, length in ipairs({ 3, 300 }) do
