@@ -5,6 +5,7 @@ local compile = require("taper.compile").compile
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
 local nn = require "taper.nn"
+local ops = require("taper.tensor.pointwise").ops
 local targets = require "taper.nn.targets"
 local tp = require "taper.tensor"
 local tree = require "taper.tensor.tree"
@@ -21,6 +22,10 @@ Step.__index = Step
 
 ---The product in float32, or in float64 for an `x` of that dtype.
 local function times(x, factor) return widen(x) * factor:to(x:dtype() == "float64" and "float64" or "float32") end
+
+---The loss itself, which raises the overflow status unless it is finite, so that the scaler counts the step as skipped.
+---Gradients must not depend on this: they are made in the same pass over the logits as the loss.
+local function watched(loss) return ops.after(loss, ops.watch_overflow(loss, math.huge)) end
 
 ---The elements of a batch's last tensor, which stand for its targets when the loss does not count them.
 local function size_of(...)
@@ -76,8 +81,7 @@ function Step.new(settings, precision)
 
   local function weighted(loss, factor) return times(loss, factor) / settings.accumulate end
 
-  ---A loss that is not finite is given NaN gradients, since those are all that the scaler looks at.
-  local function scaled(loss) return scaler and scaler:scale(loss * (1 + 0 * loss:detach())) or loss end
+  local function scaled(loss) return scaler and scaler:scale(loss) or loss end
 
   -- The forward pass writes buffers, such as a batch norm's averages, before a step is known to be skipped.
   local before = {}
@@ -122,7 +126,10 @@ function Step.new(settings, precision)
   local function update(sums, ...)
     if not sums then save_buffers() end
     local loss = finish_gradients(sums, ...)
-    if scaler then scaler:unscale_(optimizer) end
+    if scaler then
+      loss = watched(loss)
+      scaler:unscale_(optimizer)
+    end
     local parameters, applied = optimizer:parameters(), optimizer:applied_steps():clone()
     local norm = settings.clip and nn.clip_grad_norm_(parameters, settings.clip) or nn.grad_norm(parameters)
     tp.when((norm + loss):isfinite(), function()
