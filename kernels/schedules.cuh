@@ -47,10 +47,12 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) 
     }
     /* In ascending order. */
     __device__ __forceinline__ void set(int j, T value) {
-        if constexpr (SHARE == 1)
+        if constexpr (SHARE == 1) {
             words[j] = value;
-        else
-            words[j / SHARE] = j % SHARE ? words[j / SHARE] | (Word)value << j % SHARE * BITS : value;
+        } else {
+            Word bits = sizeof(T) == 1 ? (unsigned char)value : (Word)value; /* an int8's sign must not spread */
+            words[j / SHARE] = j % SHARE ? words[j / SHARE] | bits << j % SHARE * BITS : bits;
+        }
     }
     __device__ __forceinline__ void load(const T *from) { *this = *(const tp_vector *)from; }
     __device__ __forceinline__ void store(T *to) const { *(tp_vector *)to = *this; }

@@ -256,3 +256,11 @@ testing.each_device(function(device)
     assert.identical(total, tp.full({ 40, 3 }, 300 * 301 / 2))
   end)
 end)
+
+testing.each_device(function()
+  it("keeps a negative int8 out of its neighbours in a vector", function()
+    local x = tp.arange(0, 64) % 5 - 2
+    assert.close(x:to("int8"):long(), x)
+    assert.close(x:to("int8"):flip(1):long(), x:flip(1))
+  end)
+end)
