@@ -61,6 +61,8 @@ describe("quantization.apply", function()
   testing.on_device("cuda", function()
     it("needs room for one block, not for the model", function()
       local function peak(layers)
+        collectgarbage() -- or what earlier specs left would be freed in mid-run, and lower the first peak
+        tp.empty_cache()
         local model, before = new(nil, { layers = layers }), tp.memory("cuda").live
         tp.reset_peak_memory()
         apply(model, INT4, "gptq")
