@@ -69,7 +69,7 @@ end
 for _, case in ipairs({
   { name = "scan_gated", kind = "kernels", device = "cuda", copy_share = 0.7 },
   { name = "scan_gated_wide", kind = "kernels", device = "cuda", copy_share = 0.7 },
-  { name = "unscale_small", kind = "kernels", device = "cuda", speedup = 20 },
+  { name = "unscale_small", kind = "kernels", device = "cuda", speedup = 20, aim = true },
   { name = "eager_op", kind = "kernels", device = "cuda", over_launch_ms = 0.0015 },
   with(training("startup", "gpt", "gpt2", "bf16"), { kind = "startup", cold_s = 12, warm_s = 3 }),
   with(training("tiny_cpu", "gpt", "tiny", "fp32", peer("fp32", "eager"), 1), { device = "cpu", tolerance = 0.001 }),

@@ -302,4 +302,4 @@ function recipe.resolve(value)
 end
 
 arguments.strict(Recipe)
-return recipe
+return arguments.strict(recipe, "recipe.")

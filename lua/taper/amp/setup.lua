@@ -110,4 +110,5 @@ function setup.setup(precision)
   return setmetatable(parts, Precision)
 end
 
+arguments.strict(Precision)
 return setup

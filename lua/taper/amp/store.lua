@@ -25,6 +25,7 @@ end
 
 -- ---- Delayed scales ----
 
+---The tensors of one history, which are made on first use.
 ---@param key string
 ---@param fields taper.amp.Fields
 ---@param device? string
@@ -87,6 +88,7 @@ function Store:parameter(key, init, owner)
   return state.follow_one(self.learned[key].tensor, owner.device)
 end
 
+---The learned parameters, in the order of their keys.
 ---@return taper.Tensor[]
 function Store:parameters()
   local list = {}
@@ -100,6 +102,7 @@ end
 
 local COUNTS = { changed = { value = 0, dtype = "int64" }, total = { value = 0, dtype = "int64" } }
 
+---Adds to the counts on the device.
 ---@param changed taper.Tensor
 ---@param total integer
 function Store:count_misfits(changed, total)
@@ -108,6 +111,7 @@ function Store:count_misfits(changed, total)
   self.counts.total:add_(total)
 end
 
+---How many values folding changed, and of how many.
 ---@return integer, integer
 function Store:misfits()
   if not self.counts then return 0, 0 end
@@ -116,6 +120,7 @@ end
 
 -- ---- Saving ----
 
+---The histories and learned parameters, by key.
 ---@return table<string, taper.Tensor>
 function Store:state_dict()
   local dict = {}
@@ -141,6 +146,7 @@ local function check_learned(self, dict)
   end
 end
 
+---Takes them from such a table.
 ---@param dict table<string, taper.Tensor>
 ---@param fields table<string, taper.amp.Fields|false> of the history that each key belongs to; false for a parameter
 function Store:load(dict, fields)

@@ -301,7 +301,9 @@ end
 function Module:eval() return self:train(false) end
 
 ---Drops every parameter's gradient.
-function Module:zero_grad()
+---@param set_to_none? true allowed, as in PyTorch; gradients are never filled with zeros
+function Module:zero_grad(set_to_none)
+  if set_to_none ~= nil and set_to_none ~= true then core.raise("zero_grad: gradients are dropped, never zeroed") end
   for _, p in ipairs(companions.with(self:parameters())) do
     p.grad = nil
   end

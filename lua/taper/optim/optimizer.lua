@@ -141,7 +141,9 @@ function Optimizer:named_parameters()
 end
 
 ---Drops every gradient.
-function Optimizer:zero_grad()
+---@param set_to_none? true allowed, as in PyTorch; gradients are never filled with zeros
+function Optimizer:zero_grad(set_to_none)
+  if set_to_none ~= nil and set_to_none ~= true then core.raise("zero_grad: gradients are dropped, never zeroed") end
   for _, p in ipairs(self:parameters()) do
     p.grad = nil
   end

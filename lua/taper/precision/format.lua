@@ -222,4 +222,4 @@ function Format:from_codes(codes, finite)
   return ops.where(y:abs():le(self.largest), y, ops.where(infinite, y * math.huge, 0 / 0))
 end
 
-return Format
+return arguments.strict(Format, "Format:")

@@ -81,6 +81,7 @@ end
 ---@return taper.Tensor int32
 function Grid:encode(x) return ops.where(x:isnan(), self.size - 1, self:search(x)):to("int32") end
 
+---The value of each code.
 ---@param codes taper.Tensor
 ---@return taper.Tensor float32
 function Grid:decode(codes) return self:at(codes:to("int64")) end

@@ -35,6 +35,7 @@ function Packed:shape() return { unpack(self.sizes) } end
 ---@return taper.Dtype
 function Packed:dtype() return self.own_dtype end
 
+---Where its codes and scales are.
 ---@return string
 function Packed:device() return self.tensors.codes:device() end
 
