@@ -24,6 +24,7 @@
 #include "taper/autograd.h"
 #include "taper/compile.h"
 #include "taper/scan.h"
+#include "taper/lambda.h"
 #include "taper/cuda.h"
 #include "taper/attention.h"
 #include "taper/precision.h"

@@ -1,5 +1,6 @@
 /* Where ops go: into a trace, into a fused region, or straight to the device. */
 #include "compiler/record.h"
+#include "compiler/lambda.h"
 
 #include "compiler/batch.h"
 #include "compiler/subgraph.h"
@@ -158,6 +159,7 @@ tp_status tp_record_blank(tp_storage *storage) {
 
 tp_status tp_materialize(const char *op, tp_tensor *x) {
     if (!tp_given(op, x)) return tp_failure();
+    if (tp_lambda_owns(x->storage)) return tp_fail(TP_INVALID, "%s: it has no values yet; decide with tp.where", op);
     if (tp_tracing())
         return tp_fail(TP_INVALID,
                        "%s: a tensor has no values while its function is being compiled. Return it or tp.tap it, "
@@ -177,6 +179,7 @@ tp_operand tp_operand_of(tp_tensor *x, const tp_layout *layout) {
 
 tp_status tp_emit_keyed(tp_device device, const tp_node *node, const tp_op_key *key) {
     TP_TRY(tp_check_interrupt());
+    if (tp_lambda_takes(node)) return tp_lambda_record(node);
     tp_graph *graph = open_graph();
     if (graph) TP_TRY(move_to(graph, device));
     TP_TRY(graph ? tp_graph_record(graph, node) : tp_run_node(device, node, key));
@@ -184,7 +187,7 @@ tp_status tp_emit_keyed(tp_device device, const tp_node *node, const tp_op_key *
     return tp_emit_observer ? tp_emit_observer(node) : TP_OK;
 }
 
-bool tp_emit_is_plain(void) { return !open_graph() && !tp_observer && !tp_emit_observer; }
+bool tp_emit_is_plain(void) { return !open_graph() && !tp_lambda_is_open() && !tp_observer && !tp_emit_observer; }
 
 tp_status tp_emit_cached(const tp_cached_launch *launch, char *const *data, const tp_element *numbers) {
     TP_TRY(tp_check_interrupt());
