@@ -20,12 +20,22 @@ json_t *tp_json_string(const char *text) {
     return string;
 }
 
+static json_t *hexadecimal(const char *bytes, size_t count) {
+    char *digits = tp_calloc(count, 2);
+    for (size_t i = 0; digits && i < 2 * count; i++)
+        digits[i] = "0123456789abcdef"[(unsigned char)bytes[i / 2] >> (i % 2 ? 0 : 4) & 15];
+    json_t *string = digits ? json_stringn_nocheck(digits, 2 * count) : NULL;
+    free(digits);
+    return string;
+}
+
 void tp_describe_code(json_t *object, const tp_cuda_code *code) {
     json_object_set_new(object, "source", tp_json_string(code->source));
     json_object_set_new(object, "ptx", tp_json_string(code->ptx));
     json_object_set_new(object, "log", tp_json_string(code->log));
     json_object_set_new(object, "target", json_string(code->target));
     if (!code->cubin) return; /* only PTX: the driver assembles it, and reports no figures */
+    json_object_set_new(object, "cubin", hexadecimal(code->cubin, code->cubin_bytes));
     tp_json_set_integer(object, "registers", code->registers);
     tp_json_set_integer(object, "spill_bytes", code->spill_bytes);
     tp_json_set_integer(object, "stack_bytes", code->stack_bytes);

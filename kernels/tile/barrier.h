@@ -1,11 +1,12 @@
 /* Waiting, between warps, blocks and the TMA. The kernel first defines the constant WATCHDOG, as 0 or 1. */
 #include "warp.h"
 
-/* Spins until `done`. With the watchdog on, a wait of some seconds traps instead of hanging the card. */
+/* Spins until `done`. With the watchdog on, a wait of some seconds faults instead of hanging the card. It stores to
+ * address 0, because a trap here makes ptxas spill registers and serialise the products. */
 template <class Done> TP_INLINE void spin(Done done) {
     long long start = WATCHDOG ? clock64() : 0;
     while (!done())
-        if (WATCHDOG && clock64() - start > 1LL << 33) __trap();
+        if (WATCHDOG && clock64() - start > 1LL << 33) return (void)(*(volatile int *)0 = 0);
 }
 
 /* ---- Barriers ---- */

@@ -1,5 +1,6 @@
 /* The Tensor Memory Accelerator (TMA). A tensor map describes a matrix in device memory and the box that one copy
  * moves. `x` runs along its contiguous axis. Loads fill in zeros past the edge, and stores clip. */
+#include "dtypes.h"
 #include "tensor_map.h"
 #include "warp.h"
 
@@ -34,6 +35,20 @@ TP_INLINE void box_prefetch(const tp_tensor_map &map, int x, int y) {
 TP_INLINE void box_store(const tp_tensor_map &map, int x, int y, unsigned from) {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(x),
                  "r"(y), "r"(from)
+                 : "memory");
+}
+
+/* The same for a map of four dimensions. */
+TP_INLINE void box_load(unsigned to, const tp_tensor_map &map, int x, int y, int z, int w, unsigned barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+                 : "memory");
+}
+
+TP_INLINE void box_store(const tp_tensor_map &map, int x, int y, int z, int w, unsigned from) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+                 "r"(x), "r"(y), "r"(z), "r"(w), "r"(from)
                  : "memory");
 }
 

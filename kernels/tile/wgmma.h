@@ -22,6 +22,11 @@ template <int COUNT> TP_INLINE void mma_pin(float (&sums)[COUNT]) {
     for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int COUNT> TP_INLINE void mma_pin(unsigned (&pairs)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(pairs[i])::"memory");
+}
+
 /* clang-format off */
 #define TP_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define TP_THIRTY TP_TEN() TP_TEN(1) TP_TEN(2)
@@ -45,4 +50,23 @@ TP_DEFINE_MMA(128, TP_SIXTY "%60,%61,%62,%63", "%64, %65", "%66", TP_SUMS32(0), 
 TP_DEFINE_MMA(192, TP_NINETY "%90,%91,%92,%93,%94,%95", "%96, %97", "%98", TP_SUMS32(0), TP_SUMS32(32), TP_SUMS32(64))
 TP_DEFINE_MMA(256, TP_NINETY TP_TEN(9) TP_TEN(10) TP_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127", "%128, %129",
               "%130", TP_SUMS32(0), TP_SUMS32(32), TP_SUMS32(64), TP_SUMS32(96))
+
+/* mma_from_registers<TRANSPOSE_B>(sums, a, b, add): the same for 16-bit types, with `a` (64 x 16) in four registers. Those
+ * are laid out as eight sums of an earlier product are, two to a register, so one product can feed the next. */
+#define TP_DEFINE_MMA_FROM_REGISTERS(n, SUMS, OPERANDS, ADD, TRANSPOSE, ...)                                           \
+    template <int TRANSPOSE_B>                                                                                         \
+    TP_INLINE void mma_from_registers(float (&sums)[(n) / 2], const unsigned *a, tp_ulong b, int add) {                \
+        asm volatile("{ .reg .pred p; setp.ne.s32 p, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #n TP_MMA_TYPES    \
+                     " {" SUMS "}, " OPERANDS ", p, 1, 1, " TRANSPOSE "; }"                                            \
+                     : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(TRANSPOSE_B));  \
+    }
+
+TP_DEFINE_MMA_FROM_REGISTERS(64, TP_THIRTY "%30,%31", "{%32,%33,%34,%35}, %36", "%37", "%38", TP_SUMS32(0))
+TP_DEFINE_MMA_FROM_REGISTERS(128, TP_SIXTY "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", "%70", TP_SUMS32(0),
+                             TP_SUMS32(32))
+TP_DEFINE_MMA_FROM_REGISTERS(192, TP_NINETY "%90,%91,%92,%93,%94,%95", "{%96,%97,%98,%99}, %100", "%101", "%102",
+                             TP_SUMS32(0), TP_SUMS32(32), TP_SUMS32(64))
+TP_DEFINE_MMA_FROM_REGISTERS(256, TP_NINETY TP_TEN(9) TP_TEN(10) TP_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127",
+                             "{%128,%129,%130,%131}, %132", "%133", "%134", TP_SUMS32(0), TP_SUMS32(32), TP_SUMS32(64),
+                             TP_SUMS32(96))
 /* clang-format on */

@@ -1,6 +1,7 @@
 -- tp.explain: the kernels that a function becomes.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
+local assembly = require "taper.probe.assembly"
 local common = require "taper.probe.common"
 local compile = require("taper.compile").compile
 local core = require "taper.internal.core"
@@ -61,6 +62,10 @@ local function step_text(index, step)
   local lines, indent = { ("%3d  %s  (%s)%s"):format(index, step.name, table.concat(facts, ", "), place) }, (" "):rep(7)
   if step.kind == "kernel" then lines[#lines + 1] = text.wrap(ops_text(step), WIDTH, indent) end
   if step.threads then lines[#lines + 1] = indent .. launch_text(step) end
+  for _, warning in ipairs(assembly.warnings(step.log)) do
+    lines[#lines + 1] = text.wrap(warning, WIDTH, indent)
+  end
+  if step.why then lines[#lines + 1] = text.wrap("why: " .. step.why, WIDTH, indent) end
   if step.ended then lines[#lines + 1] = text.wrap("ends: " .. step.ended, WIDTH, indent) end
   return table.concat(lines, "\n")
 end
@@ -105,6 +110,11 @@ function Explanation:source(step) return field_of(self, "source", step) end
 ---@return string
 function Explanation:ptx(step) return field_of(self, "ptx", step) end
 
+---The machine code of a step, through the toolkit's nvdisasm; by default, of the first kernel.
+---@param step? integer
+---@return string
+function Explanation:sass(step) return assembly.sass(field_of(self, "cubin", step)) end
+
 ---The memory plan as a table: each temporary's place in the arena, and the steps that it lives through.
 ---@return string
 function Explanation:memory()
@@ -119,8 +129,8 @@ end
 
 -- ---- Tracing and planning ----
 
-local CODE = { "source", "ptx", "log", "target", "registers", "spill_bytes", "stack_bytes", "shared_bytes", "threads",
-  "blocks_per_sm", "occupancy" }
+local CODE = { "source", "ptx", "cubin", "log", "target", "registers", "spill_bytes", "stack_bytes",
+  "shared_bytes", "threads", "blocks_per_sm", "occupancy" }
 
 local function finish(found)
   found.kernels = {}

@@ -1,11 +1,11 @@
 -- tp.kernel: CUDA source of the user's own, launched on tensors.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
+local assembly = require "taper.probe.assembly"
 local autograd = require "taper.tensor.autograd"
 local common = require "taper.probe.common"
 local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
-local fs = require "taper.io.fs"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local scope = require "taper.tensor.scope"
@@ -17,7 +17,7 @@ local OPTIONAL, optional = arguments.OPTIONAL, arguments.optional
 
 ---@class taper.KernelOptions
 ---@field name string of the `__global__` function
----@field source string CUDA C++; it may include the toolkit's headers, and Taper's "dtypes.h"
+---@field source string CUDA C++; it may include the toolkit's headers, and Taper's "dtypes.h" and "tile/*.h"
 ---@field backward? function gets a gradient for each written tensor, then the arguments; gives one per argument
 ---@field options? string[] for NVRTC, such as "-DTILE=64"
 ---@field target? string such as "sm_80"; by default the GPU's, or without one "sm_90"
@@ -39,6 +39,7 @@ local OPTIONAL, optional = arguments.OPTIONAL, arguments.optional
 ---@field registers? integer
 ---@field spill_bytes? integer
 ---@field shared_bytes? integer the static part
+---@field package cubin? string in hexadecimal
 ---@field package backward? function
 ---@field package raw ffi.cdata*
 ---@overload fun(launch: taper.LaunchOptions, ...): taper.Tensor, ...
@@ -162,14 +163,20 @@ end
 function Kernel:__tostring()
   local line = ("kernel %s for %s"):format(self:signature(), self.target)
   if not self.registers then return line end
-  return ("%s: %d registers, %s spilled, %s shared"):format(line, self.registers, text.bytes(self.spill_bytes),
+  line = ("%s: %d registers, %s spilled, %s shared"):format(line, self.registers, text.bytes(self.spill_bytes),
     text.bytes(self.shared_bytes))
+  return table.concat({ line, unpack(assembly.warnings(self.log)) }, "\n")
+end
+
+---The machine code, through the toolkit's nvdisasm.
+---@return string
+function Kernel:sass()
+  return assembly.sass(self.cubin or raise("sass: NVRTC cannot assemble for %s, so there is only PTX", self.target))
 end
 
 ---Where the toolkit's headers may be. conda keeps them under targets/.
 local function toolkit_includes()
-  local home = os.getenv("CUDA_HOME") or os.getenv("CUDA_PATH")
-  home = home or not fs.kind("/usr/local/cuda") and os.getenv("CONDA_PREFIX") or "/usr/local/cuda"
+  local home = assembly.toolkit()
   local target = jit.arch == "arm64" and "sbsa-linux" or "x86_64-linux"
   return { home .. "/targets/" .. target .. "/include", home .. "/include" }
 end
