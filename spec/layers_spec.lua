@@ -24,7 +24,7 @@ local TREES = {
     root = "core",
     layers = [[taper . base runtime ir compiler backends/cpu backends/cuda/driver backends/cuda/codegen
       backends/cuda/libraries backends/cuda/gemm backends/cuda/attention backends/cuda autograd ops ops/linalg
-      ops/precision ops/dist io text probe]],
+      ops/attention ops/precision ops/dist io text probe]],
     uses = function(text)
       local paths = {}
       for path in text:gmatch('\n#include "([^"]+)"') do

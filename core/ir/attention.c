@@ -39,3 +39,14 @@ double tp_attention_flops(const tp_node *node) {
     double seen = (double)(q[0] * q[1] * q[2] * v[2]) / (settings->causal ? 2 : 1);
     return 2 * seen * (double)(q[3] + v[3]) * (settings->pass == TP_FORWARD ? 1 : 2.5);
 }
+
+double tp_tiled_attention_flops(const tp_node *node) {
+    const tp_tiled_settings *settings = (const tp_tiled_settings *)node->settings;
+    int64_t seen = 0, d = node->operands[TP_Q].map.size[3], e = node->operands[TP_V].map.size[3];
+    for (int64_t query = 0; query < settings->queries; query++)
+        seen += tp_max(0, tp_min(query + settings->ahead + 1, settings->keys) - tp_max(query - settings->behind, 0));
+    int64_t depth = tp_is_forward_pass(settings->pass)       ? d + e
+                    : settings->pass == TP_KEY_GRADIENT_PASS ? 2 * (d + e)
+                                                             : 2 * d + e;
+    return 2.0 * settings->batch * settings->heads * (double)seen * (double)depth;
+}

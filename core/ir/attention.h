@@ -29,6 +29,30 @@ typedef struct {
     int64_t offsets[TP_QKV]; /* where, in elements */
 } tp_attention_settings;
 
+/* The routines of tiled attention. Each takes its inputs below, then the reads of the user's functions.
+ *
+ *   tiles            -> the kind of each tile, uint8 (batch or 1, heads or 1, query tiles, key tiles), flattened
+ *   forward          q, k, v, tiles -> out, lse
+ *   rounded          those, then out and lse -> out from rounded probabilities
+ *   query gradient   the first four, then out's gradient, lse, delta -> q's gradient; adds to each source's
+ *   key gradient     the same -> k's gradient, v's
+ *
+ * Without a mask, any tensor stands for the tiles. lse and delta are contiguous float32 (B, H, T), and a
+ * source's gradient is float32 too. */
+enum { TP_TILES_PASS, TP_FORWARD_PASS, TP_QUERY_GRADIENT_PASS, TP_KEY_GRADIENT_PASS, TP_ROUNDED_PASS };
+enum { TP_TILED_KINDS = TP_QKV, TP_TILED_D_OUT, TP_TILED_LSE, TP_TILED_DELTA, TP_TILED_INPUTS };
+enum { TP_ATTENTION_TILE = 128, TP_ATTENTION_LONGEST = 1 << 29 };
+
+typedef struct {
+    const tp_lambda *functions;
+    double scale;
+    int pass, batch, heads, key_heads, queries, keys;
+    int ahead, behind; /* how far from its own position a query may look; at most TP_ATTENTION_LONGEST */
+    int64_t run;       /* the rounded pass's */
+} tp_tiled_settings;
+
+static inline bool tp_is_forward_pass(int pass) { return pass == TP_FORWARD_PASS || pass == TP_ROUNDED_PASS; }
+
 tp_extent tp_extent_of(const int64_t *shape, const int64_t *strides);
 /* (B, H, T, width) over memory that is (B, T, H, width). */
 tp_extent tp_extent_by_token(const int64_t *shape, int64_t width);
@@ -36,5 +60,7 @@ tp_extent tp_extent_by_token(const int64_t *shape, int64_t width);
 tp_attention_problem tp_attention_problem_of(const tp_attention_settings *settings, tp_dtype dtype,
                                              const tp_extent operands[TP_QKV]);
 double tp_attention_flops(const tp_node *node);
+/* Counts the whole band, whatever the mask hides of it. */
+double tp_tiled_attention_flops(const tp_node *node);
 
 #endif

@@ -66,6 +66,11 @@ struct tp_routine {
     tp_status (*fuse_epilogue)(tp_call *call);
     bool sets_layout; /* what is computed from its output had better lie like it; see tp_graph_follow_layouts */
     double (*flops)(const tp_node *node); /* optional, for probes */
+    /* Optional, for probes, and they need no prepare: the kernel that the call launches, with its grid; and why this
+     * routine serves. */
+    tp_function *(*kernel)(const tp_call *call, int64_t *blocks);
+    const char *(*why)(const tp_node *node);
+    bool shared; /* equal calls in a graph are recorded once. It has one output, a whole vector */
     /* Optional, for settings that point at something counted. See tp_node_hold. */
     void (*hold)(const void *settings, int change);
 };
@@ -145,6 +150,8 @@ typedef struct {
     /* TP_UNAVAILABLE, with the reason, if there is no kernel for the problem. */
     tp_status (*check_attention)(tp_device device, const tp_attention_problem *problem);
     tp_status (*check_convolution)(tp_device device, const tp_convolution_settings *settings); /* NULL: it has all */
+    /* Optional: the routine for a pass of tiled attention. NULL, with the reason, if the device has none. */
+    const tp_routine *(*tiled_attention)(tp_device device, int pass);
 } tp_backend;
 
 /* Makes `backend` serve the TP_DEVICES_PER_TYPE devices from `first` on. */

@@ -113,12 +113,17 @@ static tp_hash result_key(const tp_node *node) {
 /* A value that already holds what a whole, pure loop node would make; else -1, with `hash` set if it is one. */
 static int known_value(const tp_graph *graph, const tp_node *node, tp_hash *hash) {
     const tp_operand *input = node->operands, *output = tp_node_output(node);
-    if (node->kind == TP_CALL || node->kind == TP_SCATTER || !covers(output, output->storage->bytes)) return -1;
+    bool unique = node->kind == TP_SCATTER || (node->kind == TP_CALL && !node->routine->shared);
+    if (unique || !covers(output, output->storage->bytes)) return -1;
     if (node->kind == TP_MAP && tp_op_table[node->op].traits & TP_TRAIT_RAISES) return -1;
     bool plain_copy = node->kind == TP_MAP && node->op == TP_OP_copy && input->kind == TP_BUFFER;
     if (plain_copy && input->dtype == output->dtype && covers(input, graph->values.at[input->value].bytes))
         return input->value;
     *hash = result_key(node);
+    if (node->kind == TP_CALL) {
+        tp_hash_word(hash, (uintptr_t)node->routine);
+        tp_hash_bytes(hash, node->settings, sizeof node->settings);
+    }
     return (int)tp_table_get(&graph->known, *hash) - 1;
 }
 

@@ -88,6 +88,7 @@ static void describe_node(json_t *work, const tp_node *node) {
     } else if (node->kind == TP_CALL) {
         flops = node->routine->flops ? node->routine->flops(node) : 0;
         shape = tp_shape_text(first->map.rank, first->map.size);
+        if (node->routine->why) json_object_set_new(work, "why", json_string(node->routine->why(node)));
     }
     json_object_set_new(work, "shape", json_string(shape));
     json_object_set_new(work, "dtype", json_string(tp_dtype_name(first->dtype)));
@@ -141,6 +142,13 @@ static tp_status describe_function(json_t *work, size_t position, const tp_funct
     return TP_OK;
 }
 
+static tp_status describe_own_kernel(json_t *work, size_t position, const tp_call *call, tp_table *seen) {
+    int64_t blocks = 0;
+    const tp_function *function = call->routine->kernel(call, &blocks);
+    tp_json_set_integer(work, "blocks", blocks);
+    return function ? describe_function(work, position, function, seen) : tp_failure();
+}
+
 /* The node of a routine's call or of an op that the evaluator runs; NULL for a generated kernel or a copy. */
 static const tp_node *lone_node(const tp_event *event) {
     const tp_step *step = event->step;
@@ -165,6 +173,8 @@ tp_status tp_describe_work(json_t *list, const tp_event *event, tp_table *seen) 
     if (node) {
         describe_node(work, node);
         bool raw = node->kind == TP_CALL && node->routine->run == tp_raw_run;
+        if (seen && step && node->kind == TP_CALL && node->routine->kernel && event->device != TP_CPU)
+            return describe_own_kernel(work, json_array_size(list), &step->call, seen);
         return raw && seen ? tp_raw_describe_call(work, event->device, node->settings) : TP_OK;
     }
     int64_t bytes = step ? event->plan->buffers.at[step->to].bytes : 0;

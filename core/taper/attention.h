@@ -6,3 +6,28 @@
  * Fails with TP_UNAVAILABLE, and says why, where there is no fused kernel for the device, dtype or sizes.
  * When q, k and v are views that tile one tensor, their gradients go straight into that tensor's. */
 tp_tensor *tp_fused_attention(tp_tensor *q, tp_tensor *k, tp_tensor *v, bool causal, double scale);
+
+/* The parameters of attention's lambda: four int32 positions, then a score and its gradient in float32. */
+enum { TP_GIVEN_BATCH, TP_GIVEN_HEAD, TP_GIVEN_QUERY, TP_GIVEN_KEY, TP_GIVEN_SCORE, TP_GIVEN_GRADIENT };
+/* Its results, each optional: whether the key is visible; the factor of its weight; the new score, and the old one's
+ * gradient; a rounded probability, from the last two parameters as the probability and the largest of its run; and for
+ * each source a position in it, and what that element's gradient gains. */
+enum { TP_USER_MASK, TP_USER_DROPOUT, TP_USER_SCORE, TP_USER_SCORE_GRADIENT, TP_USER_ROUNDING, TP_USER_SOURCES };
+
+typedef struct {
+    bool causal;
+    int64_t window; /* query - key must be below it; 0 for none */
+    double scale;
+    const tp_lambda *functions;
+    int read_count, source_count;
+    tp_tensor *const *reads, *const *sources; /* from tp_lambda_end and tp_lambda_cut */
+    /* With TP_USER_ROUNDING: 1, 8, 16, 32 or 64 keys. Rounding changes the output, and none of the gradients. */
+    int run;
+} tp_attention_options;
+
+/* Attention as tp_fused_attention has it, in Taper's own kernels for Hopper, with the user's functions inside them.
+ * `results` receives the output, and the float32 log-sum-exp (B, H, T) of each row of scores. Both have gradients. */
+tp_status tp_tiled_attention(tp_tensor *q, tp_tensor *k, tp_tensor *v, const tp_attention_options *options,
+                             tp_tensor **results);
+/* TP_UNAVAILABLE, with the reason, if those kernels cannot serve these operands. */
+tp_status tp_tiled_attention_check(tp_tensor *q, tp_tensor *k, tp_tensor *v, double scale);

@@ -8,10 +8,12 @@ local nn = tp.nn
 
 local function labels() return tp.tensor({ 2, -100, 0 }, { dtype = "int64" }) end
 
+local function attention(...) return nn.sdpa_kernel("composed", nn.scaled_dot_product_attention, ...) end
+
 local function in_chunks(q, k, v)
   local most = composed.most_scores
   composed.most_scores = 16
-  local y = composed.attention(q, k, v, { causal = true, scale = 0.5, dropout = 0 })
+  local y = attention(q, k, v, { causal = true, softcap = 2 })
   composed.most_scores = most
   return y
 end
@@ -32,7 +34,7 @@ local CASES = {
     { 5, 4 }, { 5 },
   },
   attention = {
-    function(q, k, v) return composed.attention(q, k, v, { causal = true, scale = 0.5, dropout = 0.2 }) end,
+    function(q, k, v) return attention(q, k, v, { causal = true, scale = 0.5, dropout = 0.2 }) end,
     { 1, 2, 3, 4 }, { 1, 1, 3, 4 }, { 1, 1, 3, 4 },
   },
   ["attention in chunks"] = { in_chunks, { 1, 2, 4, 2 }, { 1, 2, 4, 2 }, { 1, 2, 4, 2 } },

@@ -4,7 +4,7 @@
  *   codegen/    schedules and source for generated kernels
  *   libraries/  cuBLASLt, cuDNN, cuSOLVER, NCCL and NVTX
  *   gemm/       our own matrix product
- *   attention/  fused attention
+ *   attention/  cuDNN's attention, and our own
  *
  * This header needs no toolkit. */
 #ifndef TP_CUDA_ROUTINES_H
@@ -29,6 +29,7 @@ bool tp_cuda_has_fp8(tp_device device, bool blocks);
     .scaled_matmul = &tp_cuda_scaled_matmul, .fp8_matmul = &tp_cuda_fp8_matmul, .has_fp8 = tp_cuda_has_fp8,            \
     .attention = &tp_cuda_attention, .attention_gradient = &tp_cuda_attention_gradient,                                \
     .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg,           \
-    .convolutions = tp_cuda_convolutions, .check_convolution = tp_cuda_check_convolution
+    .convolutions = tp_cuda_convolutions, .check_convolution = tp_cuda_check_convolution,                              \
+    .tiled_attention = tp_cuda_tiled_attention
 
 #endif

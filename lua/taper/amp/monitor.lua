@@ -108,8 +108,8 @@ end
 
 ---@nodoc
 ---@param layer string
----@param role taper.amp.Role
----@param products taper.amp.Product[] that take the result
+---@param role string
+---@param products string[] that take the result
 ---@param seen taper.Observed
 function Monitor:record(layer, role, products, seen)
   local source = assert(seen.source or seen.rounded.source)
@@ -128,8 +128,8 @@ end
 ---One cast of one operand of one layer. Where blocks have scales, `scale` is the smallest.
 ---@class taper.MonitorRow
 ---@field layer string
----@field operand taper.amp.Role
----@field product taper.amp.Product the first that takes it
+---@field operand taper.amp.Role|string for attention, a key of the recipe's `attention`, or "cache"
+---@field product taper.amp.Product|"attention" the first that takes it
 ---@field products taper.amp.Product[] all that take it: both of the operand's, if one rounding serves both
 ---@field format string
 ---@field range number[] the format's smallest and largest magnitude; for a function, float32's
@@ -176,6 +176,12 @@ local ORDER = {
   "weight_grad grad",
   "input_grad weight",
   "weight_grad input",
+  "attention query",
+  "attention key",
+  "attention value",
+  "attention probabilities",
+  "attention grad",
+  "attention cache",
 }
 
 ---The latest statistics, layer by layer. It waits for the device.

@@ -31,6 +31,8 @@ local recipe = {}
 ---@field save_codes? boolean keep what backward needs packed
 ---@field fast_accumulation? boolean FP8 tensor cores may sum the forward product with fewer bits; true by default
 ---@field fp8_products? boolean multiply block formats of few bits on FP8 tensor cores; see Recipe:misfits
+---@field attention? taper.amp.AttentionOptions|false
+---@field cache? taper.amp.Operand the format of an nn.KVCache; blocks run along the head
 ---@field name? string
 
 local OPTIONS = arguments.merged(policy.SHARED, {
@@ -45,6 +47,8 @@ local OPTIONS = arguments.merged(policy.SHARED, {
   save_codes = false,
   fast_accumulation = true,
   fp8_products = false,
+  attention = OPTIONAL,
+  cache = OPTIONAL,
   name = "",
 })
 
@@ -155,6 +159,16 @@ end
 ---@return taper.amp.Site
 function Recipe:site(weight)
   return autograd.remember(function() return site_named(self, name_for(self, weight)) end)
+end
+
+---The site of the running layer's attention; nil if no layer has its attention rounded.
+---@nodoc
+---@return taper.amp.Site?
+function Recipe:attention_site()
+  local name = ffi.string(core.C.tp_place_label(core.modes.place))
+  for _, one in ipairs(treatments_of(self)) do
+    if one.attention then return autograd.remember(function() return site_named(self, name) end) end
+  end
 end
 
 local function apply(site, x, weight, bias)

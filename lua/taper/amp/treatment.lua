@@ -1,5 +1,6 @@
 -- A recipe's options for a layer, resolved into a policy for each operand of each of its three products.
 local arguments = require "taper.internal.arguments"
+local attention = require "taper.amp.attention"
 local core = require "taper.internal.core"
 local fp8 = require "taper.amp.fp8"
 local hadamard = require "taper.precision.hadamard"
@@ -25,6 +26,7 @@ local treatment = {}
 
 ---@class taper.amp.Treatment
 ---@field products table<taper.amp.Product, taper.amp.ProductPolicy>
+---@field attention? taper.amp.AttentionCasts
 ---@field save_codes? boolean
 ---@field fast_accumulation boolean
 
@@ -124,6 +126,7 @@ function treatment.new(options)
   end
   return {
     products = products,
+    attention = attention.casts(options),
     save_codes = options.save_codes,
     fast_accumulation = options.fast_accumulation ~= false,
   }

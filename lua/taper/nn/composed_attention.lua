@@ -1,7 +1,9 @@
--- Attention from ordinary ops, in float32: the CPU's attention, the GPU's fallback, and the fused kernel's oracle.
-local activation = require "taper.nn.activation"
+-- Attention from ordinary ops, in float32 or wider: the CPU's attention, the GPU's fallback, and the kernels' oracle.
+local attention_functions = require "taper.nn.attention_functions"
 local autocast = require "taper.amp.autocast"
 local composite = require "taper.tensor.composite"
+local core = require "taper.internal.core"
+local rounding = require "taper.amp.attention"
 local tp = require "taper.tensor"
 
 local composed = {}
@@ -9,82 +11,142 @@ local composed = {}
 ---The most scores that exist at once. With more, the queries go in chunks, each recomputed in backward.
 composed.most_scores = 2 ^ 25
 
-local KEEP = { keepdim = true }
+local KEEP, MONITORED_QUERIES = { keepdim = true }, 64
 
--- Softmax, but a row of nothing but -inf gives zeros.
+-- Softmax and the log-sum-exp, but a row of nothing but -inf gives zeros.
 local softmax = tp.custom_op({
   forward = function(saved, scores)
-    saved.weights = tp.fuse(function()
+    local weights, lse = tp.fuse(function()
       local peak = scores:amax(-1, KEEP)
       local powers = (scores - tp.where(peak:eq(-math.huge), 0, peak)):exp()
-      return powers * powers:sum(-1, KEEP):clamp_min(1):reciprocal()
+      local total = powers:sum(-1, KEEP):clamp_min(1)
+      return powers * total:reciprocal(), peak + total:log()
     end)
-    return saved.weights
+    saved.weights = weights
+    return weights, lse
   end,
-  backward = function(saved, grad)
-    return tp.fuse(function() return saved.weights * (grad - (grad * saved.weights):sum(-1, KEEP)) end)
+  backward = function(saved, grad, lse_grad)
+    return tp.fuse(function()
+      if not grad then return saved.weights * lse_grad end
+      local mean = (grad * saved.weights):sum(-1, KEEP)
+      return saved.weights * (grad - (lse_grad and mean - lse_grad or mean))
+    end)
   end,
+  materialize_grads = false,
 })
 
----`chunk` has the positions of the first query and the first key.
-local function weigh(scores, mask, chunk, options)
-  scores = scores * options.scale
-  if mask then
-    scores = mask:dtype() == "bool" and tp.where(mask, scores, -math.huge) or scores + mask:to(scores:dtype())
+---The positions of scores of this shape, whose first query and key are `first`.
+---@param shape integer[]
+---@param first {query: integer, key: integer}
+---@param device string
+---@return taper.nn.AttentionPlace
+function composed.place(shape, first, device)
+  local starts, place = { 0, 0, first.query, first.key }, {}
+  for d, name in ipairs({ "batch", "head", "query", "key" }) do
+    local lone = { 1, 1, 1, 1 }
+    lone[d] = shape[d]
+    place[name] = tp.arange(starts[d], starts[d] + shape[d], { dtype = "int32", device = device }):view(lone)
   end
-  if options.causal or options.window then
-    local like = { dtype = "int32", device = scores:device() }
-    local queries = tp.arange(chunk.query, chunk.query + scores:size(3), like):unsqueeze(2)
-    local keys = tp.arange(chunk.key, chunk.key + scores:size(4), like)
-    if options.causal then scores = tp.where(keys:le(queries), scores, -math.huge) end
-    if options.window then scores = tp.where((queries - keys):lt(options.window), scores, -math.huge) end
+  function place.read(x)
+    for d = 1, math.min(x:dim(), 2) do
+      if x:size(-d) ~= 1 then x = x:narrow(-d, starts[5 - d] + 1, shape[5 - d]) end
+    end
+    return x
   end
-  if options.documents then
-    local documents = options.documents:unsqueeze(2)
-    local of_queries = documents:narrow(3, chunk.query + 1, scores:size(3)):unsqueeze(4)
-    local of_keys = documents:narrow(3, chunk.key + 1, scores:size(4)):unsqueeze(3)
-    scores = tp.where(of_queries:eq(of_keys), scores, -math.huge)
-  end
-  return activation.dropout(softmax(scores), options.dropout)
+  return place
 end
 
-local function attend(q, k, v, mask, chunk, options)
-  local batch, heads, length, size = unpack(q:shape())
-  local groups, keys = k:size(2), k:size(3)
-  local rows = heads / groups * length -- the heads that share a key head make one tall product
-  local scores = q:reshape({ batch, groups, rows, size }):matmul(k:transpose(3, 4))
-  local weights = tp.fuse(weigh, scores:view({ batch, heads, length, keys }), mask, chunk, options)
-  return weights:reshape({ batch, groups, rows, keys }):matmul(v):view({ batch, heads, length, v:size(4) })
+local function weigh(scores, place, functions)
+  local shape, visible = scores:shape(), attention_functions.visible(functions, place)
+  scores = scores * functions.scale
+  if functions.score then -- its slope may be NaN where the key is hidden, and must not reach q and k
+    scores = functions.score(visible and tp.where(visible, scores, 0) or scores, place):expand(shape)
+  end
+  return softmax(visible and tp.where(visible, scores, -math.huge) or scores)
 end
 
-local function in_chunks(q, k, v, options)
-  local length, keys, mask = q:size(3), k:size(3), options.mask
+---(batch, heads, length, n) times (batch, key heads, n, m). The heads that share a key head make one tall product.
+local function by_groups(x, y)
+  local batch, heads, length, depth = unpack(x:shape())
+  local tall = x:reshape({ batch, y:size(2), heads / y:size(2) * length, depth })
+  return tall:matmul(y):view({ batch, heads, length, y:size(4) })
+end
+
+---Calls `finish(probabilities, lse, place)` in the kernel that makes them.
+local function with_probabilities(q, k, first, functions, finish)
+  local scores = by_groups(q, k:transpose(3, 4))
+  return tp.fuse(function()
+    local place = composed.place(scores:shape(), first, scores:device())
+    local probabilities, lse = weigh(scores, place, functions)
+    return finish(probabilities, lse, place)
+  end)
+end
+
+---Rounded probabilities change the result alone: the gradients are those that it would have without.
+local function attend(q, k, v, first, functions)
+  local weights, lse, rounded = with_probabilities(q, k, first, functions, function(probabilities, lse, place)
+    local kept = functions.dropout and functions.dropout(place)
+    local function dropped(p) return kept and tp.where(kept, p * functions.dropout_gain, 0) or p end
+    return dropped(probabilities), lse:squeeze(4), functions.rounding and dropped(functions.rounding.all(probabilities))
+  end)
+  local output = by_groups(weights, v)
+  return rounded and rounding.straight_through(output, by_groups(rounded, v:detach())) or output, lse
+end
+
+---The first key that a chunk of queries may see, and how many from there on; at least one. The band decides, and the
+---mask too where reading it costs no wait.
+local function keys_in_sight(queries, first_query, keys, functions)
+  local first = functions.window and math.max(0, math.min(first_query - functions.window + 1, keys - 1)) or 0
+  local count = (functions.causal and math.min(first_query + queries:size(3), keys) or keys) - first
+  if not functions.mask or queries:device() ~= "cpu" or core.C.tp_tracing() then return first, count end
+  local shape = { queries:size(1), queries:size(2), queries:size(3), count }
+  local place = composed.place(shape, { query = first_query, key = first }, "cpu")
+  local low, high = tp.fuse(function()
+    local visible = attention_functions.visible(functions, place)
+    return tp.where(visible, place.key, first + count - 1):min(), tp.where(visible, place.key, first):max()
+  end)
+  return low:item(), math.max(high:item() - low:item() + 1, 1)
+end
+
+local function in_chunks(q, k, v, functions)
+  local length, keys = q:size(3), k:size(3)
   local rows = math.max(1, math.floor(composed.most_scores / (q:size(1) * q:size(2) * keys)))
-  if rows >= length then return attend(q, k, v, mask, { query = 0, key = 0 }, options) end
+  if rows >= length then return attend(q, k, v, { query = 0, key = 0 }, functions) end
   rows = 2 ^ (select(2, math.frexp(rows)) - 1) -- a power of two keeps the rows of a causal chunk aligned
-  mask = mask and mask:expand({ q:size(1), q:size(2), length, keys })
-  local parts = {}
+  if core.modes.grad then attention_functions.keep(functions) end
+  local outputs, lses = {}, {}
   for i, queries in ipairs(q:split(rows, 3)) do
-    local first, count = (i - 1) * rows, queries:size(3)
-    local skipped = options.window and math.max(0, math.min(first - options.window + 1, keys - 1)) or 0
-    local seen = (options.causal and math.min(first + count, keys) or keys) - skipped
-    local part = mask and mask:narrow(3, first + 1, count):narrow(4, skipped + 1, seen)
-    local near_k, near_v = k:narrow(3, skipped + 1, seen), v:narrow(3, skipped + 1, seen)
-    parts[i] = tp.scope(tp.recompute, attend, queries, near_k, near_v, part, { query = first, key = skipped }, options)
+    local query = (i - 1) * rows
+    local key, count = tp.scope(keys_in_sight, queries, query, keys, functions)
+    local before = functions.rounding and key % functions.rounding.run or 0 -- blocks start at the first key
+    key, count = key - before, count + before
+    local near_k, near_v = k:narrow(3, key + 1, count), v:narrow(3, key + 1, count)
+    local first = { query = query, key = key }
+    outputs[i], lses[i] = tp.scope(tp.recompute, attend, queries, near_k, near_v, first, functions)
   end
-  return tp.cat(parts, 3)
+  return tp.cat(outputs, 3), tp.cat(lses, 3)
 end
 
 ---@param q taper.Tensor (batch, heads, length, size)
 ---@param k taper.Tensor (batch, key heads, keys, size)
 ---@param v taper.Tensor (batch, key heads, keys, any size)
----@param options taper.nn.DotProductOptions with `scale` and `dropout`
+---@param functions taper.nn.AttentionFunctions
+---@return taper.Tensor output, taper.Tensor lse both in float32 or wider
+function composed.attention(q, k, v, functions)
+  local keys, values = composite.widen(k):contiguous(), composite.widen(v):contiguous()
+  return autocast.without(in_chunks, composite.widen(q), keys, values, functions)
+end
+
+---The probabilities of the last few queries, which stand for all in the monitor.
+---@param q taper.Tensor
+---@param k taper.Tensor
+---@param functions taper.nn.AttentionFunctions
 ---@return taper.Tensor
-function composed.attention(q, k, v, options)
-  return tp.scope(function()
-    local keys, values = composite.widen(k):contiguous(), composite.widen(v):contiguous()
-    return autocast.without(in_chunks, composite.widen(q), keys, values, options):to(q:dtype())
-  end)
+function composed.last_probabilities(q, k, functions)
+  local count = math.min(q:size(3), MONITORED_QUERIES)
+  local first = { query = q:size(3) - count, key = 0 }
+  local last = composite.widen(q:narrow(3, first.query + 1, count))
+  return autocast.without(with_probabilities, last, composite.widen(k), first, functions, function(p) return p end)
 end
 
 return composed

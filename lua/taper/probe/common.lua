@@ -71,6 +71,7 @@ end
 ---@field dtype? string of a call's first operand
 ---@field bytes integer read and written, with each element counted once
 ---@field flops number of products and attention
+---@field why? string why this routine serves, where there is a choice
 ---@field schedule? "pointwise"|"row"|"column"|"tile"|"block"|"epilogue"
 ---@field members? integer how many kernels of one form share the launch
 ---@field ended? string why it was not fused with what reads it

@@ -1,4 +1,5 @@
-/* Attention on a GPU, through cuDNN. It may use driver/ and libraries/. This header needs no toolkit. */
+/* Attention on a GPU: through cuDNN, and our own (tiled.h). It may use driver/, codegen/ and libraries/. This header
+ * needs no toolkit. */
 #ifndef TP_CUDA_ATTENTION_H
 #define TP_CUDA_ATTENTION_H
 
@@ -7,6 +8,9 @@
 /* The entries of the backend's table. */
 extern const tp_routine tp_cuda_attention, tp_cuda_attention_gradient;
 tp_status tp_cuda_check_attention(tp_device device, const tp_attention_problem *problem);
+const tp_routine *tp_cuda_tiled_attention(tp_device device, int pass);
+
+/* ---- cuDNN's ---- */
 
 typedef struct tp_attention_plan tp_attention_plan;
 

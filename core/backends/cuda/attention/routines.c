@@ -23,7 +23,12 @@ static tp_status run(const tp_call *call) {
     return tp_attention_execute(call->plan, data, (float)settings->scale, call->workspace);
 }
 
-const tp_routine tp_cuda_attention = {"attention", prepare, .run = run, .flops = tp_attention_flops};
+static const char *why(const tp_node *node) {
+    (void)node;
+    return "plain and causal attention go to cuDNN";
+}
+
+const tp_routine tp_cuda_attention = {"attention", prepare, .run = run, .flops = tp_attention_flops, .why = why};
 const tp_routine tp_cuda_attention_gradient = {"attention_gradient", prepare, .run = run, .flops = tp_attention_flops};
 
 tp_status tp_cuda_check_attention(tp_device device, const tp_attention_problem *problem) {

@@ -10,11 +10,14 @@ tp_status tp_cuda_map_encode(tp_device device, const tp_cuda_boxes *boxes, void 
     CUtensorMapSwizzle swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
                                  : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                    : CU_TENSOR_MAP_SWIZZLE_128B;
-    cuuint64_t sizes[] = {(cuuint64_t)boxes->width, (cuuint64_t)boxes->height};
-    cuuint64_t stride = (cuuint64_t)(boxes->stride * boxes->size);
-    cuuint32_t box[] = {(cuuint32_t)boxes->box_width, (cuuint32_t)boxes->box_height}, steps[] = {1, 1};
-    return TP_DRIVER(cuTensorMapEncodeTiled, map, type, 2, boxes->data, sizes, &stride, box, steps,
-                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    cuuint64_t sizes[] = {(cuuint64_t)boxes->width, (cuuint64_t)boxes->height, (cuuint64_t)boxes->planes[0],
+                          (cuuint64_t)boxes->planes[1]};
+    cuuint64_t strides[] = {(cuuint64_t)(boxes->stride * boxes->size),
+                            (cuuint64_t)(boxes->plane_strides[0] * boxes->size),
+                            (cuuint64_t)(boxes->plane_strides[1] * boxes->size)};
+    cuuint32_t box[] = {(cuuint32_t)boxes->box_width, (cuuint32_t)boxes->box_height, 1, 1}, steps[] = {1, 1, 1, 1};
+    return TP_DRIVER(cuTensorMapEncodeTiled, map, type, boxes->planes[0] ? 4 : 2, boxes->data, sizes, strides, box,
+                     steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

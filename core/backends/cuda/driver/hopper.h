@@ -11,6 +11,7 @@ typedef struct {
     int size;
     int64_t width, height, stride;
     int box_width, box_height;
+    int64_t planes[2], plane_strides[2]; /* if not 0: two more dimensions, of which a box takes one position */
 } tp_cuda_boxes;
 
 /* `map` is 128 bytes, aligned to 128. */

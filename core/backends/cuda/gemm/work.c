@@ -82,7 +82,8 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     for (int i = 0; i < design->operand_count; i++, args += 2) {
         if (design->operands[i].map < 0) continue;
         char *data = (char *)args[0]; /* NOLINT(performance-no-int-to-ptr) */
-        tp_cuda_boxes patches = {data, design->operands[i].size, problem->n, result_rows, args[1], design->patch_n, 16};
+        tp_cuda_boxes patches = {data,    design->operands[i].size, problem->n,      result_rows,
+                                 args[1], design->patch_n,          .box_height = 16};
         TP_TRY(tp_cuda_map_encode(problem->device, &patches, &arguments->maps[design->operands[i].map]));
     }
     return TP_OK;
