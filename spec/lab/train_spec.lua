@@ -32,6 +32,19 @@ describe("tp.lab.train", function()
     assert.near(tp.models.perplexity(model, ids), found[1].perplexity, 1e-3)
   end)
 
+  it("keeps attention within documents", function()
+    local folder, options = samples.folder({ ["short.jsonl"] = ('{"text": "ab"}\n'):rep(200) })
+    local attention, seen = require "taper.nn.dot_product", {}
+    local attend = attention.scaled_dot_product_attention
+    finally(function() attention.scaled_dot_product_attention = attend end)
+    function attention.scaled_dot_product_attention(q, k, v, given)
+      seen[#seen + 1] = given.documents:max():item()
+      return attend(q, k, v, given)
+    end
+    lab.train(options({ model = "tiny", layers = 1, data = folder .. "/short.jsonl", length = 7, documents = true }))
+    assert.same({ 2, 2 }, { seen[1], seen[#seen] })
+  end)
+
   it("checks its options as the command does", function()
     local _, options = samples.folder()
     refused(options({ step = 1 }), 'unknown option "step"')

@@ -45,6 +45,27 @@ end
 
 testing.each_device(function()
   describe("generate", function()
+    it("continues a batch of prompts as it would each alone, to its own stop", function()
+      tp.seed(1)
+      local prompts = { { 3 }, { 1, 2, 3, 4, 5 }, { 7, 7 } }
+      for _, model in ipairs({ models.GPT(SIZES), models.Llama(SIZES, { kv_heads = 1, window = 3 }) }) do
+        local alone, reported = {}, { {}, {}, {} }
+        local stop = continued(model:eval(), prompts[2], 2)[2]
+        for row, prompt in ipairs(prompts) do
+          alone[row] = {}
+          for _, id in ipairs(continued(model, prompt, 6)) do
+            if id == stop then break end
+            table.insert(alone[row], id)
+          end
+        end
+        local function note(id, row) table.insert(reported[row], id) end
+        local options = { tokens = 6, temperature = 0, stop = stop, on_token = note }
+        assert.same(alone, models.generate(model, prompts, options))
+        assert.same(alone, reported)
+        assert.is_true(#alone[2] < math.max(#alone[1], #alone[3]))
+      end
+    end)
+
     it("gives with its cache what the whole text gives, and slides when the context is full", function()
       tp.seed(1)
       for _, model in ipairs({ models.GPT(SIZES), models.Llama(SIZES, { kv_heads = 1 }) }) do

@@ -123,7 +123,7 @@ function Experiment:make_loaders()
   end
   self:check_vocab()
   local train, held_out = corpus:split(options.val_fraction)
-  local shape = { batch = options.batch, length = options.length, seed = options.seed }
+  local shape = { batch = options.batch, length = options.length, seed = options.seed, documents = options.documents }
   if train:count() <= options.length then
     raise("%s has %d tokens to train on, too few for --length %d", options.data, train:count(), options.length)
   end
@@ -189,7 +189,7 @@ end
 ---@private
 function Experiment:check_own_data()
   self.own_data = true
-  for _, key in ipairs({ "val_fraction", "tokenizer", "sample", unpack(READING) }) do
+  for _, key in ipairs({ "val_fraction", "tokenizer", "sample", "documents", unpack(READING) }) do
     if self.given[key] then
       raise("%s cannot go with %s, which has data of its own", flags.spelled(key), self.options.model)
     end
@@ -245,6 +245,16 @@ function Experiment.objective(parts)
   return parts.objective or function(model, inputs, ...) return loss(model(inputs), ...) end
 end
 
+---The same for batches with documents and positions, which the model gets as tp.models' decoders take them.
+local function within_documents(parts)
+  local objective = Experiment.objective(parts)
+  if parts.objective then return objective end
+  return function(model, inputs, targets, documents, positions)
+    local function confined(ids) return model(ids, { documents = documents, positions = positions }) end
+    return objective(confined --[[@as table]], inputs, targets)
+  end
+end
+
 ---The Lua files that the options name, besides recipes.
 ---@param options table<string, any>
 ---@return table<string, string>
@@ -267,7 +277,7 @@ function Experiment:settings()
   for _, key in ipairs(PASSED_ON) do
     settings[key] = options[key]
   end
-  local objective = Experiment.objective(parts)
+  local objective = options.documents and within_documents(parts) or Experiment.objective(parts)
   -- A file may read an option as late as its forward pass, which is traced before the first step runs.
   settings.objective = not parts.read and objective or function(...)
     local loss = objective(...)

@@ -65,6 +65,7 @@ local GROUPS = {
     { "seed S", "of the weights, the order of the data, and dropout", WHOLE, default = 0, fixed = true },
     { "batch N", "sequences in a batch, on each rank", COUNT },
     { "length N", "tokens in a sequence", COUNT, fixed = true },
+    { "documents", "keep attention within documents, and count positions from the start of each", fixed = true },
     { "accumulate N", "batches in a step", COUNT, default = 1 },
     { "lr X", "the highest learning rate", AMOUNT, fixed = true },
     { "warmup N", "steps that the rate rises over", WHOLE },

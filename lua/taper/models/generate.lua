@@ -17,15 +17,18 @@ local raise, OPTIONAL = core.raise, arguments.OPTIONAL
 ---@field repetition_penalty? number weakens the logits of the ids that the text has by this factor (1)
 ---@field vocab? integer keep only the ids below this, where the model has more than its tokenizer
 ---@field stop? integer|integer[] end at this id or at any of these, which is left out
----@field on_token? fun(id: integer) called with each id as it is made
+---@field on_token? fun(id: integer, prompt?: integer) called with each id as it is made; in a batch, also with whose
 
 local OPTIONS = {
   tokens = 100, temperature = 1, top_k = 0, top_p = 1, min_p = 0, repetition_penalty = 1, vocab = OPTIONAL,
   stop = OPTIONAL, on_token = function() end,
 }
 
----Cache lengths are multiples of this, so that similar calls share their kernels.
-local CACHE_STEP = 64
+---A cache has one of four lengths between one power of two and the next, so that similar calls share their kernels.
+local function cache_length(tokens)
+  local step = math.max(64, 2 ^ (select(2, math.frexp(tokens)) - 3))
+  return math.ceil(tokens / step) * step
+end
 
 local function check(options)
   for _, key in ipairs({ "tokens", "top_k" }) do
@@ -40,7 +43,7 @@ local function check(options)
   end
 end
 
----Marks `ids` in `seen` (1, vocab), and weakens the logits of all that are marked.
+---Marks `ids` in `seen` (batch, vocab), and weakens the logits of all that are marked.
 local function penalize(logits, ids, seen, penalty)
   seen:scatter_(2, ids, 1)
   logits = logits:float()
@@ -51,7 +54,7 @@ local function at_least(chances, share)
   return share > 0 and chances * chances:ge(chances:amax(2, { keepdim = true }) * share) or chances
 end
 
----An id of shape (1, 1) from logits (1, vocab).
+---Ids (batch, 1) from logits (batch, vocab).
 local function sample(logits, options)
   logits = logits:narrow(2, 1, math.min(options.vocab or math.huge, logits:size(2))):float()
   if options.temperature == 0 then return logits:argmax(2, { keepdim = true }) end
@@ -63,42 +66,93 @@ local function sample(logits, options)
   return ids:gather(2, at_least(chances, options.min_p):multinomial(1))
 end
 
-local function run(model, text, options)
-  local context, device, made = model.config.context, model.embed.weight:device(), {}
-  local cache = nn.KVCache(math.min(context, math.ceil((#text + options.tokens) / CACHE_STEP) * CACHE_STEP))
+local function longest(texts)
+  local most = 0
+  for _, text in ipairs(texts) do
+    most = math.max(most, #text)
+  end
+  return most
+end
+
+---The last `count` ids of each text, and how many of them are padding: a short text repeats its first id on the left.
+local function endings(texts, count, device)
+  local rows, padding = {}, {}
+  for row, text in ipairs(texts) do
+    rows[row], padding[row] = {}, { math.max(count - #text, 0) }
+    for i = 1, count do
+      rows[row][i] = text[math.max(#text - count + i, 1)]
+    end
+  end
+  return tp.tensor(rows, { dtype = "int64", device = device }), tp.tensor(padding, { dtype = "int64", device = device })
+end
+
+---Hides each row's padding, and counts its positions from the end of that.
+local function padded_inputs(cache, padding, count)
+  local device = padding:device()
+  local mask = tp.arange(0, cache.length, { device = device }):ge(padding)
+  return { cache = cache, mask = mask, positions = (cache:positions(count, device) - padding):clamp_min(0) }
+end
+
+local function run(model, texts, options)
+  local context, device = model.config.context, model.embed.weight:device()
+  local cache = nn.KVCache(math.min(context, cache_length(longest(texts) + options.tokens)))
   local penalty = options.repetition_penalty
-  local seen = penalty ~= 1 and tp.zeros({ 1, model.config.vocab }, { dtype = "uint8", device = device })
-  local function advance(ids)
-    local logits = model:logits(model:features(ids, cache):select(2, -1))
+  local seen = penalty ~= 1 and tp.zeros({ #texts, model.config.vocab }, { dtype = "uint8", device = device })
+  local function advance(ids, padding)
+    local inputs = #texts > 1 and padded_inputs(cache, padding, ids:size(2)) or cache
+    local logits = model:logits(model:features(ids, inputs):select(2, -1))
     return sample(seen and penalize(logits, ids, seen, penalty) or logits, options)
   end
-  local step, filled, last = compile(advance), 0, nil
-  while #made < options.tokens do
+  local step, filled, last, padding = compile(advance), 0, nil, nil
+  local made, stopped, running = {}, {}, #texts
+  for row = 1, #texts do
+    made[row] = {}
+  end
+  for _ = 1, options.tokens do
     if last and filled < cache.length then
-      last, filled = step(last), filled + 1
+      last, filled = step(last, #texts > 1 and padding or nil), filled + 1
     else
-      filled = math.min(#text, last and math.ceil(context / 2) or context)
+      filled = math.min(longest(texts), last and math.ceil(context / 2) or context)
       cache:reset()
-      local ids = tp.tensor(text, { dtype = "int64", device = device }):narrow(1, #text - filled + 1, filled)
-      last = tp.scope(advance, ids:unsqueeze(1))
+      last, padding = endings(texts, filled, device)
+      last = tp.scope(advance, last, padding)
     end
-    local id = last:item()
-    if options.stops[id] then break end
-    text[#text + 1], made[#made + 1] = id, id
-    options.on_token(id)
+    for row, id in ipairs(last:flatten():totable()) do
+      table.insert(texts[row], id)
+      if not stopped[row] and options.stops[id] then
+        stopped[row], running = true, running - 1
+      elseif not stopped[row] then
+        table.insert(made[row], id)
+        options.report(id, row)
+      end
+    end
+    if running == 0 then break end
   end
   return made
 end
 
----@param model taper.models.Decoder
----@param prompt integer[]
----@param options? taper.GenerateOptions
----@return integer[]
-return function(model, prompt, options)
+local function checked_copy(prompt, vocab)
   if type(prompt) ~= "table" or arguments.list("generate", "the prompt", prompt) == 0 then
     raise("generate: the prompt must be a list of at least one id")
   end
-  local defaults = arguments.merged(OPTIONS, generation_config.options(model, #prompt))
+  local text = {}
+  for i, id in ipairs(prompt) do
+    text[i] = arguments.integer("generate", "each id", id)
+    if id < 0 or id >= vocab then raise("generate: id %d is not among the model's %d", id, vocab) end
+  end
+  return text
+end
+
+---@param model taper.models.Decoder
+---@param prompt integer[]|integer[][]
+---@param options? taper.GenerateOptions
+---@return integer[]|integer[][]
+return function(model, prompt, options)
+  local batched, texts = type(prompt) == "table" and type(prompt[1]) == "table", {}
+  for row = 1, batched and arguments.list("generate", "the prompts", prompt) or 1 do
+    texts[row] = checked_copy(batched and prompt[row] or not batched and prompt, model.config.vocab)
+  end
+  local defaults = arguments.merged(OPTIONS, generation_config.options(model, longest(texts)))
   options = arguments.options("generate", options, arguments.merged(defaults, { stop = OPTIONAL }))
   check(options)
   local stop = options.stop or defaults.stop
@@ -106,12 +160,7 @@ return function(model, prompt, options)
   for i = 1, arguments.list("generate", "stop", stop) do
     options.stops[arguments.integer("generate", "each id of stop", stop[i])] = true
   end
-  local text = {}
-  for i, id in ipairs(prompt) do
-    text[i] = arguments.integer("generate", "each id", id)
-    if id < 0 or id >= model.config.vocab then
-      raise("generate: id %d is not among the model's %d", id, model.config.vocab)
-    end
-  end
-  return run(model, text, options)
+  options.report = batched and options.on_token or function(id) options.on_token(id) end
+  local made = run(model, texts, options)
+  return batched and made or made[1]
 end

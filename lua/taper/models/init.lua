@@ -260,9 +260,9 @@ end
 ---Continues a list of ids, with a KV cache, and gives the new ones. A full context loses its older half. The model's
 ---`generation_config`, which comes from its folder, changes the defaults of the options.
 ---@param model taper.models.Decoder
----@param prompt integer[]
+---@param prompt integer[]|integer[][] a list of prompts is one batch, and gives a list of results
 ---@param options? taper.GenerateOptions
----@return integer[]
+---@return integer[]|integer[][]
 function models.generate(model, prompt, options) return evaluating("generate", generate, model, prompt, options) end
 
 ---The exponential of the mean loss over a vector of ids. Each but the first is predicted once, in windows of `length`
