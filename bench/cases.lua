@@ -66,6 +66,18 @@ for name in ([[bias_gelu bias_dropout_add lstm_cell residual_layernorm softmax c
   cases[#cases + 1] = { name = name, kind = "kernels", device = "cuda", copy_share = 0.9 }
 end
 
+-- The last is plain causal attention on Taper's own kernels against cuDNN's; the others are against FlexAttention.
+local attention = {}
+for variant in ("window documents prefix alibi softcap"):gmatch("%S+") do
+  for _, sizes in ipairs({ "64_2k", "64_8k", "128_2k", "128_8k" }) do
+    attention[#attention + 1] = variant .. "_" .. sizes
+  end
+end
+attention[#attention + 1] = "causal_128_4k"
+for _, name in ipairs(attention) do
+  cases[#cases + 1] = { name = "attention_" .. name, kind = "attention", device = "cuda", speedup = 0.9 }
+end
+
 for _, case in ipairs({
   { name = "scan_gated", kind = "kernels", device = "cuda", copy_share = 0.7 },
   { name = "scan_gated_wide", kind = "kernels", device = "cuda", copy_share = 0.7 },

@@ -112,12 +112,13 @@ end
 
 -- ---- Kernels ----
 
+---One process on each side times all the cases of such a kind.
 function Run:kernels(case)
-  local peer, problem
-  if self.python then peer, problem = self:timed("PyTorch's kernels", self.peers.kernels) end
-  self.workers.kernels = self.workers.kernels or self:start_taper(self.kernels_job)
-  local findings = self.workers.kernels:ready()
-  local results, failure = self:timed("kernels", self.workers.kernels)
+  local kind, peer, problem = case.kind, nil, nil
+  if self.python then peer, problem = self:timed("PyTorch's " .. kind, self.peers[kind]) end
+  self.workers[kind] = self.workers[kind] or self:start_taper(self.batches[kind])
+  local findings = self.workers[kind]:ready()
+  local results, failure = self:timed(kind, self.workers[kind])
   if not results then return { problem = failure } end
   local result = { taper = results[case.name], peers = {}, bandwidth = findings.bandwidth }
   for mode, ms in pairs(peer and peer.ms[case.name] or {}) do
@@ -127,6 +128,8 @@ function Run:kernels(case)
   return result
 end
 
+Run.attention = Run.kernels
+
 -- ---- The whole ----
 
 function Run:start_peers(cases)
@@ -135,7 +138,9 @@ function Run:start_peers(cases)
       self:start_peer(key_of(case, case.peer.precision, mode), self:training_job(case, case.peer.precision, mode))
     end
   end
-  if #self.kernels_job.names > 0 then self:start_peer("kernels", self.kernels_job) end
+  for kind, job in pairs(self.batches) do
+    self:start_peer(kind, job)
+  end
   tp.empty_cache()
   self:say("waiting for %d PyTorch processes to compile", #self.processes)
   for _, process in ipairs(self.processes) do
@@ -145,7 +150,10 @@ end
 
 function Run:all(cases)
   for _, case in ipairs(cases) do
-    if case.kind == "kernels" then table.insert(self.kernels_job.names, case.name) end
+    if self[case.kind] == Run.kernels then
+      self.batches[case.kind] = self.batches[case.kind] or { kind = case.kind, names = {} }
+      table.insert(self.batches[case.kind].names, case.name)
+    end
   end
   if self.python then self:start_peers(cases) end
   local results = {}
@@ -161,7 +169,7 @@ return function(cases, python)
   local run = setmetatable({ processes = {}, peers = {}, workers = {}, timings = {}, configs = {} }, Run)
   run.python, run.folder, run.started = python, output_of("mktemp -d"), core.C.tp_clock()
   run.threads = tonumber(os.getenv("TAPER_THREADS") or "") or tonumber(output_of("env -u OMP_NUM_THREADS nproc"))
-  run.kernels_job = { kind = "kernels", names = {} }
+  run.batches = {}
   local device = tp.get_default_device()
   return core.finally(function()
     for _, process in ipairs(run.processes) do
