@@ -67,7 +67,7 @@ end
 ---@return taper.amp.Site?
 function attention.site()
   local recipe = modes.get("recipe")
-  local site = recipe and recipe:attention_site()
+  local site = recipe and recipe.attention_site and recipe:attention_site() -- calibration's stand-in has no sites
   return site and site.attention and site or nil
 end
 
