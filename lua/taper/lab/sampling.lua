@@ -49,7 +49,7 @@ function sampling.for_training(options, tokenizer)
     local drawn, bytes = models.generate(sampling.decoder(model, options.length, options.vocab), ids, settings), {}
     if tokenizer then return (options.prompt or "") .. tokenizer:decode(drawn, { continuation = true }) end
     for i, id in ipairs(drawn) do
-      bytes[i] = string.char(id)
+      bytes[i] = string.char(id --[[@as integer]])
     end
     return (options.prompt or "") .. table.concat(bytes)
   end
