@@ -17,7 +17,7 @@ typedef struct {
 } tp_custom_node;
 
 /* Puts one node on the tape, and replaces each of node->outputs by an alias whose gradient leads to it. */
-tp_status tp_record_custom(tp_custom_node *node);
+tp_status tp_record_custom(tp_custom_node *custom);
 /* Makes passes pause with x's whole gradient, which the caller may replace. */
 tp_status tp_add_hook(tp_tensor *x, int token);
 /* A token that the tape no longer refers to, or 0. */

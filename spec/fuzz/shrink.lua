@@ -9,7 +9,7 @@ local function copy(value)
   return result
 end
 
----Removes a name, and all that depends on it. What it used becomes an output in its place.
+---Removes a name, and all that depends on it.
 local function remove(p, name)
   for _, list in ipairs({ p.outputs, p.inputs, p.steps }) do
     for i = #list, 1, -1 do
@@ -53,6 +53,10 @@ local function edits(p)
           rename(q, step.name, step.operands[letter])
           remove(q, step.name)
         end)
+        add(function(q) -- a write that only shows its operand's fault gives way to that operand as an output
+          remove(q, step.name)
+          table.insert(q.outputs, step.operands[letter])
+        end)
       end
     end
   end
@@ -65,7 +69,9 @@ local function edits(p)
   return list
 end
 
-local function weight(p) return 1e9 * (#p.steps + #p.inputs + #p.outputs) + p.sizes[1] + p.sizes[2] + p.sizes[3] end
+local function weight(p)
+  return 1e9 * (2 * #p.steps + #p.inputs + #p.outputs) + p.sizes[1] + p.sizes[2] + p.sizes[3]
+end
 
 ---`fails(program)` gives a failure or nil. Returns the smallest program found, and its failure.
 return function(p, failure, fails)

@@ -8,11 +8,12 @@ describe("the table of ops", function()
   local Tensor, functions = require("taper.tensor.handle").Tensor, require "taper.tensor"
 
   -- What is not a function from values to values has specs of its own in spec/tensor and spec/autograd.
+  -- So have scan, which takes a function, and grouped_matmul, whose counts must fit its rows.
   local ELSEWHERE = [[
     shape size dim stride storage_offset storage_id numel dtype stored_dtype element_size device overlaps
     is_floating_point is_contiguous is_tensor tensor frombytes empty item item_async totable tobytes tostring cpu cuda
     equal allclose rand randn randint randperm rand_like randn_like random_state normal_ uniform_ bernoulli bernoulli_
-    multinomial finfo]]
+    multinomial finfo scan grouped_matmul]]
 
   it("has a line for every op", function()
     local covered, missing = {}, {}

@@ -91,7 +91,8 @@ function Tiling:shaped(...)
   return shape
 end
 
----@return integer down, integer across how many blocks there are
+---How many blocks there are.
+---@return integer down, integer across
 function Tiling:counts()
   return math.ceil(self.shape[#self.shape - 1] / self.rows), math.ceil(self.shape[#self.shape] / self.columns)
 end

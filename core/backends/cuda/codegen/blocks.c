@@ -201,7 +201,8 @@ static int declare_staging(tp_source *source) {
     const tp_kernel *kernel = source->kernel;
     const tp_schedule *schedule = &kernel->schedule;
     int bytes = 0;
-    if (schedule->across_vector) tp_line(source, "extern __shared__ __align__(16) char shared[];");
+    if (!schedule->across_vector) return 0;
+    tp_line(source, "extern __shared__ __align__(16) char shared[];");
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         if (x->kind != TP_DO_STAGE) continue;
