@@ -1,0 +1,92 @@
+/* The epilogue's loop. operands.h has the parts that it moves. */
+/* Takes a warp's operands through its patches, down each column of patches and then across. */
+struct Finisher {
+    const tp_gemm_arguments &arguments;
+    int warp; /* within the block */
+    int row, column, end;
+    unsigned parities; /* a bit for each input slot */
+    Epilogue epilogue;
+
+    TP_METHOD Patch patch(int number, int offset = 0) const {
+        int across = number / BLOCKS * PATCH_N;
+        return {arguments, row + number % BLOCKS * 64, column + across, across, SLOTS_AT + warp * WARP_BYTES + offset,
+                end};
+    }
+    TP_METHOD static int input_slot(int number) { return number % (STAGED_INPUTS ? INPUT_DEPTH : 1); }
+    TP_METHOD Patch input_patch(int number) const { return patch(number, input_slot(number) * INPUT_SLOT_BYTES); }
+    TP_METHOD Patch output_patch(int number) const {
+        int slot = number % (STAGED_OUTPUTS ? OUTPUT_DEPTH : 1);
+        return patch(number, INPUT_DEPTH * INPUT_SLOT_BYTES + slot * OUTPUT_SLOT_BYTES);
+    }
+
+    TP_METHOD void request(int number) {
+        unsigned barrier = input_barrier(warp, input_slot(number));
+        barrier_expect(barrier, INPUT_BYTES);
+        TP_EACH_OPERAND(epilogue, request(input_patch(number), barrier));
+    }
+
+    /* The product hides the wait for these: the first patches come to their slots and the rest to L2. */
+    TP_METHOD void begin(const Tiles &tiles, int tile) {
+        tiles.locate(arguments, tile, cluster_rank(), row, column);
+        end = tiles.result_end(arguments);
+        row += tiles.result_row(arguments) + (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
+        TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
+        if (STAGED_INPUTS && elected()) {
+#pragma unroll
+            for (int number = 0; number < PATCHES; number++) {
+                if (number < INPUT_DEPTH) request(number);
+                if (number >= INPUT_DEPTH) TP_EACH_OPERAND(epilogue, prefetch(patch(number)));
+            }
+        }
+        __syncwarp();
+    }
+
+    TP_METHOD void read(int number) {
+        if (STAGED_INPUTS) {
+            barrier_wait(input_barrier(warp, input_slot(number)), parities >> input_slot(number) & 1);
+            parities ^= 1 << input_slot(number);
+        }
+        TP_EACH_OPERAND(epilogue, read(input_patch(number)));
+        if (!STAGED_INPUTS) return;
+        copy_fence();
+        __syncwarp();
+        if (number + INPUT_DEPTH < PATCHES && elected()) request(number + INPUT_DEPTH);
+    }
+
+    TP_METHOD void write(int number) {
+        if (STAGED_OUTPUTS) {
+            if (number == 0) stores_wait<0>();
+            if (number >= OUTPUT_DEPTH) stores_wait<STAGED_OUTPUTS ? OUTPUT_DEPTH - 1 : 0>();
+            __syncwarp();
+        }
+        TP_EACH_OPERAND(epilogue, write(output_patch(number)));
+        if (!STAGED_OUTPUTS) return;
+        copy_fence();
+        __syncwarp();
+        if (elected()) {
+            TP_EACH_OPERAND(epilogue, send(output_patch(number)));
+            stores_commit();
+        }
+    }
+
+    /* A template, because registers need constant indices and a compiler may decline to unroll so long a loop. */
+    template <int NUMBER> TP_METHOD void finish_from(const Sums &sums) {
+        Patch at = patch(NUMBER);
+        if (NUMBER % BLOCKS == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
+        read(NUMBER);
+#pragma unroll
+        for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, sums[NUMBER % BLOCKS][at.across / 2 + i]);
+        write(NUMBER);
+        if (NUMBER % BLOCKS == BLOCKS - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
+        if constexpr (NUMBER + 1 < PATCHES) finish_from<NUMBER + 1>(sums);
+    }
+
+    TP_METHOD void finish(const Sums &sums) {
+        epilogue.prepare(arguments.args);
+        finish_from<0>(sums);
+        /* Column folds borrow the start of the slots, which is an output's if there is no input. */
+        if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();
+        __syncwarp();
+        TP_EACH_OPERAND(epilogue, end_tile(patch(0), warp / 4, warp % 4));
+    }
+};
