@@ -10,7 +10,8 @@
  * other's product. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a
  * share of it for all.
  *
- * With BLOCK_SCALED, each row of a and column of b has a float32 scale for every step of k, which comes with the stage. */
+ * With BLOCK_SCALED, each row of a and column of b has a float32 scale for every step of k, which comes with the stage.
+ */
 #include "groups.h"
 #include "stages.h"
 
