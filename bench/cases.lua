@@ -2,8 +2,9 @@
 
 ---`precision` is Taper's and `peer.precision` PyTorch's. `speedup` is the target against the fastest of `peer.modes`,
 ---and `tolerance` how far each of the first losses may be from the peer's, relatively. `memory` is the most of
----the peer's peak, and `near` the most of another case's time and perhaps of its peak.
----An `aim` is a target that Taper does not promise.
+---the peer's peak, `near` the most of another case's time and perhaps of its peak, and `over` the most milliseconds
+---beyond another's. An `aim` is a target that Taper does not promise. `group` names the case's groups, with spaces
+---between them; by default that is its kind. A group holds the cases that its own are compared with.
 local function training(name, model, preset, precision, peer, speedup)
   return { name = name, kind = "training", device = "cuda", model = model, preset = preset, precision = precision,
     peer = peer, speedup = speedup, tolerance = 0.01 }
@@ -18,10 +19,10 @@ end
 
 local function peer(precision, ...) return { precision = precision, modes = { ... } } end
 
-local COMPILED, FP8 = peer("bf16", "reduce-overhead", "graph"), peer("fp8", "graph")
+local COMPILED, GRAPH, FP8 = peer("bf16", "reduce-overhead", "graph"), peer("bf16", "graph"), peer("fp8", "graph")
 
 local cases = {
-  with(training("gpt2", "gpt", "gpt2", "bf16", COMPILED, 1.1), { memory = 1 }),
+  with(training("gpt2", "gpt", "gpt2", "bf16", COMPILED, 1.2), { memory = 1 }),
   with(training("gpt2_lean", "gpt", "gpt2", "bf16", COMPILED),
     { variant = "lean", aim = true, memory = 0.6, near = { "gpt2", 1.1 } }),
   training("gpt2_eager", "gpt", "gpt2", "bf16", peer("bf16", "eager"), 1),
@@ -32,21 +33,28 @@ local cases = {
   training("llama", "llama", "124m", "bf16", COMPILED, 1.05),
   with(training("resnet", "resnet", "18", "bf16", COMPILED, 1), { memory = 1.1 }),
   with(training("resnet_hif8", "resnet", "18", "hif8", peer("bf16")), { near = { "resnet", 1.2 } }),
-  training("tiny", "gpt", "tiny", "bf16", peer("bf16", "graph"), 1.2),
+  training("tiny", "gpt", "tiny", "bf16", GRAPH, 1.2),
 }
 
----The group of a model in bf16 and under each recipe, given as {suffix, precision, time, peak, ...}.
-local function add_recipes(baseline, recipes)
-  cases[#cases + 1] = with(baseline, { group = "recipes" })
+local function add(group, list)
+  for _, case in ipairs(list) do
+    cases[#cases + 1] = with(case, { group = case.group or group })
+  end
+end
+
+---A model in bf16 and under each recipe, given as {suffix, precision, time, peak, ...}.
+local function add_recipes(group, baseline, recipes)
+  add(group, { baseline })
   for _, recipe in ipairs(recipes) do
     local suffix, precision, time, peak = unpack(recipe)
     local case = training(baseline.name .. "_" .. suffix, baseline.model, baseline.preset, precision, recipe.peer)
     case.near, case.variant, case.aim = { baseline.name, time, peak }, recipe.variant, recipe.aim
-    cases[#cases + 1] = with(case, { group = "recipes" })
+    add(group, { case })
   end
 end
 
-add_recipes(training("modern", "modern", "modern", "bf16", peer("bf16", "graph"), 1.2), {
+local modern = with(training("modern", "modern", "modern", "bf16", GRAPH, 1.2), { group = "recipes workloads" })
+add_recipes("recipes", modern, {
   { "fp8_block", "fp8-block", 1, 1 },
   { "mxfp8", "mxfp8", 1.15, 1 },
   { "mxfp4", "mxfp4", 1.15, 1, peer = peer("mxfp4", "graph") },
@@ -56,10 +64,31 @@ add_recipes(training("modern", "modern", "modern", "bf16", peer("bf16", "graph")
   { "mxfp4_packed", "mxfp4", 1.25, 0.7, variant = "packed", aim = true },
   { "mxfp4_fp8", "mxfp4", 1, 1, variant = "fp8_products", aim = true },
 })
-add_recipes(training("billion", "llama", "billion", "bf16", peer("bf16", "graph"), 1.12), {
-  { "fp8_block", "fp8-block", 0.88, 1 },
+add_recipes("recipes", training("small", "gpt", "small", "bf16"),
+  { { "mxfp8", "mxfp8", 1.35 }, { "mxfp4", "mxfp4", 1.35 } })
+
+add("workloads", {
+  training("packed", "modern", "packed", "bf16", GRAPH, 1.15),
+  with(training("muon", "modern", "modern", "bf16", GRAPH), { optimizer = "muon", over = { "modern", 3 } }),
+  training("experts", "llama", "experts", "bf16", GRAPH, 1.25),
+  with(training("experts_fp8", "llama", "experts", "fp8", GRAPH), { near = { "experts", 0.909 } }),
+  with(training("experts_skewed", "llama", "skewed", "bf16", GRAPH), { near = { "experts", 1.1 } }),
 })
-add_recipes(training("small", "gpt", "small", "bf16"), { { "mxfp8", "mxfp8", 1.35 }, { "mxfp4", "mxfp4", 1.35 } })
+
+add_recipes("large", training("billion", "llama", "billion", "bf16", GRAPH, 1.12),
+  { { "fp8_block", "fp8-block", 0.88, 1 } })
+add("large", {
+  with(training("billion8", "llama", "billion", "fp8", FP8, 1.28), { memory = 0.95 }),
+  with(training("billion8_state", "llama", "billion", "fp8", FP8), { variant = "state", aim = true, memory = 0.6 }),
+})
+
+-- No target: these show whether the gains hold at other sizes.
+add("shapes", {
+  training("other", "llama", "other", "bf16", GRAPH),
+  training("other_fp8", "llama", "other", "fp8", FP8),
+  with(training("other_muon", "llama", "other", "bf16", GRAPH), { optimizer = "muon", over = { "other" } }),
+  training("other_experts", "llama", "other_experts", "bf16", GRAPH),
+})
 
 for name in ([[bias_gelu bias_dropout_add lstm_cell residual_layernorm softmax column_sum transpose_add round_hif8
   cross_entropy hif8_encode hif8_decode unscale_gpt2]]):gmatch("%S+") do

@@ -34,6 +34,11 @@ local function time_row(case, result, results)
     local other = (results[name] or {}).taper
     row.figure = other and ("%.2fx %s's time"):format(row.taper / other.ms, name)
     row.target, row.met = ("%gx %s's time"):format(most, name), other and row.taper < most * other.ms
+  elseif case.over then
+    local name, most = unpack(case.over)
+    local other = (results[name] or {}).taper
+    row.figure = other and ("%s %+.1f ms"):format(name, row.taper - other.ms)
+    if most then row.target, row.met = ("%s %+g ms"):format(name, most), other and row.taper - other.ms <= most end
   elseif case.speedup then
     row.target, row.met = ("%gx"):format(case.speedup), row.speedup and row.speedup >= case.speedup
   end

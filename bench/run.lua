@@ -46,14 +46,16 @@ end
 function Run:training_job(case, precision, mode)
   local stem = ("%s/%s-%s-%s"):format(self.folder, case.model, case.preset, case.device)
   local job = { kind = "training", model = case.model, preset = case.preset, device = case.device, mode = mode,
-    precision = precision, variant = case.variant, threads = self.threads, weights = stem .. ".safetensors",
-    batches = stem .. "-batches.safetensors", adamw = ADAMW, clip = 1 }
+    precision = precision, variant = case.variant, optimizer = case.optimizer, threads = self.threads,
+    weights = stem .. ".safetensors", batches = stem .. "-batches.safetensors", adamw = ADAMW, clip = 1 }
   self.configs[stem] = self.configs[stem] or training.write_inputs(job, self.python)
   job.config = self.configs[stem]
   return job
 end
 
-local function key_of(case, ...) return table.concat({ case.model, case.preset, case.device, ... }, " ") end
+local function key_of(case, ...)
+  return table.concat({ case.model, case.preset, case.device, case.optimizer or "adamw", ... }, " ")
+end
 
 ---What is wrong with Taper's first losses, or nil.
 local function fault_in(losses, wanted, tolerance)

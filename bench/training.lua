@@ -1,22 +1,15 @@
--- A training step, as `taper train` runs it: a batch from the host, forward, backward, clipping and AdamW.
+-- A training step, as `taper train` runs it: a batch from the host, forward, backward, clipping and the update.
 local Step = require "taper.train.step"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
+local models = require "bench.models"
+local optimizers = require "taper.lab.optimizers"
 local timing = require "bench.timing"
 local tp = require "taper"
 
 local training = {}
 
-local CHECKED_STEPS = 20
-
--- Models that are not presets, by the name that a case gives as its preset.
-local SHAPES = {
-  billion = {
-    batch = 4,
-    config = { vocab = 32768, context = 4096, layers = 16, width = 2048, heads = 16, kv_heads = 4, hidden = 8192,
-      norm = "plain_rms", tied = false },
-  },
-}
+local CHECKED_STEPS, MEAN_DOCUMENT = 20, 600
 
 ---A block format that no kernel knows: 15 levels, with a step that follows the mean magnitude of 64 elements.
 local USER_FORMAT = tp.format({
@@ -39,14 +32,25 @@ local RECIPE_VARIANTS = {
 local function new_model(job)
   tp.set_default_device(job.device)
   tp.seed(0)
-  local Model = require((job.model == "resnet" and "bench." or "taper.models.") .. job.model)
-  local shape = SHAPES[job.preset]
-  if shape then return Model(shape.config), shape.batch end
-  return Model(job.preset), Model.batch_sizes[job.preset]
+  return models.new(job.model, job.preset)
+end
+
+local function new_optimizer(job, model)
+  local options = arguments.merged(job.adamw, { state_format = job.variant == "state" and "mxfp8" or nil })
+  if not job.optimizer then return tp.optim.AdamW(model:parameters(), options) end
+  options.optimizer, options.schedule, options.warmup = job.optimizer, "constant", 0
+  return optimizers.build(model, options, {})
 end
 
 ---Numbers below `count` that follow Zipf's law, so the loss falls, and rows of an embedding collide as they do on text.
 local function zipf(count, shape) return (tp.pow(count, tp.rand(shape)) - 1):floor():clamp(0, count - 1):int() end
+
+---Each token's document and its position in that, for documents of random lengths: (steps, 2, batch, length).
+local function documents(batch, length)
+  local starts = tp.rand({ CHECKED_STEPS, batch, length }):lt(1 / MEAN_DOCUMENT):long()
+  local places = tp.arange(0, length)
+  return tp.stack({ starts:cumsum(3), places - (starts * places):cummax(3) }, 2):int()
+end
 
 ---Writes the batches, and for a peer the weights, to the job's paths. Gives the model's settings.
 function training.write_inputs(job, with_weights)
@@ -57,7 +61,9 @@ function training.write_inputs(job, with_weights)
     local images = tp.randn({ batch, 3, config.side, config.side })
     tp.save(job.batches, { images = images, labels = zipf(config.classes, { CHECKED_STEPS, batch }) })
   else
-    tp.save(job.batches, { tokens = zipf(config.vocab, { CHECKED_STEPS, 2, batch, config.context }) })
+    local tokens = zipf(config.vocab, { CHECKED_STEPS, 2, batch, config.context })
+    if config.window then tokens = tp.cat({ tokens, documents(batch, config.context) }, 2) end
+    tp.save(job.batches, { tokens = tokens })
   end
   return config
 end
@@ -70,7 +76,11 @@ local function loader(path, device)
     next = function()
       taken = taken % #batches + 1
       if images then return images, batches[taken]:to(device) end
-      return batches[{ taken, 1 }]:to(device), batches[{ taken, 2 }]:to(device)
+      local parts = {}
+      for i = 1, batches:size(2) do
+        parts[i] = batches[{ taken, i }]:to(device)
+      end
+      return unpack(parts)
     end,
   }
 end
@@ -79,12 +89,16 @@ local function chunked_loss(model, ids, targets)
   return tp.nn.linear_cross_entropy(model:features(ids), model.head.weight, targets)
 end
 
+local function loss_within_documents(model, ids, targets, numbers, positions)
+  return tp.nn.cross_entropy(model(ids, { documents = numbers, positions = positions }), targets)
+end
+
 ---Gives the first losses and the time of the first, and the function that measures.
 function training.prepare(job)
   local model = new_model(job)
-  local optimizer = tp.optim.AdamW(model:parameters(), job.adamw)
-  local settings = { model = model, optimizer = optimizer, clip = job.clip, accumulate = 1 }
+  local settings = { model = model, optimizer = new_optimizer(job, model), clip = job.clip, accumulate = 1 }
   settings.data = loader(job.batches, job.device)
+  if model.config.window then settings.objective = loss_within_documents end
   local changes = RECIPE_VARIANTS[job.variant]
   local recipe = changes and tp.amp.recipe(arguments.merged(changes, { base = job.precision }))
   if job.variant == "lean" then settings.objective, settings.compile = chunked_loss, { recompute = math.huge } end

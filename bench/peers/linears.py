@@ -1,4 +1,4 @@
-"""Linear layers in FP8 (per-tensor current scaling), and in emulated HiF8 and MXFP4."""
+"""Linear layers in FP8 (with current scales for each tensor, as torchao's default), and in emulated HiF8 and MXFP4."""
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,7 @@ class Fp8Matmul(torch.autograd.Function):
         x8, x_scale = to_fp8(x.flatten(0, -2), torch.float8_e4m3fn)
         w8, w_scale = to_fp8(weight, torch.float8_e4m3fn)
         ctx.save_for_backward(x8, x_scale, w8, w_scale)
+        ctx.biased = bias is not None
         y = torch._scaled_mm(x8, w8.T, x_scale, w_scale, bias, out_dtype=x.dtype, use_fast_accum=True)
         return y.unflatten(0, x.shape[:-1])
 
@@ -41,7 +42,7 @@ class Fp8Matmul(torch.autograd.Function):
         g8, g_scale = to_fp8(grad.flatten(0, -2), torch.float8_e5m2)
         dx = torch._scaled_mm(g8, w8.T.contiguous().T, g_scale, w_scale, out_dtype=grad.dtype)
         dw = torch._scaled_mm(g8.T.contiguous(), x8.T.contiguous().T, g_scale, x_scale, out_dtype=grad.dtype)
-        return dx.unflatten(0, grad.shape[:-1]), dw, grad.flatten(0, -2).sum(0)
+        return dx.unflatten(0, grad.shape[:-1]), dw, grad.flatten(0, -2).sum(0) if ctx.biased else None
 
 
 def binade(x):
@@ -77,7 +78,8 @@ class Mxfp4Linear(nn.Linear):
 
 class Fp8Linear(nn.Linear):
     def forward(self, x):
-        return Fp8Matmul.apply(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16())
+        bias = None if self.bias is None else self.bias.bfloat16()
+        return Fp8Matmul.apply(x.bfloat16(), self.weight.bfloat16(), bias)
 
 
 class Hif8Linear(nn.Linear):

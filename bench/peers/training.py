@@ -1,4 +1,4 @@
-"""A training step: forward, backward, clipping and AdamW on float32 weights.
+"""A training step: forward, backward, clipping and the update of float32 weights.
 
 The modes are eager, reduce-overhead, and graph: compiled, and then the whole step as one CUDA graph.
 """
@@ -16,28 +16,37 @@ from turns import turn
 
 
 def new_model(job):
-    config = SimpleNamespace(**job["config"], precision=job["precision"])
+    config = SimpleNamespace(**job["config"], precision=job["precision"], preset=job["preset"])
     if job["model"] != "resnet":
         return Decoder(config)
     torch.backends.cudnn.benchmark = True
     return ResNet(config).to(memory_format=torch.channels_last)
 
 
+def new_optimizers(job, model):
+    """Muon takes the blocks' matrices, at the rate and decay that `taper train` gives it."""
+    adamw = job["adamw"] | {"fused": True, "capturable": job["mode"] == "graph"}
+    if job.get("optimizer") != "muon":
+        return [torch.optim.AdamW(model.parameters(), **adamw)]
+    muon = torch.optim.Muon(model.blocks.parameters(), lr=10 * adamw["lr"], weight_decay=adamw["weight_decay"] / 10)
+    return [torch.optim.AdamW([model.embed.weight, model.head.weight], **adamw, eps=1e-7), muon]
+
+
 def make_step(job, model, forward, batch):
-    on_gpu, graphed = job["device"] != "cpu", job["mode"] == "graph"
-    optimizer = torch.optim.AdamW(model.parameters(), **job["adamw"], fused=True, capturable=graphed)
+    on_gpu, optimizers = job["device"] != "cpu", new_optimizers(job, model)
     loss_scale = 65536.0 if job["precision"] == "hif8" else 1.0
 
     def step():
         with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.autocast(job["device"], torch.bfloat16, enabled=job["precision"] != "fp32"))
             if on_gpu:
-                modes.enter_context(torch.autocast("cuda", torch.bfloat16))
                 modes.enter_context(sdpa_kernel(SDPBackend.CUDNN_ATTENTION))
             loss = forward(*batch)
         (loss * loss_scale).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), job["clip"] * loss_scale)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return loss.detach()
 
     return step

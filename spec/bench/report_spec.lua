@@ -28,6 +28,14 @@ describe("the benchmark's report", function()
     end
   end)
 
+  it("holds a time to some milliseconds over another case's", function()
+    for ms, met in pairs({ [53] = true, [53.5] = false }) do
+      local result, plain = { taper = { ms = ms }, peers = {} }, { taper = { ms = 50 } }
+      local row = row_of({ over = { "plain", 3 } }, result, { plain = plain })
+      assert.same({ "plain +3 ms", met }, { row.target, row.met })
+    end
+  end)
+
   it("never rounds a share of copy up to its target", function()
     local row = row_of({ copy_share = 0.9 }, { taper = { ms = 1, bytes = 899e3 }, peers = {}, bandwidth = 1e9 })
     assert.same({ "89% of copy", false }, { row.figure, row.met })

@@ -14,8 +14,8 @@ local function parse(args, cases)
   end
   local parser = argparse("taper bench", "Checks and times Taper and PyTorch on the same machine, in one run.")
   parser:help_max_width(100)
-  parser:argument("case", "All by default; without a GPU, those that need none. training, recipes and kernels "
-    .. "are groups. The cases: " .. table.concat(names, ", ") .. "."):args("*")
+  parser:argument("case", "All by default; without a GPU, those that need none. The groups are training, workloads, "
+    .. "recipes, large, shapes, attention and kernels. The cases: " .. table.concat(names, ", ") .. "."):args("*")
   parser:option("--python", "A Python that has torch and safetensors.", os.getenv("PYTHON") or "python3")
   parser:flag("--no-peer", "Time Taper alone. A training case then checks only that its loss falls.")
   parser:option("--json", "Write the rows, every measurement and the versions to this file.")
@@ -30,10 +30,12 @@ local function chosen_cases(cases, asked, names)
   end
   for _, case in ipairs(cases) do
     local runs = has_gpu or case.device == "cpu"
-    local named = wanted[case.name] or wanted[case.group or case.kind]
+    local named = false
+    for name in (case.name .. " " .. (case.group or case.kind)):gmatch("%S+") do
+      named, found[name] = named or wanted[name], true
+    end
     if named and not runs then core.raise("%s needs a GPU: %s", case.name, why) end
     if runs and (named or #asked == 0) then chosen[#chosen + 1] = case end
-    found[case.name], found[case.group or case.kind] = true, true
   end
   for _, name in ipairs(asked) do
     if not found[name] then core.raise("unknown case %q (known: %s)", name, table.concat(names, ", ")) end
