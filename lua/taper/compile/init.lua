@@ -20,6 +20,15 @@ local compile = {}
 local WARN_AT, MOST_VARIANTS, RECOMPUTE = 8, 32, 0.01
 local enabled = true
 
+---The share of memory traffic that a function with these options may spend on making values again.
+---@nodoc
+---@param options {fuse: boolean, recompute?: number}
+---@return number
+function compile.recompute_share(options)
+  local keeps_all = core.modes.repeatable or not options.fuse -- a second copy may round otherwise
+  return options.recompute or keeps_all and 0 or RECOMPUTE
+end
+
 ---With false, compiled functions run their ops eagerly, for debugging.
 ---@param on boolean
 function compile.set_compile(on)
@@ -144,8 +153,7 @@ local function trace(self, variant, call, stand_ins)
   local outputs = tree.tensors(results)
   variant.results = tree.structure(results)
   variant.backward = backward.trace(stand_ins, outputs, options)
-  local keeps_all = core.modes.repeatable or not self.options.fuse -- a second copy may round otherwise
-  C.tp_trace_recompute(self.options.recompute or keeps_all and 0 or RECOMPUTE)
+  C.tp_trace_recompute(compile.recompute_share(self.options))
   variant.program, variant.result_count = programs.finish(outputs, options), #outputs
 end
 

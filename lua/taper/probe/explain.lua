@@ -5,6 +5,7 @@ local assembly = require "taper.probe.assembly"
 local common = require "taper.probe.common"
 local compile = require("taper.compile").compile
 local core = require "taper.internal.core"
+local recompute_share = require("taper.compile").recompute_share
 local text = require "taper.internal.text"
 local tp = require "taper.tensor"
 local tree = require "taper.tensor.tree"
@@ -165,9 +166,9 @@ local function trace(compiled, args)
 end
 
 ---A trace of its own, of which only the graph is wanted: unfused, the CPU compiles nothing for it.
-local function trace_for_gpu(fn, args)
+local function trace_for_gpu(given, args)
   C.tp_imitate_gpu(true)
-  local compiled = compile(fn, { fuse = tp.device_count("cuda") > 0 })
+  local compiled = compile(given.fn, { fuse = tp.device_count("cuda") > 0, recompute = recompute_share(given.options) })
   return core.finally(function() C.tp_imitate_gpu(false) end, trace, compiled, args)
 end
 
@@ -178,7 +179,7 @@ local function planned(fn, args, options)
     local exact, fuse = compiled.options.exact or options.eager, compiled.options.fuse and not options.eager
     replan = ffi.new("tp_compile_options", exact, not fuse)
   end
-  local variant = replan and trace_for_gpu(compiled.fn, args) or trace(compiled, args)
+  local variant = replan and trace_for_gpu(compiled, args) or trace(compiled, args)
   core.anchor(variant)
   local found = common.describe(C.tp_explain, variant.program, replan)
   found.target = options.target
