@@ -1,18 +1,31 @@
-/* Lowers a program's peak of memory. A pointwise value that is held across the peak only for later calls, such as the
- * input that a weight's gradient needs, is dropped and made again from values that are kept anyway. The copy has an
- * epoch of its own, so nothing fuses it back. */
+/* Lowers a program's peak of memory. A value that is held across the peak only for later calls, such as the input that
+ * a weight's gradient needs, is dropped and made again from values that are kept anyway. That may take several nodes, as
+ * a block format's rounding does. The copies have an epoch of their own, so nothing fuses them back. */
 #include "compiler/passes.h"
 
 /* A launch takes about as long as moving this much. */
-enum { LAUNCH_BYTES = 8 << 20, MOST_COST = 100 };
+enum { LAUNCH_BYTES = 8 << 20, MOST_COST = 100, MOST_VISITS = 64 };
+/* A value that is so many times smaller than the one to make, such as its scale, is kept for it. */
+enum { NEGLIGIBLE = 256 };
 
 typedef struct {
     int last;    /* the last materialized node that reads it, or -1 */
     int next;    /* the first that does after the peak, or 0 */
+    bool early;  /* one does before the peak */
     bool stays;  /* it cannot be dropped */
     bool chosen; /* it is dropped */
-    int copy;    /* the value that stands for it from `next` on, or in the copy being made; 0 if none */
+    int copy;    /* the value that stands for it among the copies being made; 0 if none */
+    int remade;  /* the value that stands for it from `next` on; 0 if none */
 } Life;
+
+/* The values that making one again involves: those that are made again with it, and the sources that all those read. */
+typedef struct {
+    int goal, count, visits;
+    struct {
+        int value;
+        bool remade;
+    } at[MOST_VISITS + 1];
+} Slice;
 
 typedef struct {
     int value;
@@ -23,6 +36,7 @@ typedef struct {
     tp_graph *graph;
     const tp_fusion *fusion;
     Life *lives;
+    int *flag_reads;      /* per node: how many calls before it read a flag */
     int node_count, peak; /* the nodes before any copy; the call during which most is held */
     TP_ARRAY(Offer) offers;
     TP_ARRAY(int) order; /* of the nodes, with the copies */
@@ -37,6 +51,7 @@ static const tp_read *reads_of(const tp_fusion *fusion, int n) {
 static void find_lasts(const Recompute *pass) {
     for (int n = 0; n < pass->node_count; n++) {
         const tp_node *node = &pass->graph->nodes.at[n];
+        pass->flag_reads[n + 1] = pass->flag_reads[n] + (node->flags_read != 0);
         for (int i = 0; i < pass->fusion->nodes[n].read_count; i++)
             pass->lives[reads_of(pass->fusion, n)[i].value].last = n;
         for (int i = 0; pass->fusion->nodes[n].materialized && i < node->output_count; i++) {
@@ -70,6 +85,9 @@ static int64_t find_peak(Recompute *pass, int64_t *change) {
 }
 
 static void find_nexts(const Recompute *pass) {
+    for (int n = 0; n < pass->peak; n++)
+        for (int i = 0; i < pass->fusion->nodes[n].read_count; i++)
+            pass->lives[reads_of(pass->fusion, n)[i].value].early = true;
     for (int n = pass->node_count - 1; n >= pass->peak; n--) {
         for (int i = 0; i < pass->fusion->nodes[n].read_count; i++) {
             Life *life = &pass->lives[reads_of(pass->fusion, n)[i].value];
@@ -79,10 +97,10 @@ static void find_nexts(const Recompute *pass) {
     }
 }
 
-/* Whether computing it again would raise a flag again, perhaps after that was read and reset. */
+/* Whether computing it may raise a flag. */
 static bool raises(const tp_fusion *fusion, int n) {
     const tp_node *node = &fusion->graph->nodes.at[n];
-    bool found = node->kind == TP_MAP && tp_op_table[node->op].traits & TP_TRAIT_RAISES;
+    bool found = tp_node_flags_raised(node);
     for (int i = 0; i < node->input_count && !found; i++) {
         int inlined = tp_inlined(fusion, &node->operands[i]);
         found = inlined >= 0 && raises(fusion, inlined);
@@ -90,23 +108,64 @@ static bool raises(const tp_fusion *fusion, int n) {
     return found;
 }
 
+/* Whether one cheap loop makes all of the value, and may run at node `when`. A flag must not be raised on the other side
+ * of a call that reads and resets it. */
+static bool can_remake(const Recompute *pass, int v, int when) {
+    const tp_value *value = &pass->graph->values.at[v];
+    int n = value->producer;
+    if (n < 0 || value->base >= 0 || pass->fusion->nodes[n].cost > MOST_COST) return false;
+    const tp_node *node = &pass->graph->nodes.at[n];
+    const tp_operand *output = tp_node_output(node);
+    return (node->kind == TP_MAP || tp_node_run(node)) &&
+           tp_map_distinct(&output->map) * tp_dtype_size(output->dtype) == value->bytes &&
+           (pass->flag_reads[n] == pass->flag_reads[when] || !raises(pass->fusion, n));
+}
+
+static bool is_kept_until(const Recompute *pass, int v, int when) {
+    int slot = pass->graph->values.at[v].slot;
+    return (slot >= 0 && pass->graph->slots.at[slot].last == v) || pass->lives[v].last >= when;
+}
+
+static int place_in(const Slice *slice, int v) {
+    int at = slice->count - 1;
+    while (at >= 0 && slice->at[at].value != v) at--;
+    return at;
+}
+
+/* Adds `v` to the slice: with what it is made from if that holds less memory, and else as a source. Returns the bytes
+ * that must be kept for the slice's sake alone. */
+static int64_t add_to_slice(const Recompute *pass, Slice *slice, int v) {
+    const tp_value *values = pass->graph->values.at;
+    if (place_in(slice, v) >= 0) return 0;
+    if (++slice->visits > MOST_VISITS) return values[slice->goal].bytes;
+    int at = slice->count++, when = pass->lives[slice->goal].next, n = values[v].producer;
+    slice->at[at].value = v;
+    slice->at[at].remade = false;
+    if (at && is_kept_until(pass, v, when)) return 0;
+    if (values[v].bytes < values[slice->goal].bytes / NEGLIGIBLE || !can_remake(pass, v, when)) return values[v].bytes;
+    int64_t kept = 0;
+    for (int i = 0; i < pass->fusion->nodes[n].read_count; i++)
+        kept += add_to_slice(pass, slice, reads_of(pass->fusion, n)[i].value);
+    slice->at[at].remade = kept < values[v].bytes;
+    if (!slice->at[at].remade) slice->count = at + 1;
+    return tp_min(kept, values[v].bytes);
+}
+
+/* Returns the bytes that dropping the value saves. */
+static int64_t find_slice(const Recompute *pass, int v, Slice *slice) {
+    slice->goal = v;
+    slice->count = slice->visits = 0;
+    return pass->graph->values.at[v].bytes - add_to_slice(pass, slice, v);
+}
+
+/* A value that nothing reads before the peak is not written twice, only later. */
 static Offer offer_of(const Recompute *pass, int v) {
-    const tp_graph *graph = pass->graph;
-    const tp_fusion *fusion = pass->fusion;
+    const tp_value *values = pass->graph->values.at;
     const Life *life = &pass->lives[v];
-    int n = graph->values.at[v].producer;
-    if (n < 0 || n >= pass->peak || !life->next || life->stays || fusion->wanted[v]) return (Offer){0};
-    const tp_node *node = &graph->nodes.at[n];
-    if (node->kind != TP_MAP || !tp_writes_whole(graph, node) || fusion->nodes[n].cost > MOST_COST || raises(fusion, n))
-        return (Offer){0};
-    Offer offer = {v, graph->values.at[v].bytes, graph->values.at[v].bytes + LAUNCH_BYTES};
-    for (int i = 0; i < fusion->nodes[n].read_count; i++) {
-        int source = reads_of(fusion, n)[i].value;
-        const tp_value *from = &graph->values.at[source];
-        bool untouched = from->slot >= 0 && graph->slots.at[from->slot].last == source;
-        if (!untouched && pass->lives[source].last < life->next) offer.saved -= from->bytes;
-        offer.moved += from->bytes;
-    }
+    if (values[v].producer >= pass->peak || !life->next || life->stays || pass->fusion->wanted[v]) return (Offer){0};
+    Slice slice;
+    Offer offer = {v, find_slice(pass, v, &slice), LAUNCH_BYTES + (life->early ? values[v].bytes : 0)};
+    for (int i = 0; i < slice.count; i++) offer.moved += slice.at[i].remade ? 0 : values[slice.at[i].value].bytes;
     return offer;
 }
 
@@ -127,11 +186,13 @@ static tp_status choose(Recompute *pass, double budget) {
     int chosen = 0;
     for (int o = 0; o < pass->offers.count; o++) {
         Offer offer = pass->offers.at[o];
-        int n = pass->graph->values.at[offer.value].producer, count = pass->fusion->nodes[n].read_count;
-        bool possible = (double)offer.moved <= budget && !pass->lives[offer.value].stays;
-        for (int i = 0; i < count; i++) possible &= !pass->lives[reads_of(pass->fusion, n)[i].value].chosen;
+        if ((double)offer.moved > budget || pass->lives[offer.value].stays) continue;
+        Slice slice;
+        find_slice(pass, offer.value, &slice);
+        bool possible = true;
+        for (int i = 0; i < slice.count; i++) possible &= slice.at[i].remade || !pass->lives[slice.at[i].value].chosen;
         if (!possible) continue;
-        for (int i = 0; i < count; i++) pass->lives[reads_of(pass->fusion, n)[i].value].stays = true;
+        for (int i = 0; i < slice.count; i++) pass->lives[slice.at[i].value].stays |= !slice.at[i].remade;
         pass->lives[offer.value].chosen = true;
         pass->offers.at[chosen++] = offer;
         budget -= (double)offer.moved;
@@ -142,15 +203,23 @@ static tp_status choose(Recompute *pass, double budget) {
 
 /* ---- Rewriting ---- */
 
-/* Appends a copy of the node, after those of the nodes inlined into it, and sets its value's `copy`. */
-static tp_status copy_node(Recompute *pass, int n, int epoch) {
+/* The node to copy for a copy that has this operand, or -1 if that is read as it is. */
+static int copied_for(const Recompute *pass, const Slice *slice, const tp_operand *operand) {
+    int at = operand->kind == TP_BUFFER ? place_in(slice, operand->value) : -1;
+    if (at >= 0 && slice->at[at].remade) return pass->graph->values.at[operand->value].producer;
+    return tp_inlined(pass->fusion, operand);
+}
+
+/* Appends a copy of the node, after those that it needs, and sets its value's `copy`. */
+static tp_status copy_node(Recompute *pass, const Slice *slice, int n) {
     tp_graph *graph = pass->graph;
     tp_node node = graph->nodes.at[n];
     Life *life = &pass->lives[tp_node_output(&node)->value];
+    int epoch = -1 - slice->goal;
     if (life->copy && graph->nodes.at[graph->values.at[life->copy].producer].epoch == epoch) return TP_OK;
     for (int i = 0; i < node.input_count; i++) {
-        int inlined = tp_inlined(pass->fusion, &node.operands[i]);
-        if (inlined >= 0) TP_TRY(copy_node(pass, inlined, epoch));
+        int needed = copied_for(pass, slice, &node.operands[i]);
+        if (needed >= 0) TP_TRY(copy_node(pass, slice, needed));
     }
     if (!TP_RESERVE(graph->nodes, 1) || !TP_RESERVE(graph->values, 1) || !TP_PUSH(pass->order, graph->nodes.count))
         return TP_OUT_OF_MEMORY;
@@ -161,7 +230,7 @@ static tp_status copy_node(Recompute *pass, int n, int epoch) {
         (tp_value){graph->values.at[tp_node_output(&node)->value].bytes, graph->nodes.count, -1, -1, false};
     for (int i = 0; i <= node.input_count; i++) {
         operands[i] = node.operands[i];
-        if (i == node.input_count || tp_inlined(pass->fusion, &operands[i]) >= 0)
+        if (i == node.input_count || copied_for(pass, slice, &operands[i]) >= 0)
             operands[i].value = pass->lives[operands[i].value].copy;
     }
     node.operands = operands;
@@ -175,8 +244,14 @@ static tp_status serve_call(Recompute *pass, int n) {
     for (int i = 0; i < pass->graph->nodes.at[n].input_count; i++) {
         tp_operand *operand = &pass->graph->nodes.at[n].operands[i];
         if (operand->kind != TP_BUFFER || !pass->lives[operand->value].chosen) continue;
-        TP_TRY(copy_node(pass, pass->graph->values.at[operand->value].producer, -1 - operand->value));
-        operand->value = pass->lives[operand->value].copy;
+        Life *life = &pass->lives[operand->value];
+        if (!life->remade) {
+            Slice slice;
+            find_slice(pass, operand->value, &slice);
+            TP_TRY(copy_node(pass, &slice, pass->graph->values.at[operand->value].producer));
+            life->remade = life->copy;
+        }
+        operand->value = life->remade;
     }
     return TP_OK;
 }
@@ -214,16 +289,18 @@ tp_status tp_graph_recompute(tp_graph *graph, double share) {
     size_t nodes = (size_t)graph->nodes.count, values = (size_t)graph->values.count;
     tp_fusion fusion = {&(tp_plan){.graph = graph}, graph, .nodes = tp_calloc(nodes, sizeof *fusion.nodes),
                         .wanted = tp_calloc(values, sizeof *fusion.wanted)};
-    Recompute pass = {graph, &fusion, tp_calloc(values, sizeof *pass.lives), .node_count = graph->nodes.count};
+    Recompute pass = {graph, &fusion, tp_calloc(values, sizeof *pass.lives), tp_calloc(nodes + 1, sizeof(int)),
+                      .node_count = graph->nodes.count};
     int64_t *change = tp_calloc(nodes + 1, sizeof *change);
     tp_status status =
-        fusion.nodes && fusion.wanted && pass.lives && change ? tp_materialize_nodes(&fusion) : TP_OUT_OF_MEMORY;
+        fusion.nodes && fusion.wanted && pass.lives && pass.flag_reads && change ? tp_materialize_nodes(&fusion) : TP_OUT_OF_MEMORY;
     if (!status) status = run(&pass, change, share);
     free(fusion.nodes);
     free(fusion.wanted);
     free(fusion.reads.at);
     free(fusion.links.at);
     free(pass.lives);
+    free(pass.flag_reads);
     free(pass.offers.at);
     free(pass.order.at);
     free(change);

@@ -8,14 +8,14 @@ describe("tp.compile's recompute", function()
     local ROWS, WIDTH, LAYERS = 96, 16, 4
 
     ---Two steps of descent on a stack of MLPs: the weights after them, and the program's figures.
-    local function train(options)
+    local function train(options, recipe)
       tp.seed(1)
       local model, x = nn.Sequential(), tp.randn({ ROWS, WIDTH })
       for _ = 1, LAYERS do
         model:append(nn.LayerNormMLP(WIDTH, 4 * WIDTH))
       end
       local step = tp.compile(function()
-        local y = model(x)
+        local y = recipe and tp.amp.autocast({ recipe = recipe }, model, x):float() or model(x)
         y:square():mean():backward()
         for _, p in ipairs(model:parameters()) do
           p:detach():sub_(0.5 * p.grad)
@@ -35,6 +35,35 @@ describe("tp.compile's recompute", function()
       end
       assert.equal(before.calls, after.calls)
       assert.is_true(before.arena_bytes - after.arena_bytes >= (LAYERS - 2) * ROWS * 4 * WIDTH * 4)
+    end)
+
+    it("rounds the operands of backward again, through blocks, a transform and a tensor scale", function()
+      local function recipe() return tp.amp.recipe({ base = "nvfp4", layers = {}, carrier = "float32" }) end
+      local kept, before = train({ exact = true, recompute = 0 }, recipe())
+      local remade, after = train({ exact = true, recompute = math.huge }, recipe())
+      for i, weight in ipairs(kept) do
+        testing.identical(remade[i], weight)
+      end
+      assert.is_true(before.arena_bytes - after.arena_bytes >= (LAYERS - 2) * ROWS * 4 * WIDTH * 4)
+    end)
+
+    it("raises no flag again once that has been read", function()
+      local function run(reads_between)
+        local a, b, found = tp.full({ 8, 8 }, math.huge), tp.randn({ 8, 300 }), { tp.zeros({ 1 }), tp.zeros({ 1 }) }
+        local function read(i) tp.amp.unscale_({ tp.ones({ 1 }) }, found[i], tp.ones({ 1 }), { mode = "saturating" }) end
+        local fn = tp.compile(function()
+          local wide = tp.quantize(a:tile({ 1, 4 }), "e4m3", { saturate = true })
+          local early = wide:matmul(wide:t())
+          if reads_between then read(1) end
+          local y = early:matmul(b):t():matmul(b):matmul(b:t()):matmul(wide)
+          read(2)
+          return y
+        end, { recompute = math.huge })
+        fn()
+        return { found[1]:item(), found[2]:item() }
+      end
+      assert.same({ 0, 1 }, run(false))
+      assert.same({ 1, 0 }, run(true))
     end)
 
     it("keeps to its share", function()
