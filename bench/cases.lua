@@ -5,9 +5,10 @@
 ---the peer's peak, `near` the most of another case's time and perhaps of its peak, and `over` the most milliseconds
 ---beyond another's. An `aim` is a target that Taper does not promise. `group` names the case's groups, with spaces
 ---between them; by default that is its kind. A group holds the cases that its own are compared with.
+---A `short` step is one in which the host's time may count.
 local function training(name, model, preset, precision, peer, speedup)
   return { name = name, kind = "training", device = "cuda", model = model, preset = preset, precision = precision,
-    peer = peer, speedup = speedup, tolerance = 0.01 }
+    peer = peer, speedup = speedup, tolerance = 0.01, short = preset == "tiny" or preset == "small" }
 end
 
 local function with(case, fields)

@@ -1,4 +1,4 @@
--- A worker process. It reads job.json from its folder, compiles, runs what is to be checked, and writes ready.json.
+-- A worker process. It reads job.json from its folder, compiles, and writes ready.json.
 -- Given a line on its input, it then measures and writes timed.json; at the end of its input it only leaves.
 local ffi = require "ffi"
 local core = require "taper.internal.core"
@@ -29,11 +29,21 @@ function Process.start(command, folder, job)
   return setmetatable({ folder = folder, input = input, started = started }, Process)
 end
 
+---Waits a moment.
+function Process.pause()
+  ffi.C.usleep(20000)
+  if core.C.tp_take_interrupt() then core.raise("interrupted") end
+end
+
+---Whether the worker has yet to become ready or to leave.
+function Process:compiling()
+  return not fs.kind(self.folder .. "/status") and not fs.kind(self.folder .. "/ready.json")
+end
+
 local function await(self, name)
   local path = ("%s/%s.json"):format(self.folder, name)
   while not fs.kind(self.folder .. "/status") and not fs.kind(path) do
-    ffi.C.usleep(20000)
-    if core.C.tp_take_interrupt() then core.raise("interrupted") end
+    Process.pause()
   end
   if fs.kind(path) then return json.load(path) end
   return nil, "the worker failed:\n" .. fs.read(self.folder .. "/log"):sub(-2000)

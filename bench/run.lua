@@ -1,5 +1,7 @@
--- Runs cases. The peers all compile at once; then one process at a time has the machine, and is timed.
+-- Runs cases. The peers all compile at once, and one process at a time has the GPU. A step that is one long CUDA graph
+-- needs nothing of the host, so it may take its turn while peers still compile. All else waits for a quiet machine.
 local Process = require "bench.process"
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local fs = require "taper.io.fs"
 local report = require "bench.report"
@@ -38,7 +40,7 @@ function Run:start_taper(job, caches)
 end
 
 function Run:start_peer(key, job)
-  self.peers[key] = self.peers[key] or self:start({ self.python, HERE .. "/peers/worker.py" }, job)
+  self.peers[key] = self.peers[key] or self:start({ "nice", "-n", "19", self.python, HERE .. "/peers/worker.py" }, job)
 end
 
 -- ---- Training ----
@@ -48,7 +50,8 @@ function Run:training_job(case, precision, mode)
   local job = { kind = "training", model = case.model, preset = case.preset, device = case.device, mode = mode,
     precision = precision, variant = case.variant, optimizer = case.optimizer, threads = self.threads,
     weights = stem .. ".safetensors", batches = stem .. "-batches.safetensors", adamw = ADAMW, clip = 1 }
-  self.configs[stem] = self.configs[stem] or training.write_inputs(job, self.python)
+  self.configs[stem] = self.configs[stem] or tp.scope(training.write_batches, job)
+  tp.empty_cache()
   job.config = self.configs[stem]
   return job
 end
@@ -70,32 +73,37 @@ end
 ---Cases share the timing of a job that they have in common.
 function Run:timed(key, process)
   if not self.timings[key] then self.timings[key] = { process:time() } end
-  return unpack(self.timings[key])
+  return unpack(self.timings[key], 1, 2)
 end
 
-function Run:training(case)
-  local result, wanted = { peers = {} }, nil
-  for _, mode in ipairs(self.python and case.peer and case.peer.modes or {}) do
-    local key = key_of(case, case.peer.precision, mode)
-    local findings, problem = self.peers[key]:ready()
-    if findings then result.peers[mode], problem = self:timed(key, self.peers[key]) end
-    if problem then
-      result.peer_problem = ("PyTorch, %s: %s"):format(mode, problem)
-    else
-      wanted, result.peers[mode].losses = findings.losses, findings.losses
-    end
-  end
+---The first losses and the figures of a case's peer in a mode, or nil and the problem.
+function Run:peer_figures(case, mode)
+  local key = key_of(case, case.peer.precision, mode)
+  return self:timed(key, self.peers[key])
+end
 
+---The same for Taper.
+function Run:taper_figures(case)
   local key = key_of(case, case.precision, case.variant)
   self.workers[key] = self.workers[key] or self:start_taper(self:training_job(case, case.precision))
   local findings, problem = self.workers[key]:ready()
-  result.losses = findings and findings.losses
-  result.problem = problem or fault_in(result.losses, wanted, case.tolerance)
-  if not result.problem then result.taper, result.problem = self:timed(key, self.workers[key]) end
-  if not self.timings[key] then
-    self.workers[key]:close()
-    self.workers[key] = nil
+  if not findings then return nil, problem end
+  local figures, failure = self:timed(key, self.workers[key])
+  return figures and arguments.merged(figures, { losses = findings.losses }), failure
+end
+
+---Taper's time counts only if its losses are right.
+function Run:training(case)
+  local result, wanted = { peers = {} }, nil
+  for _, mode in ipairs(self.python and case.peer and case.peer.modes or {}) do
+    local figures, problem = self:peer_figures(case, mode)
+    result.peers[mode], wanted = figures, figures and figures.losses or wanted
+    if problem then result.peer_problem = ("PyTorch, %s: %s"):format(mode, problem) end
   end
+  local figures, problem = self:taper_figures(case)
+  result.losses = figures and figures.losses
+  result.problem = problem or fault_in(result.losses, wanted, case.tolerance)
+  result.taper = not result.problem and figures or nil
   return result
 end
 
@@ -134,19 +142,66 @@ Run.attention = Run.kernels
 
 -- ---- The whole ----
 
+---The peers need the weights only at their turn, so those are written while they compile.
 function Run:start_peers(cases)
-  for _, case in ipairs(cases) do
-    for _, mode in ipairs(case.peer and case.peer.modes or {}) do
-      self:start_peer(key_of(case, case.peer.precision, mode), self:training_job(case, case.peer.precision, mode))
-    end
-  end
+  local weights = {}
   for kind, job in pairs(self.batches) do
     self:start_peer(kind, job)
   end
-  tp.empty_cache()
-  self:say("waiting for %d PyTorch processes to compile", #self.processes)
-  for _, process in ipairs(self.processes) do
-    self.pytorch = (process:ready() or {}).version or self.pytorch
+  for _, case in ipairs(cases) do
+    for _, mode in ipairs(case.peer and case.peer.modes or {}) do
+      local job = self:training_job(case, case.peer.precision, mode)
+      self:start_peer(key_of(case, case.peer.precision, mode), job)
+      weights[job.weights] = job
+    end
+  end
+  self:say("%d PyTorch processes are compiling", #self.processes)
+  for _, job in pairs(weights) do
+    tp.scope(training.write_weights, job)
+    tp.empty_cache()
+  end
+end
+
+---The turns that may be taken while peers compile: first the peers', which then free their memory.
+function Run:early_turns(cases)
+  local peers, own = {}, {}
+  for _, case in ipairs(cases) do
+    if case.kind == "training" and case.device ~= "cpu" and not case.short then
+      own[#own + 1] = { name = case.name, take = function() return self:taper_figures(case) end }
+      local peer = case.peer and self.peers[key_of(case, case.peer.precision, "graph")]
+      local function take() return self:peer_figures(case, "graph") end
+      peers[#peers + 1] = peer and { name = case.name .. " in PyTorch", peer = peer, take = take } or nil
+    end
+  end
+  return table.move(own, 1, #own, #peers + 1, peers)
+end
+
+local function any_compiling(processes)
+  for _, process in pairs(processes) do
+    if process:compiling() then return true end
+  end
+end
+
+local function take_ready(turns)
+  for i, turn in ipairs(turns) do
+    if not (turn.peer and turn.peer:compiling()) then return table.remove(turns, i) end
+  end
+end
+
+---Keeps the GPU busy until all the peers are ready.
+function Run:await_peers(cases)
+  for kind in pairs(self.batches) do
+    self.peers[kind]:ready() -- these use the GPU as they compile
+  end
+  local turns = self:early_turns(cases)
+  while any_compiling(self.peers) do
+    local turn = take_ready(turns)
+    local figures = turn and turn.take()
+    if figures then self:say("%s: %.4g ms, not yet checked", turn.name, figures.ms) end
+    Process.pause()
+  end
+  for _, peer in pairs(self.peers) do
+    self.pytorch = (peer:ready() or {}).version or self.pytorch
   end
 end
 
@@ -157,7 +212,10 @@ function Run:all(cases)
       table.insert(self.batches[case.kind].names, case.name)
     end
   end
-  if self.python then self:start_peers(cases) end
+  if self.python then
+    self:start_peers(cases)
+    self:await_peers(cases)
+  end
   local results = {}
   for _, case in ipairs(cases) do
     results[case.name] = self[case.kind](self, case)

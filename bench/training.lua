@@ -52,11 +52,13 @@ local function documents(batch, length)
   return tp.stack({ starts:cumsum(3), places - (starts * places):cummax(3) }, 2):int()
 end
 
----Writes the batches, and for a peer the weights, to the job's paths. Gives the model's settings.
-function training.write_inputs(job, with_weights)
+---Writes the weights that `prepare` starts from, for a peer.
+function training.write_weights(job) tp.save(job.weights, new_model(job):state_dict()) end
+
+---Writes the batches to the job's path. Gives the model's settings.
+function training.write_batches(job)
   local model, batch = new_model(job)
   local config = model.config
-  if with_weights then tp.save(job.weights, model:state_dict()) end
   if config.classes then
     local images = tp.randn({ batch, 3, config.side, config.side })
     tp.save(job.batches, { images = images, labels = zipf(config.classes, { CHECKED_STEPS, batch }) })

@@ -53,13 +53,13 @@ def step_for(name):
     return lambda: torch.autograd.grad(attend(*operands), operands, grad)
 
 
-def run(job):
-    """Yields once all is compiled, and then the milliseconds of each case by mode."""
+def run(job, ready):
+    """Gives the milliseconds of each case by mode."""
     torch._dynamo.config.recompile_limit = len(job["names"]) + 1
     steps = {}
     for name in job["names"]:
         with turn(job["lock"], after_compiling=False):
             steps[name] = step_for(name)
             steps[name]()
-    yield {}
-    yield {"ms": {name: {"cudnn" if "causal" in name else "flex": median_ms(step)} for name, step in steps.items()}}
+    ready()
+    return {"ms": {name: {"cudnn" if "causal" in name else "flex": median_ms(step)} for name, step in steps.items()}}

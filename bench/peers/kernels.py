@@ -78,15 +78,15 @@ def time_small_add(count=100_000):
     return {"eager": (time.perf_counter() - start) * 1e3 / count}
 
 
-def run(job):
-    """Yields once all is compiled, and then the milliseconds of each case by mode."""
+def run(job, ready):
+    """Gives the milliseconds of each case by mode."""
     compiled = {name: torch.compile(KERNELS[name][0], dynamic=False) for name in job["names"] if name in KERNELS}
     for name, fn in compiled.items():
         with turn(job["lock"], after_compiling=True):
             fn(*KERNELS[name][1]())
-    yield {}
+    ready()
     times = {name: time_kernel(KERNELS[name][0], fn, KERNELS[name][1]()) for name, fn in compiled.items()}
     times |= {name: time_unscale(name) for name in job["names"] if name in GRADIENTS}
     if "eager_op" in job["names"]:
         times["eager_op"] = time_small_add()
-    yield {"ms": times}
+    return {"ms": times}

@@ -12,7 +12,7 @@ from models import Decoder
 from resnet import ResNet
 from safetensors.torch import load_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from turns import turn
+from turns import once_compiled
 
 
 def new_model(job):
@@ -59,31 +59,38 @@ def captured(step):
     return graph.replay
 
 
-def first_losses(job, model, forward):
-    """Trains from Taper's weights on its batches. Timed steps then reuse the last batch, which favours the peer."""
-    model.load_state_dict(load_file(job["weights"]))
+def load_batches(job):
+    """All the batches, the tensor that holds the current one, and the model's arguments, which view that."""
     saved = load_file(job["batches"])
-    images = saved["images"].to(job["device"], memory_format=torch.channels_last) if "images" in saved else None
-    batches = saved["tokens" if images is None else "labels"].long().to(job["device"])
+    batches = saved["labels" if "images" in saved else "tokens"].long().to(job["device"])
     batch = batches[0].clone()
-    step, losses = make_step(job, model, forward, batch.unbind() if images is None else (images, batch)), []
-    for tokens in batches:
-        batch.copy_(tokens)
-        losses.append(step().item())
-    return step, losses
+    if "images" not in saved:
+        return batches, batch, batch.unbind()
+    return batches, batch, (saved["images"].to(job["device"], memory_format=torch.channels_last), batch)
 
 
-def run(job):
-    """Yields the first losses, and then the timing."""
+def run(job, ready):
+    """Trains from Taper's weights on its batches, and gives the losses and the time. Timed steps reuse the last batch,
+    which favours the peer. Until its turn, a peer holds only its model on the GPU."""
     device, mode = job["device"], job["mode"]
     if device == "cpu":
         torch.set_num_threads(job["threads"])
     else:
         torch.cuda.set_stream(torch.cuda.Stream())
-    model = new_model(job).to(device)
+    with torch.device(device):
+        model = new_model(job)
     forward = model if mode == "eager" else torch.compile(model, mode="default" if mode == "graph" else mode)
-    with turn(job["lock"], after_compiling=mode != "eager"):
-        step, losses = first_losses(job, model, forward)
+    batches, batch, arguments = load_batches(job)
+    step = make_step(job, model, forward, arguments)
+
+    def begin():
+        ready()
+        model.load_state_dict(load_file(job["weights"]))
+
+    with once_compiled(begin, now=mode == "eager"):
+        losses = [step().item()]
+    for tokens in batches[1:]:
+        batch.copy_(tokens)
+        losses.append(step().item())
     peak = {} if device == "cpu" else {"peak_bytes": torch.cuda.max_memory_allocated()}
-    yield {"losses": losses}
-    yield {"ms": median_ms(captured(step) if mode == "graph" else step, device)} | peak
+    return {"losses": losses, "ms": median_ms(captured(step) if mode == "graph" else step, device)} | peak

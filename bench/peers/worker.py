@@ -15,10 +15,14 @@ def publish(path: Path, value: dict) -> None:
     draft.rename(path)
 
 
+def ready() -> None:
+    """Says that all is compiled, and returns when this worker may measure."""
+    publish(folder / "ready.json", {"version": torch.__version__, "cudnn": torch.backends.cudnn.version()})
+    if not sys.stdin.readline():
+        os._exit(0)
+
+
 folder = Path(sys.argv[1])
 job = json.loads((folder / "job.json").read_text()) | {"lock": folder.parent / "lock"}
-stages = importlib.import_module(job["kind"]).run(job)
-publish(folder / "ready.json", next(stages) | {"version": torch.__version__, "cudnn": torch.backends.cudnn.version()})
-if sys.stdin.readline():
-    publish(folder / "timed.json", next(stages))
+publish(folder / "timed.json", importlib.import_module(job["kind"]).run(job, ready))
 os._exit(0)  # the next case is waiting, and tidying up takes seconds
