@@ -191,6 +191,20 @@ describe("a recipe's layers", function()
     assert.matches("stacked weight %(3, 2, 2%).*batched = true", output)
     assert.equal(2, select(2, output:gsub("warning", "")))
   end)
+
+  it("warn of a view of a stacked weight on either side, and of an end that no list has", function()
+    local output = output_of([[
+      local function under(options, fn, ...) amp.autocast({ recipe = amp.recipe(options) }, fn, ...) end
+      local function stack(size) return nn.Parameter(tp.ones({ size, 2, 2 })) end
+      under("hif8", tp.matmul, tp.ones({ 3, 1, 2 }), stack(3):transpose(2, 3))
+      under("hif8", tp.matmul, stack(4):transpose(2, 3), tp.ones({ 4, 2, 1 }))
+      under("hif8", tp.einsum, "bik,bjk->bij", tp.ones({ 5, 1, 2 }), stack(5))
+      under("hif8", tp.matmul, tp.ones({ 6, 2, 2 }, { requires_grad = true }), tp.ones({ 6, 2, 2 }))
+      under({ base = "hif8", layers = { { "", false, last = 1 } } }, nn.Linear(2, 2), tp.ones({ 2 }))
+    ]])
+    assert.matches("%(3, 2, 2%).*%(4, 2, 2%).*%(5, 2, 2%).*matches no layer at that end of a list", output)
+    assert.equal(4, select(2, output:gsub("warning", "")))
+  end)
 end)
 
 it("a recipe refuses products that make no sense", function()
@@ -200,6 +214,7 @@ it("a recipe refuses products that make no sense", function()
   end
   refuses('unknown option "backward"', { base = "mxfp4", products = { backward = false } })
   refuses('unknown option "grad"', { base = "mxfp4", products = { forward = { grad = "e4m3" } } })
+  refuses("its blocks have 64 elements", { base = "hif4", block = 32 })
   refuses("power of two", { base = "mxfp4", products = { forward = { hadamard = 12 } } })
   refuses("rounded once", { weight = { format = "nf4", reuse = true }, products = { input_grad = { hadamard = 16 } } })
   refuses("must return a tensor of shape", { weight = function(w) return w:sum() end })

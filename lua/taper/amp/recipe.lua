@@ -9,6 +9,7 @@ local linear = require "taper.amp.linear"
 local modes = require "taper.tensor.modes"
 local policy = require "taper.amp.policy"
 local presets = require "taper.amp.presets"
+local product = require "taper.tensor.product"
 local selectors = require "taper.amp.selectors"
 local shares = require "taper.internal.shares"
 local state = require "taper.amp.state"
@@ -216,12 +217,11 @@ end
 ---@return taper.Tensor?
 function Recipe:batched(weight, operands)
   if self.options.batched then return apply(self:site(weight), operands()) end
-  if weight.role_ == 0 or self.options.batched == false or not treatment.policies(self.default)[1] then return nil end
-  if not self.warned then
-    local place = ffi.string(core.C.tp_place_label(core.modes.place))
-    local format = "%s leaves out the product with a stacked weight %s%s; set batched = true to cover that, or false"
-    core.warn(format, tostring(self), arguments.shape_text(weight), place ~= "" and " in " .. place or "")
-  end
+  if self.warned or self.options.batched == false or not treatment.policies(self.default)[1] then return nil end
+  if not product.is_weight(weight) then return nil end
+  local place = ffi.string(core.C.tp_place_label(core.modes.place))
+  local format = "%s leaves out the product with a stacked weight %s%s; set batched = true to cover that, or false"
+  core.warn(format, tostring(self), arguments.shape_text(weight), place ~= "" and " in " .. place or "")
   self.warned = true
 end
 

@@ -72,7 +72,7 @@ local function matches_position(rule, layer)
   return position ~= nil and (position <= count(rule.first) or position > length - count(rule.last))
 end
 
----The first rule that picks this product. It also notes every rule whose pattern fits.
+---The first rule that picks this product. It also notes every rule that fits.
 ---@param rules taper.amp.Selector[]
 ---@param name string
 ---@param part? string
@@ -82,8 +82,9 @@ function selectors.first_match(rules, name, part, layer)
   local found
   for _, rule in ipairs(rules) do
     if (not rule.part or rule.part == part) and matches_path(rule, name) then
-      rule.matched = true
-      found = found or matches_position(rule, layer) and rule or nil
+      local placed = matches_position(rule, layer)
+      rule.matched = rule.matched or placed or math.max(rule.first or 0, rule.last or 0) < 1 -- a share may be none
+      found = found or placed and rule or nil
     end
   end
   return found
@@ -132,8 +133,9 @@ function selectors.warn_of_unmatched(rules, names)
   if #names > MOST_LISTED then listed = ("%s and %d more"):format(listed, #names - MOST_LISTED) end
   for _, rule in ipairs(rules) do
     local part = rule.part and (" with a part %q"):format(rule.part) or ""
+    local place = (rule.first or rule.last) and " at that end of a list" or ""
     if not rule.matched then
-      core.warn('recipe: the pattern "%s" matches no layer%s. The paths are: %s', rule.pattern, part, listed)
+      core.warn('recipe: the pattern "%s" matches no layer%s%s. The paths are: %s', rule.pattern, part, place, listed)
     end
   end
 end

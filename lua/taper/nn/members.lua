@@ -21,7 +21,7 @@ members.is_module = is_module
 
 ---The order in which the parameters were made.
 ---@type table<taper.Tensor, integer>
-members.serials = setmetatable({}, { __mode = "k" })
+members.serials = handle.parameters
 local made = 0
 
 ---The parameters that are stacks of matrices.

@@ -1,5 +1,6 @@
 -- HiFloat4, in the terms that tp.format offers to anyone. A block of 64 has an E6M2 scale; each run of 8 in it can
 -- double that, and each run of 4 can double it again.
+local core = require "taper.internal.core"
 
 ---`x` (..., size) as runs (..., count, size / count).
 local function runs(x, count) return x:unflatten(-1, { count, x:size(-1) / count }) end
@@ -35,6 +36,7 @@ return function(format)
   local e7m2 = format({ exponent = 7, mantissa = 2 })
   local rule = { normalize = normalize, restore = restore, storage = storage }
   function rule.measure(blocks, amax)
+    if blocks:size(-1) ~= 64 then core.raise("hif4: its blocks have 64 elements, and no other size") end
     return measure(blocks, e7m2:nearest(bfloat16(amax * 0.142578125):clamp(2 ^ -48, 49152)))
   end
   return { exponent = 1, mantissa = 2, bias = 1, specials = "none", rounding = "away", block = 64, scale_rule = rule }

@@ -29,6 +29,10 @@ local handle = {}
 local Tensor = {}
 handle.Tensor = Tensor
 
+---The parameters that are alive, each with its place in the order in which they were made.
+---@type table<taper.Tensor, integer>
+handle.parameters = setmetatable({}, { __mode = "k" })
+
 ---@alias taper.Operand taper.Tensor|number|boolean
 
 ---Fields such as `grad`, as functions of the tensor; the keys `true` serve indexing.

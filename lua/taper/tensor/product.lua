@@ -31,10 +31,22 @@ local function is_matrix(x) return is_tensor(x) and x:dim() == 2 end
 
 local function is_batch(x) return is_tensor(x) and x:dim() > 2 and roundable(x, x) end
 
----A product of two batches as a batch of linear maps, with the right one as the weights unless the left is a parameter.
+---Whether `x` is a parameter or a buffer, or a view of a parameter.
+---@param x taper.Tensor
+---@return boolean
+function product.is_weight(x)
+  if x.role_ ~= 0 then return true end
+  local storage = x:storage_id()
+  for parameter in pairs(handle.parameters) do
+    if parameter.ptr_ ~= nil and C.tp_storage_id(parameter.ptr_) == storage then return true end
+  end
+  return false
+end
+
+---A product of two batches as a batch of linear maps, with the right one as the weights unless only the left is one.
 local function as_batched(recipe, a, b)
   if not roundable(b, a) or a:size(-1) ~= b:size(-2) then return nil end
-  local flipped, batch = a.role_ ~= 0 and b.role_ == 0, {}
+  local flipped, batch = product.is_weight(a) and not product.is_weight(b), {}
   for d = -math.max(a:dim(), b:dim()), -3 do
     local left, right = -d <= a:dim() and a:size(d) or 1, -d <= b:dim() and b:size(d) or 1
     if left ~= right and left ~= 1 and right ~= 1 then return nil end
