@@ -91,8 +91,10 @@ tp_status tp_tape_prepare_write(tp_tensor *target, tp_tensor *source, tp_tape_no
     *node = NULL;
     TP_TRY(check_write(target, source));
     tp_tensor *base = target->base ? target->base : target, *inputs[] = {base, source};
-    if (!tp_dtype_is_float(base->layout.dtype) || !tp_numel(target) || !tp_tape_listens(2, inputs)) return TP_OK;
-    tp_gradient_rule *rule = tp_layout_equal(&base->layout, &target->layout) ? overwrite_gradient : write_gradient;
+    bool whole = tp_layout_equal(&base->layout, &target->layout);
+    if (!tp_dtype_is_float(base->layout.dtype) || !(whole || tp_numel(target)) || !tp_tape_listens(2, inputs))
+        return TP_OK;
+    tp_gradient_rule *rule = whole ? overwrite_gradient : write_gradient;
     tp_tape_notes notes = {.layout = target->layout, .second_order = true};
     *node = tp_tape_prepare(&(tp_tape_entry){"copy_", rule, 2, 1, 0, inputs, &base, NULL, &notes});
     return *node ? TP_OK : tp_failure();
