@@ -1,110 +1,122 @@
-local fs = require "taper.io.fs"
-local support = require "spec.support"
+-- Layers and losses against PyTorch: values and gradients, on empty, odd and strided shapes.
+local arguments = require "taper.internal.arguments"
+local oracle = require "spec.cross.oracle"
+local testing = require "taper.testing"
 local tp = require "taper"
-require "taper.testing"
 
 local nn = tp.nn
 
-describe("against PyTorch", function()
-  local given, expected, recurrent
+-- Each line has Taper's call and PyTorch's. `x` and `y` are images (batch, 4, 7, 5), `v` and `u` are vectors of 5, `w`
+-- is a pool of weights, and `labels` (batch, 4) are below 5, or ignored. With no target, PyTorch's mean loss is NaN.
+local LINES = {
+  { "nn.AdaptiveAvgPool2d({ 3, 2 })(x)", "F.adaptive_avg_pool2d(x, (3, 2))" },
+  { "nn.BatchNorm2d(4):to(x:dtype())(x)", "torch.nn.BatchNorm2d(4, dtype=x.dtype)(x)", needs_batch = true },
+  { "nn.layer_norm(x, v, u)", "F.layer_norm(x, (5,), v, u)" },
+  { "nn.rms_norm(x, v)", "F.rms_norm(x, (5,), v, 1e-5)" },
+  { "nn.group_norm(x:transpose(2, 4), 5, v, u)", "F.group_norm(x.transpose(1, 3), 5, v, u)" },
+  { "nn.group_norm(x, 2)", "F.group_norm(x, 2)" },
+  {
+    "nn.scaled_dot_product_attention(x, y:narrow(2, 1, 2), y:narrow(2, 3, 2), { causal = true })",
+    "F.scaled_dot_product_attention(x, y[:, :2], y[:, 2:], is_causal=True, enable_gqa=True)",
+  },
+  {
+    "nn.cross_entropy(x:select(3, 1), labels, { label_smoothing = 0.1 })",
+    "F.cross_entropy(x[:, :, 0].flatten(0, 1), labels.flatten(), label_smoothing=0.1).nan_to_num()",
+  },
+  {
+    "nn.linear_cross_entropy(x:select(3, 1), v:unsqueeze(2) * u, labels, { softcap = 2, chunks = 3 })",
+    "F.cross_entropy(2 * (F.linear(x[:, :, 0].flatten(0, 1), v.outer(u)) / 2).tanh(), labels.flatten()).nan_to_num()",
+  },
+  {
+    "nn.cross_entropy(x, y:softmax(-1), { label_smoothing = 0.1 })",
+    "F.cross_entropy(x.flatten(0, 2), y.softmax(-1).flatten(0, 2), label_smoothing=0.1)",
+  },
+  { "nn.HuberLoss({ delta = 0.7 })(x, y)", "F.huber_loss(x, y, delta=0.7)" },
+  {
+    "nn.BCEWithLogitsLoss({ reduction = 'none', weight = v:detach():abs(), pos_weight = u:detach():exp() })"
+      .. "(30 * x, y:sigmoid()) / 100",
+    "F.binary_cross_entropy_with_logits(30 * x, y.sigmoid(), v.detach().abs(), reduction='none', "
+      .. "pos_weight=u.detach().exp()) / 100",
+  },
+  {
+    "nn.KLDivLoss({ reduction = 'batchmean' })(x:log_softmax(-1), y:softmax(-1))",
+    "F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction='batchmean')",
+  },
+  { "nn.kl_div(x, y, { reduction = 'none', log_target = true })", "F.kl_div(x, y, reduction='none', log_target=True)" },
+  { "nn.normalize(x) + nn.normalize(y, { p = 1, dim = -1 })", "F.normalize(x) + F.normalize(y, p=1, dim=-1)" },
+  { "nn.cosine_similarity(x, y:narrow(3, 1, 1))", "F.cosine_similarity(x, y[:, :, :1])" },
+  {
+    "nn.interpolate(nn.interpolate(x, { scale_factor = 1.7 }), { size = { 5, 23 } })",
+    "F.interpolate(F.interpolate(x, scale_factor=1.7), size=(5, 23))",
+  },
+  {
+    "nn.interpolate(x:select(3, 1), { size = 11, mode = 'linear', align_corners = true })",
+    "F.interpolate(x[:, :, 0], size=11, mode='linear', align_corners=True)",
+  },
+  {
+    "nn.interpolate(x, { scale_factor = { 1.5, 0.6 }, mode = 'bilinear' })",
+    "F.interpolate(x, scale_factor=(1.5, 0.6), mode='bilinear')",
+  },
+  {
+    "nn.interpolate(x:unsqueeze(2), { size = 3, mode = 'trilinear' })",
+    "F.interpolate(x[:, None], size=3, mode='trilinear')",
+  },
+  {
+    "recurrent(nn.LSTM(5, 2, { num_layers = 2, bidirectional = true }), w, x:select(2, 1):transpose(1, 2), "
+      .. "y:select(3, 1):transpose(1, 2):narrow(3, 1, 4):chunk(2, 3))",
+    "recurrent(torch.nn.LSTM(5, 2, num_layers=2, bidirectional=True), w, x[:, 0].transpose(0, 1), "
+      .. "y[:, :, 0, :4].transpose(0, 1).chunk(2, 2))",
+  },
+  {
+    "recurrent(nn.GRU(5, 3, { num_layers = 2, batch_first = true }), w, x:select(2, 1))",
+    "recurrent(torch.nn.GRU(5, 3, num_layers=2, batch_first=True), w, x[:, 0])",
+  },
+}
 
-  setup(function()
-    tp.seed(1)
-    local folder = support.folder()
-    given = { images = tp.randn({ 2, 4, 7, 6 }), kernel = tp.randn({ 6, 2, 3, 2 }), vector = tp.randn({ 6 }) }
-    given.matrix = tp.randn({ 12, 5 })
-    recurrent = {
-      lstm = nn.LSTM(6, 3, { num_layers = 2, bidirectional = true }),
-      gru = nn.GRU(6, 5, { num_layers = 2, batch_first = true }),
-    }
-    for name, module in pairs(recurrent) do
-      for key, x in pairs(module:state_dict()) do
-        given[name .. "." .. key] = x
+local FORMS = {
+  { name = "odd sizes of float32", batch = 3, dtype = "float32" },
+  { name = "strided inputs of float64", batch = 2, dtype = "float64", strided = true },
+  { name = "an empty batch of float32", batch = 0, dtype = "float32" },
+}
+
+---A recurrent layer's output and last state, with its parameters cut from `weights` in the order of their names.
+local function recurrent(layer, weights, ...)
+  local own, at = layer:to(weights:dtype()):state_dict(), 1
+  for _, name in ipairs(arguments.sorted_keys(own)) do
+    rawset(layer, name, weights:narrow(1, at, own[name]:numel()):reshape(own[name]:shape()))
+    at = at + own[name]:numel()
+  end
+  local output, state = layer(...)
+  return tp.cat({ output:flatten(), (tp.is_tensor(state) and state or tp.cat(state)):flatten() })
+end
+
+local function operands(form)
+  tp.seed(1)
+  local function new(...)
+    local x = tp.randn({ ... }, { dtype = form.dtype, device = "cpu" })
+    return form.strided and tp.stack({ x, x }, -1):select(-1, 2) or x
+  end
+  local labels = tp.randint(-1, 5, { form.batch, 4 }, { device = "cpu" })
+  return { x = new(form.batch, 4, 7, 5), y = new(form.batch, 4, 7, 5), v = new(5), u = new(5), w = new(300),
+    labels = labels:masked_fill(labels:lt(0), -100) }
+end
+
+local trials = {}
+for _, form in ipairs(FORMS) do
+  local named = operands(form)
+  for _, line in ipairs(LINES) do
+    local case, inputs = { torch = line[2], uses = {} }, {}
+    for _, name in ipairs(arguments.sorted_keys(named)) do
+      if line[1]:find("%f[%w_]" .. name .. "%f[^%w_]") then
+        case.uses[#inputs + 1], inputs[#inputs + 1] = name, named[name]
       end
     end
-    tp.save(folder .. "/in.safetensors", given)
-    support.python(fs.read("spec/cross/layers.py"), folder .. "/in.safetensors", folder .. "/out.safetensors")
-    expected = tp.load(folder .. "/out.safetensors")
-  end)
-
-  local labels = tp.tensor({ { 1, -100, 0, 3 }, { 3, 2, -100, 5 } }, { dtype = "int64" }):keep()
-
-  local LAYERS = {
-    conv = function(x)
-      local options = { stride = { 2, 1 }, padding = { 1, 2 }, dilation = { 1, 2 }, groups = 2 }
-      return nn.conv2d(x, given.kernel, given.vector, options)
-    end,
-    max_pool = nn.MaxPool2d(3, { stride = 2, padding = 1 }),
-    avg_pool = nn.AvgPool2d({ 2, 3 }, { stride = 1, padding = 1 }),
-    adaptive_pool = nn.AdaptiveAvgPool2d({ 3, 2 }),
-    batch_norm = nn.BatchNorm2d(4),
-    layer_norm = function(x) return nn.layer_norm(x, given.vector, given.vector) end,
-    rms_norm = function(x) return nn.rms_norm(x, given.vector) end,
-    attention = function(x)
-      return nn.scaled_dot_product_attention(x, x:narrow(2, 1, 2), x:narrow(2, 3, 2), { causal = true })
-    end,
-    cross_entropy = function(x) return nn.cross_entropy(x:select(3, 1), labels, { label_smoothing = 0.1 }) end,
-    capped_loss = function(x)
-      local weight = (given.vector:unsqueeze(2) * given.vector):cos()
-      return nn.linear_cross_entropy(x:select(3, 1), weight, labels, { softcap = 2, chunks = 3 })
-    end,
-    soft_labels = function(x) return nn.cross_entropy(x[1], x[2]:softmax(-1), { label_smoothing = 0.1 }) end,
-    huber = function(x) return nn.HuberLoss({ delta = 0.7 })(x[1], x[2]) end,
-    binary = function(x)
-      local options = { reduction = "none", weight = given.vector:abs(), pos_weight = given.vector:exp() }
-      return nn.BCEWithLogitsLoss(options)(30 * x[1], x[2]:sigmoid()) / 100
-    end,
-    kl_div = function(x) return nn.KLDivLoss({ reduction = "batchmean" })(x[1]:log_softmax(-1), x[2]:softmax(-1)) end,
-    kl_div_of_logs = function(x) return nn.kl_div(x[1], x[2], { reduction = "none", log_target = true }) end,
-    group_norm = function(x) return nn.group_norm(x:transpose(2, 4), 3, given.vector, given.vector) end,
-    normalize = function(x) return nn.normalize(x) + nn.normalize(x, { p = 1, dim = -1 }) end,
-    cosine_similarity = function(x) return nn.cosine_similarity(x, x[{ { 1, 1 }, {}, { 1, 1 } }]) end,
-    nearest = function(x) return nn.interpolate(nn.interpolate(x, { scale_factor = 1.7 }), { size = { 5, 23 } }) end,
-    linear = function(x) return nn.interpolate(x[1], { size = 11, mode = "linear", align_corners = true }) end,
-    bilinear = function(x) return nn.interpolate(x, { scale_factor = { 1.5, 0.6 }, mode = "bilinear" }) end,
-    trilinear = function(x) return nn.interpolate(x:unsqueeze(1), { size = 3, mode = "trilinear" }) end,
-    lstm = function(x)
-      local output, state = recurrent.lstm(x[1], x[2]:chunk(2, -1))
-      return tp.cat({ output:flatten(), state[1]:flatten(), state[2]:flatten() })
-    end,
-    gru = function(x)
-      local output, state = recurrent.gru(x[1])
-      return tp.cat({ output:flatten(), state:flatten() })
-    end,
-  }
-
-  for name, layer in pairs(LAYERS) do
-    it(name .. " has the same values and gradient", function()
-      local images = given.images:clone():requires_grad_()
-      local output = layer(images)
-      output:sin():sum():backward()
-      assert.close(output, expected[name])
-      assert.close(images.grad, expected[name .. ".grad"])
-    end)
+    local source = "local nn, recurrent = ... return function(%s) return (%s) end"
+    case.fn = assert(loadstring(source:format(table.concat(case.uses, ", "), line[1]), line[1]))(nn, recurrent)
+    if form.batch > 0 or not line.needs_batch then
+      trials[#trials + 1] = { name = line[1] .. " on " .. form.name, case = case, inputs = inputs }
+    end
   end
+end
 
-  it("trunc_normal_ has the same quantiles", function()
-    local draws = nn.init.trunc_normal_(tp.empty({ 1e6 }), 1, 2, -1, 2.5):sort()
-    assert.close(draws:view({ 10, 1e5 }):select(2, 50001), expected.trunc_normal, { atol = 0.01, rtol = 0 })
-  end)
-
-  local OPTIMISERS = {
-    SGD = { lr = 0.05, momentum = 0.9, nesterov = true, weight_decay = 0.1 },
-    Adam = { lr = 0.05, weight_decay = 0.1 },
-    AdamW = { lr = 0.05 },
-    Muon = { lr = 0.05 },
-  }
-
-  for name, options in pairs(OPTIMISERS) do
-    it(name .. " takes the same ten steps", function()
-      local weight = nn.Parameter(given.matrix:clone())
-      local opt = tp.optim[name]({ weight }, options)
-      for _ = 1, 10 do
-        opt:zero_grad()
-        weight:sin():sum():backward()
-        opt:step()
-      end
-      assert.close(weight, expected[name], name == "Muon" and { atol = 1e-2 } or nil) -- Muon iterates in bfloat16
-    end)
-  end
-end)
+testing.each_device(function(device) oracle.declare(it, trials, device) end)

@@ -1,4 +1,4 @@
-"""Runs the table of ops in PyTorch: ops_oracle.py CASES.json INPUTS.safetensors RESULTS.safetensors."""
+"""Evaluates expressions in PyTorch: ops_oracle.py CASES.json INPUTS.safetensors RESULTS.safetensors."""
 
 import json
 import math
@@ -41,6 +41,15 @@ def scan(step, h, a, b, w, reverse):
     return join(h, *states)
 
 
+def recurrent(layer, weights, *inputs):
+    """The output and last state, with the parameters cut from the weights in the order of their names."""
+    parameters, at = {}, 0
+    for name, own in sorted(layer.named_parameters()):
+        parameters[name], at = weights[at : at + own.numel()].view(own.shape), at + own.numel()
+    output, state = torch.func.functional_call(layer.to(weights.dtype), parameters, inputs)
+    return join(output, *state)
+
+
 def run(case, tensors):
     """The result, and then each floating input's gradient, as harness.with_gradients gives them."""
     inputs = {name: tensors[f"{case['id']} {name}"].clone() for name in case["uses"]}
@@ -52,6 +61,7 @@ def run(case, tensors):
         "join": join,
         "polar": polar,
         "scan": scan,
+        "recurrent": recurrent,
         "math": math,
         "set": assigned,
         "key": Key(),
@@ -68,7 +78,11 @@ def main(cases_path, inputs_path, results_path):
     tensors, results = load_file(inputs_path), {}
     with open(cases_path) as file:
         for case in json.load(file):
-            for i, y in enumerate(run(case, tensors), 1):
+            try:
+                found = run(case, tensors)
+            except Exception as error:
+                raise RuntimeError(f"{case['torch']}, trial {case['id']}") from error
+            for i, y in enumerate(found, 1):
                 results[f"{case['id']} {i}"] = y.detach().clone(memory_format=torch.contiguous_format)
     save_file(results, results_path)
 

@@ -1,10 +1,7 @@
--- Every line of the table of ops against PyTorch: dtypes, values and gradients, on ordinary and on awkward numbers.
+-- Every line of the table of ops against PyTorch: dtypes, values and gradients, on awkward shapes and numbers.
 local cases = require "spec.ops.cases"
-local fs = require "taper.io.fs"
-local harness = require "spec.ops.harness"
 local inputs = require "spec.ops.inputs"
-local json = require "taper.io.json"
-local support = require "spec.support"
+local oracle = require "spec.cross.oracle"
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -16,6 +13,8 @@ local SIZES, LOOSE = { 6, 5, 7 }, { rtol = 2e-5, atol = 2e-5 }
 local FORMS = {
   { name = "float64", dtype = "float64", tolerance = { rtol = 1e-12, atol = 1e-12 } },
   { name = "float32", tolerance = LOOSE },
+  { name = "strided inputs", sizes = { 3, 5, 7 }, strided = true, tolerance = LOOSE },
+  { name = "empty inputs", sizes = { 0, 5, 7 }, tolerance = LOOSE, empty = true },
   { name = "ties", alters = function(value) return math.floor(2 * value + 0.5) / 2 end, tolerance = LOOSE },
   { name = "tiny numbers", alters = sometimes({ 0, -1 / math.huge, 1e-40, -1e-40, 1e-20 }), tolerance = LOOSE },
   { name = "large offsets", dtype = "float64", alters = function(value) return value + 1e4 end, tolerance = LOOSE },
@@ -52,51 +51,26 @@ local function excused(case, form, part, theirs, ours)
   return theirs
 end
 
-local tensors, results = {}, nil
+---PyTorch refuses every empty quantile, and its weighted count of nothing is int64.
+local function compares_if_empty(case)
+  return not (case.empty or case.call:find("^x:quantile") or case.call:find("bincount%(x"))
+end
 
-local function ask_pytorch()
-  local folder, listed = support.folder(), {}
+local trials = {}
+for _, case in ipairs(cases) do
   for _, form in ipairs(FORMS) do
-    form.sizes = SIZES
-    for number, case in ipairs(cases) do
-      local id = form.name .. " " .. number
-      listed[#listed + 1] = { id = id, torch = case.torch, uses = json.array({ unpack(case.uses) }), sizes = SIZES }
-      for i, x in ipairs(inputs.make(case, form)) do
-        tensors[id .. " " .. case.uses[i]] = x
-      end
+    form.sizes = form.sizes or SIZES
+    if not (form.special and case.ordinary) and (not form.empty or compares_if_empty(case)) then
+      trials[#trials + 1] = {
+        name = case.call .. " on " .. form.name,
+        case = { torch = case.torch, uses = case.uses, fn = case.bind(form.sizes) },
+        inputs = inputs.make(case, form),
+        sizes = form.sizes,
+        tolerances = { float64 = form.tolerance, float32 = LOOSE, bfloat16 = LOOSE, float16 = LOOSE },
+        excuse = function(part, theirs, ours) return excused(case, form, part, theirs, ours) end,
+      }
     end
-  end
-  local paths = { folder .. "/cases.json", folder .. "/inputs.safetensors", folder .. "/results.safetensors" }
-  json.save(paths[1], listed)
-  tp.save(paths[2], tensors)
-  support.python(fs.read("spec/cross/ops_oracle.py"), unpack(paths))
-  return tp.load(paths[3], { device = "cpu" })
-end
-
-local function compare(case, form, id, device)
-  local args = {}
-  for i, name in ipairs(case.uses) do
-    args[i] = tensors[id .. " " .. name]:to(device)
-  end
-  local found = { harness.with_gradients(case.bind(SIZES))(unpack(args)) }
-  assert.is_nil(results[id .. " " .. #found + 1], "PyTorch gives gradients")
-  for i, actual in ipairs(found) do
-    local expected, what = results[id .. " " .. i], i == 1 and "the value" or "gradient " .. i - 1
-    assert.equal(expected:dtype(), actual:dtype())
-    expected = excused(case, form, i == 1 and "value" or "gradients", expected, actual:cpu())
-    local tolerance = actual:is_floating_point() and (actual:dtype() == "float64" and form.tolerance or LOOSE) or nil
-    local ok, why = pcall(testing.close, actual:cpu(), expected, tolerance)
-    assert(ok, ("%s on %s: %s"):format(what, form.name, why))
   end
 end
 
-testing.each_device(function(device)
-  setup(function() results = results or ask_pytorch() end)
-  for number, case in ipairs(cases) do
-    for _, form in ipairs(FORMS) do
-      if not (form.special and case.ordinary) then
-        it(case.call .. " on " .. form.name, function() compare(case, form, form.name .. " " .. number, device) end)
-      end
-    end
-  end
-end)
+testing.each_device(function(device) oracle.declare(it, trials, device) end)

@@ -1,22 +1,24 @@
--- Has PyTorch evaluate expressions and their gradients. A trial has an `id`, its `inputs`, and a `case` with the
--- expression `torch` and the names that it `uses` for them.
+-- Has PyTorch evaluate expressions and their gradients, and holds Taper's functions against them.
 local assert = require "luassert"
 local fs = require "taper.io.fs"
+local harness = require "spec.ops.harness"
 local json = require "taper.io.json"
 local replicas = require("taper.testing.compiled").replicas
 local support = require "spec.support"
+local testing = require "taper.testing"
 local tp = require "taper"
 
 local oracle = {}
 
----By id, the list of tensors that harness.with_gradients should give.
-function oracle.ask(trials)
+---For each trial, the list of tensors that harness.with_gradients should give. A trial has `inputs` on the CPU, and a
+---`case` with the expression `torch` and the names that it `uses` for them. Its `sizes` are I, J and K there.
+local function ask(trials)
   local folder, listed, tensors = support.folder(), {}, {}
   for number, trial in ipairs(trials) do
-    local uses = json.array({ unpack(trial.case.uses) })
-    listed[number] = { id = tostring(number), torch = trial.case.torch, uses = uses, sizes = { 0, 0, 0 } }
+    local uses, sizes = json.array({ unpack(trial.case.uses) }), trial.sizes or { 0, 0, 0 }
+    listed[number] = { id = tostring(number), torch = trial.case.torch, uses = uses, sizes = sizes }
     for i, x in ipairs(trial.inputs) do
-      tensors[number .. " " .. uses[i]] = x
+      tensors[number .. " " .. uses[i]] = x:clone() -- a tensor that trials share would be saved once
     end
   end
   local paths = { folder .. "/cases.json", folder .. "/inputs.safetensors", folder .. "/results.safetensors" }
@@ -26,21 +28,40 @@ function oracle.ask(trials)
   local results = {}
   for key, x in pairs(tp.load(paths[3], { device = "cpu" })) do
     local number, position = key:match("(%d+) (%d+)")
-    local id = trials[tonumber(number)].id
-    results[id] = results[id] or {}
-    results[id][tonumber(position)] = x
+    local trial = trials[tonumber(number)]
+    results[trial] = results[trial] or {}
+    results[trial][tonumber(position)] = x
   end
   return results
 end
 
----A trial's inputs on a device, with their strides.
-function oracle.inputs_on(trial, device) return replicas(trial.inputs, device) end
-
-function oracle.check(expected, found, tolerance)
-  assert.equal(#expected, #found)
+local function check(trial, expected, found)
+  assert.equal(#expected, #found, "the counts of gradients differ")
   for i, actual in ipairs(found) do
-    assert.equal(expected[i]:dtype(), actual:dtype())
-    assert.close(actual:cpu(), expected[i], tolerance)
+    local ours = actual:cpu()
+    assert.equal(expected[i]:dtype(), ours:dtype())
+    local theirs = trial.excuse and trial.excuse(i == 1 and "value" or "gradients", expected[i], ours) or expected[i]
+    local ok, why = pcall(testing.close, ours, theirs, (trial.tolerances or {})[ours:dtype()])
+    assert(ok, ("%s: %s"):format(i == 1 and "the value" or "gradient " .. i - 1, why))
+  end
+end
+
+local answers = {}
+
+---Declares with the spec file's `it` that each trial's `case.fn` has PyTorch's dtype, value and gradients. Besides its
+---`name`, a trial may have `tolerances` by dtype; `compiled`, to be compared in that form too; and
+---`excuse(part, theirs, ours)`, which gives PyTorch's result with ours in the places where the two differ on purpose.
+function oracle.declare(it, trials, device)
+  for _, trial in ipairs(trials) do
+    it(trial.name, function()
+      answers[trials] = answers[trials] or { pcall(ask, trials) }
+      local answered, results = unpack(answers[trials])
+      if not answered then error(results, 0) end
+      local eager = harness.with_gradients(trial.case.fn)
+      for _, fn in ipairs({ eager, trial.compiled and tp.compile(eager) or nil }) do
+        check(trial, results[trial], { fn(unpack(replicas(trial.inputs, device))) })
+      end
+    end)
   end
 end
 

@@ -1,5 +1,4 @@
 -- tp.scan against a Python loop in PyTorch: values and gradients, on empty, odd and strided shapes.
-local harness = require "spec.ops.harness"
 local oracle = require "spec.cross.oracle"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -51,24 +50,14 @@ for _, case in ipairs(CASES) do
   for _, form in ipairs(FORMS) do
     for dtype in pairs(form[2] == 0 and case.needs_batch and {} or TOLERANCES) do
       trials[#trials + 1] = {
-        id = ("%s on %s of %s"):format(case.step, form.name, dtype),
-        case = { torch = torch, uses = { "h", "a", "b", "w" }, fn = harness.with_gradients(scanner(case)) },
+        name = ("%s on %s of %s"):format(case.step, form.name, dtype),
+        case = { torch = torch, uses = { "h", "a", "b", "w" }, fn = scanner(case) },
         inputs = inputs_of(form, dtype),
-        dtype = dtype,
+        tolerances = TOLERANCES,
+        compiled = true,
       }
     end
   end
 end
 
-local results
-
-testing.each_device(function(device)
-  setup(function() results = results or oracle.ask(trials) end)
-  for _, trial in ipairs(trials) do
-    it(trial.id, function()
-      for _, fn in ipairs({ trial.case.fn, tp.compile(trial.case.fn) }) do
-        oracle.check(results[trial.id], { fn(unpack(oracle.inputs_on(trial, device))) }, TOLERANCES[trial.dtype])
-      end
-    end)
-  end
-end)
+testing.each_device(function(device) oracle.declare(it, trials, device) end)

@@ -59,6 +59,8 @@ for i, line in ipairs(LINES) do
   cases[i] = { call = line[1], torch = line[2], uses = uses, fn = fn }
 end
 
+cases.TOLERANCES = { float64 = { rtol = 1e-9, atol = 1e-9 }, float32 = { rtol = 1e-3, atol = 1e-3 } }
+
 cases.FORMS = {
   { name = "one matrix", batch = {}, rows = 5, cols = 3 },
   { name = "an odd batch", batch = { 2, 3 }, rows = 7, cols = 4 },

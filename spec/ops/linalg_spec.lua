@@ -7,7 +7,7 @@ local tree = require "taper.tensor.tree"
 
 local linalg = tp.linalg
 local ONE, ODD = cases.FORMS[1], cases.FORMS[2]
-local TOLERANCES = { float64 = { rtol = 1e-9, atol = 1e-9 }, float32 = { rtol = 1e-3, atol = 1e-3 } }
+local TOLERANCES = cases.TOLERANCES
 
 local function T(x) return x:transpose(-2, -1) end
 
