@@ -40,6 +40,8 @@ return {
     "($a + 8.5):sqrt()", "($a + 8.5):rsqrt()", "($a + 8.5):reciprocal()", "($a + 8.5) ^ 1.5",
     "$a:asinh()", "($a + 8.5):acosh()", "($a:sin() * 0.5):atanh()", "$a:erfc()", "$a:logaddexp(0.5)",
     "tp.recompute(function(h) return h:sin() * h end, $a)", curve = true },
+  { 1, "(function(h) return tp.grad(tp.grad(h:sin():sum(), h, { create_graph = true })[1]:sum(), h)[1] end)"
+    .. "($a:detach():requires_grad_())", bound = function() return 1, 1 end, tame = true },
   { 1, "$a:tanh()", "$a:gelu({ approximate = 'tanh' })", curve = true, rough = true },
 
   { 3, "$a:lt($b)", "$a:ge($b)", "$a:eq($b)", "$a:ne($N)", "$a:gt($R)", "$a:le(0)", "$a:logical_not()", "$a:isnan()",
@@ -112,6 +114,13 @@ return {
     "tp.nn.conv_transpose1d($a, tp.ones({ $a:size(-2), 1, 2 }):type_as($a), nil, { groups = $a:size(-2) })",
     "tp.nn.conv1d($a, tp.eye($a:size(-2) % 99):type_as($a):unsqueeze(3))",
     bound = function(a) return 2 * a, 2 end, whole = true, sums = true, fans = 2 },
+  { 1.5, "tp.linalg.solve(tp.eye($a:size(-2) % 99):type_as($a):flip(1), $a)",
+    "tp.linalg.solve_triangular(-tp.eye($a:size(-2) % 99):type_as($a), $a, { upper = true })",
+    "tp.linalg.inv(tp.eye($a:size(-2) % 99):type_as($a):roll(1, 1)):matmul($a)",
+    "tp.linalg.qr(tp.eye($a:size(-2) % 99):type_as($a):flip(1)):matmul($a)",
+    bound = same, whole = true, sums = true },
+  { 0.5, "tp.linalg.cholesky(tp.eye(2) * $a:gt(0):float():mul(3):add(1):unsqueeze(-1):unsqueeze(-1)):round()",
+    bound = function() return 2, 0 end, jumps = true },
   { 0.5, "tp.nn.max_pool2d($a, 3, { stride = 2, padding = 1 })", bound = same, copies = true, kinks = true, fans = 4 },
 
   { 2, "tp.rand_like($a)", "tp.rand($a:shape()):lt(0.3)", "tp.randint(-1, 2, $a:shape())", "tp.ones_like($a)",
@@ -130,5 +139,6 @@ return {
   -- generate.lua counts on this move being the last.
   { 8, "tp.grad($a, $x, { grad_outputs = $b:detach():type_as($a):expand_as($a), retain_graph = true })[1]",
     "tp.grad($a, $x, { grad_outputs = tp.ones_like($a), retain_graph = true })[1]",
+    "tp.grad($a, $x, { grad_outputs = tp.ones_like($a), create_graph = true })[1]:detach()",
     "$x.grad == nil and ($a:backward(tp.ones_like($a), { retain_graph = true }) or $x.grad)", differentiates = true },
 }

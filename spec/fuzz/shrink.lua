@@ -47,17 +47,23 @@ local function edits(p)
   for i = #p.steps, 1, -1 do
     local step = p.steps[i]
     add(function(q) remove(q, step.name) end)
+    local function replace(by)
+      add(function(q)
+        rename(q, step.name, by)
+        remove(q, step.name)
+      end)
+    end
     for _, letter in ipairs({ "a", "b" }) do
       if step.operands[letter] then
-        add(function(q)
-          rename(q, step.name, step.operands[letter])
-          remove(q, step.name)
-        end)
+        replace(step.operands[letter])
         add(function(q) -- a write that only shows its operand's fault gives way to that operand as an output
           remove(q, step.name)
           table.insert(q.outputs, step.operands[letter])
         end)
       end
+    end
+    for _, input in ipairs(p.inputs) do
+      replace(input.name)
     end
   end
   for i = #p.outputs, 1, -1 do
