@@ -24,7 +24,7 @@ typedef struct {
     Use *uses;           /* per value */
     Work *work;          /* per node */
     TP_ARRAY(int) nodes; /* of the open branch */
-    TP_ARRAY(tp_port) ports;
+    TP_ARRAY(tp_slot_values) slots;
 } Branching;
 
 /* ---- Guards ---- */
@@ -119,24 +119,24 @@ static void take_producers(const Branching *pass) {
 
 /* ---- Rewriting ---- */
 
-static tp_status find_ports(Branching *pass, int *inputs) {
+static tp_status find_slots(Branching *pass, int *inputs) {
     const tp_graph *graph = pass->graph;
     int first = pass->nodes.at[0], last = pass->nodes.at[pass->nodes.count - 1], guard = pass->work[first].guard;
-    pass->ports.count = 0;
+    pass->slots.count = 0;
     pass->uses[guard].branch = first + 1;
-    bool fits = TP_PUSH(pass->ports, (tp_port){guard, -1});
+    bool fits = TP_PUSH(pass->slots, (tp_slot_values){guard, -1});
     for (int k = 0; k < pass->nodes.count; k++) {
         TP_EACH_SOURCE(graph, &graph->nodes.at[pass->nodes.at[k]], source) {
-            if (pass->uses[source].branch != first + 1) fits &= TP_PUSH(pass->ports, (tp_port){source, -1});
+            if (pass->uses[source].branch != first + 1) fits &= TP_PUSH(pass->slots, (tp_slot_values){source, -1});
             pass->uses[source].branch = first + 1;
         }
     }
-    *inputs = pass->ports.count;
+    *inputs = pass->slots.count;
     for (int k = 0; k < pass->nodes.count; k++) {
         const tp_node *node = &graph->nodes.at[pass->nodes.at[k]];
         for (int i = 0; i < node->output_count; i++) {
             int value = tp_node_output(node)[i].value;
-            if (pass->uses[value].last_reader > last) fits &= TP_PUSH(pass->ports, (tp_port){-1, value});
+            if (pass->uses[value].last_reader > last) fits &= TP_PUSH(pass->slots, (tp_slot_values){-1, value});
             pass->uses[value].last_reader = 0;
         }
     }
@@ -148,20 +148,20 @@ static tp_status close_branch(Branching *pass) {
     tp_graph *graph = pass->graph;
     if (!pass->nodes.count) return TP_OK;
     int inputs = 0, last = pass->nodes.at[pass->nodes.count - 1];
-    TP_TRY(find_ports(pass, &inputs));
+    TP_TRY(find_slots(pass, &inputs));
     tp_subgraph *subgraph =
-        tp_subgraph_new(graph, pass->nodes.count, pass->nodes.at, pass->ports.count, pass->ports.at);
-    tp_operand *operands = subgraph ? tp_calloc((size_t)pass->ports.count, sizeof *operands) : NULL;
+        tp_subgraph_new(graph, pass->nodes.count, pass->nodes.at, pass->slots.count, pass->slots.at);
+    tp_operand *operands = subgraph ? tp_calloc((size_t)pass->slots.count, sizeof *operands) : NULL;
     if (!operands) return tp_subgraph_release(subgraph), tp_failure();
-    for (int p = 0; p < pass->ports.count; p++) {
-        int v = (int)tp_max(pass->ports.at[p].input, pass->ports.at[p].output);
+    for (int s = 0; s < pass->slots.count; s++) {
+        int v = (int)tp_max(pass->slots.at[s].input, pass->slots.at[s].output);
         tp_value *value = &graph->values.at[v];
-        operands[p] = (tp_operand){TP_BUFFER, TP_UINT8, v, .map = {2, 0, {1, value->bytes}, {0, 1}}};
-        if (p >= inputs) *value = (tp_value){value->bytes, last, -1, -1, value->condition};
+        operands[s] = (tp_operand){TP_BUFFER, TP_UINT8, v, .map = {2, 0, {1, value->bytes}, {0, 1}}};
+        if (s >= inputs) *value = (tp_value){value->bytes, last, -1, -1, value->condition};
     }
     tp_node call = tp_subgraph_call(subgraph, true), *replaced = &graph->nodes.at[last];
     call.input_count = inputs;
-    call.output_count = pass->ports.count - inputs;
+    call.output_count = pass->slots.count - inputs;
     call.operands = operands;
     call.place = replaced->place;
     call.epoch = replaced->epoch;
@@ -206,7 +206,7 @@ static tp_status run(tp_graph *graph, int *guards) {
     free(pass.uses);
     free(pass.work);
     free(pass.nodes.at);
-    free(pass.ports.at);
+    free(pass.slots.at);
     return status;
 }
 

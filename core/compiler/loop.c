@@ -30,8 +30,8 @@ typedef struct {
     tp_device device;
     Value *values;
     Stage *stages; /* per node */
-    TP_ARRAY(tp_port) ports;
-    TP_ARRAY(tp_operand) arrays; /* the call's, beside the ports */
+    TP_ARRAY(tp_slot_values) slots;
+    TP_ARRAY(tp_operand) arrays; /* the call's, beside the slots */
 } Loop;
 
 static bool is_carried(const tp_loop_operand *operand) { return operand->input >= 0 && operand->output >= 0; }
@@ -209,15 +209,15 @@ static tp_status emit_stage(const Loop *loop, Stage stage) {
 
 /* ---- The loop itself ---- */
 
-static tp_status add_port(Loop *loop, tp_port port, const Value *memory) {
+static tp_status add_slot(Loop *loop, tp_slot_values slot, const Value *memory) {
     int size = tp_dtype_size(memory->dtype);
-    int64_t elements = loop->graph->values.at[tp_max(port.input, port.output)].bytes / size;
+    int64_t elements = loop->graph->values.at[tp_max(slot.input, slot.output)].bytes / size;
     tp_operand array = {TP_BUFFER, memory->dtype, .storage = memory->storage,
                         .map = {2, memory->offset / size, {loop->length, elements}, {memory->stride / size, 1}}};
-    return TP_PUSH(loop->ports, port) && TP_PUSH(loop->arrays, array) ? TP_OK : TP_OUT_OF_MEMORY;
+    return TP_PUSH(loop->slots, slot) && TP_PUSH(loop->arrays, array) ? TP_OK : TP_OUT_OF_MEMORY;
 }
 
-static tp_status find_ports(Loop *loop, int *inputs) {
+static tp_status find_slots(Loop *loop, int *inputs) {
     for (int n = 0; n < loop->graph->nodes.count; n++) {
         TP_EACH_SOURCE(loop->graph, &loop->graph->nodes.at[n], source) {
             loop->values[source].crosses |= loop->stages[n] == INSIDE;
@@ -228,12 +228,12 @@ static tp_status find_ports(Loop *loop, int *inputs) {
         if (is_carried(operand)) loop->values[operand->output].crosses = true;
     for (int v = 0; v < loop->graph->values.count; v++)
         if (loop->values[v].crosses && loop->values[v].stage && loop->values[v].stage != INSIDE)
-            TP_TRY(add_port(loop, (tp_port){v, -1}, &loop->values[v]));
-    *inputs = loop->ports.count;
+            TP_TRY(add_slot(loop, (tp_slot_values){v, -1}, &loop->values[v]));
+    *inputs = loop->slots.count;
     for (const tp_loop_operand *operand = loop->operands; operand < loop->operands + loop->count; operand++) {
         if (operand->output < 0 || !(is_carried(operand) || loop->values[operand->output].stage == INSIDE)) continue;
         Value memory = placed(operand->tensor, operand->steps), *value = &loop->values[operand->output];
-        TP_TRY(add_port(loop, (tp_port){operand->input, operand->output}, &memory));
+        TP_TRY(add_slot(loop, (tp_slot_values){operand->input, operand->output}, &memory));
         if (!operand->steps) continue;
         value->storage = memory.storage;
         value->stride = memory.stride;
@@ -241,7 +241,7 @@ static tp_status find_ports(Loop *loop, int *inputs) {
     for (int v = 0; v < loop->graph->values.count; v++) {
         if (!loop->values[v].leaves || loop->values[v].stage != INSIDE || loop->values[v].storage) continue;
         TP_TRY(give_memory(loop, v, true));
-        TP_TRY(add_port(loop, (tp_port){-1, v}, &loop->values[v]));
+        TP_TRY(add_slot(loop, (tp_slot_values){-1, v}, &loop->values[v]));
     }
     return TP_OK;
 }
@@ -275,18 +275,18 @@ static tp_status separate_outputs(const Loop *loop, tp_graph *graph) {
 
 static tp_status emit_inside(Loop *loop, bool reversed, bool pointwise, int *nodes) {
     int inputs = 0, count = 0;
-    TP_TRY(find_ports(loop, &inputs));
-    if (loop->ports.count == inputs) return TP_OK;
+    TP_TRY(find_slots(loop, &inputs));
+    if (loop->slots.count == inputs) return TP_OK;
     for (int n = 0; n < loop->graph->nodes.count; n++)
         if (loop->stages[n] == INSIDE) nodes[count++] = n;
-    tp_subgraph *subgraph = tp_subgraph_new(loop->graph, count, nodes, loop->ports.count, loop->ports.at);
+    tp_subgraph *subgraph = tp_subgraph_new(loop->graph, count, nodes, loop->slots.count, loop->slots.at);
     if (!subgraph) return tp_failure();
     subgraph->reversed = reversed;
     subgraph->pointwise = pointwise;
     tp_status status = separate_outputs(loop, &subgraph->graph);
     tp_node call = tp_subgraph_call(subgraph, false);
     call.input_count = inputs;
-    call.output_count = loop->ports.count - inputs;
+    call.output_count = loop->slots.count - inputs;
     call.operands = loop->arrays.at;
     if (!status) status = tp_emit(loop->device, &call);
     tp_subgraph_release(subgraph);
@@ -328,7 +328,7 @@ tp_status tp_body_loop(const tp_body *body, int64_t length, bool reversed, int c
         tp_fuse_finish(scope, loop.values && loop.stages && nodes ? emit(&loop, reversed, nodes) : TP_OUT_OF_MEMORY);
     free(loop.values);
     free(loop.stages);
-    free(loop.ports.at);
+    free(loop.slots.at);
     free(loop.arrays.at);
     free(nodes);
     return status;

@@ -50,8 +50,8 @@ static void copy_node(Cutting *cutting, tp_node node) {
     tp_node_hold(&node, 1);
 }
 
-tp_subgraph *tp_subgraph_new(const tp_graph *from, int node_count, const int *nodes, int port_count,
-                             const tp_port *ports) {
+tp_subgraph *tp_subgraph_new(const tp_graph *from, int node_count, const int *nodes, int slot_count,
+                             const tp_slot_values *slots) {
     tp_subgraph *subgraph = tp_calloc(1, sizeof *subgraph);
     if (!subgraph) return NULL;
     subgraph->references = 1;
@@ -59,11 +59,11 @@ tp_subgraph *tp_subgraph_new(const tp_graph *from, int node_count, const int *no
     tp_graph_init(graph);
     graph->device = from->device;
     Cutting cutting = {from, graph, .failed = false};
-    for (int p = 0; p < port_count; p++)
-        if (ports[p].input >= 0) define(&cutting, ports[p].input, (tp_value){0, -1, -1, p, false});
+    for (int s = 0; s < slot_count; s++)
+        if (slots[s].input >= 0) define(&cutting, slots[s].input, (tp_value){0, -1, -1, s, false});
     for (int n = 0; n < node_count; n++) copy_node(&cutting, from->nodes.at[nodes[n]]);
-    for (int p = 0; p < port_count; p++) {
-        int first = renamed(&cutting, ports[p].input), last = renamed(&cutting, ports[p].output);
+    for (int s = 0; s < slot_count; s++) {
+        int first = renamed(&cutting, slots[s].input), last = renamed(&cutting, slots[s].output);
         cutting.failed |= !TP_PUSH(graph->slots, (tp_slot){NULL, first, last < 0 ? first : last, .wanted = last >= 0});
     }
     free(cutting.values.slots);

@@ -18,11 +18,11 @@ typedef struct {
 /* The values that a slot starts and ends with, or -1. */
 typedef struct {
     int input, output;
-} tp_port;
+} tp_slot_values;
 
-/* Copies the listed nodes, which must read only each other and the ports' inputs. It has one reference. */
-tp_subgraph *tp_subgraph_new(const tp_graph *from, int node_count, const int *nodes, int port_count,
-                             const tp_port *ports);
+/* Copies the listed nodes, which must read only each other and the slots' inputs. It has one reference. */
+tp_subgraph *tp_subgraph_new(const tp_graph *from, int node_count, const int *nodes, int slot_count,
+                             const tp_slot_values *slots);
 void tp_subgraph_release(tp_subgraph *subgraph);
 /* The call, less its operands. A branch's first is its flag: one bool. A graph that takes the node must hold it. */
 tp_node tp_subgraph_call(tp_subgraph *subgraph, bool branch);
