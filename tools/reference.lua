@@ -11,13 +11,15 @@ local tp = require "taper"
 
 local lines, documented, types, queue = {}, {}, { ["taper.Tensor"] = true }, {}
 
+local TYPE_NAME = "taper%.[%w_.]*%u[%w_]*"
+
 local undescribed = {}
 
 local function add(format, ...) lines[#lines + 1] = format:format(...) end
 
 ---Notes the types that a text names, for the last chapter.
 local function mention(prose)
-  for name in prose:gmatch("taper%.[%w_.]*%u[%w_]*") do
+  for name in prose:gmatch(TYPE_NAME) do
     if not types[name] then queue[#queue + 1] = name end
     types[name] = true
   end
@@ -30,6 +32,14 @@ local function add_typed(label, typed)
   add("- %s %s%s", label, type_text(typed.type), typed.text ~= "" and ": " .. mention(typed.text) or "")
 end
 
+---Whether a type names a class that is marked @nodoc. A field of such a type is the library's own, and is left out.
+local function is_internal(type)
+  for name in type:gmatch(TYPE_NAME) do
+    if (entry.class(name) or {}).hidden then return true end
+  end
+  return false
+end
+
 local function add_entry(found)
   if found.text == "" and found.kind ~= "value" then undescribed[#undescribed + 1] = found.signature:match("[^(]*") end
   add("\n### `%s`", found.signature)
@@ -38,7 +48,7 @@ local function add_entry(found)
   for _, list in ipairs({ found.params, found.fields }) do
     for _, typed in ipairs(list) do
       local label = list == found.fields and found.kind == "class" and "field `%s`" or "`%s`"
-      if typed.name ~= "self" then add_typed(label:format(typed.name), typed) end
+      if typed.name ~= "self" and not is_internal(typed.type) then add_typed(label:format(typed.name), typed) end
     end
   end
   for _, result in ipairs(found.returns) do
@@ -95,7 +105,7 @@ end
 
 local function add_type(name)
   local class = types[name] ~= "shown" and entry.class(name)
-  if not class then return end
+  if not class or class.hidden then return end
   local short = name:gsub("^taper%.", "")
   local found = entry.of_class(short, name)
   if class.alias then found.text = found.text .. (found.text ~= "" and "\n" or "") .. type_text(class.alias) end

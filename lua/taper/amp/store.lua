@@ -9,6 +9,7 @@ local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local state = require "taper.amp.state"
 
+---@nodoc
 ---@class taper.amp.Store
 ---@field histories table<string, table<string, taper.Tensor>> by "LAYER.OPERAND"
 ---@field primed table<string, boolean> the histories that are known to hold an amax

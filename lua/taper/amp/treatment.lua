@@ -24,6 +24,7 @@ local treatment = {}
 ---@field hadamard? integer
 ---@field folds? boolean its operands' values go on to e4m3
 
+---@nodoc
 ---@class taper.amp.Treatment
 ---@field products table<taper.amp.Product, taper.amp.ProductPolicy>
 ---@field attention? taper.amp.AttentionCasts

@@ -37,6 +37,7 @@ function compile.set_compile(on)
 end
 
 ---One trace.
+---@nodoc
 ---@class taper.Variant
 ---@field program ffi.cdata*
 ---@field call table the arguments and modes, with placeholders for tensors
@@ -53,7 +54,7 @@ end
 ---@field options {exact: boolean, fuse: boolean, recompute?: number}
 ---@field variants taper.Variant[] the latest used comes first
 ---@field traces integer how many were made
----@field arena ffi.cdata*
+---@field package arena ffi.cdata*
 ---@overload fun(...): ...
 local Compiled = {}
 Compiled.__index = Compiled

@@ -4,6 +4,7 @@ local create = require "taper.tensor.create"
 local ops = require("taper.tensor.pointwise").ops
 local random = require "taper.tensor.random"
 
+---@nodoc
 ---@class taper.Grid
 ---@field values number[] rising
 ---@field private size integer a power of two that is at least their count

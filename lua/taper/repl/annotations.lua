@@ -54,14 +54,20 @@ local function parameters_of(signature)
   return params
 end
 
+local function added(list, typed)
+  list[#list + 1] = typed
+  return typed
+end
+
+---Gives the parameter, result or field that the tag describes, if any. Prose on the next lines continues its text.
 local function add_tag(block, tag, rest)
   local name, after = rest:match("^(%S*)%s*(.*)$")
   if tag == "param" then
-    table.insert(block.params, split_typed(name, after))
+    return added(block.params, split_typed(name, after))
   elseif tag == "return" then
-    table.insert(block.returns, split_typed("", (rest:gsub(" %.%.%.$", "..."))))
+    return added(block.returns, split_typed("", (rest:gsub(" %.%.%.$", "..."))))
   elseif tag == "field" and name ~= "private" and name ~= "package" and name:find("^%a.*[^_]$") then
-    table.insert(block.fields, split_typed(name, after))
+    return added(block.fields, split_typed(name, after))
   elseif tag == "class" then
     block.class, block.parent = rest:match("^[%w_.]+"), rest:match(":%s*([%w_.]+)")
   elseif tag == "alias" then
@@ -76,7 +82,7 @@ end
 ---@param source string
 ---@return taper.Annotations
 function annotations.parse(source)
-  local file, block, header = { lines = {}, blocks = {}, above = {} }, nil, {}
+  local file, header, block, typed = { lines = {}, blocks = {}, above = {} }, {}, nil, nil
   for line in (source .. "\n"):gmatch("(.-)\r?\n") do
     table.insert(file.lines, line)
     if #header == #file.lines - 1 then header[#header + 1] = line:match("^%-%- (.*)") end
@@ -85,14 +91,16 @@ function annotations.parse(source)
       block = block or { text = "", params = {}, returns = {}, fields = {}, file = file }
       local tag, rest = comment:match("^@(%w+)%s*(.*)$")
       if tag then
-        add_tag(block, tag, rest)
+        typed = add_tag(block, tag, rest)
+      elseif typed then
+        typed.text = (typed.text .. " " .. comment):match("^%s*(.-)%s*$")
       else
         block.text = block.text == "" and comment or block.text .. "\n" .. comment
       end
     elseif block then
       block.code, file.above[#file.lines] = line, block
       table.insert(file.blocks, block)
-      block = nil
+      block, typed = nil, nil
     end
   end
   file.header = table.concat(header, "\n")
