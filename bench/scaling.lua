@@ -1,6 +1,7 @@
 -- usage: taper bench/scaling.lua [CASE...]
 -- Processor time and memory at a usual size and at ten times that, each in a process of its own. Linear work gives
 -- ratios near 10 or below.
+local grid = require("taper.internal.text").grid
 local support = require "spec.support"
 local tokenizers = require "spec.tokenizer.samples"
 local tp = require "taper"
@@ -169,12 +170,16 @@ end
 for _, name in ipairs(given.cases[1] and given.cases or names) do
   chosen[name] = true
 end
+local rows = { { "name", "usual size", "", "seconds", "at 10x", "ratio", "MiB", "at 10x", "ratio" } }
 for index, case in ipairs(CASES) do
   if chosen[case[1]] then
-    local seconds, mebibytes = least(index, case[2])
-    local more_seconds, more_mebibytes = least(index, 10 * case[2])
-    print(("%-15s %8d %-8s %7.3f s -> %7.3f s (x%4.1f) %7.1f MiB -> %7.1f MiB (x%4.1f)"):format(case[1], case[2],
-      case[3], seconds, more_seconds, more_seconds / seconds, mebibytes, more_mebibytes, more_mebibytes / mebibytes))
-    io.stdout:flush()
+    local usual, tenfold = { least(index, case[2]) }, { least(index, 10 * case[2]) }
+    local row = { case[1], ("%d"):format(case[2]), case[3] }
+    for i, format in ipairs({ "%.3f", "%.1f" }) do
+      row[#row + 1], row[#row + 2], row[#row + 3] =
+        format:format(usual[i]), format:format(tenfold[i]), ("%.1f"):format(tenfold[i] / usual[i])
+    end
+    rows[#rows + 1] = row
   end
 end
+print(grid("lrlrrrrrr", rows))
