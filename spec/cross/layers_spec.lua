@@ -57,6 +57,11 @@ local LINES = {
     "nn.interpolate(x, { scale_factor = { 1.5, 0.6 }, mode = 'bilinear' })",
     "F.interpolate(x, scale_factor=(1.5, 0.6), mode='bilinear')",
   },
+  { "nn.interpolate(x, { size = { 4, 9 }, mode = 'bicubic' })", "F.interpolate(x, size=(4, 9), mode='bicubic')" },
+  {
+    "nn.interpolate(x, { scale_factor = 1.6, mode = 'bicubic', align_corners = true })",
+    "F.interpolate(x, scale_factor=1.6, mode='bicubic', align_corners=True)",
+  },
   {
     "nn.interpolate(x:unsqueeze(2), { size = 3, mode = 'trilinear' })",
     "F.interpolate(x[:, None], size=3, mode='trilinear')",

@@ -57,6 +57,7 @@ testing.each_device(function()
       assert.same({ 1, 6, 8, 6 }, up(tp.ones({ 1, 4, 3, 3 })):shape())
       assert.matches("4, 6, {3, 2}, stride = {2, 2}", tostring(up))
       assert.same({ 2, 5, 7 }, nn.Conv1d(3, 5, 3, { padding = "same" })(tp.ones({ 2, 3, 7 })):shape())
+      assert.same({ 2, 5, 5 }, nn.Conv1d(3, 5, 3, { padding = "valid" })(tp.ones({ 2, 3, 7 })):shape())
       assert.same({ 1, 2, 3, 4 }, nn.Conv3d(2, 1, 2)(tp.ones({ 2, 3, 4, 5 })):shape())
     end)
 

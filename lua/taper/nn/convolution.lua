@@ -14,7 +14,7 @@ local nn = {}
 
 ---@class taper.nn.ConvOptions
 ---@field stride? integer|integer[] 1 by default
----@field padding? integer|integer[]|"same" zeros on each side; none by default
+---@field padding? integer|integer[]|"same"|"valid" zeros on each side; none by default
 ---@field dilation? integer|integer[] 1 by default
 ---@field groups? integer 1 by default; as many as the channels for a depthwise convolution
 

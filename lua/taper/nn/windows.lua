@@ -46,10 +46,10 @@ function windows.extent(geometry, d) return (geometry.kernel[d] - 1) * geometry.
 ---@param op string
 ---@param dims integer
 ---@param kernel integer|integer[]
----@param options {stride?: any, padding?: any, dilation?: any} the padding may be "same"
+---@param options {stride?: any, padding?: any, dilation?: any} the padding may be "same" or "valid"
 ---@return taper.nn.Geometry
 function windows.geometry(op, dims, kernel, options)
-  local padding = options.padding or 0
+  local padding = options.padding ~= "valid" and options.padding or 0
   local geometry = {
     kernel = windows.sizes(op, "kernel size", kernel, dims, 1),
     stride = windows.sizes(op, "stride", options.stride or 1, dims, 1),
