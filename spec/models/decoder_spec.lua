@@ -85,6 +85,37 @@ testing.each_device(function()
 
         if Model ~= GPT then return end
 
+        it("passes attention's options to every layer, and gradients to what they read", function()
+          local model, ids = toy(Model, { recompute = true })
+          local heads = model.config.heads
+          local slopes, bias, sinks = tp.rand({ heads }), tp.randn({ heads, 8, 8 }), tp.randn({ heads })
+          local leaves = { slopes:requires_grad_(), bias:requires_grad_(), sinks:requires_grad_() }
+          local options = { causal = false, window = 5, softcap = 3, scale = 0.7, bias = bias, sinks = sinks }
+          options.lengths = tp.tensor({ 8, 6 }):long()
+          function options.mask(at) return at.key:le(at.query + 2) end
+          function options.score(s, at) return s - slopes[at.head] * (at.query - at.key):abs() end
+          local function results(inputs)
+            local logits = model(ids, inputs)
+            return { logits:detach(), unpack(tp.grad(logits:square():sum(), leaves)) }
+          end
+          local got = wrap(results)(options)
+          for _, block in ipairs(model.blocks) do
+            function block.attention.attend(q, k, v) return nn.scaled_dot_product_attention(q, k, v, options) end
+          end
+          for i, expected in ipairs(results()) do
+            assert.close(got[i], expected, { atol = 1e-5 })
+          end
+        end)
+
+        it("takes a mask of the scores' shape, and refuses to drop a second result", function()
+          local model, ids = toy(Model)
+          local run, band = wrap(function(inputs) return model(ids, inputs) end), tp.ones({ 8, 8 }):triu(-2):bool()
+          assert.close(run({ mask = band:view({ 1, 1, 8, 8 }) }), run({ window = 3 }))
+          assert.is_not.close(run({ window = 3 }), run())
+          assert.error_matches(function() run({ return_lse = true }) end, 'unknown option "return_lse"')
+          assert.error_matches(function() model.blocks[1](model.embed(ids), { return_lse = true }) end, "no return_lse")
+        end)
+
         it("trains to the same bits with recompute, dropout included", function()
           local was = tp.deterministic()
           finally(function() tp.deterministic(was) end)

@@ -1,5 +1,6 @@
 -- The decoder-only language model. Every family is this one class with other settings.
 local arguments = require "taper.internal.arguments"
+local attention_options = require "taper.nn.attention_options"
 local complete = require "taper.models.config"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
@@ -55,14 +56,19 @@ function Decoder:init(preset, overrides)
   self.norm = nn.block_norm(config.width, pass_on(config, "norm", "eps", "bias"))
 end
 
----@class taper.models.Inputs
----@field cache? taper.nn.KVCache the ids continue the text that it holds
----@field mask? taper.Tensor (batch, length), or with a cache (batch, its length): false or 0 for tokens to hide
----@field documents? taper.Tensor ids in the mask's shape; a token sees only those of its own document
+---Every option of attention but `return_lse`, which goes to all the layers in place of their own.
+---@class taper.models.Inputs: taper.nn.DotProductOptions
+---@field cache? taper.nn.KVCache the ids continue the text that it holds; the keys are then all its positions
+---@field mask? taper.Tensor|taper.nn.MaskFunction (batch, keys), false or 0 for tokens to hide; or as attention's
 ---@field positions? taper.Tensor (length) or (batch, length), from 0; by default the tokens' places
 
-local TENSOR = arguments.optional("tensor")
-local INPUTS = { cache = arguments.optional("table"), mask = TENSOR, documents = TENSOR, positions = TENSOR }
+local INPUTS = arguments.merged(attention_options.NAMES, {
+  cache = arguments.optional("table"),
+  positions = arguments.optional("tensor"),
+  causal = arguments.optional("boolean"),
+  dropout = arguments.optional("number"),
+})
+INPUTS.return_lse = nil
 
 local function check_input(op, name, x, batch, length)
   if not x then return end
@@ -78,10 +84,12 @@ local function context_of(op, ids, inputs)
   if tp.is_tensor(inputs) then core.raise("%s: the second argument is a table, such as {mask = padding}", op) end
   local context = arguments.options(op, getmetatable(inputs) and { cache = inputs } or inputs or nil, INPUTS)
   local batch, keys = ids:size(1), context.cache and context.cache.length or ids:size(2)
-  check_input(op, "mask", context.mask, batch, keys)
   check_input(op, "documents", context.documents, batch, keys)
   check_input(op, "positions", context.positions, batch, ids:size(2))
-  context.mask = context.mask and context.mask:bool():unsqueeze(2):unsqueeze(2)
+  if tp.is_tensor(context.mask) and context.mask:dim() ~= 4 then
+    check_input(op, "mask", context.mask, batch, keys)
+    context.mask = context.mask:bool():unsqueeze(2):unsqueeze(2)
+  end
   return context
 end
 

@@ -132,7 +132,7 @@ function nn.LayerNormMLP:forward(x) return self.down(self.activation(self.up(sel
 ---@field attention_dropout? number
 
 ---Self-attention and an MLP, each with a norm and added to the residual stream. It also takes MultiheadAttention's
----`causal` (true), `kv_heads`, `head_size`, `rotary`, `window` and `scale`.
+---`causal` (true), `kv_heads`, `head_size`, `rotary`, `window`, `scale`, `softcap`, `sinks` and `attend`.
 ---@class taper.nn.TransformerLayer: taper.nn.Module
 ---@overload fun(width: integer, heads: integer, options?: taper.nn.TransformerOptions): taper.nn.Module
 nn.TransformerLayer = Module:extend("TransformerLayer")
@@ -140,7 +140,8 @@ nn.TransformerLayer = Module:extend("TransformerLayer")
 local NORM_PLACES = { before = { before = true }, after = { after = true }, both = { before = true, after = true } }
 
 local function new_attention(op, width, heads, options)
-  local own = pass_on(options, "causal", "kv_heads", "head_size", "rotary", "window", "scale", "bias", "std")
+  local own = pass_on(options, "causal", "kv_heads", "head_size", "rotary", "window", "scale", "softcap", "sinks",
+    "attend", "bias", "std")
   own = arguments.merged(own, { bias = options.attention_bias, out_bias = options.out_bias })
   own.dropout = options.attention_dropout
   if options.qk_norm then
@@ -157,6 +158,7 @@ function nn.TransformerLayer:init(width, heads, options)
   options = options_of(op, options, {
     hidden = 4 * arguments.positive(op, "the width", width), activation = OPTIONAL,
     causal = true, kv_heads = OPTIONAL, head_size = OPTIONAL, rotary = OPTIONAL, window = OPTIONAL, scale = OPTIONAL,
+    softcap = OPTIONAL, sinks = OPTIONAL, attend = OPTIONAL,
     norm_place = "before", qk_norm = arguments.optional("string"), attention_bias = OPTIONAL, out_bias = OPTIONAL,
     experts = arguments.optional("table"), dropout = 0, attention_dropout = 0,
   })
@@ -181,6 +183,9 @@ end
 ---@param context? taper.nn.AttentionContext
 ---@return taper.Tensor
 function nn.TransformerLayer:forward(x, context)
+  if type(context) == "table" and context.return_lse then
+    core.raise("TransformerLayer: it has one result, so takes no return_lse; call its `attention` for that")
+  end
   local function add(branch, out_norm) return x + self.dropout(out_norm and out_norm(branch) or branch) end
   x = add(self.attention(self.norm(x), context), self.attention_out_norm)
   return add(self.experts and self.experts(self.experts_norm(x)) or self.mlp(x), self.mlp_out_norm)
