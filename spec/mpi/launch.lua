@@ -1,5 +1,8 @@
 -- Starts jobs on this machine, over shared memory and the loopback.
+local fs = require "taper.io.fs"
+local json = require "taper.io.json"
 local support = require "spec.support"
+local tp = require "taper"
 
 local launch = {}
 
@@ -17,7 +20,7 @@ local SETTINGS = {
   "OMPI_MCA_btl=self,vader",
   "NCCL_SOCKET_IFNAME=lo",
   "NCCL_IB_DISABLE=1",
-  "TAPER_THREADS=1",
+  "TAPER_THREADS=" .. (os.getenv("TAPER_THREADS") or 1), -- more compile a GPU's kernels sooner
 }
 
 -- NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own.
@@ -38,6 +41,26 @@ function launch.succeed(ranks, source, ...)
   local output, status = launch.taper(ranks, support.file("job.lua", source), ...)
   assert(status == 0, output)
   return output
+end
+
+local PRELUDE = [[
+local tp, testing, GPT = require "taper", require "taper.testing", require "taper.models.gpt"
+tp.set_default_device(...)
+local dist, nn = tp.dist, tp.nn
+local rank, size = dist.rank(), dist.size()
+local function eager(fn) return fn end
+]]
+
+---launch.succeed on a device, after lines that name what most jobs use.
+function launch.check(ranks, device, source) return launch.succeed(ranks, PRELUDE .. source, device) end
+
+---The losses in a run's log.
+function launch.losses(log)
+  local list = {}
+  for line in fs.read(log):gmatch("[^\n]+") do
+    list[#list + 1] = json.decode(line).loss
+  end
+  return tp.tensor(list)
 end
 
 return launch

@@ -1,22 +1,13 @@
 local launch = require "spec.mpi.launch"
 local testing = require "taper.testing"
 
-local PRELUDE = [[
-local tp, testing = require "taper", require "taper.testing"
-tp.set_default_device(...)
-local dist, nn = tp.dist, tp.nn
-local rank, size = dist.rank(), dist.size()
-local function eager(fn) return fn end
-]]
-
 testing.each_device(function(device)
-  local function run(source) return launch.succeed(2, PRELUDE .. source, device) end
+  local function run(source) return launch.check(2, device, source) end
 
   it(
     "parallel gives all ranks rank 0's weights, and the losses of one process with all their batches",
     function()
       run([[
-      local GPT = require "taper.models.gpt"
       local function losses(wrap, shared, seed, recompute)
         tp.seed(5)
         local data = tp.randint(0, 16, { 20, size, 2, 2, 9 })

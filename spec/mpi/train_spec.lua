@@ -1,13 +1,9 @@
-local fs = require "taper.io.fs"
-local json = require "taper.io.json"
 local launch = require "spec.mpi.launch"
 local support = require "spec.support"
-local tp = require "taper"
 require "taper.testing"
 
 -- usage: LOG BATCH DROPOUT [STOP_AT [FAULT]]; the checkpoint goes beside the log.
 local JOB = [[
-local tp = require "taper"
 require("ffi").cdef "int raise(int signal);"
 local log, batch, dropout, stop_at, fault = ...
 local out = log .. ".out"
@@ -34,12 +30,9 @@ tp.train.fit({
 ]]
 
 local function losses(log)
-  local list = {}
-  for line in fs.read(log):gmatch("[^\n]+") do
-    list[#list + 1] = json.decode(line).loss
-  end
+  local list = launch.losses(log)
   assert.equal(20, #list)
-  return tp.tensor(list)
+  return list
 end
 
 describe("tp.train.fit on two ranks", function()

@@ -110,7 +110,7 @@ local function read_parts(folder, wanted, filter)
     end
   end
   local header = scan(folder, visit)
-  shares.each(folder, header.shares, visit)
+  shares.each(folder, header, visit)
   return header, wanted
 end
 

@@ -1,5 +1,8 @@
 -- The checkpoint of a sharded run. Each rank writes what it owns to a file that is named for the step. Only then is
 -- the checkpoint's own file replaced, which lists them, so a save that is cut short leaves the one before whole.
+--
+-- Delayed scales follow each rank's own batches. So rank 0's state of the precision goes in the checkpoint's own file,
+-- and any other rank's in its share, with "own." before each name.
 local dist = require "taper.dist"
 local file = require "taper.io.file"
 local fs = require "taper.io.fs"
@@ -12,6 +15,8 @@ local shares = {}
 
 ---A Lua pattern for the names of the ranks' files.
 shares.NAME = "^checkpoint%-%d+%-rank%-%d+%-of%-%d+%.safetensors$"
+
+local function file_of(step, rank) return ("checkpoint-%d-rank-%d-of-%d.safetensors"):format(step, rank, dist.size()) end
 
 ---A function from the name of a checkpoint's tensor to the share of the parameter that it belongs to, if any.
 local function share_finder(parts)
@@ -35,11 +40,12 @@ function shares.write(folder, parts, tensors, step)
   for name, x in pairs(tensors) do
     local share = share_of(name)
     if not share then common[name] = x elseif share.mine then own[name] = x end
+    if name:find("^precision%.") and not team.leads() then own["own." .. name] = x end
   end
   -- Away from its owner, a parameter has missed every step.
   common["optimizer.missed"] = dist.all_reduce(common["optimizer.missed"], { op = "min" })
   for rank = 0, dist.size() - 1 do
-    names[rank + 1] = ("checkpoint-%d-rank-%d-of-%d.safetensors"):format(step, rank, dist.size())
+    names[rank + 1] = file_of(step, rank)
   end
   team.each(function() save(folder .. "/" .. names[dist.rank() + 1], own) end)
   for _, name in ipairs(team.leads() and names or {}) do
@@ -73,14 +79,20 @@ function shares.is_list(names)
   return type(names) == "table" and names[1] ~= nil
 end
 
----Calls `visit` for each tensor of these files.
+---Calls `visit` for each tensor of the ranks' files. If as many ranks saved them, this one's own state comes too.
 ---@param folder string
----@param names? string[]
+---@param header taper.train.Header
 ---@param visit fun(stored: taper.StoredTensor)
-function shares.each(folder, names, visit)
-  for _, name in ipairs(names or {}) do
+function shares.each(folder, header, visit)
+  for _, name in ipairs(header.shares or {}) do
     if not fs.kind(folder .. "/" .. name) then file.refuse(folder, "a part of its checkpoint is missing: %s", name) end
-    shards.each(folder .. "/" .. name, visit)
+    local mine = name == file_of(header.step, dist.rank())
+    shards.each(folder .. "/" .. name, function(stored)
+      for i = 1, mine and #stored.names or 0 do
+        stored.names[i] = stored.names[i]:gsub("^own%.", "")
+      end
+      visit(stored)
+    end)
   end
 end
 
