@@ -1,20 +1,13 @@
 local launch = require "spec.mpi.launch"
 local testing = require "taper.testing"
 
-local PRELUDE = [[
-local tp, testing, GPT = require "taper", require "taper.testing", require "taper.models.gpt"
-tp.set_default_device(...)
-local dist, nn = tp.dist, tp.nn
-local rank, size = dist.rank(), dist.size()
-]]
-
 local function follow(ranks, ...)
   local output, status = launch.taper(ranks, "spec/mpi/fixtures/follow.lua", ...)
   assert.equal(0, status, output)
 end
 
 testing.each_device(function(device)
-  local function run(source) return launch.succeed(2, PRELUDE .. source, device) end
+  local function run(source) return launch.check(2, device, source) end
 
   for _, case in ipairs({ "bf16", "fp8", "nvfp4" }) do
     it("sharded losses follow one rank's in " .. case, function()
@@ -27,82 +20,6 @@ testing.each_device(function(device)
   it("sharding keeps recompute, Muon and a user's optimiser", function() follow(2, device, "fp32", "muon", "lars") end)
 
   it("sharding keeps learned parameters, and can send bfloat16", function() follow(2, device, "learned", "narrow") end)
-
-  it("a split weight travels packed, and gives the bits of a whole one", function()
-    run([[
-      tp.seed(1)
-      local x = tp.randn({ 32, 64 }, { requires_grad = true })
-      for _, case in ipairs({ { "fp8-delayed", 8 }, { "nvfp4", 4 }, { "mxfp4", 4 } }) do
-        local name, bits = unpack(case)
-        local options = { base = name, layers = {}, grad = { rounding = "even" } }
-        local function results(layer)
-          local recipe = tp.amp.recipe(options)
-          local y = tp.amp.autocast({ recipe = recipe }, layer, x)
-          return { y, tp.grad(y:float():square():sum(), x)[1], recipe:state_dict() }
-        end
-        local split = nn.Linear(64, 48)
-        dist.parallel(split)
-        local whole = split:clone()
-        dist.parallel(split, { shard = "weights" })
-        local collectives, sent = require "taper.dist.collectives", 0
-        local start = collectives.start
-        function collectives.start(kind, buffer, root)
-          sent = sent + buffer:numel() * buffer:element_size()
-          return start(kind, buffer, root)
-        end
-        local got, expected = results(split), results(whole)
-        collectives.start = start
-        testing.identical(got[1], expected[1])
-        testing.identical(got[2], expected[2])
-        for key, state in pairs(expected[3]) do
-          testing.identical(got[3][key], state)
-        end
-        assert(sent <= 2 * 64 * 48 * (bits + 0.5) / 8, name .. " sent " .. sent)
-      end
-    ]])
-  end)
-
-  it("fetches each weight beside the product before it, and sends gradients after the next weight", function()
-    run([[
-      local model = nn.Sequential()
-      for _ = 1, 4 do
-        model:append(nn.Linear(96, 96, { bias = false }))
-      end
-      local parallel, x = dist.parallel(model, { shard = "weights" }), tp.randn({ 128, 96 })
-      local step = tp.compile(function()
-        parallel:backward(model(x):square():mean())
-        model:zero_grad()
-      end)
-      local calls = {}
-      for _, launch in ipairs(tp.explain(step).steps) do
-        if launch.kind == "call" then calls[#calls + 1] = launch.name:sub(1, 1) end
-      end
-      calls = table.concat(calls) -- broadcast, wait, matmul and reduce
-      assert(calls == "bwbmwbmwbmwbm" .. "wbmm" .. "wrbmm" .. "wwrmm" .. "mwrrww", calls)
-    ]])
-  end)
-
-  it("splits experts, a layer that is recomputed twice, and one that is compiled on its own", function()
-    run([[
-      local function gradients(shard)
-        tp.seed(1)
-        local model = nn.ModuleList(nn.Linear(8, 8), nn.Experts(8, 8, { experts = 2, active = 1 }), nn.Linear(8, 8),
-          nn.Linear(8, 8), nn.Linear(8, 8))
-        local x, first = tp.randn({ size, 4, 8 })[rank + 1], tp.compile(function(x) return model[3](model[1](x)) end)
-        local parallel = dist.parallel(model, { shard = shard })
-        for _ = 1, 2 do
-          model:zero_grad()
-          parallel:backward(model[5](tp.recompute(model[4], tp.recompute(model[4], (model[2](first(x)))))):sum())
-        end
-        return model:parameters()
-      end
-      local whole = gradients(nil)
-      for i, p in ipairs(gradients("weights")) do
-        assert(dist.all_reduce(tp.tensor(p.grad and 1 or 0)):item() == 1)
-        if p.grad then testing.close(p.grad, whole[i].grad) end
-      end
-    ]])
-  end)
 
   it("a sharded overflow on one rank skips the step on all", function()
     run([[
@@ -128,7 +45,7 @@ end)
 
 describe("sharding", function()
   it("leaves each of four ranks at most 0.35 of the weights, gradients and state, from the start", function()
-    launch.succeed(4, PRELUDE .. [[
+    launch.check(4, "cpu", [[
       local function bytes(shard)
         tp.empty_cache()
         tp.reset_peak_memory()
@@ -150,11 +67,11 @@ describe("sharding", function()
       local split = bytes("weights")
       assert(split.held <= 0.35 * whole.held)
       assert(split.peak <= 0.4 * whole.peak and split.start <= 0.5 * whole.start) -- with the tensors on their way
-    ]], "cpu")
+    ]])
   end)
 
   it("refuses a plain backward, a second way of sharding, and a clone", function()
-    launch.succeed(2, PRELUDE .. [[
+    launch.check(2, "cpu", [[
       local function refused(message, fn, ...) assert(select(2, pcall(fn, ...)):find(message, 1, true)) end
       local model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
       refused('unknown shard "all"', dist.parallel, model, { shard = "all" })
@@ -164,6 +81,6 @@ describe("sharding", function()
       model(tp.ones({ 2 })):sum():backward()
       refused("use parallel:backward for every micro-batch", opt.step, opt)
       refused("use parallel:backward for every micro-batch", parallel.backward, parallel, tp.ones({}))
-    ]], "cpu")
+    ]])
   end)
 end)

@@ -1,8 +1,11 @@
 -- Weights that only their owner holds, which sends them to the other ranks for each use.
 local Round = require "taper.dist.buckets"
 local arguments = require "taper.internal.arguments"
+local autocast = require "taper.amp.autocast"
 local collectives = require "taper.dist.collectives"
+local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
+local handle = require "taper.tensor.handle"
 local linear = require "taper.amp.linear"
 local modes = require "taper.tensor.modes"
 local operand = require "taper.amp.operand"
@@ -38,12 +41,98 @@ local function fetch(share, forms, tensors)
   return copies
 end
 
----A split parameter's values in its own dtype. Whoever saves them for backward keeps them until then.
----@type fun(p: taper.Tensor): taper.Tensor
-weights.gather = tp.custom_op({
-  forward = function(_, p) return fetch(shares.of[p], { { shape = p:shape(), like = like(p) } }, { p })[1] end,
-  backward = function(_, grad) return grad end,
+-- ---- Gathered copies ----
+
+local function passed_on(_, grad) return grad end
+
+local copy_of = tp.custom_op({
+  forward = function(_, p, dtype)
+    local share, form = shares.of[p], { shape = p:shape(), like = { dtype = dtype, device = p:device() } }
+    return fetch(share, { form }, { share.mine and p:to(dtype) })[1]:to(p:dtype())
+  end,
+  backward = passed_on,
 })
+
+local function version_of(x) return tonumber(core.C.tp_version(handle.peek("gather", x))) end
+
+local function gather(p, dtype)
+  local share, copy = shares.of[p], copy_of(p, dtype)
+  local known = { parameter = p, origin = p:storage_id(), dtype = dtype, version = version_of(copy) }
+  known.graph = control.traced_taps -- each trace and each loop's body has its own
+  shares.gathered[share.gathered or 0], share.gathered = nil, copy:storage_id()
+  shares.gathered[share.gathered] = setmetatable(known, { __mode = "v" })
+  copy.role_ = p.role_ -- by which a recipe tells a product's weight from its input
+  return copy
+end
+
+local function is_rounded(use)
+  local recipe = modes.get("recipe")
+  if use == "lookup" then return false end
+  return modes.get("monitor") or recipe and (use == "product" or recipe.options.batched)
+end
+
+---A split parameter's values, with a gradient.
+---@param p taper.Tensor
+---@param use? string as for shares.weight_for
+---@return taper.Tensor
+function weights.gather(p, use)
+  shares.run_product = weights.product
+  local narrow = use and p:dtype() == "float32" and not is_rounded(use)
+  return gather(p, narrow and autocast.activation_dtype(p) or p:dtype())
+end
+
+-- A product of a gathered copy is recomputed, from the copy's history and its values gathered anew. That frees what the
+-- product made of the copy too, such as a cast or a rounding. A compiled step drops the second result, which is unread.
+
+local history_of = tp.custom_op({
+  forward = function(_, x) return tp.empty({}, like(x)):expand(x:shape()) end,
+  backward = passed_on,
+})
+
+local with_values = tp.custom_op({ forward = function(_, _, values) return values end, backward = passed_on })
+
+---If `x` is a view of a gathered copy, as that came, a function that gathers it again for its history.
+local function regatherer(x)
+  local known = tp.is_tensor(x) and shares.gathered[x:storage_id()]
+  local p = known and known.parameter
+  if not p or known.graph ~= control.traced_taps or known.version ~= version_of(x) or x:dtype() ~= p:dtype() then
+    return nil
+  end
+  local shape, stride, offset, role = x:shape(), x:stride(), x:storage_offset(), x.role_
+  return function(history)
+    local again = with_values(history, tp.no_grad(gather, p, known.dtype):as_strided(shape, stride, offset))
+    again.role_ = role
+    return again
+  end, p
+end
+
+---Calls `product(...)` so that it keeps no gathered operand for backward. A head and a recompute may keep theirs, since
+---their backward comes next.
+---@param product function
+---@param ... any
+---@return any ...
+function weights.product(product, ...)
+  if not core.modes.grad or modes.get("recomputing") or modes.get("product_role") == "head" then return product(...) end
+  local operands, kept, regather, parameters, learns = tree.pack(...), tree.pack(...), {}, {}, false
+  for i = 1, operands.n do
+    local x = operands[i]
+    regather[i], parameters[#parameters + 1] = regatherer(x)
+    learns = learns or tp.is_tensor(x) and x.requires_grad
+  end
+  if not (learns and parameters[1]) then return product(...) end
+  for i in pairs(regather) do
+    kept[i] = history_of(operands[i])
+  end
+  return tp.recompute(function(given) -- the parameters are saved so that backward notices a write to one
+    local first = operands
+    operands = nil
+    if first then return product(tree.unpack(first)) end
+    for i = 1, given.n do
+      if regather[i] then given[i] = regather[i](given[i]) end
+    end
+    return product(tree.unpack(given))
+  end, kept, parameters)
+end
 
 -- ---- Linear layers ----
 --

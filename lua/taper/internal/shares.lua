@@ -16,7 +16,7 @@ local shares = {}
 ---@class taper.Ranks
 ---@field reduce fun(x: taper.Tensor, op: "sum"|"max"): taper.Tensor
 ---@field update fun(parameters: taper.Tensor[], update: function) runs an optimiser's step, and sends out the results
----@field gather fun(p: taper.Tensor): taper.Tensor a split parameter's values, with a gradient
+---@field gather fun(p: taper.Tensor, use?: string): taper.Tensor a split parameter's values, with a gradient
 ---@field linear fun(layer: taper.nn.Module, x: taper.Tensor): taper.Tensor? nil if the weight must be gathered
 
 ---@type table<taper.Tensor, taper.Share>
@@ -46,24 +46,62 @@ end
 
 -- ---- Gathered copies ----
 
-local gathering, origins = true, {}
+---What is known of a split parameter's gathered copy. It holds neither alive.
+---@class taper.Gathered
+---@field parameter taper.Tensor
+---@field origin integer the parameter's storage
+---@field dtype taper.Dtype in which it travelled
+---@field version number of the copy when it came
+---@field graph? table stands for the trace or the loop that it was gathered in
+
+---By the storage of each parameter's latest copy.
+---@type table<integer, taper.Gathered>
+shares.gathered = {}
+
+---What shares.product does once a weight has been gathered.
+---@type (fun(product: function, ...): ...)?
+shares.run_product = nil
+
+local gathering = true
 
 ---What reading a module's field gives: the value, or for a split parameter a gathered copy.
 ---@param value any
+---@param use? "lookup"|"product"|"stack" as for shares.weight_for
 ---@return any
-function shares.read(value)
+function shares.read(value, use)
   local share = gathering and shares.of[value]
   if not (share and share.split and share.ranks) then return value end
-  local copy = share.ranks.gather(value)
-  origins[share.gathered or 0], share.gathered = nil, copy:storage_id()
-  origins[share.gathered] = value:storage_id()
-  return copy
+  return share.ranks.gather(value, use)
+end
+
+local function weight_of(layer) return layer.weight end
+
+---`layer.weight`, for an op that casts it to autocast's dtype. A split one then travels in that dtype, unless a recipe
+---rounds it for this kind of op.
+---@param layer taper.nn.Module
+---@param use "lookup"|"product"|"stack"
+---@return taper.Tensor
+function shares.weight_for(layer, use)
+  if not shares.run_product then return layer.weight end
+  return shares.read(shares.without_gathering(weight_of, layer), use)
+end
+
+---Calls `product(...)`, which has no side effects. Backward gathers any gathered operand again, so it need not be kept.
+---@param product function
+---@param ... any
+---@return any ...
+function shares.product(product, ...)
+  if shares.run_product then return shares.run_product(product, ...) end
+  return product(...)
 end
 
 ---A weight's storage, or for a gathered copy its parameter's. Recipes know a weight by this.
 ---@param weight taper.Tensor
 ---@return integer
-function shares.storage_id(weight) return origins[weight:storage_id()] or weight:storage_id() end
+function shares.storage_id(weight)
+  local gathered = shares.gathered[weight:storage_id()]
+  return gathered and gathered.origin or weight:storage_id()
+end
 
 ---Calls `fn(...)` with modules' fields giving the parameters themselves.
 ---@param fn function

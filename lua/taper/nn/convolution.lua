@@ -6,6 +6,7 @@ local convolve = require "taper.nn.convolve"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local init = require "taper.nn.initializers"
+local shares = require "taper.internal.shares"
 local windows = require "taper.nn.windows"
 
 local raise, shape_text, OPTIONAL = core.raise, arguments.shape_text, arguments.OPTIONAL
@@ -82,7 +83,7 @@ local function checked(op, dims, transposed, x, weight, bias, options)
     local counts = windows.counts(op, geometry, image)
     if transposed then input = extended(input, counts) end
     local shape = { geometry = geometry, groups = groups, image = image, counts = counts, transposed = transposed }
-    return convolve.apply(op, shape, input, weight, bias)
+    return shares.product(convolve.apply, op, shape, input, weight, bias)
   end)
 end
 
@@ -165,7 +166,7 @@ local function layer(name, fn, dims, transposed)
   function Conv:forward(x)
     local options = { stride = self.stride, padding = self.padding, dilation = self.dilation, groups = self.groups }
     options.output_padding = self.output_padding
-    return fn(x, self.weight, self.bias, options)
+    return fn(x, shares.weight_for(self, "product"), self.bias, options)
   end
 
   function Conv:extra_repr()

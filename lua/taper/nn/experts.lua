@@ -10,6 +10,7 @@ local linear = require "taper.nn.linear"
 local members = require "taper.nn.members"
 local mlp_activation = require "taper.nn.mlp_activation"
 local tp = require "taper.tensor"
+local weight_for = require("taper.internal.shares").weight_for
 
 local OPTIONAL, pass_on, extra = arguments.OPTIONAL, arguments.pass_on, arguments.extra_result
 
@@ -36,7 +37,9 @@ end
 ---@param x taper.Tensor (rows, in_features), sorted by group
 ---@param counts taper.Tensor the rows of each group
 ---@return taper.Tensor
-function nn.GroupedLinear:forward(x, counts) return tp.grouped_matmul(x, self.weight:transpose(2, 3), counts) end
+function nn.GroupedLinear:forward(x, counts)
+  return tp.grouped_matmul(x, weight_for(self, "stack"):transpose(2, 3), counts)
+end
 
 function nn.GroupedLinear:extra_repr()
   return ("%d, %d, %d"):format(self.weight:size(1), self.weight:size(3), self.weight:size(2))

@@ -109,7 +109,7 @@ end
 
 ---@param ids taper.Tensor
 ---@return taper.Tensor
-function nn.Embedding:forward(ids) return nn.embedding(ids, self.weight) end
+function nn.Embedding:forward(ids) return nn.embedding(ids, shares.weight_for(self, "lookup")) end
 
 function nn.Embedding:extra_repr() return table.concat(self.weight:shape(), ", ") end
 

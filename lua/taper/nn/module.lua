@@ -76,7 +76,7 @@ local Module = class("Module", {
   __newindex = set,
   __call = call,
   __watch = watch,
-  __tostring = function(self) return describe(self, {}) end,
+  __tostring = function(self) return shares.without_gathering(describe, self, {}) end,
 }, function(meta, ...)
   local self = setmetatable({ fields_ = { training = true }, inner_ = { link = {} } }, meta)
   self:init(...)

@@ -53,8 +53,9 @@ end
 ---One layer in one direction: its outputs (length, batch, hidden) and its last state.
 local function sweep(self, x, state, name, reversed)
   local inputs = tp.linear(x, self["weight_ih" .. name], self["bias_ih" .. name])
+  local weight = self["weight_hh" .. name] -- a split one cannot be gathered inside the loop
   local last, outputs = tp.scan(function(carry, input)
-    local recurrent = tp.linear(carry[1], self["weight_hh" .. name], self["bias_hh" .. name])
+    local recurrent = tp.linear(carry[1], weight, self["bias_hh" .. name])
     carry = self.cell(widen(input), widen(recurrent), carry)
     carry[1] = carry[1]:type_as(input)
     return carry, carry[1]

@@ -11,6 +11,7 @@ local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local ops = require("taper.tensor.pointwise").ops
 local scope = require "taper.tensor.scope"
+local shares = require "taper.internal.shares"
 
 local C, pointer = core.C, handle.pointer
 
@@ -102,13 +103,7 @@ end
 
 local function pick(x, index, kept) return ops.where(kept:unsqueeze(2), x:index_select(1, index), 0) end
 
----Multiplies the first `counts[1]` rows of `x` by `weights[1]`, the next `counts[2]` by `weights[2]`, and so on. Rows
----past the last group give zeros. Counts that are negative or sum past the rows are reported as a bad index is.
----@param x taper.Tensor (rows, k)
----@param weights taper.Tensor (groups, k, n)
----@param counts taper.Tensor (groups), integers on the same device
----@return taper.Tensor product (rows, n)
-function grouped.grouped_matmul(x, weights, counts)
+local function multiply(x, weights, counts)
   check(x, weights, counts)
   local rows, groups = x:size(1), weights:size(1)
   if rows == 0 then return x:matmul(weights[1]) end
@@ -127,5 +122,13 @@ function grouped.grouped_matmul(x, weights, counts)
     return scope.fuse(pick, padded:matmul(matrices):flatten(1, 2), slot, used)
   end)
 end
+
+---Multiplies the first `counts[1]` rows of `x` by `weights[1]`, the next `counts[2]` by `weights[2]`, and so on. Rows
+---past the last group give zeros. Counts that are negative or sum past the rows are reported as a bad index is.
+---@param x taper.Tensor (rows, k)
+---@param weights taper.Tensor (groups, k, n)
+---@param counts taper.Tensor (groups), integers on the same device
+---@return taper.Tensor product (rows, n)
+function grouped.grouped_matmul(x, weights, counts) return shares.product(multiply, x, weights, counts) end
 
 return grouped

@@ -2,6 +2,7 @@
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
+local shares = require "taper.internal.shares"
 
 local C, make, pointer, is_tensor = core.C, handle.make, handle.pointer, handle.is_tensor
 
@@ -76,25 +77,28 @@ local function as_linear(recipe, a, b)
   return fits(a, weight) and recipe:linear(a, weight)
 end
 
+local function matmul(a, b)
+  local recipe = recipe_in_force()
+  return recipe and as_linear(recipe, a, b) or make(C.tp_matmul, pointer("matmul", a), pointer("matmul", b))
+end
+
+local function linear(x, weight, bias)
+  local recipe = recipe_in_force()
+  return recipe and fits(x, weight, bias) and recipe:linear(x, weight, bias)
+    or make(C.tp_linear, pointer("linear", x), pointer("linear", weight), bias and pointer("linear", bias) or nil)
+end
+
 ---The matrix product, with vectors and broadcast batches as in PyTorch.
 ---@param other taper.Tensor
 ---@return taper.Tensor
-function Tensor:matmul(other)
-  local recipe = recipe_in_force()
-  local rounded = recipe and as_linear(recipe, self, other)
-  return rounded or make(C.tp_matmul, pointer("matmul", self), pointer("matmul", other))
-end
+function Tensor:matmul(other) return shares.product(matmul, self, other) end
 
 ---`x` times the transpose of `weight` (out, in), plus `bias` (out).
 ---@param x taper.Tensor
 ---@param weight taper.Tensor
 ---@param bias? taper.Tensor
 ---@return taper.Tensor
-function product.linear(x, weight, bias)
-  local recipe = recipe_in_force()
-  return recipe and fits(x, weight, bias) and recipe:linear(x, weight, bias)
-    or make(C.tp_linear, pointer("linear", x), pointer("linear", weight), bias and pointer("linear", bias) or nil)
-end
+function product.linear(x, weight, bias) return shares.product(linear, x, weight, bias) end
 
 ---The site of another kind of product with `weight`, if a recipe covers it or a monitor watches it.
 ---@param x taper.Tensor

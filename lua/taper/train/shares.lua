@@ -16,7 +16,9 @@ local shares = {}
 ---A Lua pattern for the names of the ranks' files.
 shares.NAME = "^checkpoint%-%d+%-rank%-%d+%-of%-%d+%.safetensors$"
 
-local function file_of(step, rank) return ("checkpoint-%d-rank-%d-of-%d.safetensors"):format(step, rank, dist.size()) end
+local function file_of(step, rank)
+  return ("checkpoint-%d-rank-%d-of-%d.safetensors"):format(step, rank, dist.size())
+end
 
 ---A function from the name of a checkpoint's tensor to the share of the parameter that it belongs to, if any.
 local function share_finder(parts)
