@@ -54,7 +54,7 @@ end
 ---Gives the function that checks each of job.names against the composed form and then times it.
 function attention.prepare(job)
   tp.set_default_device("cuda")
-  return { names = job.names }, function()
+  return function()
     local results = {}
     for _, name in ipairs(job.names) do
       local ok, result = pcall(tp.scope, time, name)

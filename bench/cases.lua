@@ -1,14 +1,15 @@
--- The cases, in the order in which they run, with their peers and targets.
+-- The cases, with their peers and targets.
 
 ---`precision` is Taper's and `peer.precision` PyTorch's. `speedup` is the target against the fastest of `peer.modes`,
 ---and `tolerance` how far each of the first losses may be from the peer's, relatively. `memory` is the most of
 ---the peer's peak, `near` the most of another case's time and perhaps of its peak, and `over` the most milliseconds
 ---beyond another's. An `aim` is a target that Taper does not promise. `group` names the case's groups, with spaces
 ---between them; by default that is its kind. A group holds the cases that its own are compared with.
----A `short` step is one in which the host's time may count.
+---A `short` step is one in which the host's time may count, and a `large` one takes over half of the GPU's memory.
 local function training(name, model, preset, precision, peer, speedup)
   return { name = name, kind = "training", device = "cuda", model = model, preset = preset, precision = precision,
-    peer = peer, speedup = speedup, tolerance = 0.01, short = preset == "tiny" or preset == "small" }
+    peer = peer, speedup = speedup, tolerance = 0.01, short = preset == "tiny" or preset == "small",
+    large = preset == "billion" }
 end
 
 local function with(case, fields)
@@ -106,6 +107,12 @@ end
 attention[#attention + 1] = "causal_128_4k"
 for _, name in ipairs(attention) do
   cases[#cases + 1] = { name = "attention_" .. name, kind = "attention", device = "cuda", speedup = 0.9 }
+end
+
+for op in ("cholesky triangular solve inv qr eigh svd"):gmatch("%S+") do
+  for _, sizes in ipairs({ "1x1024", "8x256", "512x16" }) do
+    cases[#cases + 1] = { name = ("linalg_%s_%s"):format(op, sizes), kind = "linalg", device = "cuda", speedup = 0.9 }
+  end
 end
 
 for _, case in ipairs({

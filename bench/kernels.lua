@@ -189,15 +189,8 @@ end
 ---Gives the function that checks each of job.names and then times it.
 function kernels.prepare(job)
   tp.set_default_device("cuda")
-  return { bandwidth = require("taper.probe.ceilings").bandwidth() }, function()
-    local results = {}
-    for _, name in ipairs(job.names) do
-      local ok, result = pcall(OTHERS[name] or time_kernel, KERNELS[name])
-      results[name] = ok and result or { problem = tostring(result) }
-      tp.empty_cache()
-    end
-    return results
-  end
+  local function time(name) return (OTHERS[name] or time_kernel)(KERNELS[name]) end
+  return function() return timing.each(job.names, time) end
 end
 
 return kernels

@@ -1,5 +1,5 @@
--- A worker process. It reads job.json from its folder, compiles, and writes ready.json.
--- Given a line on its input, it then measures and writes timed.json; at the end of its input it only leaves.
+-- A worker process. It reads job.json from its folder, compiles, and makes the file `ready`.
+-- Given a line on its input, it then checks, measures and writes timed.json; at the end of its input it only leaves.
 local ffi = require "ffi"
 local core = require "taper.internal.core"
 local fs = require "taper.io.fs"
@@ -37,28 +37,19 @@ end
 
 ---Whether the worker has yet to become ready or to leave.
 function Process:compiling()
-  return not fs.kind(self.folder .. "/status") and not fs.kind(self.folder .. "/ready.json")
+  return not fs.kind(self.folder .. "/status") and not fs.kind(self.folder .. "/ready")
 end
 
-local function await(self, name)
-  local path = ("%s/%s.json"):format(self.folder, name)
-  while not fs.kind(self.folder .. "/status") and not fs.kind(path) do
-    Process.pause()
-  end
-  if fs.kind(path) then return json.load(path) end
-  return nil, "the worker failed:\n" .. fs.read(self.folder .. "/log"):sub(-2000)
-end
-
----Waits until the worker is ready. Gives its findings, or nil and the end of its log.
-function Process:ready() return await(self, "ready") end
-
----Lets a ready worker measure, and waits until it has left. Gives its figures, or nil and the end of its log.
+---Lets the worker measure, and waits until it has left. Gives its figures, or nil and the end of its log.
 function Process:time()
   self.input:write("go\n")
   self.input:flush()
-  local figures, problem = await(self, "timed")
+  while not fs.kind(self.folder .. "/status") do
+    Process.pause()
+  end
   self:close()
-  return figures, problem
+  if fs.kind(self.folder .. "/timed.json") then return json.load(self.folder .. "/timed.json") end
+  return nil, "the worker failed:\n" .. fs.read(self.folder .. "/log"):sub(-2000)
 end
 
 ---Dismisses the worker, and waits until it has left.

@@ -1,16 +1,17 @@
--- Runs cases. The peers all compile at once, and one process at a time has the GPU. A step that is one long CUDA graph
--- needs nothing of the host, so it may take its turn while peers still compile. All else waits for a quiet machine.
+-- Runs cases. Each needs the figures of a few workers, and cases share the workers that they have in common.
 local Process = require "bench.process"
-local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local fs = require "taper.io.fs"
 local report = require "bench.report"
 local training = require "bench.training"
 local tp = require "taper"
+local turns = require "bench.turns"
 
 local HERE = debug.getinfo(1, "S").source:match("^@(.*)/run%.lua$")
 local TAPER = assert(package.searchpath("libtaper", package.cpath)):gsub("lib/libtaper%.so$", "bin/taper")
 local ADAMW = { lr = 3e-4, betas = { 0.9, 0.95 }, weight_decay = 0.1 }
+local LARGE_BYTES = 48 * 2 ^ 30
+local NO_TURN = "the run ended before its turn"
 
 local Run = {}
 Run.__index = Run
@@ -26,22 +27,31 @@ function Run:say(format, ...)
   io.stderr:write(("[%3.0f s] "):format(core.C.tp_clock() - self.started), format:format(...), "\n")
 end
 
-function Run:start(command, job)
-  local process = Process.start(command, ("%s/%d"):format(self.folder, #self.processes + 1), job)
-  self.processes[#self.processes + 1] = process
-  return process
-end
+-- ---- Workers ----
 
----Its caches start empty, so that nothing tuned or compiled earlier takes part.
-function Run:start_taper(job, caches)
+---Taper's caches start empty, so that nothing tuned or compiled earlier takes part.
+function Run:taper_command(caches)
   caches = self.folder .. "/" .. (caches or "caches")
   local variables = { "TAPER_CACHE_DIR=" .. caches .. "/taper", "CUDA_CACHE_PATH=" .. caches .. "/cuda" }
-  return self:start({ "env", variables[1], variables[2], TAPER, HERE .. "/worker.lua" }, job)
+  return { "env", variables[1], variables[2], TAPER, HERE .. "/worker.lua" }
 end
 
-function Run:start_peer(key, job)
-  self.peers[key] = self.peers[key] or self:start({ "nice", "-n", "19", self.python, HERE .. "/peers/worker.py" }, job)
+---The peers compile side by side, so each gets few processes to do it with.
+function Run:peer_command()
+  return { "nice", "-n", "19", "env", "TORCHINDUCTOR_COMPILE_THREADS=3", self.python, HERE .. "/peers/worker.py" }
 end
+
+---The turn of this key, which is made of `turn` if there is none yet. Once taken, it has `figures` or a `problem`.
+function Run:turn(key, turn, command, job)
+  if self.turns[key] then return self.turns[key] end
+  local folder = ("%s/%d"):format(self.folder, #self.turns + 1)
+  function turn.start() return Process.start(command, folder, job) end
+  turn.problem, self.turns[key], self.turns[#self.turns + 1] = NO_TURN, turn, turn
+  return turn
+end
+
+-- Each kind of case asks for its turns, and gives the function that makes its result of what they have found.
+local KINDS = {}
 
 -- ---- Training ----
 
@@ -53,6 +63,7 @@ function Run:training_job(case, precision, mode)
   self.configs[stem] = self.configs[stem] or tp.scope(training.write_batches, job)
   tp.empty_cache()
   job.config = self.configs[stem]
+  if mode then self.weights[stem] = job end
   return job
 end
 
@@ -70,172 +81,127 @@ local function fault_in(losses, wanted, tolerance)
   end
 end
 
----Cases share the timing of a job that they have in common.
-function Run:timed(key, process)
-  if not self.timings[key] then self.timings[key] = { process:time() } end
-  return unpack(self.timings[key], 1, 2)
-end
-
----The first losses and the figures of a case's peer in a mode, or nil and the problem.
-function Run:peer_figures(case, mode)
-  local key = key_of(case, case.peer.precision, mode)
-  return self:timed(key, self.peers[key])
-end
-
----The same for Taper.
-function Run:taper_figures(case)
-  local key = key_of(case, case.precision, case.variant)
-  self.workers[key] = self.workers[key] or self:start_taper(self:training_job(case, case.precision))
-  local findings, problem = self.workers[key]:ready()
-  if not findings then return nil, problem end
-  local figures, failure = self:timed(key, self.workers[key])
-  return figures and arguments.merged(figures, { losses = findings.losses }), failure
-end
-
 ---Taper's time counts only if its losses are right.
-function Run:training(case)
+local function training_result(case, own, peers)
   local result, wanted = { peers = {} }, nil
-  for _, mode in ipairs(self.python and case.peer and case.peer.modes or {}) do
-    local figures, problem = self:peer_figures(case, mode)
-    result.peers[mode], wanted = figures, figures and figures.losses or wanted
-    if problem then result.peer_problem = ("PyTorch, %s: %s"):format(mode, problem) end
+  for mode, peer in pairs(peers) do
+    result.peers[mode], wanted = peer.figures, peer.figures and peer.figures.losses or wanted
+    if peer.problem then result.peer_problem = ("PyTorch, %s: %s"):format(mode, peer.problem) end
   end
-  local figures, problem = self:taper_figures(case)
-  result.losses = figures and figures.losses
-  result.problem = problem or fault_in(result.losses, wanted, case.tolerance)
-  result.taper = not result.problem and figures or nil
+  result.losses = own.figures and own.figures.losses
+  result.problem = own.problem or fault_in(result.losses, wanted, case.tolerance)
+  result.taper = not result.problem and own.figures or nil
   return result
 end
 
-function Run:startup(case)
-  local result = {}
-  for _, field in ipairs({ "cold_s", "warm_s" }) do
-    local worker = self:start_taper(self:training_job(case, case.precision), "startup")
-    local findings, problem = worker:ready()
-    worker:close()
-    problem = problem or fault_in(findings.losses)
-    if problem then return { problem = problem } end
-    result[field] = findings.first_step_at - worker.started
+---A step that is one long CUDA graph needs nothing of the host, so it may take its turn while others compile.
+function KINDS.training(self, case)
+  local quiet, peers = case.short or case.device == "cpu", {}
+  local own = self:turn(key_of(case, case.precision, case.variant),
+    { name = case.name, quiet = quiet, holds = not quiet, large = case.large },
+    self:taper_command(), self:training_job(case, case.precision))
+  for _, mode in ipairs(self.python and case.peer and case.peer.modes or {}) do
+    peers[mode] = self:turn(key_of(case, case.peer.precision, mode),
+      { name = ("%s in PyTorch, %s"):format(case.name, mode), quiet = quiet or mode ~= "graph", large = case.large },
+      self:peer_command(), self:training_job(case, case.peer.precision, mode))
   end
-  return result
+  return function() return training_result(case, own, peers) end
+end
+
+function KINDS.startup(self, case)
+  local job, starts = self:training_job(case, case.precision), {}
+  job.at_once = true
+  for _, field in ipairs({ "cold_s", "warm_s" }) do
+    starts[field] = self:turn(field, { name = case.name, alone = true }, self:taper_command("startup"), job)
+  end
+  return function()
+    local result = {}
+    for field, turn in pairs(starts) do
+      result.problem = result.problem or turn.problem or fault_in(turn.figures.losses)
+      result[field] = turn.figures and turn.figures.first_step_at - turn.process.started
+    end
+    return result
+  end
 end
 
 -- ---- Kernels ----
 
----One process on each side times all the cases of such a kind.
-function Run:kernels(case)
-  local kind, peer, problem = case.kind, nil, nil
-  if self.python then peer, problem = self:timed("PyTorch's " .. kind, self.peers[kind]) end
-  self.workers[kind] = self.workers[kind] or self:start_taper(self.batches[kind])
-  local findings = self.workers[kind]:ready()
-  local results, failure = self:timed(kind, self.workers[kind])
-  if not results then return { problem = failure } end
-  local result = { taper = results[case.name], peers = {}, bandwidth = findings.bandwidth }
-  for mode, ms in pairs(peer and peer.ms[case.name] or {}) do
+local function listed_result(name, own, peer)
+  if own.problem then return { problem = own.problem } end
+  local result = { taper = own.figures[name], peers = {}, bandwidth = own.bandwidth }
+  for mode, ms in pairs(peer.figures and peer.figures.ms[name] or {}) do
     result.peers[mode] = { ms = ms }
   end
-  result.problem, result.peer_problem = result.taper.problem, problem and "PyTorch: " .. problem
+  result.problem, result.peer_problem = result.taper.problem, peer.problem and "PyTorch: " .. peer.problem
   return result
 end
 
-Run.attention = Run.kernels
+---Any other kind is a file of its name, where one worker times all its cases, and perhaps another in peers/.
+local function listed(self, case)
+  local kind, peer = case.kind, {}
+  local job = self.lists[kind] or { kind = kind, names = {} }
+  self.lists[kind], job.names[#job.names + 1] = job, case.name
+  local own = self:turn(kind, { name = kind, quiet = true, wants_bandwidth = true }, self:taper_command(), job)
+  if self.python and fs.kind(("%s/peers/%s.py"):format(HERE, kind)) then
+    peer = self:turn("peer " .. kind, { name = kind .. " in PyTorch", quiet = true }, self:peer_command(), job)
+  end
+  return function() return listed_result(case.name, own, peer) end
+end
 
 -- ---- The whole ----
 
----The peers need the weights only at their turn, so those are written while they compile.
-function Run:start_peers(cases)
-  local weights = {}
-  for kind, job in pairs(self.batches) do
-    self:start_peer(kind, job)
-  end
+function Run:take(turn)
+  local began = core.C.tp_clock()
+  turn.figures, turn.problem = turn.process:time()
+  self.setting.pytorch = self.setting.pytorch or (turn.figures or {}).pytorch
+  turn.bandwidth = turn.wants_bandwidth and require("taper.probe.ceilings").bandwidth()
+  tp.empty_cache()
+  local ms = turn.figures and turn.figures.ms
+  local found = turn.problem or type(ms) == "number" and ("%.4g ms a step"):format(ms) or "done"
+  self:say("%s took %.0f s: %s", turn.name, core.C.tp_clock() - began, found)
+end
+
+local function is_complete(result) return not ((result.problem or "") .. (result.peer_problem or "")):find(NO_TURN) end
+
+function Run:all(cases, publish)
+  local makers, results = {}, {}
   for _, case in ipairs(cases) do
-    for _, mode in ipairs(case.peer and case.peer.modes or {}) do
-      local job = self:training_job(case, case.peer.precision, mode)
-      self:start_peer(key_of(case, case.peer.precision, mode), job)
-      weights[job.weights] = job
+    makers[case] = (KINDS[case.kind] or listed)(self, case)
+  end
+  local function write_weights()
+    for _, job in pairs(self.weights) do
+      tp.scope(training.write_weights, job)
+      tp.empty_cache()
     end
   end
-  self:say("%d PyTorch processes are compiling", #self.processes)
-  for _, job in pairs(weights) do
-    tp.scope(training.write_weights, job)
-    tp.empty_cache()
-  end
-end
-
----The turns that may be taken while peers compile: first the peers', which then free their memory.
-function Run:early_turns(cases)
-  local peers, own = {}, {}
-  for _, case in ipairs(cases) do
-    if case.kind == "training" and case.device ~= "cpu" and not case.short then
-      own[#own + 1] = { name = case.name, take = function() return self:taper_figures(case) end }
-      local peer = case.peer and self.peers[key_of(case, case.peer.precision, "graph")]
-      local function take() return self:peer_figures(case, "graph") end
-      peers[#peers + 1] = peer and { name = case.name .. " in PyTorch", peer = peer, take = take } or nil
+  local machine = { cores = self.threads }
+  function machine.has_room() return tp.cuda.properties().free_bytes >= LARGE_BYTES end
+  turns.take_all(self.turns, machine, write_weights, function(turn)
+    self:take(turn)
+    for _, case in ipairs(cases) do
+      local was_complete = results[case.name] and is_complete(results[case.name])
+      results[case.name] = makers[case]()
+      if is_complete(results[case.name]) and not was_complete then
+        self:say("  %s", report.summary(report.rows({ case }, results)))
+      end
     end
-  end
-  return table.move(own, 1, #own, #peers + 1, peers)
+    publish(results, self.setting)
+  end)
 end
 
-local function any_compiling(processes)
-  for _, process in pairs(processes) do
-    if process:compiling() then return true end
-  end
-end
-
-local function take_ready(turns)
-  for i, turn in ipairs(turns) do
-    if not (turn.peer and turn.peer:compiling()) then return table.remove(turns, i) end
-  end
-end
-
----Keeps the GPU busy until all the peers are ready.
-function Run:await_peers(cases)
-  for kind in pairs(self.batches) do
-    self.peers[kind]:ready() -- these use the GPU as they compile
-  end
-  local turns = self:early_turns(cases)
-  while any_compiling(self.peers) do
-    local turn = take_ready(turns)
-    local figures = turn and turn.take()
-    if figures then self:say("%s: %.4g ms, not yet checked", turn.name, figures.ms) end
-    Process.pause()
-  end
-  for _, peer in pairs(self.peers) do
-    self.pytorch = (peer:ready() or {}).version or self.pytorch
-  end
-end
-
-function Run:all(cases)
-  for _, case in ipairs(cases) do
-    if self[case.kind] == Run.kernels then
-      self.batches[case.kind] = self.batches[case.kind] or { kind = case.kind, names = {} }
-      table.insert(self.batches[case.kind].names, case.name)
-    end
-  end
-  if self.python then
-    self:start_peers(cases)
-    self:await_peers(cases)
-  end
-  local results = {}
-  for _, case in ipairs(cases) do
-    results[case.name] = self[case.kind](self, case)
-    self:say("%s", report.summary(report.rows({ case }, results)))
-  end
-  return results, { pytorch = self.pytorch, threads = self.threads }
-end
-
----Gives the result of each case by its name, and what was learnt of the setting. With no `python` there are no peers.
-return function(cases, python)
-  local run = setmetatable({ processes = {}, peers = {}, workers = {}, timings = {}, configs = {} }, Run)
+---After each turn, calls `publish(results, setting)` with the result of each case so far, by its name, and with
+---what was learnt of the setting. With no `python` there are no peers.
+return function(cases, python, publish)
+  local run = setmetatable({ turns = {}, lists = {}, configs = {}, weights = {} }, Run)
   run.python, run.folder, run.started = python, output_of("mktemp -d"), core.C.tp_clock()
   run.threads = tonumber(os.getenv("TAPER_THREADS") or "") or tonumber(output_of("env -u OMP_NUM_THREADS nproc"))
-  run.batches = {}
+  run.setting = { threads = run.threads }
   local device = tp.get_default_device()
-  return core.finally(function()
-    for _, process in ipairs(run.processes) do
-      process:close()
+  core.finally(function()
+    for _, turn in ipairs(run.turns) do
+      if turn.process then turn.process:close() end
     end
     fs.remove(run.folder)
     tp.set_default_device(device)
-  end, run.all, run, cases)
+  end, run.all, run, cases, publish)
 end

@@ -75,6 +75,7 @@ local function loader(path, device)
   local saved, taken = tp.load(path, { device = "cpu" }), 0
   local batches, images = saved.tokens or saved.labels, saved.images and saved.images:to(device)
   return {
+    rewind = function() taken = 0 end,
     next = function()
       taken = taken % #batches + 1
       if images then return images, batches[taken]:to(device) end
@@ -95,7 +96,20 @@ local function loss_within_documents(model, ids, targets, numbers, positions)
   return tp.nn.cross_entropy(model(ids, { documents = numbers, positions = positions }), targets)
 end
 
----Gives the first losses and the time of the first, and the function that measures.
+local function measure(step, device)
+  local figures = { losses = {} }
+  for i = 1, CHECKED_STEPS do
+    local loss = tp.scope(function() return step:run():item() end)
+    assert(loss < math.huge, ("the loss of step %d is %g"):format(i, loss))
+    figures.losses[i] = loss
+    figures.first_step_at = figures.first_step_at or core.C.tp_clock()
+  end
+  figures.ms = timing.median_ms(function() step:run() end, device)
+  figures.peak_bytes = tp.memory(device).peak
+  return figures
+end
+
+---Compiles the step. Gives the function that finds the first losses, the time of the first, and then a step's cost.
 function training.prepare(job)
   local model = new_model(job)
   local settings = { model = model, optimizer = new_optimizer(job, model), clip = job.clip, accumulate = 1 }
@@ -105,17 +119,9 @@ function training.prepare(job)
   local recipe = changes and tp.amp.recipe(arguments.merged(changes, { base = job.precision }))
   if job.variant == "lean" then settings.objective, settings.compile = chunked_loss, { recompute = math.huge } end
   local step = Step.new(settings, tp.precision.setup(recipe or job.precision))
-  local findings = { losses = {} }
-  for i = 1, CHECKED_STEPS do
-    local loss = tp.scope(function() return step:run():item() end)
-    assert(loss < math.huge, ("the loss of step %d is %g"):format(i, loss))
-    findings.losses[i] = loss
-    findings.first_step_at = findings.first_step_at or core.C.tp_clock()
-  end
-  return findings, function()
-    local ms = timing.median_ms(function() step:run() end, job.device)
-    return { ms = ms, peak_bytes = tp.memory(job.device).peak }
-  end
+  if not job.at_once then step:run(tp.explain) end -- which compiles and does not run
+  settings.data:rewind()
+  return function() return measure(step, job.device) end
 end
 
 return training

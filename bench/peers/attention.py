@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from common import median_ms
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from turns import turn
 
 TOKENS, WIDTH = 16384, 2048
 
@@ -58,8 +57,8 @@ def run(job, ready):
     torch._dynamo.config.recompile_limit = len(job["names"]) + 1
     steps = {}
     for name in job["names"]:
-        with turn(job["lock"], after_compiling=False):
-            steps[name] = step_for(name)
-            steps[name]()
+        steps[name] = step_for(name)
+        steps[name]()
+        torch.cuda.empty_cache()
     ready()
     return {"ms": {name: {"cudnn" if "causal" in name else "flex": median_ms(step)} for name, step in steps.items()}}

@@ -5,7 +5,6 @@ import time
 import torch
 import torch.nn.functional as F
 from common import fresh_ms, median_ms, round_hif8
-from turns import turn
 
 ROWS = 65536
 WIDE, NARROW = (ROWS, 3072), (4 * ROWS, 768)
@@ -49,7 +48,8 @@ BLOCK = [768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072,
 GRADIENTS = {"unscale_gpt2": [50304 * 768, 1024 * 768, 768, 768] + 12 * BLOCK, "unscale_small": [1024] * 10000}
 
 
-def time_kernel(fn, compiled, arguments):
+def time_kernel(fn, make_arguments):
+    compiled, arguments = torch.compile(fn, dynamic=False), make_arguments()
     return {"eager": median_ms(lambda: fn(*arguments)), "compiled": median_ms(lambda: compiled(*arguments))}
 
 
@@ -79,13 +79,9 @@ def time_small_add(count=100_000):
 
 
 def run(job, ready):
-    """Gives the milliseconds of each case by mode."""
-    compiled = {name: torch.compile(KERNELS[name][0], dynamic=False) for name in job["names"] if name in KERNELS}
-    for name, fn in compiled.items():
-        with turn(job["lock"], after_compiling=True):
-            fn(*KERNELS[name][1]())
+    """Gives the milliseconds of each case by mode. It compiles in its turn, since Inductor then tunes the kernels."""
     ready()
-    times = {name: time_kernel(KERNELS[name][0], fn, KERNELS[name][1]()) for name, fn in compiled.items()}
+    times = {name: time_kernel(*KERNELS[name]) for name in job["names"] if name in KERNELS}
     times |= {name: time_unscale(name) for name in job["names"] if name in GRADIENTS}
     if "eager_op" in job["names"]:
         times["eager_op"] = time_small_add()

@@ -7,12 +7,33 @@ import contextlib
 from types import SimpleNamespace
 
 import torch
+import torch._dynamo.callback
+import torch._functorch.config
 from common import median_ms
 from models import Decoder
 from resnet import ResNet
 from safetensors.torch import load_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from turns import once_compiled
+
+# Otherwise the backward pass would be compiled during the turn.
+torch._functorch.config.force_non_lazy_backward_lowering = True
+
+
+@contextlib.contextmanager
+def once_compiled(action, now: bool):
+    """Calls `action` once: `now`, or between the block's first compilation and the run of what was compiled. Inductor
+    times its kernels' configurations when they first run, and on a busy card it would keep poor ones."""
+    pending = [action]
+
+    def callback(*_):
+        if pending:
+            pending.pop()()
+
+    torch._dynamo.callback.on_compile_end(callback)
+    if now:
+        callback()
+    yield
+    torch._dynamo.callback.callback_handler.remove_end_callback(callback)
 
 
 def new_model(job):
@@ -21,6 +42,20 @@ def new_model(job):
         return Decoder(config)
     torch.backends.cudnn.benchmark = True
     return ResNet(config).to(memory_format=torch.channels_last)
+
+
+def hollow_out(model):
+    """Compiling needs only the parameters' layouts, so until the turn they all lie in the memory of the largest."""
+    largest = max(model.parameters(), key=torch.numel).data
+    for p in model.parameters():
+        p.data = largest.as_strided(p.shape, p.stride())
+    torch.cuda.empty_cache()
+
+
+def fill(model, path):
+    for p in model.parameters():
+        p.data = torch.empty_like(p)
+    model.load_state_dict(load_file(path))
 
 
 def new_optimizers(job, model):
@@ -71,7 +106,7 @@ def load_batches(job):
 
 def run(job, ready):
     """Trains from Taper's weights on its batches, and gives the losses and the time. Timed steps reuse the last batch,
-    which favours the peer. Until its turn, a peer holds only its model on the GPU."""
+    which favours the peer."""
     device, mode = job["device"], job["mode"]
     if device == "cpu":
         torch.set_num_threads(job["threads"])
@@ -79,13 +114,14 @@ def run(job, ready):
         torch.cuda.set_stream(torch.cuda.Stream())
     with torch.device(device):
         model = new_model(job)
+    hollow_out(model)
     forward = model if mode == "eager" else torch.compile(model, mode="default" if mode == "graph" else mode)
     batches, batch, arguments = load_batches(job)
     step = make_step(job, model, forward, arguments)
 
     def begin():
         ready()
-        model.load_state_dict(load_file(job["weights"]))
+        fill(model, job["weights"])
 
     with once_compiled(begin, now=mode == "eager"):
         losses = [step().item()]

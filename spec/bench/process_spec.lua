@@ -5,14 +5,15 @@ local function start(script) return Process.start({ "sh", "-c", script, "sh" }, 
 
 describe("a benchmark's worker", function()
   it("measures only when told to", function()
-    local worker = start('cd "$1"; cp job.json a; mv a ready.json; read go; echo "[\\"$go\\"]" >a; mv a timed.json')
-    assert.same({ 7 }, worker:ready())
-    assert.same({ "go" }, worker:time())
+    local worker = start('cd "$1"; touch ready; read go; echo "[\\"$go\\", $(cat job.json)]" >timed.json')
+    while worker:compiling() do
+      Process.pause()
+    end
+    assert.same({ "go", { 7 } }, worker:time())
   end)
 
   it("gives its log if it fails", function()
     local worker = start("echo no torch >&2; exit 1")
-    assert.same({ nil, "the worker failed:\nno torch\n" }, { worker:ready() })
-    assert.is_nil((worker:time()))
+    assert.same({ nil, "the worker failed:\nno torch\n" }, { worker:time() })
   end)
 end)

@@ -15,30 +15,33 @@ local function parse(args, cases)
   local parser = argparse("taper bench", "Checks and times Taper and PyTorch on the same machine, in one run.")
   parser:help_max_width(100)
   parser:argument("case", "All by default; without a GPU, those that need none. The groups are training, workloads, "
-    .. "recipes, large, shapes, attention and kernels. The cases: " .. table.concat(names, ", ") .. "."):args("*")
+    .. "recipes, large, shapes, attention, linalg and kernels. The cases: " .. table.concat(names, ", ") .. ".")
+    :args("*")
   parser:option("--python", "A Python that has torch and safetensors.", os.getenv("PYTHON") or "python3")
   parser:flag("--no-peer", "Time Taper alone. A training case then checks only that its loss falls.")
-  parser:option("--json", "Write the rows, every measurement and the versions to this file.")
+  parser:option("--json", "Write the rows, every measurement and the versions to this file, as they come.")
   return parser:parse(args), names
 end
 
+local function is_named(case, name)
+  return (" %s %s "):format(case.name, case.group or case.kind):find(" " .. name .. " ", 1, true)
+end
+
+---In the order asked for.
 local function chosen_cases(cases, asked, names)
   local has_gpu, why = tp.cuda.is_available()
-  local wanted, found, chosen = {}, {}, {}
-  for _, name in ipairs(asked) do
-    wanted[name] = true
-  end
-  for _, case in ipairs(cases) do
-    local runs = has_gpu or case.device == "cpu"
-    local named = false
-    for name in (case.name .. " " .. (case.group or case.kind)):gmatch("%S+") do
-      named, found[name] = named or wanted[name], true
+  local chosen, seen = {}, {}
+  for _, name in ipairs(asked[1] and asked or names) do
+    local known = false
+    for _, case in ipairs(cases) do
+      if is_named(case, name) then
+        local runs = has_gpu or case.device == "cpu"
+        if asked[1] and not runs then core.raise("%s needs a GPU: %s", case.name, why) end
+        chosen[#chosen + 1] = runs and not seen[case] and case or nil
+        known, seen[case] = true, true
+      end
     end
-    if named and not runs then core.raise("%s needs a GPU: %s", case.name, why) end
-    if runs and (named or #asked == 0) then chosen[#chosen + 1] = case end
-  end
-  for _, name in ipairs(asked) do
-    if not found[name] then core.raise("unknown case %q (known: %s)", name, table.concat(names, ", ")) end
+    if not known then core.raise("unknown case %q (known: %s)", name, table.concat(names, ", ")) end
   end
   if not has_gpu and #asked == 0 then core.warn("the cases that need a GPU are left out: %s", why) end
   return chosen
@@ -70,12 +73,12 @@ return function(args)
   local all, report = require "bench.cases", require "bench.report"
   local options, names = parse(args, all)
   local cases = chosen_cases(all, options.case, names)
-  local results, setting = require("bench.run")(cases, not options.no_peer and options.python or nil)
-  local rows = report.rows(cases, results)
-  print(describe(setting) .. "\n\n" .. report.text(rows))
-  if options.json then
-    json.save(options.json, { format = 1, setting = setting, rows = rows, cases = results })
-  end
+  local rows, heading
+  require("bench.run")(cases, not options.no_peer and options.python or nil, function(results, setting)
+    rows, heading = report.rows(cases, results), describe(setting)
+    if options.json then json.save(options.json, { format = 1, setting = setting, rows = rows, cases = results }) end
+  end)
+  print(heading .. "\n\n" .. report.text(rows))
   for _, row in ipairs(rows) do
     if row.problem then return 1 end
   end
