@@ -1,4 +1,4 @@
-"""Runs PyTorch's trunc_normal_ and optimisers on the tensors of one file, and writes the results to another."""
+"""Runs PyTorch's initialisers, finfo and optimisers on the tensors of one file, and writes the results to another."""
 
 import sys
 
@@ -12,6 +12,13 @@ results = {}
 torch.manual_seed(1)
 draws = torch.nn.init.trunc_normal_(torch.empty(1_000_000), 1, 2, -1, 2.5)
 results["trunc_normal"] = draws.sort().values[50_000::100_000].contiguous()
+
+wide, tall = (torch.nn.init.orthogonal_(torch.empty(shape), 2).flatten(1) for shape in ((3, 2, 4), (9, 5)))
+results["orthogonal"] = torch.cat([(wide @ wide.T).flatten(), (tall.T @ tall).flatten()])
+
+for name in ("float64", "float32", "bfloat16", "float16"):
+    info = torch.finfo(getattr(torch, name))
+    results[name] = torch.tensor([info.bits, info.eps, info.max, info.min, info.tiny], dtype=torch.float64)
 
 OPTIMISERS = {
     "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},

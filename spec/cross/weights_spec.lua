@@ -25,7 +25,21 @@ describe("against PyTorch", function()
     expected = tp.load(folder .. "/out.safetensors", { device = "cpu" })
   end)
 
+  it("finfo has the same limits", function()
+    for _, dtype in ipairs({ "float64", "float32", "bfloat16", "float16" }) do
+      local info = tp.finfo(dtype)
+      assert.same(expected[dtype]:totable(), { info.bits, info.eps, info.max, info.min, info.tiny })
+    end
+  end)
+
   testing.each_device(function(device)
+    it("orthogonal_ has the same orthogonal side and gain", function()
+      local wide = nn.init.orthogonal_(tp.empty({ 3, 2, 4 }), 2):flatten(2)
+      local tall = nn.init.orthogonal_(tp.empty({ 9, 5 }), 2)
+      local grams = tp.cat({ wide:matmul(wide:t()):flatten(), tall:t():matmul(tall):flatten() })
+      assert.close(grams:cpu(), expected.orthogonal, { atol = 1e-5 })
+    end)
+
     it("trunc_normal_ has the same quantiles", function()
       tp.seed(1)
       local draws = nn.init.trunc_normal_(tp.empty({ 1e6 }), 1, 2, -1, 2.5):cpu():sort()
