@@ -35,6 +35,17 @@ function utf8.characters(text)
   end
 end
 
+---The number of characters.
+---@param text string
+---@return integer
+function utf8.length(text)
+  local count = 0
+  for _ in utf8.characters(text) do
+    count = count + 1
+  end
+  return count
+end
+
 ---The well-formed stretches of a text. One ill-formed sequence lies between each two.
 ---@param text string
 ---@return string[]

@@ -5,6 +5,7 @@ local json = require "taper.io.json"
 local nn = require "taper.nn"
 local objects = require "taper.data.objects"
 local tp = require "taper.tensor"
+local utf8 = require "taper.internal.utf8"
 
 local choices = {}
 
@@ -151,7 +152,7 @@ function choices.score(subject, questions, on_question)
   local plain, by_length, found = 0, 0, {}
   for _, question in ipairs(questions) do
     local scores = tp.scope(tp.no_grad, likelihoods, subject, question)
-    local function characters(i) return math.max(1, select(2, question.choices[i]:gsub("[^\128-\191]", ""))) end
+    local function characters(i) return math.max(1, utf8.length(question.choices[i])) end
     plain = plain + (best(scores, function() return 1 end) == question.answer and 1 or 0)
     by_length = by_length + (best(scores, characters) == question.answer and 1 or 0)
     on_question()

@@ -22,27 +22,27 @@ Loop.__index = Loop
 ---@param scan taper.Scan
 local function new_loop(scan) return setmetatable({ scan = scan, written = {} }, Loop) end
 
-function Loop:add(port, x)
-  self[#self + 1] = { port, x }
+function Loop:add(slot, x)
+  self[#self + 1] = { slot, x }
   return x
 end
 
 ---Adds a new tensor with an entry for each step.
-function Loop:stack(port)
-  return self:add(port, create.empty({ self.scan.length, unpack(port.shape) }, port.options))
+function Loop:stack(slot)
+  return self:add(slot, create.empty({ self.scan.length, unpack(slot.shape) }, slot.options))
 end
 
 ---Adds storage from outside. If the body writes it, a copy is carried, and then written back under any tp.when.
-function Loop:use(port, x)
-  if port.output < 0 then return self:add(port, x) end
-  self.written[#self.written + 1] = { x, self:add(port, x:clone()) }
+function Loop:use(slot, x)
+  if slot.output < 0 then return self:add(slot, x) end
+  self.written[#self.written + 1] = { x, self:add(slot, x:clone()) }
 end
 
 function Loop:run(reversed)
   local operands = ffi.new("tp_loop_operand[?]", #self)
   for i, operand in ipairs(self) do
-    local port = operand[1]
-    operands[i - 1] = { handle.pointer("scan", operand[2]), port.input or -1, port.output or -1, port.steps or false }
+    local slot = operand[1]
+    operands[i - 1] = { handle.pointer("scan", operand[2]), slot.input or -1, slot.output or -1, slot.steps or false }
   end
   core.check(C.tp_body_loop, self.scan.body, self.scan.length, reversed, #self, operands)
   for _, pair in ipairs(self.written) do
@@ -59,24 +59,24 @@ local function run_forward(self, lasts, xs, outer, saves)
     local history = loop:stack({ output = value, steps = true, shape = x:shape(), options = composite.like(x) })
     saved[#saved + 1] = { { input = value, steps = true }, history }
   end
-  for i, port in ipairs(self.carries) do
-    outputs[i] = loop:add(port, lasts[i])
-    save_history(port.input, lasts[i])
+  for i, slot in ipairs(self.carries) do
+    outputs[i] = loop:add(slot, lasts[i])
+    save_history(slot.input, lasts[i])
   end
-  for i, port in ipairs(self.xs) do
-    saved[#saved + 1] = { { input = port.input, steps = true }, loop:add(port, xs[i]) }
+  for i, slot in ipairs(self.xs) do
+    saved[#saved + 1] = { { input = slot.input, steps = true }, loop:add(slot, xs[i]) }
   end
   for _, operand in ipairs(outer) do
-    local port, x = unpack(operand)
-    loop:use(port, x)
-    if port.output < 0 then
+    local slot, x = unpack(operand)
+    loop:use(slot, x)
+    if slot.output < 0 then
       saved[#saved + 1] = operand
     else
-      save_history(port.input, x)
+      save_history(slot.input, x)
     end
   end
-  for _, port in ipairs(self.ys) do
-    outputs[#outputs + 1] = loop:stack(port)
+  for _, slot in ipairs(self.ys) do
+    outputs[#outputs + 1] = loop:stack(slot)
   end
   loop:run(self.reverse)
   self.writes = #loop.written > 0
@@ -87,33 +87,33 @@ end
 ---@param self taper.Scan
 local function run_backward(self, grads, saved, outer)
   local loop, found = new_loop(self), {}
-  local function zeros(port) return create.zeros(port.shape, port.options) end
+  local function zeros(slot) return create.zeros(slot.shape, slot.options) end
   for _, operand in ipairs(saved) do
     loop:add(unpack(operand))
   end
   for _, operand in ipairs(outer) do
     loop:use(unpack(operand))
   end
-  for i, port in ipairs(self.carries) do
-    found[i] = port.grad and loop:add(port.grad, grads[i] and dense(grads[i]) or zeros(port))
+  for i, slot in ipairs(self.carries) do
+    found[i] = slot.grad and loop:add(slot.grad, grads[i] and dense(grads[i]) or zeros(slot))
   end
-  for i, port in ipairs(self.ys) do
+  for i, slot in ipairs(self.ys) do
     local grad = grads[#self.carries + i]
-    if port.grad then
-      loop:add(port.grad, grad and dense(grad) or zeros(port):expand({ self.length, unpack(port.shape) }))
+    if slot.grad then
+      loop:add(slot.grad, grad and dense(grad) or zeros(slot):expand({ self.length, unpack(slot.shape) }))
     end
   end
-  for i, port in ipairs(self.xs) do
-    found[#self.carries + i] = port.grad and loop:stack(port.grad)
+  for i, slot in ipairs(self.xs) do
+    found[#self.carries + i] = slot.grad and loop:stack(slot.grad)
   end
   local before = #self.carries + #self.xs
-  for i, port in ipairs(self.captured) do
-    local grad = port.grad
+  for i, slot in ipairs(self.captured) do
+    local grad = slot.grad
     found[before + i] = grad and (grad.steps and loop:stack(grad) or loop:add(grad, zeros(grad)))
   end
   loop:run(not self.reverse)
-  for i, port in ipairs(self.captured) do
-    if port.grad and port.grad.steps then found[before + i] = found[before + i]:sum(1) end
+  for i, slot in ipairs(self.captured) do
+    if slot.grad and slot.grad.steps then found[before + i] = found[before + i]:sum(1) end
   end
   return found
 end

@@ -49,7 +49,7 @@ local function value_of(body, x)
   return value[0]
 end
 
----A stand-in for `like`, or with `steps` for one entry of it, and its port.
+---A stand-in for `like`, or with `steps` for one entry of it, and its slot.
 local function input(body, like, steps)
   local x = handle.make(C.tp_body_input, body, handle.pointer("scan", like), steps or false)
   return x, { input = value_of(body, x), steps = steps, shape = x:shape(), options = composite.like(x) }
@@ -87,19 +87,19 @@ end
 ---than the carry is stacked and summed afterwards instead, which keeps its reductions out of a pointwise loop.
 ---@param self taper.Scan
 local function trace_backward(self, carries, xs, nexts, ys, captured)
-  local body, outputs, seeds, targets, ports, widest = self.body, {}, {}, {}, {}, 0
-  local function seed(y, port, steps)
+  local body, outputs, seeds, targets, slots, widest = self.body, {}, {}, {}, {}, 0
+  local function seed(y, slot, steps)
     if not y:is_floating_point() then return end
     local grad
-    grad, port.grad = input(body, modes.no_grad(dense, y))
-    port.grad.steps = steps
+    grad, slot.grad = input(body, modes.no_grad(dense, y))
+    slot.grad.steps = steps
     if y.requires_grad then
       outputs[#outputs + 1], seeds[#seeds + 1] = y, grad
     end
   end
-  local function target(x, port)
+  local function target(x, slot)
     if x.requires_grad then
-      targets[#targets + 1], ports[#ports + 1] = x, port
+      targets[#targets + 1], slots[#slots + 1] = x, slot
     end
   end
   core.check(C.tp_body_fork, body)
@@ -123,16 +123,16 @@ local function trace_backward(self, carries, xs, nexts, ys, captured)
   local options = { grad_outputs = seeds, allow_unused = true, retain_graph = true }
   local grads = outputs[1] and autograd.grad(outputs, targets, options) or {}
   autograd.passes = passes
-  for i, port in ipairs(ports) do
+  for i, slot in ipairs(slots) do
     local x, grad = targets[i], grads[i]
     if i <= carried then
-      port.grad.output = value_of(body, grad and dense(grad) or create.zeros(port.shape, port.options))
+      slot.grad.output = value_of(body, grad and dense(grad) or create.zeros(slot.shape, slot.options))
     elseif grad and (i <= sliced or x:numel() <= widest) then
-      port.grad = stacked(body, grad)
+      slot.grad = stacked(body, grad)
     elseif grad then
       local sum
-      sum, port.grad = input(body, dense(composite.widen(grad)))
-      port.grad.output = value_of(body, dense(sum + grad))
+      sum, slot.grad = input(body, dense(composite.widen(grad)))
+      slot.grad.output = value_of(body, dense(sum + grad))
     end
   end
 end
@@ -174,7 +174,7 @@ local function trace(self, fn, first, lasts, xs)
   return captured
 end
 
----The storage from outside that the forward and the backward loop use: lists of {port, tensor}.
+---The storage from outside that the forward and the backward loop use: lists of {slot, tensor}.
 local function outer_storage(body)
   local forward, backward, outer, forked = {}, {}, ffi.new("tp_loop_operand"), ffi.new("bool[1]")
   while true do
@@ -185,7 +185,7 @@ local function outer_storage(body)
   end
 end
 
----Fills in the body and the ports of `self`.
+---Fills in the body and the slots of `self`.
 ---@param self taper.Scan
 ---@param fn function
 ---@param first any
