@@ -110,8 +110,9 @@ for _, name in ipairs(attention) do
 end
 
 for op in ("cholesky triangular solve inv qr eigh svd"):gmatch("%S+") do
-  for _, sizes in ipairs({ "1x1024", "8x256", "512x16" }) do
-    cases[#cases + 1] = { name = ("linalg_%s_%s"):format(op, sizes), kind = "linalg", device = "cuda", speedup = 0.9 }
+  for _, sizes in ipairs({ "1x1024", "8x256", "512x16", "1x512_cpu", "512x16_cpu" }) do
+    local device = sizes:match("cpu") or "cuda"
+    cases[#cases + 1] = { name = ("linalg_%s_%s"):format(op, sizes), kind = "linalg", device = device, speedup = 0.9 }
   end
 end
 

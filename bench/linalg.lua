@@ -1,4 +1,4 @@
--- tp.linalg in float32. A case is named linalg_FUNCTION_BATCHxSIDE, as in peers/linalg.py.
+-- tp.linalg in float32. A case is named linalg_FUNCTION_BATCHxSIDE, perhaps with _cpu, as in peers/linalg.py.
 local testing = require "taper.testing"
 local timing = require "bench.timing"
 local tp = require "taper"
@@ -26,17 +26,17 @@ local FUNCTIONS = {
 }
 
 local function time(name)
-  local op, batch, side = name:match("^linalg_(%a+)_(%d+)x(%d+)$")
+  local op, batch, side = name:match("^linalg_(%a+)_(%d+)x(%d+)")
   local call, restore = unpack(FUNCTIONS[op])
   local x = tp.randn({ tonumber(batch), tonumber(side), tonumber(side) })
   local a = x:matmul(T(x)) / tonumber(side) + tp.eye(tonumber(side))
   testing.close(restore(a, call(a)), a, { atol = 2e-3, rtol = 0 })
-  return { ms = timing.median_ms(function() call(a) end, "cuda", WARMUP, REPEATS) }
+  return { ms = timing.median_ms(function() call(a) end, a:device(), WARMUP, REPEATS) }
 end
 
 ---Gives the function that checks that the results of each of job.names multiply back, and then times it.
 function linalg.prepare(job)
-  tp.set_default_device("cuda")
+  tp.set_default_device(job.device)
   return function() return timing.each(job.names, time) end
 end
 

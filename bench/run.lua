@@ -136,14 +136,15 @@ local function listed_result(name, own, peer)
   return result
 end
 
----Any other kind is a file of its name, where one worker times all its cases, and perhaps another in peers/.
+---Any other kind is a file of its name, and perhaps one in peers/. One worker times all its cases on a device.
 local function listed(self, case)
-  local kind, peer = case.kind, {}
-  local job = self.lists[kind] or { kind = kind, names = {} }
-  self.lists[kind], job.names[#job.names + 1] = job, case.name
-  local own = self:turn(kind, { name = kind, quiet = true, wants_bandwidth = true }, self:taper_command(), job)
-  if self.python and fs.kind(("%s/peers/%s.py"):format(HERE, kind)) then
-    peer = self:turn("peer " .. kind, { name = kind .. " in PyTorch", quiet = true }, self:peer_command(), job)
+  local name, peer = ("%s on %s"):format(case.kind, case.device), {}
+  local job = self.lists[name] or { kind = case.kind, device = case.device, threads = self.threads, names = {} }
+  self.lists[name], job.names[#job.names + 1] = job, case.name
+  local own = self:turn(name, { name = name, quiet = true, copy_on = case.device }, self:taper_command(), job)
+  if self.python and fs.kind(("%s/peers/%s.py"):format(HERE, case.kind)) then
+    name = name .. " in PyTorch"
+    peer = self:turn(name, { name = name, quiet = true }, self:peer_command(), job)
   end
   return function() return listed_result(case.name, own, peer) end
 end
@@ -154,7 +155,7 @@ function Run:take(turn)
   local began = core.C.tp_clock()
   turn.figures, turn.problem = turn.process:time()
   self.setting.pytorch = self.setting.pytorch or (turn.figures or {}).pytorch
-  turn.bandwidth = turn.wants_bandwidth and require("taper.probe.ceilings").bandwidth()
+  turn.bandwidth = turn.copy_on and tp.probe.bandwidth(turn.copy_on)
   tp.empty_cache()
   local ms = turn.figures and turn.figures.ms
   local found = turn.problem or type(ms) == "number" and ("%.4g ms a step"):format(ms) or "done"

@@ -16,16 +16,18 @@ FUNCTIONS = {
 }
 
 
-def time(name):
-    _, function, sizes = name.split("_")
+def time(name, device):
+    function, sizes = name.split("_")[1:3]
     batch, side = map(int, sizes.split("x"))
-    x = torch.randn(batch, side, side, device="cuda")
-    a = x @ x.mT / side + torch.eye(side, device="cuda")
-    return median_ms(lambda: FUNCTIONS[function](a), warmup=2, repeats=7)
+    x = torch.randn(batch, side, side, device=device)
+    a = x @ x.mT / side + torch.eye(side, device=device)
+    return median_ms(lambda: FUNCTIONS[function](a), device, warmup=2, repeats=7)
 
 
 def run(job, ready):
     """Gives the milliseconds of each case by mode."""
-    torch.backends.cuda.preferred_linalg_library("cusolver")
+    torch.set_num_threads(job["threads"])
+    if job["device"] == "cuda":
+        torch.backends.cuda.preferred_linalg_library("cusolver")
     ready()
-    return {"ms": {name: {"eager": time(name)} for name in job["names"]}}
+    return {"ms": {name: {"eager": time(name, job["device"])} for name in job["names"]}}
