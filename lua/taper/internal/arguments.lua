@@ -318,6 +318,15 @@ end
 
 -- ---- Shapes, dtypes and devices ----
 
+local unknown_zero = { 0 }
+
+---A new array of a type such as `int[?]`. Compiled code must not know the count: it could then put off the allocation,
+---and LuaJIT 2.1.0-beta3 makes up for that with too few bytes.
+---@param ctype ffi.ctype*
+---@param count integer
+---@return ffi.cdata*
+function arguments.array(ctype, count) return ctype(count + unknown_zero[1]) end
+
 local Sizes = ffi.typeof("int64_t[?]")
 
 ---A list of whole numbers as a count and a C array.
@@ -329,7 +338,7 @@ function arguments.sizes(op, shape)
     raise("%s: a shape is a list such as {2, 3}, not %s", op, arguments.describe(shape))
   end
   local rank = arguments.list(op, "the shape", shape)
-  local sizes = Sizes(rank)
+  local sizes = arguments.array(Sizes, rank)
   for i = 1, rank do
     sizes[i - 1] = arguments.integer(op, "each size", shape[i])
   end

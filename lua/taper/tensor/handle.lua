@@ -143,7 +143,11 @@ function handle.operand(op, x)
 end
 
 local Pointers = ffi.typeof("tp_tensor *[?]")
-handle.Pointers = Pointers
+
+---An array of `count` C tensors, all NULL.
+---@param count integer
+---@return ffi.cdata*
+function handle.Pointers(count) return arguments.array(Pointers, count) end
 
 ---Like handle.pointer, for a list.
 ---@param op string
@@ -151,7 +155,7 @@ handle.Pointers = Pointers
 ---@return integer, ffi.cdata*
 function handle.pointers(op, list)
   if type(list) ~= "table" then raise("%s: expected a list of tensors, got %s", op, arguments.describe(list)) end
-  local pointers = Pointers(arguments.list(op, "the tensors", list))
+  local pointers = handle.Pointers(arguments.list(op, "the tensors", list))
   for i = 1, #list do
     pointers[i - 1] = pointer(op, list[i])
   end
