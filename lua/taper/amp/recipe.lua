@@ -159,7 +159,9 @@ end
 ---@param weight taper.Tensor
 ---@return taper.amp.Site
 function Recipe:site(weight)
-  return autograd.remember(function() return site_named(self, name_for(self, weight)) end)
+  local site = autograd.remember(function() return site_named(self, name_for(self, weight)) end)
+  site.remote = shares.remote(weight, site)
+  return site
 end
 
 ---The site of the running layer's attention; nil if no layer has its attention rounded.

@@ -118,7 +118,9 @@ local RANKS = {
   reduce = function(x, op) return collectives.all_reduce(x, { op = op }) end,
   update = update,
   gather = weights.gather,
+  weight_for = weights.for_use,
   linear = weights.linear,
+  remote = weights.remote,
 }
 
 -- ---- Choosing the owners ----

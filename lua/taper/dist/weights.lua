@@ -12,6 +12,7 @@ local operand = require "taper.amp.operand"
 local recipes = require "taper.amp.recipe"
 local selectors = require "taper.amp.selectors"
 local shares = require "taper.internal.shares"
+local site_for = require("taper.tensor.product").site_for
 local tp = require "taper.tensor"
 local tree = require "taper.tensor.tree"
 
@@ -19,23 +20,26 @@ local weights = {}
 
 local function like(x) return { dtype = x:dtype(), device = x:device() } end
 
+local function flipped(x) return x:transpose(-2, -1) end
+
 ---What a rank must know to receive `x`. A transposed matrix travels as it lies.
 local function form_of(x)
-  local transposed = x:dim() == 2 and x:stride()[1] == 1 and x:stride()[2] ~= 1
-  return { shape = (transposed and x:t() or x):shape(), like = like(x), transposed = transposed }
+  local stride = x:stride()
+  local transposed = stride[#stride - 1] == 1 and stride[#stride] ~= 1
+  return { shape = (transposed and flipped(x) or x):shape(), like = like(x), transposed = transposed }
 end
 
 ---The owner's `tensors`, which have these forms, on every rank.
 local function fetch(share, forms, tensors)
   local copies = {}
   for i, form in ipairs(forms) do
-    local own = share.mine and (form.transposed and tensors[i]:t() or tensors[i])
+    local own = share.mine and (form.transposed and flipped(tensors[i]) or tensors[i])
     copies[i] = own and own:contiguous():clone() or tp.empty(form.shape, form.like)
     collectives.start(core.C.TP_BROADCAST, copies[i], share.owner)
   end
   for i, form in ipairs(forms) do
     collectives.wait(copies[i])
-    if form.transposed then copies[i] = copies[i]:t() end
+    if form.transposed then copies[i] = flipped(copies[i]) end
   end
   if Round.current then Round.current:resume() end
   return copies
@@ -55,30 +59,19 @@ local copy_of = tp.custom_op({
 
 local function version_of(x) return tonumber(core.C.tp_version(handle.peek("gather", x))) end
 
-local function gather(p, dtype)
-  local share, copy = shares.of[p], copy_of(p, dtype)
-  local known = { parameter = p, origin = p:storage_id(), dtype = dtype, version = version_of(copy) }
-  known.graph = control.traced_taps -- each trace and each loop's body has its own
+---Notes that `copy` stands for `p`, and gives it.
+local function noted(copy, p, known)
+  local share = shares.of[p]
+  known.parameter, known.origin = p, p:storage_id()
   shares.gathered[share.gathered or 0], share.gathered = nil, copy:storage_id()
   shares.gathered[share.gathered] = setmetatable(known, { __mode = "v" })
   copy.role_ = p.role_ -- by which a recipe tells a product's weight from its input
   return copy
 end
 
-local function is_rounded(use)
-  local recipe = modes.get("recipe")
-  if use == "lookup" then return false end
-  return modes.get("monitor") or recipe and (use == "product" or recipe.options.batched)
-end
-
----A split parameter's values, with a gradient.
----@param p taper.Tensor
----@param use? string as for shares.weight_for
----@return taper.Tensor
-function weights.gather(p, use)
-  shares.run_product = weights.product
-  local narrow = use and p:dtype() == "float32" and not is_rounded(use)
-  return gather(p, narrow and autocast.activation_dtype(p) or p:dtype())
+local function gather(p, dtype)
+  local copy, graph = copy_of(p, dtype), control.traced_taps -- each trace and each loop's body has its own
+  return noted(copy, p, { dtype = dtype, version = version_of(copy), graph = graph })
 end
 
 -- A product of a gathered copy is recomputed, from the copy's history and its values gathered anew. That frees what the
@@ -134,10 +127,17 @@ function weights.product(product, ...)
   end, kept, parameters)
 end
 
--- ---- Linear layers ----
+-- ---- Rounding on the owner ----
 --
 -- The owner rounds the whole weight, as one rank would, and keeps the result for backward. Each product fetches that
--- anew. The other ranks round a stand-in, only to learn the result's form: nothing reads it, so it is never computed.
+-- anew. The other ranks round ones, only to learn the result's form: nothing reads it, so it is never computed.
+
+local own_or_ones = tp.custom_op({
+  forward = function(_, p) return shares.of[p].mine and p:clone() or tp.ones(p:shape(), like(p)) end,
+  backward = passed_on,
+})
+
+local function stand_in(p) return noted(own_or_ones(p), p, { remote = true }) end
 
 ---The latest amaxes in the weight's histories of delayed scaling.
 local function latest_amaxes(site)
@@ -151,7 +151,7 @@ end
 
 ---A factor that only the owner has, until operand.unpacked fetches it. The owner's amaxes come with the forward
 ---product's, which keeps the histories equal on all ranks.
-local function remote(share, site, factor, product)
+local function remote_factor(share, site, factor, product)
   local tensors, skeleton, forms = tree.tensors(factor), tree.structure(factor), {}
   local count = #tensors
   for i, x in ipairs(tensors) do
@@ -171,12 +171,46 @@ local function remote(share, site, factor, product)
   return { packed = share.mine and tensors or {}, unpack = fetched }
 end
 
+---What `site.remote` is for a weight with this share.
+---@param share taper.Share
+---@param site taper.amp.Site
+---@return table
+function weights.remote(share, site)
+  return { factor = function(...) return remote_factor(share, site, ...) end }
+end
+
 ---Whether the owner can round the weight for all. A function needs its gradient, and a monitor looks on every rank.
 local function rounds_on_owner(site, layer, p)
   for _, product in ipairs({ site.products.forward, site.products.input_grad }) do
     if product.weight and product.weight.fn then return false end
   end
-  return not (modes.get("monitor") or selectors.names_a_part(site.recipe.rules, site.name, layer.inner_.link, p))
+  if modes.get("monitor") or site.recipe.product then return false end
+  return not selectors.names_a_part(site.recipe.rules, site.name, layer.inner_.link, p)
+end
+
+-- ---- Layers ----
+
+---A split parameter's values, with a gradient.
+---@param p taper.Tensor
+---@return taper.Tensor
+function weights.gather(p)
+  shares.run_product = weights.product
+  return gather(p, p:dtype())
+end
+
+---A layer's split weight: see shares.weight_for.
+---@param layer taper.nn.Module
+---@param p taper.Tensor
+---@param use string
+---@param x? taper.Tensor
+---@return taper.Tensor
+function weights.for_use(layer, p, use, x)
+  shares.run_product = weights.product
+  local recipe = modes.get("recipe")
+  local site = use == "product" and site_for(x, p)
+  if site and rounds_on_owner(site, layer, p) then return stand_in(p) end
+  local rounded = site or use == "stack" and (modes.get("monitor") or recipe and recipe.options.batched)
+  return gather(p, not rounded and p:dtype() == "float32" and autocast.activation_dtype(p) or p:dtype())
 end
 
 ---Whether tp.linear would take these operands as they are.
@@ -191,11 +225,10 @@ end
 local NO_ROUNDING = recipes.new({ layers = { { "", false } } })
 
 local function apply(layer, x, p)
-  local share, site = shares.of[p], (modes.get("recipe") or NO_ROUNDING):site(p)
+  local site = (modes.get("recipe") or NO_ROUNDING):site(p)
   if not rounds_on_owner(site, layer, p) then return nil end
-  local stand_in = not share.mine and tp.ones({ p:size(2) }, like(p)):expand(p:shape()) -- by rows, as the weight lies
-  site.remote = { stand_in = stand_in or nil, factor = function(...) return remote(share, site, ...) end }
-  return linear.apply(site, x, p, layer.bias)
+  site.remote = weights.remote(shares.of[p], site)
+  return linear.apply(site, x, stand_in(p), layer.bias)
 end
 
 ---What an nn.Linear with a split weight makes of `x`, with the weight travelling in the form that its products take.

@@ -16,7 +16,9 @@ local shares = {}
 ---@class taper.Ranks
 ---@field reduce fun(x: taper.Tensor, op: "sum"|"max"): taper.Tensor
 ---@field update fun(parameters: taper.Tensor[], update: function) runs an optimiser's step, and sends out the results
----@field gather fun(p: taper.Tensor, use?: string): taper.Tensor a split parameter's values, with a gradient
+---@field gather fun(p: taper.Tensor): taper.Tensor a split parameter's values, with a gradient
+---@field weight_for fun(layer: taper.nn.Module, p: taper.Tensor, use: string, x?: taper.Tensor): taper.Tensor
+---@field remote fun(share: taper.Share, site: taper.amp.Site): table
 ---@field linear fun(layer: taper.nn.Module, x: taper.Tensor): taper.Tensor? nil if the weight must be gathered
 
 ---@type table<taper.Tensor, taper.Share>
@@ -50,8 +52,9 @@ end
 ---@class taper.Gathered
 ---@field parameter taper.Tensor
 ---@field origin integer the parameter's storage
----@field dtype taper.Dtype in which it travelled
----@field version number of the copy when it came
+---@field remote? boolean the copy has not travelled, and only on the owner has the parameter's values
+---@field dtype? taper.Dtype in which it travelled
+---@field version? number of the copy when it came
 ---@field graph? table stands for the trace or the loop that it was gathered in
 
 ---By the storage of each parameter's latest copy.
@@ -64,26 +67,42 @@ shares.run_product = nil
 
 local gathering = true
 
+local function ranks_if_split(value)
+  local share = gathering and shares.of[value]
+  return share and share.split and share.ranks
+end
+
 ---What reading a module's field gives: the value, or for a split parameter a gathered copy.
 ---@param value any
----@param use? "lookup"|"product"|"stack" as for shares.weight_for
 ---@return any
-function shares.read(value, use)
-  local share = gathering and shares.of[value]
-  if not (share and share.split and share.ranks) then return value end
-  return share.ranks.gather(value, use)
+function shares.read(value)
+  local ranks = ranks_if_split(value)
+  if ranks then return ranks.gather(value) end
+  return value
 end
 
 local function weight_of(layer) return layer.weight end
 
----`layer.weight`, for an op that casts it to autocast's dtype. A split one then travels in that dtype, unless a recipe
----rounds it for this kind of op.
+---`layer.weight`, for one op that casts or rounds it. A split one travels in the form that the op takes: in autocast's
+---dtype, or rounded by its owner when the op's site asks for it.
 ---@param layer taper.nn.Module
 ---@param use "lookup"|"product"|"stack"
+---@param x? taper.Tensor a product's input
 ---@return taper.Tensor
-function shares.weight_for(layer, use)
-  if not shares.run_product then return layer.weight end
-  return shares.read(shares.without_gathering(weight_of, layer), use)
+function shares.weight_for(layer, use, x)
+  local ranks = ranks_if_split(layer.fields_.weight)
+  if not ranks then return layer.weight end
+  return ranks.weight_for(layer, shares.without_gathering(weight_of, layer), use, x)
+end
+
+---How a site gets the rounded `weight` from its owner, if it must.
+---@param weight taper.Tensor
+---@param site taper.amp.Site
+---@return table?
+function shares.remote(weight, site)
+  local known = shares.gathered[weight:storage_id()]
+  local share = known and known.remote and shares.of[known.parameter]
+  return share and share.ranks.remote(share, site)
 end
 
 ---Calls `product(...)`, which has no side effects. Backward gathers any gathered operand again, so it need not be kept.

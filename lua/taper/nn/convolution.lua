@@ -166,7 +166,7 @@ local function layer(name, fn, dims, transposed)
   function Conv:forward(x)
     local options = { stride = self.stride, padding = self.padding, dilation = self.dilation, groups = self.groups }
     options.output_padding = self.output_padding
-    return fn(x, shares.weight_for(self, "product"), self.bias, options)
+    return fn(x, shares.weight_for(self, "product", x), self.bias, options)
   end
 
   function Conv:extra_repr()
