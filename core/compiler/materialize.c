@@ -209,23 +209,36 @@ static void collect_reads(tp_fusion *fusion, int reader, int n, const tp_map *ma
     }
 }
 
-/* Calls that read a flag stay between the nodes that raise it, and calls with effects stay in order. */
-static void order_effects(tp_fusion *fusion) {
+/* Calls that read a flag stay between the nodes that raise it. */
+static void order_flags(tp_fusion *fusion) {
     const tp_graph *graph = fusion->graph;
-    for (int effect = 0; effect <= TP_FLAG_COUNT; effect++) {
+    for (int flag = 0; flag < TP_FLAG_COUNT; flag++) {
         int last = -1;
         for (int n = 0; n < graph->nodes.count; n++) {
             const tp_node *node = &graph->nodes.at[n];
             if (!fusion->nodes[n].materialized) continue;
-            bool observes = effect < TP_FLAG_COUNT ? node->flags_read >> effect & 1
-                                                   : node->kind == TP_CALL && node->routine->has_effects;
-            if (observes || tp_node_flags_raised(node) >> effect & 1) tp_link_nodes(fusion, TP_ORDER, last, n, 0);
+            bool observes = node->flags_read >> flag & 1;
+            if (observes || tp_node_flags_raised(node) >> flag & 1) tp_link_nodes(fusion, TP_ORDER, last, n, 0);
             if (!observes) continue;
             for (int k = last + 1; k < n; k++)
-                if (fusion->nodes[k].materialized && tp_node_flags_raised(&graph->nodes.at[k]) >> effect & 1)
+                if (fusion->nodes[k].materialized && tp_node_flags_raised(&graph->nodes.at[k]) >> flag & 1)
                     tp_link_nodes(fusion, TP_ORDER, k, n, 0);
             last = n;
         }
+    }
+}
+
+/* Calls with effects stay in order, except that the start of a collective may pass the latest runs of waits. */
+static void order_effects(tp_fusion *fusion) {
+    int last_other = -1, ends[TP_DIST_LOOKAHEAD + 1]; /* of the runs, from the latest back */
+    for (int i = 0; i < TP_LENGTH(ends); i++) ends[i] = -1;
+    for (int n = 0; n < fusion->graph->nodes.count; n++) {
+        const tp_node *node = &fusion->graph->nodes.at[n];
+        if (!fusion->nodes[n].materialized || node->kind != TP_CALL || !node->routine->has_effects) continue;
+        tp_link_nodes(fusion, TP_ORDER, last_other, n, 0);
+        tp_link_nodes(fusion, TP_ORDER, ends[node->routine->communicates ? TP_DIST_LOOKAHEAD : 0], n, 0);
+        if (node->routine->blocks && last_other > ends[0]) memmove(ends + 1, ends, sizeof ends - sizeof *ends);
+        *(node->routine->blocks ? ends : &last_other) = n;
     }
 }
 
@@ -250,6 +263,7 @@ tp_status tp_materialize_nodes(tp_fusion *fusion) {
         info->first_read = fusion->reads.count;
         collect_reads(fusion, n, n, &all);
     }
+    order_flags(fusion);
     order_effects(fusion);
     return fusion->failed ? TP_OUT_OF_MEMORY : TP_OK;
 }

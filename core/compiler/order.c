@@ -2,8 +2,8 @@
  * and the kernels that feed it go as soon as they can; tiny kernels, and those that finish side outputs, wait until one
  * is needed; and ready kernels of one signature are launched together, as a list.
  *
- * The wait for a collective keeps its place, and calls with effects keep their order. So a collective that needs
- * nothing, such as the one that fetches a weight, starts when the one before it is needed, and runs beside its use. */
+ * The wait for a collective keeps its place, and a start may pass only the last few waits. So a collective that needs
+ * nothing, such as the one that fetches a weight, runs beside the use of the few before it, and no earlier. */
 #include "compiler/passes.h"
 
 #include <limits.h>
@@ -16,9 +16,10 @@ typedef struct {
     tp_step_kind kind;
     tp_function *function; /* counted; set early for a kernel whose grid depends on its occupancy */
     int order, epoch, place;
-    int waiting, first_edge;
+    int waiting, reached, first_edge;
     int priority;
     bool finishes, defers, listable, done;
+    bool sends;     /* it starts a collective, or leads to one from the program's inputs alone */
     int next_ready; /* of the same signature, + 1 */
 } Task;
 
@@ -281,13 +282,45 @@ static tp_status emit_deferred(Ordering *ordering, int epoch) {
     return TP_OK;
 }
 
+static const tp_node *call_of(const Ordering *ordering, const Task *task) {
+    return task->kind == TP_STEP_CALL ? &ordering->plan->graph->nodes.at[task->subkernel->nodes[0]] : NULL;
+}
+
+/* Gives priority to the kernels that make a collective's input from the program's inputs, as a weight's rounding does.
+ * There may be any number, and a recompute does not hold them back. */
+static tp_status prioritize_senders(Ordering *ordering) {
+    Task *tasks = ordering->tasks.at;
+    ordering->batch.count = 0; /* the tasks that need no call's result, each after those that it does need */
+    for (int t = 0; t < ordering->tasks.count; t++) {
+        const tp_node *node = call_of(ordering, &tasks[t]);
+        tasks[t].sends = node && node->routine->communicates;
+        if (!tasks[t].waiting && !TP_PUSH(ordering->batch, t)) return TP_OUT_OF_MEMORY;
+    }
+    for (int i = 0; i < ordering->batch.count; i++) {
+        const Task *task = &tasks[ordering->batch.at[i]];
+        const tp_node *node = call_of(ordering, task);
+        if (task->subkernel->product || (node && !node->flags_read)) continue;
+        for (int e = task->first_edge; e >= 0; e = ordering->edges.at[e].next) {
+            int to = ordering->edges.at[e].to;
+            if (++tasks[to].reached == tasks[to].waiting && !TP_PUSH(ordering->batch, to)) return TP_OUT_OF_MEMORY;
+        }
+    }
+    for (int i = ordering->batch.count - 1; i >= 0; i--) {
+        Task *task = &tasks[ordering->batch.at[i]];
+        if (task->kind == TP_STEP_CALL || task->subkernel->product) continue;
+        for (int e = task->first_edge; e >= 0; e = ordering->edges.at[e].next)
+            task->sends |= tasks[ordering->edges.at[e].to].sends;
+        if (task->sends && !task->priority) task->priority = 1;
+    }
+    return TP_OK;
+}
+
 /* Gives priority to each call with effects, and to the last few kernels that feed it. */
 static void spread_priority(const Ordering *ordering) {
     Task *tasks = ordering->tasks.at;
     bool any = false;
     for (int t = 0; t < ordering->tasks.count; t++) {
-        const tp_node *node =
-            tasks[t].kind == TP_STEP_CALL ? &ordering->plan->graph->nodes.at[tasks[t].subkernel->nodes[0]] : NULL;
+        const tp_node *node = call_of(ordering, &tasks[t]);
         if (node && node->routine->has_effects && !node->routine->blocks)
             tasks[t].priority = node->flags_read ? 1 : PRIORITY_DEPTH + 1;
         any |= tasks[t].priority > 1;
@@ -313,6 +346,7 @@ static tp_status link_tasks(Ordering *ordering) {
         TP_TRY(add_edge(ordering, from, ordering->task_of[tp_group_of(fusion, link->to)]));
     }
     spread_priority(ordering);
+    TP_TRY(prioritize_senders(ordering));
     for (int t = 0; t < ordering->tasks.count; t++) {
         Task *task = &ordering->tasks.at[t];
         const tp_kernel *kernel = &task->subkernel->kernel;

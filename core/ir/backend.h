@@ -82,9 +82,9 @@ typedef struct {
     /* Waits until every rank's host has come here, and fails on all unless they came for the same thing. `token` may be
      * NULL. It stays if all gave the same; else it becomes the least of theirs and 0. */
     tp_status (*meet)(const char *what, int64_t *token);
-    /* `buffer` has one dimension. Both may be captured. */
+    /* `buffer` has one dimension. Both may be captured. A wait without a buffer is for all that have started. */
     tp_status (*start)(tp_device device, const tp_collective *request, const tp_array *buffer);
-    tp_status (*wait)(tp_device device);
+    tp_status (*wait)(tp_device device, const tp_array *buffer);
     /* Optional: hands the watchdog the collectives launched so far, under that name. In a capture it does nothing. */
     tp_status (*watch)(tp_device device, const char *what);
 } tp_transport;

@@ -26,5 +26,10 @@ enum {
 /* Starts a collective, which on a GPU runs beside later ops. Nothing may use the buffer before tp_dist_wait. Every
  * rank must start the same collectives in the same order, or all fail. Neither function records a gradient. */
 tp_status tp_dist_start(int collective, tp_tensor *buffer, int argument);
-/* Makes later ops wait for the collectives started so far. The host does not wait. */
+/* Makes later ops wait for the collectives started so far; in a trace, for those up to this buffer's. The host does not
+ * wait. */
 tp_status tp_dist_wait(tp_tensor *buffer);
+
+/* A program may start a collective before this many earlier waits, where waits with no start between them count as one.
+ * So the weights of a transformer block's four products arrive while the block before it runs. */
+enum { TP_DIST_LOOKAHEAD = 3 };

@@ -54,17 +54,13 @@ testing.each_device(function(device)
 
   it("a split weight travels packed, and gives the bits of a whole one", function()
     run([[
-      tp.seed(1)
-      local x = tp.randn({ 32, 64 }, { requires_grad = true })
-      for _, case in ipairs({ { "fp8-delayed", 8 }, { "nvfp4", 4 }, { "mxfp4", 4 } }) do
-        local name, bits = unpack(case)
-        local options = { base = name, layers = {}, grad = { rounding = "even" } }
+      local function compare(name, bits, split, shape)
+        local x = tp.randn(shape, { requires_grad = true })
         local function results(layer)
-          local recipe = tp.amp.recipe(options)
+          local recipe = tp.amp.recipe({ base = name, layers = {}, grad = { rounding = "even" } })
           local y = tp.amp.autocast({ recipe = recipe }, layer, x)
           return { y, tp.grad(y:float():square():sum(), x)[1], recipe:state_dict() }
         end
-        local split = nn.Linear(64, 48)
         dist.parallel(split)
         local whole = split:clone()
         dist.parallel(split, { shard = "weights" })
@@ -75,15 +71,21 @@ testing.each_device(function(device)
         for key, state in pairs(expected[3]) do
           testing.identical(got[3][key], state)
         end
-        assert(sent <= 2 * 64 * 48 * (bits + 0.5) / 8, name .. " sent " .. sent)
+        assert(sent <= 2 * whole.weight:numel() * (bits + 0.5) / 8, name .. " sent " .. sent)
       end
+      tp.deterministic(true)
+      for _, case in ipairs({ { "fp8-delayed", 8 }, { "nvfp4", 4 }, { "mxfp4", 4 } }) do
+        compare(case[1], case[2], nn.Linear(64, 48), { 32, 64 })
+      end
+      compare("fp8", 8, nn.Conv1d(32, 32, 3), { 2, 32, 10 })
+      compare("mxfp4", 4, nn.ConvTranspose1d(64, 64, 2, { groups = 2 }), { 2, 64, 16 })
     ]])
   end)
 
-  it("fetches each weight beside the product before it, and sends gradients after the next weight", function()
+  it("fetches each weight four products ahead, and sends gradients as they come", function()
     run([[
       local model = nn.Sequential()
-      for _ = 1, 4 do
+      for _ = 1, 8 do
         model:append(nn.Linear(96, 96, { bias = false }))
       end
       local parallel, x = dist.parallel(model, { shard = "weights" }), tp.randn({ 128, 96 })
@@ -96,7 +98,8 @@ testing.each_device(function(device)
         if launch.kind == "call" then calls[#calls + 1] = launch.name:sub(1, 1) end
       end
       calls = table.concat(calls) -- broadcast, wait, matmul and reduce
-      assert(calls == "bwbmwbmwbmwbm" .. "wbmm" .. "wrbmm" .. "wwrmm" .. "mwrrww", calls)
+      local forward = "bbbb" .. ("wbm"):rep(7) .. "wm"
+      assert(calls == forward .. ("wmmrb"):rep(3) .. "wwmmrb" .. ("wwmmr"):rep(3) .. "mrwwww", calls)
     ]])
   end)
 
@@ -140,6 +143,31 @@ testing.each_device(function(device)
 end)
 
 describe("split weights", function()
+  it("travel while the block before runs, also when the owner must round them again for a recompute", function()
+    launch.check(2, "cpu", [[
+      for _, recipe in ipairs({ "fp8", { base = "nvfp4", layers = {} } }) do
+        local model = GPT({ vocab = 256, context = 64, layers = 3, width = 128, heads = 2, recompute = true })
+        local parallel, ids = dist.parallel(model, { shard = "weights" }), tp.zeros({ 2, 64 }, { dtype = "int64" })
+        local autocast = { recipe = tp.amp.recipe(recipe) }
+        local step = tp.compile(function()
+          parallel:backward(nn.cross_entropy(tp.amp.autocast(autocast, model, ids), ids))
+          model:zero_grad()
+        end)
+        local products, travelling, arrived = 0, {}, 0
+        for _, launch in ipairs(tp.explain(step, { target = "sm_90" }).steps) do
+          if launch.flops > 0 then products = products + 1 end
+          if launch.name == "broadcast" and launch.dtype ~= "float32" then table.insert(travelling, products) end
+          if launch.name == "wait" and launch.dtype ~= "float32" then
+            local beside = products - table.remove(travelling, 1)
+            assert(beside >= math.min(products, 3), ("%s had %d products to hide behind"):format(launch.place, beside))
+            arrived = arrived + 1
+          end
+        end
+        assert(arrived > 3 * 12)
+      end
+    ]])
+  end)
+
   it("are not held from forward to backward", function()
     launch.check(4, "cpu", STACKS .. [[
       ---What a step needs besides the gradients that it leaves, and the count of weights.

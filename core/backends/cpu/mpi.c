@@ -213,8 +213,9 @@ static tp_status start(tp_device device, const tp_collective *request, const tp_
     return check(mpi.Allgather(mpi.in_place, 0, byte, buffer->data, (int)count / mpi.size, byte, world), "gather");
 }
 
-static tp_status finished(tp_device device) {
+static tp_status finished(tp_device device, const tp_array *buffer) {
     (void)device;
+    (void)buffer;
     return TP_OK;
 }
 

@@ -26,7 +26,11 @@ static tp_status run_start(const tp_call *call) {
     return status || !transport->watch ? status : transport->watch(call->device, what);
 }
 
-static tp_status run_wait(const tp_call *call) { return transport_of(call->device)->wait(call->device); }
+/* Its argument says whether it was traced, and may thus have been passed by later starts. */
+static tp_status run_wait(const tp_call *call) {
+    const tp_collective *request = call->settings;
+    return transport_of(call->device)->wait(call->device, request->argument ? call->outputs : NULL);
+}
 
 #define START(name)                                                                                                    \
     { name, .run = run_start, .has_effects = true, .communicates = true }
@@ -73,5 +77,5 @@ tp_status tp_dist_start(int collective, tp_tensor *buffer, int argument) {
 }
 
 tp_status tp_dist_wait(tp_tensor *buffer) {
-    return tp_given("wait", buffer) ? emit(&WAIT, buffer, (tp_collective){0}) : tp_failure();
+    return tp_given("wait", buffer) ? emit(&WAIT, buffer, (tp_collective){.argument = tp_tracing()}) : tp_failure();
 }

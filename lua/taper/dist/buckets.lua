@@ -19,6 +19,7 @@ local C = core.C
 ---@field private options taper.dist.ParallelOptions
 ---@field private buckets taper.dist.Bucket[] the same on every rank; they start in order, whichever gradients come
 ---@field private traced boolean
+---@field private lag integer how many complete buckets stay behind, so that weights can go before them
 ---@field private started integer
 ---@field private finished integer
 ---@field private position table<taper.Tensor, integer> of each parameter's bucket
@@ -41,6 +42,9 @@ local function owner_of(p) return shares.of[p] and shares.of[p].owner end
 function Round.new(parameters, options)
   local self = { options = options, buckets = {}, started = 0, finished = 0, parameters = {}, traced = C.tp_tracing() }
   self.position, self.arrived, self.late, self.means = {}, {}, {}, {}
+  -- Collectives run in order, so a bucket holds up the weights after it. With this lag, a compiled step can fetch two
+  -- layers ahead, which take as long as the four of the forward pass.
+  self.lag = options.shard == "weights" and self.traced and 1 or 0
   local bucket, room = nil, 0
   for _, p in ipairs(parameters) do
     if p.requires_grad then
@@ -134,8 +138,8 @@ function Round:arrive(p, grad)
   end
   if not self.arrived[p] then self.buckets[position].missing = self.buckets[position].missing - 1 end
   self.arrived[p] = true
-  -- Collectives run in order, so a bucket that started now would hold up the next weight: see Round:resume.
-  self:start_complete(self.options.shard == "weights" and 1 or 0, function(each)
+  -- One more stays behind until the next weight has been asked for: see Round:resume.
+  self:start_complete(self.options.shard == "weights" and self.lag + 1 or 0, function(each)
     if not rawequal(each, p) then return each.grad end
     return p.grad and p.grad + grad or grad
   end)
@@ -144,7 +148,7 @@ end
 ---Starts the buckets that have let a weight go first, once that has come. They must not become part of a layer that is
 ---compiled on its own.
 function Round:resume()
-  if C.tp_tracing() == self.traced then tp.no_grad(self.start_complete, self, 0, held_gradient) end
+  if C.tp_tracing() == self.traced then tp.no_grad(self.start_complete, self, self.lag, held_gradient) end
 end
 
 ---@private

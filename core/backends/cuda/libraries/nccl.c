@@ -13,7 +13,7 @@ typedef struct {
 
 enum { NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_INT64 = 4, NCCL_FLOAT32 = 7, NCCL_FLOAT64 = 8, NCCL_BFLOAT16 = 9 };
 enum { NCCL_SUM = 0, NCCL_MAX = 2, NCCL_MIN = 3 };
-enum { NCCL_IN_PROGRESS = 7, KEPT_NAMES = 256 };
+enum { NCCL_IN_PROGRESS = 7, KEPT_NAMES = 256, KEPT_ENDS = 64 };
 
 /* The last but two argument is the reducer, or the root of a broadcast. */
 typedef int Collective(const void *source, void *target, size_t count, int type, int how, void *ranks, CUstream stream);
@@ -34,6 +34,13 @@ static struct {
     tp_device device;
     CUstream stream;
     CUevent event;
+
+    /* The ends of the latest collectives, by number, so that a wait for one is not held up by those after it. */
+    uint32_t started;
+    struct {
+        const void *buffer;
+        CUevent event;
+    } ends[KEPT_ENDS];
 
     /* For the watchdog: work is numbered as it is launched, and the device writes each number once that is done. */
     _Atomic uint32_t launched;
@@ -105,6 +112,8 @@ static tp_status open_nccl(tp_device device) {
     TP_TRY(tp_cuda_driver_symbol("cuStreamCreateWithPriority", (void *)&create));
     if (!nccl.stream) TP_TRY(tp_cuda_check(create(&nccl.stream, CU_STREAM_NON_BLOCKING, -1), "making a stream"));
     if (!nccl.event) TP_TRY(TP_DRIVER(cuEventCreate, &nccl.event, CU_EVENT_DISABLE_TIMING));
+    for (int i = 0; i < KEPT_ENDS; i++)
+        if (!nccl.ends[i].event) TP_TRY(TP_DRIVER(cuEventCreate, &nccl.ends[i].event, CU_EVENT_DISABLE_TIMING));
     if (!nccl.finished) TP_TRY(TP_DRIVER(cuMemAllocHost, (void **)&nccl.finished, sizeof *nccl.finished));
     *nccl.finished = 0;
     nccl.device = device;
@@ -128,15 +137,13 @@ static tp_status follow(CUstream follower, CUstream leader) {
     return TP_DRIVER(cuStreamWaitEvent, follower, nccl.event, 0);
 }
 
-static tp_status start(tp_device device, const tp_collective *request, const tp_array *buffer) {
+static tp_status launch(const tp_collective *request, const tp_array *buffer) {
     static const int TYPES[] = {[TP_BFLOAT16] = NCCL_BFLOAT16,
                                 [TP_INT32] = NCCL_INT32,
                                 [TP_INT64] = NCCL_INT64,
                                 [TP_FLOAT32] = NCCL_FLOAT32,
                                 [TP_FLOAT64] = NCCL_FLOAT64};
     static const int OPS[] = {[TP_SUM] = NCCL_SUM, [TP_MAX] = NCCL_MAX, [TP_MIN] = NCCL_MIN};
-    TP_ON_DEVICE(device);
-    TP_TRY(follow(nccl.stream, tp_gpu_of(device)->stream));
     size_t count = (size_t)buffer->shape[0], bytes = count * (size_t)tp_dtype_size(buffer->dtype);
     size_t size = (size_t)tp_dist_size();
     char *all = buffer->data, *own = all + bytes / size * (size_t)tp_dist_rank();
@@ -152,8 +159,22 @@ static tp_status start(tp_device device, const tp_collective *request, const tp_
     return check(nccl.ReduceScatter(all, own, count / size, type, op, nccl.ranks, nccl.stream));
 }
 
-static tp_status join(tp_device device) {
+static tp_status start(tp_device device, const tp_collective *request, const tp_array *buffer) {
     TP_ON_DEVICE(device);
+    TP_TRY(follow(nccl.stream, tp_gpu_of(device)->stream));
+    TP_TRY(launch(request, buffer));
+    uint32_t slot = ++nccl.started % KEPT_ENDS;
+    nccl.ends[slot].buffer = buffer->data;
+    return TP_DRIVER(cuEventRecord, nccl.ends[slot].event, nccl.stream);
+}
+
+static tp_status join(tp_device device, const tp_array *buffer) {
+    TP_ON_DEVICE(device);
+    for (uint32_t age = 0; buffer && age < KEPT_ENDS; age++) {
+        uint32_t slot = (nccl.started - age) % KEPT_ENDS;
+        if (nccl.ends[slot].buffer == buffer->data)
+            return TP_DRIVER(cuStreamWaitEvent, tp_gpu_of(device)->stream, nccl.ends[slot].event, 0);
+    }
     return follow(tp_gpu_of(device)->stream, nccl.stream);
 }
 
