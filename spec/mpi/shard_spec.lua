@@ -70,6 +70,34 @@ describe("sharding", function()
     ]])
   end)
 
+  it("splits the masters of narrower weights, and converts a split model without making it whole", function()
+    launch.check(2, "cpu", [[
+      local function trained(shard)
+        tp.seed(1)
+        tp.empty_cache()
+        local before, config = tp.memory().live, { vocab = 256, context = 8, layers = 2, width = 64, heads = 4 }
+        local model = (shard == "weights" and dist.build(GPT, config) or GPT(config)):to("bfloat16")
+        tp.empty_cache()
+        local run, ids = { model = model, built = tp.memory().live - before }, tp.zeros({ 1, 8 }, { dtype = "int64" })
+        run.opt, run.parallel = tp.optim.AdamW(model:parameters()), dist.parallel(model, { shard = shard })
+        for _ = 1, 2 do
+          run.loss = nn.cross_entropy(model(ids), ids)
+          run.parallel:backward(run.loss)
+          run.opt:step()
+          run.opt:zero_grad()
+        end
+        tp.empty_cache()
+        run.held = tp.memory().live - before
+        return run
+      end
+      local whole, stepped, split = trained(nil), trained("optimizer"), trained("weights")
+      testing.close(stepped.loss, whole.loss)
+      testing.close(split.loss, whole.loss)
+      assert(stepped.held < 0.6 * whole.held) -- 2 + 12 / 2 of 14 bytes a weight; with whole masters, 10
+      assert(split.built < 0.7 * whole.built)
+    ]])
+  end)
+
   it("refuses a plain backward, a second way of sharding, and a clone", function()
     launch.check(2, "cpu", [[
       local function refused(message, fn, ...) assert(select(2, pcall(fn, ...)):find(message, 1, true)) end

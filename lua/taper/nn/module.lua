@@ -235,8 +235,10 @@ end
 local function convert(x, target)
   local casts = arguments.is_dtype(target)
   if casts and not x:is_floating_point() then return end
-  local grad, converted = x.grad, x:to(target)
-  if rawequal(converted, x) then return end
+  local stored = shares.is_absent(x) and x:as_strided({}, {}) or x -- one NaN stands for another rank's weight
+  local grad, converted = x.grad, stored:to(target)
+  if rawequal(converted, stored) then return end
+  if not rawequal(stored, x) then converted = converted:expand(x:shape()) end
   if x:stored_dtype() == "hif8" and casts then converted = x:to_dtype(target) end
   core.check(core.C.tp_rebind, handle.pointer("to", x), handle.pointer("to", converted))
   x.grad = grad and grad:to(target)
