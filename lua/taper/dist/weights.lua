@@ -209,7 +209,7 @@ function weights.for_use(layer, p, use, x)
   local recipe = modes.get("recipe")
   local site = use == "product" and site_for(x, p)
   if site and rounds_on_owner(site, layer, p) then return stand_in(p) end
-  local rounded = site or use == "stack" and (modes.get("monitor") or recipe and recipe.options.batched)
+  local rounded = site or use == "stack" and (modes.get("monitor") or recipe and recipe.options.batched ~= false)
   return gather(p, not rounded and p:dtype() == "float32" and autocast.activation_dtype(p) or p:dtype())
 end
 
