@@ -2,23 +2,41 @@
  * the kernel's place, and the product reaches memory only if something else reads it. */
 #include "compiler/passes.h"
 
+enum { FARTHEST = 10 }; /* nodes that a search follows */
+
 static int buffer_of(const tp_plan *plan, int value) { return plan->buffers.at[value].owner; }
 
-/* The kernel's one access to the whole result of the call, element for element; else -1. */
-static int access_to(const tp_fusion *fusion, const tp_kernel *kernel, const tp_node *call) {
+/* The one of so many equal runs of the result's columns that the access reads, element for element; else -1. */
+static int part_read(const tp_access *access, const tp_operand *result, int parts) {
+    if (access->written || access->indirect || access->dtype != result->dtype) return -1;
+    if (parts == 1) return tp_map_is_identity(&access->map) ? 0 : -1;
+    int64_t cols = result->map.size[result->map.rank - 1], width = cols / parts;
+    for (int part = 0; part < parts; part++) {
+        tp_map map = {2, part * width, {tp_map_count(&result->map) / cols, width}, {cols, 1}};
+        if (tp_map_equal(&access->map, &map)) return part;
+    }
+    return -1;
+}
+
+/* Finds the kernel's accesses to the call's result. False unless they read all of it, each element once. */
+static bool find_accesses(const tp_fusion *fusion, const tp_node *call, tp_epilogue *epilogue) {
+    const tp_kernel *kernel = epilogue->kernel;
     const tp_operand *result = tp_node_output(call);
     const tp_value *value = &fusion->graph->values.at[result->value];
-    if (value->base >= 0 || value->bytes != kernel->rows * kernel->cols * tp_dtype_size(result->dtype)) return -1;
-    int found = -1;
+    int64_t bytes = kernel->rows * kernel->cols * tp_dtype_size(result->dtype);
+    if (value->base >= 0 || value->bytes % bytes || value->bytes / bytes > TP_LENGTH(epilogue->accesses)) return false;
+    epilogue->parts = (int)(value->bytes / bytes);
+    int found = 0;
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
         if (access->value < 0 || buffer_of(fusion->plan, access->value) != buffer_of(fusion->plan, result->value))
             continue;
-        bool whole = !access->indirect && access->dtype == result->dtype && tp_map_is_identity(&access->map);
-        if (found >= 0 || access->written || !whole) return -1;
-        found = i;
+        int part = part_read(access, result, epilogue->parts);
+        if (part < 0 || found >> part & 1) return false;
+        epilogue->accesses[part] = i;
+        found |= 1 << part;
     }
-    return found;
+    return found == (1 << epilogue->parts) - 1;
 }
 
 /* Whether the call can wait until the group runs, with nothing but its result passing between the two. */
@@ -41,33 +59,120 @@ static bool may_wait(const tp_fusion *fusion, int call, int group, bool *keeps) 
 
 static tp_status offer(tp_fusion *fusion, int group, int call, tp_subkernel *subkernel, tp_kernel *kernel) {
     const tp_node *node = &fusion->graph->nodes.at[call];
-    tp_epilogue epilogue = {.kernel = kernel, .access = access_to(fusion, kernel, node)};
-    if (epilogue.access < 0 || !may_wait(fusion, call, group, &epilogue.keeps)) return TP_OK;
+    tp_epilogue epilogue = {.kernel = kernel};
+    if (!find_accesses(fusion, node, &epilogue) || !may_wait(fusion, call, group, &epilogue.keeps)) return TP_OK;
     tp_call described;
     TP_TRY(tp_plan_describe_call(fusion->plan, node, &described));
     described.epilogue = &epilogue;
     TP_TRY(node->routine->fuse_epilogue(&described));
     if (!epilogue.function) return TP_OK;
-    kernel->accesses.at[epilogue.access].value = -1;
+    for (int part = 0; part < epilogue.parts; part++) kernel->accesses.at[epilogue.accesses[part]].value = -1;
     epilogue.kernel = &subkernel->kernel;
     subkernel->epilogue = epilogue;
     subkernel->product = node;
     return TP_OK;
 }
 
-tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_subkernel *subkernel, tp_kernel *kernel) {
-    if (!fusion->options.specialize || fusion->options.unfused) return TP_OK;
+/* Whether the group folds whole rows that only later kernels read, so that each tile can leave a partial result. */
+static bool rows_can_wait(const tp_fusion *fusion, int g) {
+    const tp_group *group = &fusion->groups[g];
+    for (int n = g; n >= 0; n = fusion->nodes[n].next_in_group) {
+        const tp_node *node = &fusion->graph->nodes.at[n];
+        if (node->count != group->count || node->kind == TP_HADAMARD) return false;
+        if (node->kind != TP_REDUCE || node->axis == TP_TOTAL) continue;
+        if (node->cols != group->cols || !tp_writes_whole(fusion->graph, node)) return false;
+    }
+    for (int l = group->first_out; l >= 0; l = fusion->links.at[l].next_out) {
+        const tp_link *link = &fusion->links.at[l];
+        if (fusion->graph->nodes.at[link->from].kind == TP_REDUCE && tp_group_of(fusion, link->to) == g) return false;
+    }
+    return group->folds_rows && !group->transposes;
+}
+
+/* The last call before node `before` that the group reads and that may take an epilogue; else -1. */
+static int last_product(const tp_fusion *fusion, int group, int before) {
+    int call = -1;
+    for (int l = fusion->groups[group].first_in; l >= 0; l = fusion->links.at[l].next_in) {
+        int from = fusion->links.at[l].from;
+        const tp_node *node = &fusion->graph->nodes.at[from];
+        if (node->kind == TP_CALL && node->routine->fuse_epilogue && from < before && from > call) call = from;
+    }
+    return call;
+}
+
+tp_status tp_offer_epilogue(tp_fusion *fusion, tp_subkernel *subkernel, tp_kernel **kernel) {
+    *kernel = NULL;
     /* The latest product first: the others' results are in memory by then anyway. */
-    for (int before = fusion->graph->nodes.count; !subkernel->product;) {
-        int call = -1;
-        for (int l = fusion->groups[group].first_in; l >= 0; l = fusion->links.at[l].next_in) {
-            int from = fusion->links.at[l].from;
-            const tp_node *node = &fusion->graph->nodes.at[from];
-            if (node->kind == TP_CALL && node->routine->fuse_epilogue && from < before && from > call) call = from;
-        }
-        if (call < 0) break;
-        TP_TRY(offer(fusion, group, call, subkernel, kernel));
-        before = call;
+    int group = tp_group_of(fusion, subkernel->nodes[0]),
+        call = last_product(fusion, group, fusion->graph->nodes.count);
+    if (!fusion->options.specialize || fusion->options.unfused || call < 0) return TP_OK;
+    tp_kernel *lowered = tp_lower_group(fusion, subkernel, rows_can_wait(fusion, group));
+    if (!lowered) return tp_failure();
+    for (; call >= 0 && !subkernel->product; call = last_product(fusion, group, call))
+        TP_TRY(offer(fusion, group, call, subkernel, lowered));
+    if (subkernel->product) *kernel = lowered;
+    return TP_OK;
+}
+
+/* Whether a row reduction reads the node, and something else reads it after `next_call`: it is then stored in any case.
+ */
+static bool is_residual(const tp_fusion *fusion, int n, int next_call) {
+    bool folded = false, stored = false;
+    for (int l = fusion->groups[n].first_out; l >= 0; l = fusion->links.at[l].next_out) {
+        const tp_link *link = &fusion->links.at[l];
+        folded |= link->kind == TP_DATA && link->to < next_call && fusion->groups[link->to].folds_rows;
+        stored |= link->kind == TP_DATA && link->to >= next_call;
+    }
+    return fusion->graph->nodes.at[n].kind == TP_MAP && folded && stored;
+}
+
+/* A residual add would join the norm that follows it, which then moves four matrices. In its product it spares one, and
+ * another moves while the tensor cores work. */
+static tp_status reserve_residual(tp_fusion *fusion, int n) {
+    tp_subkernel alone = {.node_count = 1, .nodes = &n};
+    tp_kernel *kernel;
+    TP_TRY(tp_offer_epilogue(fusion, &alone, &kernel));
+    fusion->groups[n].runs_alone = kernel && !alone.epilogue.keeps;
+    return TP_OK;
+}
+
+/* Whether the node reads a product, perhaps through a few maps of its own size. */
+static bool follows_product(const tp_fusion *fusion, int n, int depth) {
+    bool follows = last_product(fusion, n, n) >= 0;
+    for (int l = fusion->groups[n].first_in; l >= 0 && depth && !follows; l = fusion->links.at[l].next_in) {
+        const tp_link *link = &fusion->links.at[l];
+        const tp_node *from = &fusion->graph->nodes.at[link->from];
+        if (from->kind == TP_MAP && link->repeat == 1) follows = follows_product(fusion, link->from, depth - 1);
+    }
+    return follows;
+}
+
+/* Whether a row's statistic may come back to a loop of `count` positions, as a norm's does. */
+static bool comes_back(const tp_fusion *fusion, int n, int64_t count, int depth) {
+    bool back = !depth;
+    for (int l = fusion->groups[n].first_out; l >= 0 && !back; l = fusion->links.at[l].next_out) {
+        const tp_link *link = &fusion->links.at[l];
+        const tp_node *to = &fusion->graph->nodes.at[link->to];
+        back =
+            to->count == count ||
+            (to->kind == TP_MAP && to->count == fusion->graph->nodes.at[n].count / tp_max(fusion->groups[n].cols, 1) &&
+             comes_back(fusion, link->to, count, depth - 1));
+    }
+    return back;
+}
+
+/* A row reduction is finished after its product, so none of its readers may join it. */
+static void reserve_row_fold(tp_fusion *fusion, int n) {
+    if (!follows_product(fusion, n, FARTHEST) || comes_back(fusion, n, fusion->groups[n].count, FARTHEST)) return;
+    for (int l = fusion->groups[n].first_out; l >= 0; l = fusion->links.at[l].next_out) fusion->links.at[l].repeat = 0;
+}
+
+tp_status tp_reserve_epilogues(tp_fusion *fusion) {
+    for (int n = fusion->graph->nodes.count - 1, next_call = n + 1; n >= 0 && fusion->options.specialize; n--) {
+        if (!fusion->nodes[n].materialized) continue;
+        if (fusion->graph->nodes.at[n].kind == TP_CALL) next_call = n;
+        if (fusion->groups[n].folds_rows) reserve_row_fold(fusion, n);
+        if (is_residual(fusion, n, next_call)) TP_TRY(reserve_residual(fusion, n));
     }
     return TP_OK;
 }

@@ -299,6 +299,7 @@ tp_status tp_find_groups(tp_fusion *fusion) {
         splice(fusion, &fusion->groups[fusion->links.at[l].from], false, l, l);
     }
     if (fusion->options.unfused) return TP_OK;
+    TP_TRY(tp_reserve_epilogues(fusion));
     int *numbers = tp_calloc((size_t)graph->nodes.count + (size_t)graph->values.count, sizeof *numbers);
     bool *tried = tp_calloc((size_t)graph->nodes.count, sizeof *tried);
     bool ready = numbers && tried;

@@ -48,7 +48,7 @@ static void shape_instruction(tp_kernel *kernel, tp_instruction *instruction) {
         instruction->phase = (int)tp_max(instruction->phase, arg->phase);
         instruction->span = (int)tp_min(instruction->span, arg->span);
     }
-    if (instruction->kind == TP_DO_REDUCE && instruction->axis == TP_PER_ROW) {
+    if (instruction->kind == TP_DO_REDUCE && !tp_is_side_output(instruction)) {
         instruction->level = TP_BY_ROW;
         instruction->span = instruction->grain * instruction->run;
         kernel->phases = (int)tp_max(kernel->phases, ++instruction->phase);

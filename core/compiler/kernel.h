@@ -50,7 +50,7 @@ typedef enum {
     TP_DO_GATHER,    /* access, moved by args[0] times the pitch in `number` */
     TP_DO_TRANSPOSE, /* what the staging args[0] left, from the other side */
     TP_DO_HADAMARD,  /* of each `run` of args[0] */
-    TP_DO_REDUCE,    /* folds args[0] with `op` along `axis`. Per row it is a value; else a side output to access */
+    TP_DO_REDUCE,    /* folds args[0] with `op` along `axis`. A row's value, or a side output to access */
     TP_DO_STORE,     /* args[0] to access */
     TP_DO_STAGE,     /* args[0] to on-chip memory, as `dtype` */
     TP_DO_SCATTER    /* args[0] to access, moved by args[1] times the pitch; `op` is TP_SUM or TP_OVERWRITE */
@@ -77,6 +77,8 @@ typedef struct {
     int span;     /* the aligned positions over which its value does not change, in the block schedule */
     int argument; /* of `number` */
 } tp_instruction;
+
+static inline bool tp_is_side_output(const tp_instruction *x) { return x->kind == TP_DO_REDUCE && x->access >= 0; }
 
 typedef enum {
     TP_POINTWISE, /* elements are independent */
@@ -120,6 +122,7 @@ struct tp_kernel {
     TP_ARRAY(tp_instruction) instructions;
     TP_ARRAY(tp_access) accesses;
     int phases;      /* row reductions in sequence; stores happen after the last */
+    int row_results; /* side outputs per row, which only an epilogue has */
     int col_results; /* side outputs per column */
     int totals;      /* side outputs over everything */
     bool folds_rows, scatters;
@@ -137,6 +140,7 @@ struct tp_kernel {
 
     tp_schedule schedule;
     int64_t row_blocks, col_blocks; /* block b has row block b / col_blocks and column block b % col_blocks */
+    int64_t row_parts;              /* of a side output per row */
     int argument_count;
 };
 
@@ -145,7 +149,7 @@ static inline int64_t tp_kernel_blocks(const tp_kernel *kernel) { return kernel-
 /* A side output has one part per row block (per column), or per block (total). With more than one, the parts are
  * written in the compute dtype, part after part, and another kernel finishes them. */
 static inline int64_t tp_kernel_parts(const tp_kernel *kernel, tp_axis axis) {
-    return axis == TP_TOTAL ? tp_kernel_blocks(kernel) : kernel->row_blocks;
+    return axis == TP_TOTAL ? tp_kernel_blocks(kernel) : axis == TP_PER_ROW ? kernel->row_parts : kernel->row_blocks;
 }
 
 /* Cuts a persistent kernel's grid to the blocks that run at once. It keeps two row blocks: it was compiled for parts.

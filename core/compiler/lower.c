@@ -8,7 +8,7 @@ typedef struct {
     char *const *data; /* a lone node's */
     int side;          /* of the node being lowered */
     int grain;         /* the positions of the kernel that each of that node's covers */
-    bool failed;
+    bool rows_in_parts, failed;
 } Lowering;
 
 /* ---- Instructions ---- */
@@ -172,7 +172,9 @@ static void lower_side_output(Lowering *lowering, const tp_node *node, const tp_
     int access = add_access(lowering, value_of(lowering, node, output), output->dtype, &nowhere, true, true);
     add(lowering, (tp_instruction){TP_DO_REDUCE, node->op, node->compute, node->compute, node->axis, .access = access,
                                    .arg_count = 1, .args = {x}});
-    *(node->axis == TP_TOTAL ? &lowering->kernel->totals : &lowering->kernel->col_results) += 1;
+    lowering->kernel->row_results += node->axis == TP_PER_ROW;
+    lowering->kernel->col_results += node->axis == TP_PER_COLUMN;
+    lowering->kernel->totals += node->axis == TP_TOTAL;
 }
 
 static void lower_scatter(Lowering *lowering, const tp_node *node, const tp_map *all) {
@@ -200,7 +202,8 @@ static int lower_materialized(Lowering *lowering, const tp_node *node, bool stor
     tp_map loop = tp_map_rows(node->count, grain);
     lowering->grain = kernel->blocked ? (int)grain : 1;
     if (node->kind == TP_SCATTER) return lower_scatter(lowering, node, &loop), -1;
-    if (node->kind == TP_REDUCE && node->axis != TP_PER_ROW) return lower_side_output(lowering, node, &loop), -1;
+    if (node->kind == TP_REDUCE && (node->axis != TP_PER_ROW || lowering->rows_in_parts))
+        return lower_side_output(lowering, node, &loop), -1;
     bool rounds = !lowering->fusion || lowering->fusion->nodes[node - lowering->fusion->graph->nodes.at].rounds;
     int x = lower_value(lowering, node, &loop, rounds);
     tp_operand output = *tp_node_output(node);
@@ -253,11 +256,11 @@ static bool leaves_group(const tp_fusion *fusion, int group, int n) {
     return false;
 }
 
-tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel) {
+tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel, bool rows_in_parts) {
     int group = tp_group_of(fusion, subkernel->nodes[0]);
     Lowering lowering = {fresh_kernel(fusion->groups[group].count, fusion->groups[group].cols, fusion->options.exact),
-                         fusion, .group = group};
-    lowering.kernel->blocked = tp_is_blocked(&fusion->groups[group].blocks);
+                         fusion, .group = group, .rows_in_parts = rows_in_parts};
+    lowering.kernel->blocked = !rows_in_parts && tp_is_blocked(&fusion->groups[group].blocks);
     lowering.kernel->line = fusion->groups[group].blocks.line;
     for (int i = 0; i < subkernel->node_count; i++) {
         int n = subkernel->nodes[i];
@@ -272,9 +275,15 @@ tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int
                            tp_dtype dtype) {
     tp_operand operands[] = {{TP_BUFFER, side_output->type, .map = tp_map_identity(parts * cols)},
                              {TP_BUFFER, dtype, .map = tp_map_identity(cols)}};
-    tp_node node = {
-        TP_REDUCE,        side_output->op,   side_output->type,   parts * cols, cols, .axis = side_output->axis,
-        .input_count = 1, .output_count = 1, .operands = operands};
+    tp_node node = {TP_REDUCE,
+                    side_output->op,
+                    side_output->type,
+                    parts * cols,
+                    cols,
+                    .axis = side_output->axis == TP_TOTAL ? TP_TOTAL : TP_PER_COLUMN,
+                    .input_count = 1,
+                    .output_count = 1,
+                    .operands = operands};
     tp_kernel *kernel = tp_lower_node(&node, (char *[]){NULL, NULL});
     if (!kernel) return NULL;
     kernel->in_order = true;

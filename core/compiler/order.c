@@ -78,9 +78,9 @@ static tp_status add_group(Ordering *ordering, int g) {
                  .place = node->place,
                  .first_edge = -1};
     if (task.kind == TP_STEP_KERNEL) {
-        tp_kernel *kernel = tp_lower_group(fusion, subkernel);
-        if (kernel) TP_TRY(tp_offer_epilogue(fusion, g, subkernel, kernel));
-        TP_TRY(adopt_kernel(ordering->plan, subkernel, kernel));
+        tp_kernel *kernel;
+        TP_TRY(tp_offer_epilogue(fusion, subkernel, &kernel));
+        TP_TRY(adopt_kernel(ordering->plan, subkernel, kernel ? kernel : tp_lower_group(fusion, subkernel, false)));
     }
     ordering->task_of[g] = ordering->tasks.count;
     return TP_PUSH(ordering->tasks, task) ? TP_OK : TP_OUT_OF_MEMORY;
@@ -108,14 +108,16 @@ static tp_status add_edge(Ordering *ordering, int from, int to) {
 /* ---- Side outputs ---- */
 
 static bool comes_in_parts(const tp_kernel *kernel, const tp_instruction *x) {
-    return x->kind == TP_DO_REDUCE && x->axis != TP_PER_ROW && tp_kernel_parts(kernel, x->axis) > 1;
+    return tp_is_side_output(x) && (x->axis == TP_PER_ROW || tp_kernel_parts(kernel, x->axis) > 1);
 }
 
 /* Points a side output at a new value for its parts, and adds the task that finishes them. */
 static tp_status add_finisher(Ordering *ordering, int t, const tp_instruction *x, tp_dtype dtype) {
     const tp_kernel *kernel = &ordering->tasks.at[t].subkernel->kernel;
     tp_access *access = &kernel->accesses.at[x->access];
-    int64_t parts = tp_kernel_parts(kernel, x->axis), cols = x->axis == TP_TOTAL ? 1 : kernel->cols;
+    int64_t parts = tp_kernel_parts(kernel, x->axis), cols = x->axis == TP_TOTAL     ? 1
+                                                             : x->axis == TP_PER_ROW ? kernel->rows
+                                                                                     : kernel->cols;
     int partial = tp_plan_value(ordering->plan, parts * cols * tp_dtype_size(x->type));
     tp_subkernel *subkernel = partial < 0 ? NULL : tp_plan_allocate(ordering->plan, 1, sizeof *subkernel);
     if (!subkernel) return TP_OUT_OF_MEMORY;

@@ -93,15 +93,19 @@ int tp_group_of(const tp_fusion *fusion, int node);
 /* Links two materialized nodes, unless they are one or `from` is -1. */
 void tp_link_nodes(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat);
 
-/* Each returns a kernel that the next call overwrites, or NULL. For a lone node, value i is operand i's storage. */
-tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel);
+/* Each returns a kernel that the next call overwrites, or NULL. For a lone node, value i is operand i's storage.
+ * With `rows_in_parts`, row reductions are side outputs. */
+tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel, bool rows_in_parts);
 tp_kernel *tp_lower_node(const tp_node *node, char *const *data);
 /* The kernel that folds a side output's `parts` x `cols` partial results, in value `from`, into `to`. */
 tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int64_t cols, int from, int to,
                            tp_dtype dtype);
 
-/* Sets the subkernel's product and epilogue if a call takes the group's kernel, which is then scheduled. */
-tp_status tp_offer_epilogue(tp_fusion *fusion, int group, tp_subkernel *subkernel, tp_kernel *kernel);
+/* If a call takes the group as its epilogue, sets the subkernel's product and epilogue, and gives the scheduled kernel;
+ * else gives NULL. */
+tp_status tp_offer_epilogue(tp_fusion *fusion, tp_subkernel *subkernel, tp_kernel **kernel);
+/* Before any groups merge: keeps nodes that are better off inside a product apart from their readers. */
+tp_status tp_reserve_epilogues(tp_fusion *fusion);
 
 /* A call node as its routine sees it before any run. */
 tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call);

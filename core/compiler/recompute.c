@@ -1,6 +1,6 @@
 /* Lowers a program's peak of memory. A value that is held across the peak only for later calls, such as the input that
- * a weight's gradient needs, is dropped and made again from values that are kept anyway. That may take several nodes, as
- * a block format's rounding does. The copies have an epoch of their own, so nothing fuses them back. */
+ * a weight's gradient needs, is dropped and made again from values that are kept anyway. That may take several nodes,
+ * as a block format's rounding does. The copies have an epoch of their own, so nothing fuses them back. */
 #include "compiler/passes.h"
 
 /* A launch takes about as long as moving this much. */
@@ -108,8 +108,8 @@ static bool raises(const tp_fusion *fusion, int n) {
     return found;
 }
 
-/* Whether one cheap loop makes all of the value, and may run at node `when`. A flag must not be raised on the other side
- * of a call that reads and resets it. */
+/* Whether one cheap loop makes all of the value, and may run at node `when`. A flag must not be raised on the other
+ * side of a call that reads and resets it. */
 static bool can_remake(const Recompute *pass, int v, int when) {
     const tp_value *value = &pass->graph->values.at[v];
     int n = value->producer;
@@ -292,8 +292,9 @@ tp_status tp_graph_recompute(tp_graph *graph, double share) {
     Recompute pass = {graph, &fusion, tp_calloc(values, sizeof *pass.lives), tp_calloc(nodes + 1, sizeof(int)),
                       .node_count = graph->nodes.count};
     int64_t *change = tp_calloc(nodes + 1, sizeof *change);
-    tp_status status =
-        fusion.nodes && fusion.wanted && pass.lives && pass.flag_reads && change ? tp_materialize_nodes(&fusion) : TP_OUT_OF_MEMORY;
+    tp_status status = fusion.nodes && fusion.wanted && pass.lives && pass.flag_reads && change
+                           ? tp_materialize_nodes(&fusion)
+                           : TP_OUT_OF_MEMORY;
     if (!status) status = run(&pass, change, share);
     free(fusion.nodes);
     free(fusion.wanted);

@@ -54,7 +54,7 @@ static tp_kernel *lower_body(tp_fusion *fusion, int *nodes) {
         }
         nodes[n] = n;
     }
-    return tp_lower_group(fusion, &(tp_subkernel){.node_count = graph->nodes.count, .nodes = nodes});
+    return tp_lower_group(fusion, &(tp_subkernel){.node_count = graph->nodes.count, .nodes = nodes}, false);
 }
 
 tp_kernel *tp_lower_scan(const tp_graph *graph, const tp_call *call, bool reversed) {

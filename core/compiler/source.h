@@ -61,10 +61,6 @@ static inline bool tp_is_float_sum(const tp_instruction *x) {
     return x->kind == TP_DO_REDUCE && x->op == TP_SUM && tp_dtype_is_float(x->type);
 }
 
-static inline bool tp_is_side_output(const tp_instruction *x) {
-    return x->kind == TP_DO_REDUCE && x->axis != TP_PER_ROW;
-}
-
 void tp_source_each_side_output(tp_source *source, void (*write)(tp_source *source, int i, const tp_instruction *x));
 
 #endif

@@ -24,10 +24,10 @@ static inline char *tp_array_at(const tp_array *x, int64_t index) {
 typedef struct tp_kernel tp_kernel;
 typedef struct tp_function tp_function;
 
-/* A kernel that reads a product element for element, and runs inside it. */
+/* A kernel that reads each element of a product once, and runs inside it. */
 typedef struct {
     tp_kernel *kernel;
-    int access;               /* the kernel's, to the product */
+    int parts, accesses[2];   /* the kernel's loads of the result: all of it, or the two halves of its rows */
     bool keeps;               /* others read the product too, so it goes to the call's output as well */
     tp_function *function;    /* set by fuse_epilogue; permanent */
     int64_t blocks;           /* set by prepare: the grid */

@@ -8,9 +8,8 @@ struct Finisher {
     Epilogue epilogue;
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
-        int across = number / BLOCKS * PATCH_N;
-        return {arguments, row + number % BLOCKS * 64, column + across, across, SLOTS_AT + warp * WARP_BYTES + offset,
-                end};
+        int down = number % BLOCKS, across = number / BLOCKS * PATCH_N;
+        return {arguments, row + 64 * down, column + across, down, across, SLOTS_AT + warp * WARP_BYTES + offset, end};
     }
     TP_METHOD static int input_slot(int number) { return number % (STAGED_INPUTS ? INPUT_DEPTH : 1); }
     TP_METHOD Patch input_patch(int number) const { return patch(number, input_slot(number) * INPUT_SLOT_BYTES); }
@@ -31,6 +30,11 @@ struct Finisher {
         end = tiles.result_end(arguments);
         row += tiles.result_row(arguments) + (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
         TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
+#pragma unroll
+        for (int number = 0; number < 2 * BLOCKS; number++) {
+            Patch at = patch(number / 2);
+            epilogue.begin_row(arguments.args, number, min(at.row_of(2 * number), at.rows() - 1));
+        }
         if (STAGED_INPUTS && elected()) {
 #pragma unroll
             for (int number = 0; number < PATCHES; number++) {
@@ -75,14 +79,13 @@ struct Finisher {
         if (NUMBER % BLOCKS == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
         read(NUMBER);
 #pragma unroll
-        for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, sums[NUMBER % BLOCKS][at.across / 2 + i]);
+        for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, sums[at.down] + at.across / 2 + i);
         write(NUMBER);
         if (NUMBER % BLOCKS == BLOCKS - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
         if constexpr (NUMBER + 1 < PATCHES) finish_from<NUMBER + 1>(sums);
     }
 
     TP_METHOD void finish(const Sums &sums) {
-        epilogue.prepare(arguments.args);
         finish_from<0>(sums);
         /* Column folds borrow the start of the slots, which is an output's if there is no input. */
         if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();

@@ -34,7 +34,7 @@ struct Tiles {
         if (GROUPED) work.rows = rows;
         tp_tile_locate(&work, tile - first_tile, &row, &column);
         row = (row * CLUSTER_M + rank % CLUSTER_M) * TILE_M + (BY_ROWS ? start : 0);
-        column = (column * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
+        column = (column * CLUSTER_N + rank / CLUSTER_M) * WIDTH;
     }
 
     /* What the group adds to k in a, to k and the column in b, and to the result's row; and that row's end. */

@@ -15,8 +15,11 @@ TP_INLINE void load_share(const tp_tensor_map &map, unsigned to, int first, int 
     }
 }
 
-/* Loads a stage of b, from `column` and `k`. */
+/* Loads a stage of b, from `k` and from `column` of each part. */
 TP_INLINE void load_b(const tp_gemm_arguments &arguments, unsigned to, int column, int k, int share, unsigned blocks,
                       unsigned barrier) {
-    load_share<B_K_MAJOR, TILE_N, CLUSTER_M>(arguments.b, to, column, k, share, blocks, barrier);
+#pragma unroll
+    for (int part = 0; part < PARTS; part++)
+        load_share<B_K_MAJOR, WIDTH, CLUSTER_M>(arguments.b, to + part * WIDTH * ROW_BYTES,
+                                                column + part * (arguments.work.n / PARTS), k, share, blocks, barrier);
 }

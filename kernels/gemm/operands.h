@@ -6,6 +6,9 @@
  * `apply` to compute element i. With STAGED, matrices pass through the warp's own slots of shared memory and the copy
  * engine, so that warps never wait for one another; without, lanes read and write device memory themselves.
  *
+ * A gated product has PARTS = 2: its result is read as two matrices side by side. A tile then holds the same WIDTH
+ * columns of each, so that a gate and its value meet in one thread, and operands are as wide as one part.
+ *
  * An operand finds its address in args[ARG] and, if it has rows, their stride in elements in args[ARG + 1]. PAIRED says
  * that n and all such strides are even, and the addresses aligned to two elements. */
 #include "dtypes.h"
@@ -15,7 +18,7 @@
 #include "tile/tma.h"
 #include "tile/wgmma.h"
 
-constexpr int PATCH_SUMS = PATCH_N / 2, PATCH_PAIRS = PATCH_N / 4;
+constexpr int PATCH_SUMS = PATCH_N / 2, PATCH_PAIRS = PATCH_N / 4, WIDTH = TILE_N / PARTS;
 
 extern __shared__ __align__(1024) char shared[];
 
@@ -25,6 +28,7 @@ TP_INLINE unsigned shared_address(int offset) { return (unsigned)__cvta_generic_
 struct Patch {
     const tp_gemm_arguments &arguments;
     int row, column; /* of its first element */
+    int down;        /* its block of 64 rows within the warpgroup's */
     int across;      /* its first column within the tile */
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
     int end;         /* of the rows of a grouped product's group */
@@ -33,10 +37,14 @@ struct Patch {
     TP_METHOD static int lane_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
     TP_METHOD int row_of(int i) const { return row + lane_row(i); }
     TP_METHOD int column_of(int i) const { return column + lane_column(i); }
-    TP_METHOD bool has_row(int i) const { return row_of(i) < (GROUPED ? end : arguments.work.m); }
+    /* Which of the lane's rows of the tile has element i. */
+    TP_METHOD int row_number(int i) const { return 2 * down + i / 2 % 2; }
+    TP_METHOD int rows() const { return GROUPED ? end : arguments.work.m; }
+    TP_METHOD int columns() const { return arguments.work.n / PARTS; }
+    TP_METHOD bool has_row(int i) const { return row_of(i) < rows(); }
     /* Whether the TMA, which clips only at the matrix's edge, would store past the group. */
     TP_METHOD bool overruns() const { return GROUPED && row + 16 > end; }
-    TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < arguments.work.n; }
+    TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < columns(); }
     template <class T> TP_METHOD T *address(int arg, int i) const {
         return (T *)arguments.args[arg] + row_of(i) * arguments.args[arg + 1] + column_of(i);
     }
@@ -74,13 +82,13 @@ template <> struct Bits<4> {
 template <class T> struct Pairs : Bits<sizeof(T)> {
     using typename Bits<sizeof(T)>::One;
     using typename Bits<sizeof(T)>::Two;
-    static constexpr int WIDTH = 8 * sizeof(T), ROW_BYTES = PATCH_N * sizeof(T);
+    static constexpr int BITS = 8 * sizeof(T), ROW_BYTES = PATCH_N * sizeof(T);
     static constexpr bool REAL = (T)0.5 != 0;
 
     TP_METHOD static One bits(T x) { return REAL ? tp_bits(x) : (One)x; }
-    TP_METHOD static Two join(One low, One high) { return low | (Two)high << WIDTH; }
+    TP_METHOD static Two join(One low, One high) { return low | (Two)high << BITS; }
     TP_METHOD static T half(Two pair, int i) {
-        One one = (One)(i % 2 ? pair >> WIDTH : pair);
+        One one = (One)(i % 2 ? pair >> BITS : pair);
         return REAL ? (T)tp_float(one) : (T)one;
     }
 
@@ -91,7 +99,7 @@ template <class T> struct Pairs : Bits<sizeof(T)> {
     TP_METHOD static void store(One *at, Two pair, bool first, bool second) {
         if (PAIRED && first) *(Two *)at = pair;
         if (!PAIRED && first) at[0] = (One)pair;
-        if (!PAIRED && second) at[1] = (One)(pair >> WIDTH);
+        if (!PAIRED && second) at[1] = (One)(pair >> BITS);
     }
 
     /* A slot is swizzled over the width of its rows: 32, 64 or 128 bytes. */
@@ -135,12 +143,12 @@ template <class T, int ARG, int MAP, int OFFSET> struct Input : Operand, Pairs<T
 /* An (n) vector. The warp holds the tile's share of it from before the product, spread over its lanes. */
 template <class T, int ARG> struct Vector : Operand, Pairs<T> {
     using P = Pairs<T>;
-    typename P::Two held[TILE_N / 64], pairs[PATCH_N / 8];
+    typename P::Two held[(WIDTH + 63) / 64], pairs[PATCH_N / 8];
 
     TP_METHOD void begin_tile(const Patch &at) {
 #pragma unroll
-        for (int j = 0; j < TILE_N / 64; j++) {
-            int column = at.column + 64 * j + 2 * lane(), n = at.arguments.work.n;
+        for (int j = 0; 64 * j < WIDTH; j++) {
+            int column = at.column + 64 * j + 2 * lane(), n = at.columns();
             held[j] = P::load((const typename P::One *)at.arguments.args[ARG] + column, column < n, column + 1 < n);
         }
     }
@@ -187,7 +195,7 @@ template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
         for (int p = 0; p < PATCH_PAIRS; p++) {
             if (!STAGED || at.overruns())
                 P::store(at.address<typename P::One>(ARG, 2 * p), pairs[p], at.has(2 * p), at.has(2 * p + 1));
-            else if constexpr (P::WIDTH != 16)
+            else if constexpr (P::BITS != 16)
                 P::staged(at.slot + OFFSET, p) = pairs[p];
             else if (p % 4 == 0)
                 matrices_store(P::matrix_row(at.slot + OFFSET, p), pairs + p);
@@ -198,12 +206,43 @@ template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
     }
 };
 
+/* An (n, m) matrix of bytes, such as the copy of an FP8 tensor that a weight's gradient reads. Its slot has a row of 16
+ * bytes for each column of the patch. */
+template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
+    unsigned fours[PATCH_SUMS / 4]; /* two columns, each with its two rows side by side */
+
+    TP_METHOD static int shift(int i) { return i % 2 * 16 + i / 2 % 2 * 8; }
+    TP_METHOD void set(int i, unsigned char value) { fours[i / 4] = (i % 4 ? fours[i / 4] : 0) | value << shift(i); }
+    TP_METHOD void write(const Patch &at) {
+        if (!STAGED || at.overruns()) {
+            char *start = (char *)at.arguments.args[ARG];
+#pragma unroll
+            for (int i = 0; i < PATCH_SUMS; i++)
+                if (at.has(i))
+                    start[at.column_of(i) * at.arguments.args[ARG + 1] + at.row_of(i)] = fours[i / 4] >> shift(i);
+            return;
+        }
+#pragma unroll
+        for (int j = 0; j < PATCH_SUMS / 4; j++) {
+            /* The lane now has one column: rows 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, where q is lane % 4. */
+            unsigned four;
+            asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(four) : "r"(fours[j]));
+            auto *to = (unsigned short *)(shared + at.slot + OFFSET + (8 * j + lane() / 4) * 16) + lane() % 4;
+            to[0] = __byte_perm(four, 0, 0x20);
+            to[4] = __byte_perm(four, 0, 0x31);
+        }
+    }
+    TP_METHOD void send(const Patch &at) {
+        if (!at.overruns()) box_store(at.arguments.maps[MAP], at.row, at.column, shared_address(at.slot + OFFSET));
+    }
+};
+
 /* ---- Side outputs. `Fold` has `identity()` and `fold(a, b)`, on floats. A later kernel finishes them. ---- */
 
 /* Folds each column over a warpgroup's rows, into row (first row / GROUP_M) of a float32 matrix of n columns. */
 template <class Fold, int ARG> struct Columns : Operand {
     static constexpr int KEPT = PATCH_N / 32;
-    float running[PATCH_N / 4], kept[TILE_N / 32];
+    float running[PATCH_N / 4], kept[WIDTH / 32];
 
     TP_METHOD void begin_columns(const Patch &) {
 #pragma unroll
@@ -233,17 +272,17 @@ template <class Fold, int ARG> struct Columns : Operand {
     TP_METHOD void end_tile(const Patch &at, int group, int warp) {
         float *mine = (float *)(shared + at.slot), *first = mine - warp * (WARP_BYTES / 4);
 #pragma unroll
-        for (int j = 0; j < TILE_N / 32; j++) {
+        for (int j = 0; j < WIDTH / 32; j++) {
             int index = lane() / 4 * KEPT + j % KEPT;
             mine[j / KEPT * PATCH_N + Patch::lane_column(index / 2 * 4 + index % 2)] = kept[j];
         }
         warpgroup_sync(group);
         const tp_tile_schedule &work = at.arguments.work;
-        float *partial = (float *)at.arguments.args[ARG] + (tp_long)(at.row / GROUP_M) * work.n + at.column;
+        float *partial = (float *)at.arguments.args[ARG] + (tp_long)(at.row / GROUP_M) * at.columns() + at.column;
 #pragma unroll
-        for (int from = 0; from < TILE_N; from += 128) {
+        for (int from = 0; from < WIDTH; from += 128) {
             int column = from + 32 * warp + lane();
-            if (column >= TILE_N || at.column + column >= work.n || at.row - 16 * warp >= work.m) continue;
+            if (column >= WIDTH || at.column + column >= at.columns() || at.row - 16 * warp >= work.m) continue;
             float value = first[column];
 #pragma unroll
             for (int other = 1; other < 4; other++) value = Fold::fold(value, first[other * (WARP_BYTES / 4) + column]);
@@ -268,8 +307,34 @@ template <class Fold, int ARG> struct Total : Operand {
 #pragma unroll
         for (int bit = 16; bit; bit /= 2) running = Fold::fold(running, __shfl_xor_sync(~0U, running, bit));
         const tp_tile_schedule &work = at.arguments.work;
-        tp_long tile = (tp_long)(at.row / GROUP_M) * ((work.n + TILE_N - 1) / TILE_N) + at.column / TILE_N;
-        if (lane() == 0 && at.row - 16 * warp < work.m && at.column < work.n)
+        tp_long tile = (tp_long)(at.row / GROUP_M) * ((work.n + TILE_N - 1) / TILE_N) + at.column / WIDTH;
+        if (lane() == 0 && at.row - 16 * warp < work.m && at.column < at.columns())
             ((float *)at.arguments.args[ARG])[4 * tile + warp] = running;
+    }
+};
+
+/* Folds each row over a tile's columns, into row (first column / WIDTH) of a float32 matrix of m columns. The
+ * epilogue adds no column past the edge. */
+template <class Fold, int ARG> struct Rows : Operand {
+    float running[GROUP_M / 32];
+
+    TP_METHOD void begin_columns(const Patch &at) {
+#pragma unroll
+        for (float &value : running)
+            if (at.across == 0) value = Fold::identity();
+    }
+    TP_METHOD void add(const Patch &at, int i, float value) {
+        float &into = running[at.row_number(i)];
+        into = Fold::fold(into, value);
+    }
+    TP_METHOD void end_tile(const Patch &at, int, int) {
+        float *partial = (float *)at.arguments.args[ARG] + (tp_long)(at.column / WIDTH) * at.arguments.work.m;
+#pragma unroll
+        for (int j = 0; j < GROUP_M / 32; j++) {
+            float value = Fold::fold(running[j], __shfl_xor_sync(~0U, running[j], 1));
+            value = Fold::fold(value, __shfl_xor_sync(~0U, value, 2));
+            int row = at.row_of(2 * j) + j / 2 * 64;
+            if (lane() % 4 == 0 && row < at.rows() && at.column < at.columns()) partial[row] = value;
+        }
     }
 };

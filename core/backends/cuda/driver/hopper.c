@@ -7,7 +7,8 @@ tp_status tp_cuda_map_encode(tp_device device, const tp_cuda_boxes *boxes, void 
     CUtensorMapDataType type = boxes->size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                : boxes->size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-    CUtensorMapSwizzle swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+    CUtensorMapSwizzle swizzle = row_bytes == 16   ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                 : row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                  : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                    : CU_TENSOR_MAP_SWIZZLE_128B;
     cuuint64_t sizes[] = {(cuuint64_t)boxes->width, (cuuint64_t)boxes->height, (cuuint64_t)boxes->planes[0],

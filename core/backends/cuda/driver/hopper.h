@@ -4,7 +4,7 @@
 
 #include "backends/cuda/driver/code.h"
 
-/* Rows of `width` elements of `size` bytes, moved in boxes whose rows are 32, 64 or 128 bytes and swizzled over that.
+/* Rows of `width` elements of `size` bytes, moved in boxes whose rows are 16 bytes, or 32, 64 or 128 and swizzled.
  */
 typedef struct {
     char *data;

@@ -47,8 +47,8 @@ static tp_gemm_config adapted_to(tp_gemm_config config, const tp_cuda_product *p
 
 /* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for operands.
  */
-static tp_gemm_config pingpong(const tp_cuda_product *product, int operands) {
-    bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && operands <= 3;
+static tp_gemm_config pingpong(const tp_cuda_product *product, bool light_epilogue) {
+    bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && light_epilogue;
     return adapted_to((tp_gemm_config){.tile = {promotes(product) ? 64 : 128, wide ? 192 : 128},
                                        .cluster = {wide ? 1 : 2, wide ? 2 : 1, 1},
                                        .schedule = TP_GEMM_TMA_PINGPONG,
@@ -85,7 +85,7 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
         return TP_OK;
     }
     int winner = TP_GEMM_UNTUNED;
-    *config = pingpong(product, 1);
+    *config = pingpong(product, true);
     TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
     bool known_faster = aligned && k <= SHORT_K && fills_device(call->device, product) && !promotes(product) &&
                         tp_dtype_size(out->dtype) == 2;
@@ -113,7 +113,8 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
-tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int operands) {
+tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, const tp_gemm_epilogue *epilogue) {
     bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
-    return given ? adapted_to(settings.epilogue_config, product) : pingpong(product, operands);
+    bool light = epilogue->count <= 3 && epilogue->parts == 1;
+    return given ? adapted_to(settings.epilogue_config, product) : pingpong(product, light);
 }

@@ -7,9 +7,6 @@ enum { STEP_BYTES = 128, SLOT_ALIGNMENT = 1024, MOST_STAGES = 12, MOST_SLOTS = 4
 
 static bool is_fp8(tp_dtype dtype) { return dtype == TP_E4M3 || dtype == TP_E5M2; }
 static bool is_half(tp_dtype dtype) { return dtype == TP_BFLOAT16 || dtype == TP_FLOAT16; }
-static bool is_matrix(const struct tp_gemm_operand *operand) {
-    return operand->kind == TP_OPERAND_INPUT || operand->kind == TP_OPERAND_OUTPUT;
-}
 
 static tp_status check_operands(const tp_gemm_config *config) {
     if (tp_gemm_kernel_arch(config) != 90 || config->arch != 90)
@@ -41,6 +38,8 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
     if (n % 64 || n > 256) return unbuilt("a tile's n is 64, 128, 192 or 256, not %d", n);
     if (config->tile[2] != k)
         return unbuilt("for %s a tile's k is %d, not %d", tp_dtype_name(config->a), k, config->tile[2]);
+    if (n / design->parts % (config->b_column_major ? 8 * config->cluster[0] : 64))
+        return unbuilt("a tile's n of %d cannot be loaded in %d parts", n, design->parts);
     if (8 % tp_gemm_cluster_size(config))
         return unbuilt("a cluster has 1, 2, 4 or 8 blocks, not %d", tp_gemm_cluster_size(config));
 
@@ -62,8 +61,9 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
     int widest = 2, matrices = 0;
     for (int i = 0; i < epilogue->count; i++) {
         int size = design->operands[i].size = tp_dtype_size(epilogue->operands[i].dtype);
+        design->operands[i].transposed = epilogue->operands[i].kind == TP_OPERAND_TRANSPOSED;
         design->folds_columns |= epilogue->operands[i].kind == TP_OPERAND_COLUMNS;
-        if (!is_matrix(&epilogue->operands[i])) continue;
+        if (!tp_gemm_is_matrix(epilogue->operands[i].kind)) continue;
         widest = (int)tp_max(widest, size);
         matrices++;
     }
@@ -74,9 +74,10 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
         return unbuilt("the tma epilogue takes up to %d matrices, with rows aligned to 16 bytes", TP_GEMM_MAPS);
     design->operand_count = epilogue->count;
     design->paired = epilogue->paired;
-    design->patch_n = 128 / widest;
+    /* Many matrices take narrow patches, which leave more registers and more stages. */
+    design->patch_n = matrices > 3 || design->config.tile[1] / design->parts % 64 ? 32 : 128 / widest;
     for (int i = 0, maps = 0; i < epilogue->count; i++) {
-        bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && is_matrix(&epilogue->operands[i]);
+        bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(epilogue->operands[i].kind);
         design->operands[i].map = staged ? maps++ : -1;
         if (!staged) continue;
         bool input = epilogue->operands[i].kind == TP_OPERAND_INPUT;
@@ -91,7 +92,7 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
 
 /* Gives each warp this many slots, or as many as a tile has patches. Returns the epilogue's bytes. */
 static int set_depths(tp_gemm_design *design, int inputs, int outputs) {
-    int patches = design->group_m / 64 * design->config.tile[1] / design->patch_n;
+    int patches = design->group_m / 64 * design->config.tile[1] / design->parts / design->patch_n;
     design->input_depth = design->input_slot_bytes ? (int)tp_min(inputs, patches) : 0;
     design->output_depth = design->output_slot_bytes ? (int)tp_min(outputs, patches) : 0;
     int slots = design->input_depth * design->input_slot_bytes + design->output_depth * design->output_slot_bytes;
@@ -120,7 +121,7 @@ static tp_status divide_shared_memory(tp_gemm_design *design) {
 tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilogue *epilogue, tp_gemm_design *design) {
     TP_TRY(tp_gemm_check(config));
     TP_TRY(check_operands(config));
-    *design = (tp_gemm_design){.config = *config, .block_scaled = epilogue->block_scaled};
+    *design = (tp_gemm_design){.config = *config, .block_scaled = epilogue->block_scaled, .parts = epilogue->parts};
     TP_TRY(assign_warpgroups(design));
     TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);

@@ -5,7 +5,7 @@
 
 int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment) {
     if (epilogue->count == TP_GEMM_OPERANDS) return -1;
-    if (kind == TP_OPERAND_INPUT || kind == TP_OPERAND_OUTPUT) epilogue->stageable &= alignment % 16 == 0;
+    if (tp_gemm_is_matrix(kind)) epilogue->stageable &= alignment % 16 == 0;
     epilogue->paired &= alignment % (2LL * tp_dtype_size(dtype)) == 0;
     epilogue->operands[epilogue->count] = (struct tp_gemm_operand){kind, dtype};
     return epilogue->count++;
@@ -15,49 +15,68 @@ static const tp_array *scale_of(const tp_cuda_product *product, int i) {
     return (const tp_array *[TP_GEMM_SCALES]){product->a_scale, product->b_scale, product->factors}[i];
 }
 
-tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps) {
+static int parts_of(const tp_epilogue *fused) { return fused ? fused->parts : 1; }
+static bool is_stored(const tp_epilogue *fused) { return !fused || fused->keeps; }
+
+/* Where a part of the result, or of the bias, starts in its row. */
+static int64_t part_bytes(const tp_cuda_product *product, const tp_array *x, int part, int parts) {
+    return product->out->shape[2] / parts * part * tp_dtype_size(x->dtype);
+}
+
+static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product, int part, bool scaled, bool stored) {
     const tp_array *out = product->out, *bias = product->bias;
-    tp_gemm_epilogue epilogue = {.stageable = true, .paired = out->shape[2] % 2 == 0};
-    epilogue.block_scaled = product->a_block_rows;
-    if (!epilogue.block_scaled && (product->a_scale || product->b_scale || product->factors)) {
-        tp_print(&epilogue.members, "    float scale;\n");
-        tp_print(&epilogue.prepare, "        scale = 1;\n");
-        for (int i = 0; i < TP_GEMM_SCALES; i++)
-            if (scale_of(product, i))
-                tp_print(&epilogue.prepare, "        scale *= __ldg((float *)args[%d]);\n", TP_GEMM_SCALE_ARG + i);
-        tp_print(&epilogue.apply, "        product *= scale;\n");
-    }
+    tp_print(&epilogue->apply, "        float product%d = sum[%d * WIDTH / 2]%s;\n", part, part,
+             scaled ? " * scale" : "");
     if (bias) {
-        int operand = tp_gemm_add_operand(&epilogue, TP_OPERAND_VECTOR, bias->dtype, bias->alignment);
-        tp_print(&epilogue.apply, "        product += tp_decode_%s(operand%d[i]);\n", tp_dtype_name(bias->dtype),
-                 operand);
-        snprintf(epilogue.name, sizeof epilogue.name, "_bias");
+        int64_t alignment = bias->alignment | part_bytes(product, bias, part, epilogue->parts);
+        int operand = tp_gemm_add_operand(epilogue, TP_OPERAND_VECTOR, bias->dtype, alignment);
+        tp_print(&epilogue->apply, "        product%d += tp_decode_%s(operand%d[i]);\n", part,
+                 tp_dtype_name(bias->dtype), operand);
     }
-    if (keeps) {
-        int64_t alignment = out->alignment | out->strides[1] * tp_dtype_size(out->dtype);
-        int operand = tp_gemm_add_operand(&epilogue, TP_OPERAND_OUTPUT, out->dtype, alignment);
-        tp_print(&epilogue.apply, "        operand%d.set(i, product);\n", operand);
+    if (stored) {
+        int64_t alignment = out->alignment | out->strides[1] * tp_dtype_size(out->dtype) |
+                            part_bytes(product, out, part, epilogue->parts);
+        int operand = tp_gemm_add_operand(epilogue, TP_OPERAND_OUTPUT, out->dtype, alignment);
+        tp_print(&epilogue->apply, "        operand%d.set(i, product%d);\n", operand, part);
     }
+}
+
+tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp_epilogue *fused) {
+    tp_gemm_epilogue epilogue = {parts_of(fused), .stageable = true, .block_scaled = product->a_block_rows};
+    epilogue.paired = product->out->shape[2] / epilogue.parts % 2 == 0;
+    bool scaled = !epilogue.block_scaled && (product->a_scale || product->b_scale || product->factors);
+    if (scaled) {
+        tp_print(&epilogue.members, "    float scale;\n");
+        tp_print(&epilogue.begin_row, "        if (number == 0) scale = 1");
+        for (int i = 0; i < TP_GEMM_SCALES; i++)
+            if (scale_of(product, i)) tp_print(&epilogue.begin_row, " * __ldg((float *)w[%d])", TP_GEMM_SCALE_ARG + i);
+        tp_print(&epilogue.begin_row, ";\n");
+    }
+    snprintf(epilogue.name, sizeof epilogue.name, "%s%s", epilogue.parts > 1 ? "_gated" : "",
+             product->bias ? "_bias" : "");
+    for (int part = 0; part < epilogue.parts; part++) add_part(&epilogue, product, part, scaled, is_stored(fused));
     return epilogue;
 }
 
-int tp_gemm_epilogue_args(const tp_cuda_product *product, bool keeps, tp_long *args) {
+int tp_gemm_epilogue_args(const tp_cuda_product *product, const tp_epilogue *fused, tp_long *args) {
     for (int i = 0; i < TP_GEMM_SCALES; i++)
         if (scale_of(product, i)) args[TP_GEMM_SCALE_ARG + i] = (intptr_t)scale_of(product, i)->data;
-    if (product->bias) {
-        args[0] = (intptr_t)product->bias->data;
-        args += 2;
+    const tp_array *own[] = {product->bias, is_stored(fused) ? product->out : NULL};
+    int count = 0;
+    for (int part = 0, parts = parts_of(fused); part < parts; part++) {
+        for (int i = 0; i < TP_LENGTH(own); i++) {
+            if (!own[i]) continue;
+            *args++ = (intptr_t)own[i]->data + part_bytes(product, own[i], part, parts);
+            *args++ = product->out->strides[1];
+            count++;
+        }
     }
-    if (keeps) {
-        args[0] = (intptr_t)product->out->data;
-        args[1] = product->out->strides[1];
-    }
-    return (product->bias != NULL) + keeps;
+    return count;
 }
 
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue) {
     free(epilogue->prelude.at);
     free(epilogue->members.at);
-    free(epilogue->prepare.at);
+    free(epilogue->begin_row.at);
     free(epilogue->apply.at);
 }

@@ -8,25 +8,50 @@
 
 /* ---- Accesses ---- */
 
-/* How an access reaches the epilogue: through an operand of some kind, or as one of these. */
-enum { UNFIT = -1, PRODUCT = -2, SCALAR = -3 };
+/* How an access reaches the epilogue: through an operand of some kind, or as one of these. What does not change along a
+ * row is HELD: each lane reads it for its own rows, by any map, and works on it while the product runs. */
+enum { UNFIT = -1, PRODUCT = -2, HELD = -3, POSITION = -4 };
 
-static int64_t row_stride(const tp_access *access) { return access->by_row.rank ? access->by_row.stride[0] : 0; }
+static bool is_transposed(const tp_access *access) {
+    return access->by_row.rank == 1 && access->by_row.stride[0] == 1 && access->by_col.rank == 1;
+}
+
+/* From one row of a matrix in memory to the next. */
+static int64_t row_stride(const tp_access *access) {
+    return is_transposed(access) ? access->by_col.stride[0] : access->by_row.rank ? access->by_row.stride[0] : 0;
+}
+
+static bool is_held(const tp_instruction *x) {
+    return x->kind < TP_DO_REDUCE && x->kind != TP_DO_CONSTANT && !(x->level & TP_BY_COL);
+}
+
+/* The part of the product that the instruction loads, or -1. */
+static int part_loaded(const tp_epilogue *fused, const tp_instruction *x) {
+    for (int part = 0; part < fused->parts; part++)
+        if (x->access == fused->accesses[part]) return part;
+    return -1;
+}
 
 static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
+    static const int FOLDS[] = {
+        [TP_PER_ROW] = TP_OPERAND_ROWS, [TP_PER_COLUMN] = TP_OPERAND_COLUMNS, [TP_TOTAL] = TP_OPERAND_TOTAL};
     const tp_access *access = &fused->kernel->accesses.at[x->access];
-    if (x->access == fused->access) return PRODUCT;
-    if (tp_is_side_output(x))
-        return x->type != TP_FLOAT32 ? UNFIT : x->axis == TP_TOTAL ? TP_OPERAND_TOTAL : TP_OPERAND_COLUMNS;
+    if (part_loaded(fused, x) >= 0) return PRODUCT;
+    if (tp_is_side_output(x)) return x->type == TP_FLOAT32 ? FOLDS[x->axis] : UNFIT;
+    if (is_held(x)) return HELD;
+    if (x->kind == TP_DO_INDEX && access->split) return POSITION;
     if ((x->kind != TP_DO_LOAD && x->kind != TP_DO_STORE) || !access->split) return UNFIT;
-    if (x->kind == TP_DO_LOAD && x->level == TP_UNIFORM) return SCALAR;
+    if (is_transposed(access)) {
+        bool bytes = x->kind == TP_DO_STORE && tp_dtype_size(access->dtype) == 1;
+        return bytes && row_stride(access) >= fused->kernel->rows ? TP_OPERAND_TRANSPOSED : UNFIT;
+    }
     if (tp_dtype_size(access->dtype) > 4 || access->by_col.rank != 1 || access->pattern != TP_DENSE) return UNFIT;
     if (x->kind == TP_DO_LOAD && !access->by_row.rank) return TP_OPERAND_VECTOR;
     if (access->by_row.rank != 1 || row_stride(access) < fused->kernel->cols) return UNFIT;
     return x->kind == TP_DO_LOAD ? TP_OPERAND_INPUT : TP_OPERAND_OUTPUT;
 }
 
-/* Operands and scalars are numbered in the order of their instructions, here and in the text and the args below. */
+/* Operands and held values are numbered in the order of their instructions, here and in the text and the args below. */
 static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
     const tp_kernel *kernel = fused->kernel;
     for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
@@ -34,7 +59,7 @@ static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
         if (x->access < 0) continue;
         const tp_access *access = &kernel->accesses.at[x->access];
         int route = route_of(fused, x);
-        if (route == UNFIT || (route == SCALAR && ++arg > TP_GEMM_ARGS)) return false;
+        if (route == UNFIT || (route == HELD && ++arg > TP_GEMM_ARGS)) return false;
         if (route < 0) continue;
         int64_t alignment =
             access->alignment | (access->map.offset | row_stride(access)) * tp_dtype_size(access->dtype);
@@ -46,12 +71,12 @@ static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
 
 void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *args) {
     const tp_kernel *kernel = fused->kernel;
-    tp_long *operand = args + 2L * first_operand, *scalar = args + TP_GEMM_FREE_ARG;
+    tp_long *operand = args + 2L * first_operand, *held = args + TP_GEMM_FREE_ARG;
     args[TP_GEMM_FLAGS_ARG] = fused->arguments[TP_ARG_FLAGS];
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         int route = x->access < 0 ? UNFIT : route_of(fused, x);
-        if (route == SCALAR) *scalar++ = fused->arguments[kernel->accesses.at[x->access].argument];
+        if (route == HELD) *held++ = fused->arguments[kernel->accesses.at[x->access].argument];
         if (route < 0) continue;
         *operand++ = fused->arguments[kernel->accesses.at[x->access].argument];
         *operand++ = row_stride(&kernel->accesses.at[x->access]);
@@ -76,15 +101,40 @@ static void print_operand(tp_source *source, tp_gemm_epilogue *epilogue, int i, 
                  "struct Fold%d {\n    TP_METHOD static float identity() { return %s; }\n"
                  "    TP_METHOD static float fold(float a, float b) { return %s(a, b); }\n};\n",
                  operand, tp_source_identity(x), tp_source_folder(x));
-        tp_line(source, "operand%d.add(at, i, v%d);", operand, x->args[0]);
+        long long cols = source->kernel->cols;
+        const char *inside = tp_brief("if (%lld %% WIDTH == 0 || col < %lld) ", cols, cols);
+        tp_line(source, "%soperand%d.add(at, i, v%d);", x->axis == TP_PER_ROW ? inside : "", operand, x->args[0]);
     }
 }
 
-static void print_scalar(tp_source *source, tp_gemm_epilogue *epilogue, int i, int arg) {
-    const char *dtype = tp_dtype_name(source->kernel->instructions.at[i].dtype);
-    tp_print(&epilogue->members, "    tp_%s scalar%d;\n", dtype, i);
-    tp_print(&epilogue->prepare, "        scalar%d = __ldg((tp_%s *)args[%d]);\n", i, dtype, arg);
-    tp_source_define(source, i, tp_brief("scalar%d", i));
+static void print_held(tp_source *source, tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
+    const tp_kernel *kernel = fused->kernel;
+    if (kernel->raises) tp_line(source, "tp_long *const flags = (tp_long *)w[%d];", TP_GEMM_FLAGS_ARG);
+    for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (x->access < 0 || route_of(fused, x) != HELD) continue;
+        const char *type = x->kind == TP_DO_INDEX ? "tp_long" : tp_brief("const tp_%s *", tp_dtype_name(x->dtype));
+        tp_line(source, "const auto p%d = (%s)w[%d];", x->access, type, arg++);
+        tp_source_offset(source, tp_brief("r%d", x->access), x->access, false);
+    }
+    tp_source_scalars(source, TP_UNIFORM, 0);
+    tp_source_scalars(source, TP_BY_ROW, 0);
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (!is_held(x)) continue;
+        const char *type = tp_source_has_bits(x) ? tp_brief("tp_%s", tp_dtype_name(x->dtype)) : tp_source_type(x->type);
+        tp_print(&epilogue->members, "    %s held%d[GROUP_M / 32];\n", type, i);
+        tp_line(source, "%sheld%d[number] = %c%d;", x->level ? "" : "if (number == 0) ", i,
+                tp_source_has_bits(x) ? 'e' : 'v', i);
+    }
+}
+
+static void print_position(tp_source *source, int i) {
+    int access = source->kernel->instructions.at[i].access;
+    tp_source_offset(source, tp_brief("r%d", access), access, false);
+    tp_source_offset(source, tp_brief("c%d", access), access, true);
+    long long offset = source->kernel->accesses.at[access].map.offset;
+    tp_source_define(source, i, tp_brief("%lldLL + r%d + c%d", offset, access, access));
 }
 
 /* The product is rounded to its dtype, as if it had been through memory, so that fusing changes no result. */
@@ -96,21 +146,28 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     size_t named = strlen(epilogue->name);
     snprintf(epilogue->name + named, sizeof epilogue->name - named, "%.32s", strchr(module.name, '_'));
     epilogue->prelude = source->text;
-    source->text = epilogue->apply;
     source->indent = 2;
+    source->text = epilogue->begin_row;
+    print_held(source, epilogue, fused);
+    epilogue->begin_row = source->text;
+    source->text = epilogue->apply;
+    tp_line(source, "const int row = at.row_of(i), col = at.column_of(i);");
     if (kernel->raises) tp_line(source, "tp_long *const flags = (tp_long *)at.arguments.args[%d];", TP_GEMM_FLAGS_ARG);
-    for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
+    for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         const char *dtype = tp_dtype_name(x->dtype);
-        if (x->kind == TP_DO_ROUND && tp_dtype_size(x->dtype) == 2) {
+        if (is_held(x)) {
+            tp_source_restore(source, i, tp_brief("held%d[%s]", i, x->level ? "at.row_number(i)" : "0"));
+        } else if (x->kind == TP_DO_ROUND && tp_dtype_size(x->dtype) == 2) {
             tp_line(source, "const float v%d = %s;", i, rounded(tp_brief("v%d", x->args[0]), x->dtype));
         } else if (x->access < 0) {
             tp_source_define(source, i, NULL);
         } else if (route_of(fused, x) == PRODUCT) {
-            tp_line(source, "const float v%d = %s;", i, rounded("product", x->dtype));
-            tp_line(source, "const tp_%s e%d = tp_encode_%s(product);", dtype, i, dtype);
-        } else if (route_of(fused, x) == SCALAR) {
-            print_scalar(source, epilogue, i, arg++);
+            const char *product = tp_brief("product%d", part_loaded(fused, x));
+            tp_line(source, "const float v%d = %s;", i, rounded(product, x->dtype));
+            tp_line(source, "const tp_%s e%d = tp_encode_%s(%s);", dtype, i, dtype, product);
+        } else if (route_of(fused, x) == POSITION) {
+            print_position(source, i);
         } else {
             print_operand(source, epilogue, i, operand++);
         }
@@ -121,26 +178,36 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
 
 /* ---- Fusing ---- */
 
+static bool raises_by_column(const tp_kernel *kernel) {
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (x->kind == TP_DO_APPLY && tp_op_table[x->op].traits & TP_TRAIT_RAISES && !is_held(x)) return true;
+    }
+    return false;
+}
+
 /* A side output must come in parts; and a flag must not be raised for the zeros past the matrix's edge. */
 static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
     const tp_gemm_config *config = &design->config;
     int64_t height = (int64_t)config->tile[0] * config->cluster[0],
-            width = (int64_t)config->tile[1] * config->cluster[1];
+            width = (int64_t)config->tile[1] / design->parts * config->cluster[1];
     bool ragged = kernel->rows % height || kernel->cols % width;
-    return !(kernel->raises && ragged) && (kernel->rows > design->group_m || !(kernel->col_results || kernel->totals));
+    return !(ragged && raises_by_column(kernel)) &&
+           (kernel->rows > design->group_m || !(kernel->col_results || kernel->totals));
 }
 
 static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epilogue *epilogue) {
     tp_kernel *kernel = call->epilogue->kernel;
     int first_operand = epilogue->count;
     if (kernel->argument_count > TP_MAX_ARGUMENTS || !add_operands(epilogue, call->epilogue)) return TP_OK;
-    tp_gemm_config config = tp_gemm_choose_fused(product, epilogue->count);
+    tp_gemm_config config = tp_gemm_choose_fused(product, epilogue);
     tp_gemm_design design;
     if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, kernel)) return TP_OK;
     kernel->specialized = true;
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);
-    kernel->col_blocks = 4 * tp_ceil_div(kernel->cols, config.tile[1]);
+    kernel->row_parts = tp_ceil_div(kernel->cols, config.tile[1] / design.parts);
+    kernel->col_blocks = 4 * kernel->row_parts;
     TP_TRY(print_kernel(epilogue, call->epilogue, first_operand));
     call->epilogue->function = tp_gemm_function_for(call->device, &design, epilogue);
     return call->epilogue->function ? TP_OK : tp_failure();
@@ -148,14 +215,14 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
 
 tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
     tp_kernel *kernel = call->epilogue->kernel;
-    int64_t n = product->out->shape[2];
+    int64_t n = product->out->shape[2] / call->epilogue->parts;
     if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->exact_ops || kernel->blocked ||
-        kernel->folds_rows || kernel->scatters || (kernel->col_results && kernel->cols != n) ||
+        kernel->folds_rows || kernel->scatters || ((kernel->col_results || kernel->row_results) && kernel->cols != n) ||
         !tp_gemm_worth_fusing(call, product))
         return TP_OK;
     int64_t cols = kernel->cols;
     tp_kernel_shape(kernel, n);
-    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, call->epilogue->keeps);
+    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, call->epilogue);
     tp_status status = fuse(call, product, &epilogue);
     tp_gemm_epilogue_free(&epilogue);
     if (!call->epilogue->function) tp_kernel_shape(kernel, cols);

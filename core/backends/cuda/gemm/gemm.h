@@ -22,9 +22,15 @@ typedef enum {
     TP_OPERAND_INPUT,
     TP_OPERAND_VECTOR,
     TP_OPERAND_OUTPUT,
+    TP_OPERAND_TRANSPOSED,
+    TP_OPERAND_ROWS,
     TP_OPERAND_COLUMNS,
     TP_OPERAND_TOTAL
 } tp_gemm_operand_kind;
+
+static inline bool tp_gemm_is_matrix(tp_gemm_operand_kind kind) {
+    return kind == TP_OPERAND_INPUT || kind == TP_OPERAND_OUTPUT || kind == TP_OPERAND_TRANSPOSED;
+}
 
 /* Operand i is the member operand<i> of the generated struct. Its address is arg 2 i and its row stride arg 2 i + 1.
  * Then come the addresses of the scales and of the device's flags, and args for the epilogue's own text. */
@@ -36,6 +42,7 @@ enum {
 };
 
 typedef struct {
+    int parts; /* of the product's columns; see operands.h */
     int count;
     struct tp_gemm_operand {
         tp_gemm_operand_kind kind;
@@ -48,14 +55,15 @@ typedef struct {
 
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
-    tp_text prepare; /* statements that run before each tile's elements, with `args` */
-    tp_text apply;   /* statements for element `i` of the Patch `at`, whose value is `product` */
+    tp_text begin_row; /* statements that run before a tile's product for each of a lane's rows: `w`, `number`, `row` */
+    tp_text apply;     /* statements for element `i` of the Patch `at`, whose value in part p is `product<p>` */
 } tp_gemm_epilogue;
 
-/* Starts an epilogue with what belongs to the product itself: its scales, its bias, and if it `keeps`, its output. */
-tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, bool keeps);
+/* Starts an epilogue with what belongs to the product itself: its scales, its bias, and its output unless the `fused`
+ * kernel, which may be NULL, is the only reader. */
+tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp_epilogue *fused);
 /* Sets the args of what tp_gemm_epilogue_begin added, and returns how many operands that is. */
-int tp_gemm_epilogue_args(const tp_cuda_product *product, bool keeps, tp_long *args);
+int tp_gemm_epilogue_args(const tp_cuda_product *product, const tp_epilogue *fused, tp_long *args);
 /* Adds an operand whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full.
  */
 int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment);
@@ -71,11 +79,12 @@ typedef struct {
     int groups, group_m, threads, producer_registers, consumer_registers;
     int grouped; /* 0, TP_GEMM_BY_ROWS or TP_GEMM_BY_DEPTH */
     bool promote, block_scaled, paired, folds_columns;
-    int patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
+    int parts, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
     int shared_bytes;
     int operand_count; /* as in the epilogue */
     struct {
-        int size;        /* of an element */
+        int size; /* of an element */
+        bool transposed;
         int map, offset; /* a staged matrix's tensor map and place in its slot; else -1 and 0 */
     } operands[TP_GEMM_OPERANDS];
 } tp_gemm_design;
@@ -112,7 +121,7 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
 /* Whether our kernel runs a product with no epilogue, and with which config. tp_gemm_can_read must hold. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
-tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, int operands);
+tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, const tp_gemm_epilogue *epilogue);
 
 /* ---- Kernels (launch.c) ---- */
 

@@ -25,7 +25,7 @@ static tp_status prepare(tp_call *call) {
         return tp_fail(TP_INVALID,
                        "grouped_matmul: a compiled function's argument is not aligned to 16 bytes; clone it");
     tp_gemm_config config = tp_gemm_config_for(config_for(call), &product);
-    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&product, true);
+    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&product, NULL);
     tp_gemm_design design;
     tp_status status = tp_gemm_design_make(&config, &epilogue, &design);
     design.grouped = by_depth(call) ? TP_GEMM_BY_DEPTH : TP_GEMM_BY_ROWS;

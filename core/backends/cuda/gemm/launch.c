@@ -52,7 +52,7 @@ static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *
     tp_hash key = tp_hash_of((uint64_t)design->grouped << 2 | (uint64_t)design->block_scaled << 1 | design->paired);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
     tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
-    const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->prepare, &epilogue->apply};
+    const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->begin_row, &epilogue->apply};
     for (int i = 0; i < TP_LENGTH(texts); i++) tp_hash_text(&key, texts[i]->at ? texts[i]->at : "");
     return key;
 }

@@ -4,7 +4,7 @@
 #include "backends/cuda/gemm/gemm.h"
 
 static tp_status prepare_config(tp_call *call, const tp_cuda_product *product, const tp_gemm_config *config) {
-    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, true);
+    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, NULL);
     tp_gemm_design design;
     tp_status status = tp_gemm_design_make(config, &epilogue, &design);
     if (!status) status = tp_gemm_kernel_prepare(call, tp_gemm_function_for(call->device, &design, &epilogue), product);
@@ -24,7 +24,7 @@ tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product)
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product) {
     if (!call->function) return tp_cuda_product_run(call, product);
     tp_gemm_arguments arguments = {0};
-    int operands = tp_gemm_epilogue_args(product, !call->epilogue || call->epilogue->keeps, arguments.args);
+    int operands = tp_gemm_epilogue_args(product, call->epilogue, arguments.args);
     if (call->epilogue) tp_gemm_fused_args(call->epilogue, operands, arguments.args);
     return tp_gemm_kernel_run(call, product, &arguments);
 }

@@ -34,6 +34,7 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"CONSUMER_REGISTERS", design->consumer_registers},
         {"PAIRED", design->paired},
         {"FOLDS_COLUMNS", design->folds_columns},
+        {"PARTS", design->parts},
         {"PATCH_N", design->patch_n},
         {"INPUT_BYTES", design->input_bytes},
         {"INPUT_SLOT_BYTES", design->input_slot_bytes},
@@ -58,6 +59,8 @@ static const char *operand_type(const tp_gemm_design *design, const struct tp_ge
     switch (operand->kind) {
     case TP_OPERAND_INPUT: return tp_brief("Input<tp_%s, %s>", dtype, place);
     case TP_OPERAND_VECTOR: return tp_brief("Vector<tp_%s, %d>", dtype, 2 * index);
+    case TP_OPERAND_TRANSPOSED: return tp_brief("Transposed<%s>", place);
+    case TP_OPERAND_ROWS: return tp_brief("Rows<Fold%d, %d>", index, 2 * index);
     case TP_OPERAND_COLUMNS: return tp_brief("Columns<Fold%d, %d>", index, 2 * index);
     case TP_OPERAND_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
     default:
@@ -73,13 +76,15 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
     for (int i = 0; i < epilogue->count; i++)
         tp_print(text, "    %s operand%d;\n", operand_type(design, &epilogue->operands[i], i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
-    tp_print(text, "    TP_METHOD void prepare(const tp_long *args) {\n%s    }\n", text_of(&epilogue->prepare));
-    tp_print(text, "    TP_METHOD void apply(const Patch &at, int i, float product) {\n%s", text_of(&epilogue->apply));
+    tp_print(text, "    TP_METHOD void begin_row(const tp_long *w, int number, int row) {\n%s    }\n",
+             text_of(&epilogue->begin_row));
+    tp_print(text, "    TP_METHOD void apply(const Patch &at, int i, const float *sum) {\n%s",
+             text_of(&epilogue->apply));
     tp_print(text, "    }\n};\n#define TP_EACH_OPERAND(epilogue, event) ((void)0");
     for (int i = 0; i < epilogue->count; i++) tp_print(text, ", epilogue.operand%d.event", i);
     tp_print(text, ")\n");
     text->failed |=
-        epilogue->prelude.failed || epilogue->members.failed || epilogue->prepare.failed || epilogue->apply.failed;
+        epilogue->prelude.failed || epilogue->members.failed || epilogue->begin_row.failed || epilogue->apply.failed;
 }
 
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module) {

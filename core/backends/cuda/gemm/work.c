@@ -68,7 +68,8 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     tp_cuda_boxes a = {.data = problem->a, .size = size, .stride = problem->a_stride};
     tp_cuda_boxes b = {.data = problem->b, .size = size, .stride = problem->b_stride};
     a = operand_boxes(a, !config->a_column_major, problem->m, problem->k, config->tile[0], config->cluster[1]);
-    b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1], config->cluster[0]);
+    b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1] / design->parts,
+                      config->cluster[0]);
     int64_t result_rows = problem->m;
     if (problem->ends) {
         arguments->ends = (const int *)problem->ends->data;
@@ -82,8 +83,16 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     for (int i = 0; i < design->operand_count; i++, args += 2) {
         if (design->operands[i].map < 0) continue;
         char *data = (char *)args[0]; /* NOLINT(performance-no-int-to-ptr) */
-        tp_cuda_boxes patches = {data,    design->operands[i].size, problem->n,      result_rows,
-                                 args[1], design->patch_n,          .box_height = 16};
+        tp_cuda_boxes patches = {data,
+                                 design->operands[i].size,
+                                 problem->n / design->parts,
+                                 result_rows,
+                                 args[1],
+                                 design->patch_n,
+                                 .box_height = 16};
+        if (design->operands[i].transposed)
+            patches = (tp_cuda_boxes){
+                data, 1, patches.height, patches.width, args[1], patches.box_height, .box_height = patches.box_width};
         TP_TRY(tp_cuda_map_encode(problem->device, &patches, &arguments->maps[design->operands[i].map]));
     }
     return TP_OK;

@@ -40,6 +40,33 @@ local CASES = {
     local y = tp.linear(a, w):float() * v[1] + x - v
     return y, y:half(), y:gt(0), y:to("e4m3"), y:abs():max(), y:min(), (y + 1):sum()
   end,
+  ["SwiGLU with a bias, with both stored"] = function(a, w, _, bias)
+    local h = tp.linear(a, w, bias)
+    return h, tp.nn.swiglu(h)
+  end,
+  ["a user's gate, with its sums along each side and its largest value"] = function(a, w)
+    local halves = tp.linear(a, w):float():chunk(2, -1)
+    local y = halves[2]:relu():square() * (halves[1] + 1)
+    return y, y:sum(1), y:sum(2), y:abs():max()
+  end,
+  ["SwiGLU's gradient, and that of a factor for each row"] = function(a, w, x)
+    local h, factors = x:detach(), x:float():select(2, 1):unsqueeze(2):detach()
+    h.requires_grad, factors.requires_grad = true, true
+    local y = tp.nn.swiglu(h):float() * factors
+    y:backward(tp.linear(a, w:chunk(2, 1)[1]):float())
+    return h.grad, factors.grad:flatten()
+  end,
+  ["inputs for each row, by position and by index"] = function(a, w, x, v)
+    local rows = tp.arange(0, a:size(1))
+    local above = rows:unsqueeze(2):lt(tp.arange(0, #v))
+    return tp.linear(a, w):float() * x:narrow(2, 3, 1) + v[rows % #v]:unsqueeze(2) + above
+  end,
+  ["an 8-bit copy, and its transpose"] = function(a, w, x)
+    local y = (tp.linear(a:narrow(1, 1, 2480), w) + x:narrow(1, 1, 2480)):to("e4m3")
+    local flipped = tp.empty({ y:size(2), y:size(1) }, { dtype = "e4m3" })
+    flipped:t():copy_(y)
+    return y, flipped
+  end,
   ["parts of wider matrices"] = function(a, w, x)
     return tp.cat({ tp.linear(a, w:narrow(1, 1, 256)) * x:narrow(2, 17, 256), x:narrow(2, 1, 16) }, 2)
   end,
@@ -106,6 +133,14 @@ describe("fused epilogues", function()
         end)
       end
     end
+
+    hopper("take a residual add from the norm that follows it", function()
+      local function block(a, w, x)
+        local y = x + tp.linear(a, w)
+        return tp.nn.rms_norm(y):sort(), y + 1
+      end
+      compare(block, CONFIGS.pingpong, operands(300, 256, 64), 1) -- the call is the sort
+    end)
 
     hopper("are chosen for an MLP's sizes, and not for small ones #nosanitize", function()
       compare(CASES["GELU's gradient, and the bias gradient"], true, operands(8192, 3072, 768), 0)
