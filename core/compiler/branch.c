@@ -1,22 +1,25 @@
 /* Skips heavy work under a false condition. A write under tp_when_begin is where(condition, new, old), so a value that
  * reaches nothing but such a `new` may hold anything when the condition is false: it is *guarded* by it. A run of
  * guarded nodes around a library call becomes one call that tests the condition first. Pointwise nodes after it stay
- * outside, where they fuse with the write; they cannot fault on unspecified inputs, as a gather could. */
+ * outside, where they fuse with the write; they cannot fault on unspecified inputs, as a gather could.
+ * But a temporary that only the write reads is written inside, so that it need not be copied when nothing changes. */
+#include "compiler/passes.h"
 #include "compiler/subgraph.h"
 
 enum { UNUSED = -2, ALWAYS = -1 }; /* as guards, beside the values of conditions */
 
 typedef struct {
     int guard;
-    int last_reader;  /* a live node */
-    bool unspecified; /* when the guard is false */
-    bool faults;      /* it comes from the device's flags alone */
-    int branch;       /* the first node + 1 of the last branch that made or read it */
+    int readers, last_reader; /* live nodes */
+    bool unspecified;         /* when the guard is false */
+    bool faults;              /* it comes from the device's flags alone */
+    int branch;               /* the first node + 1 of the last branch that made or read it */
 } Use;
 
 typedef struct {
     int guard;
-    bool inside; /* a branch */
+    bool inside;  /* a branch */
+    bool updates; /* it is a write inside a branch */
 } Work;
 
 typedef struct {
@@ -31,6 +34,10 @@ typedef struct {
 
 static bool is_condition(const tp_graph *graph, const tp_operand *operand) {
     return operand->kind == TP_BUFFER && graph->values.at[operand->value].condition;
+}
+
+static bool is_write(const tp_graph *graph, const tp_node *node) {
+    return node->kind == TP_MAP && node->op == TP_OP_where && is_condition(graph, node->operands);
 }
 
 static bool reads_flag(const tp_node *node) { return node->flags_read && !node->routine->hold; }
@@ -64,12 +71,13 @@ static void find_guards(const Branching *pass) {
         while (guard >= 0 && graph->values.at[guard].producer >= n) guard = enclosing(graph, guard);
         if (guard >= 0 && reads_flag(node)) guard = ALWAYS;
         pass->work[n].guard = guard;
-        bool writes = node->kind == TP_MAP && node->op == TP_OP_where && is_condition(graph, node->operands);
+        bool writes = is_write(graph, node);
         for (int i = 0; guard != UNUSED && i < node->input_count + node->output_count; i++) {
             int source = tp_node_source(graph, node, i);
             if (source < 0) continue;
             Use *use = &pass->uses[source];
             use->guard = common_guard(graph, use->guard, writes && i == 1 ? node->operands->value : guard);
+            use->readers++;
             use->last_reader = (int)tp_max(use->last_reader, n);
         }
     }
@@ -90,13 +98,30 @@ static void find_fault_checks(const Branching *pass) {
     }
 }
 
+/* Whether the node writes what may be skipped over the whole of a temporary that nothing else reads. */
+static bool updates_temporary(const Branching *pass, int n) {
+    const tp_graph *graph = pass->graph;
+    const tp_node *node = &graph->nodes.at[n];
+    if (pass->work[n].guard != ALWAYS || !is_write(graph, node)) return false;
+    const tp_operand *new = node->operands + 1, *old = new + 1, *output = tp_node_output(node);
+    if (new->kind != TP_BUFFER || old->kind != TP_BUFFER || !tp_writes_whole(graph, node)) return false;
+    const tp_value *value = &graph->values.at[old->value];
+    return pass->uses[new->value].unspecified && pass->uses[new->value].guard == node->operands->value &&
+           pass->uses[old->value].readers == 1 && value->producer >= 0 && old->dtype == output->dtype &&
+           value->bytes == graph->values.at[output->value].bytes && tp_map_is_identity(&old->map);
+}
+
 /* Takes in the guarded calls, and all but plain maps that read what may be skipped. Returns whether it took any. */
 static bool take_readers(const Branching *pass) {
     bool took = false;
     for (int n = 0; n < pass->graph->nodes.count; n++) {
         const tp_node *node = &pass->graph->nodes.at[n];
         Work *work = &pass->work[n];
-        if (work->guard < 0 || pass->uses[work->guard].faults) continue;
+        if (updates_temporary(pass, n)) {
+            *work = (Work){node->operands->value, .inside = true, .updates = true};
+            took = true;
+        }
+        if (work->guard < 0 || work->updates || pass->uses[work->guard].faults) continue;
         bool unspecified = work->inside || node->kind == TP_CALL;
         TP_EACH_SOURCE(pass->graph, node, source) unspecified |= pass->uses[source].unspecified;
         for (int i = 0; i < node->output_count; i++)
@@ -119,6 +144,11 @@ static void take_producers(const Branching *pass) {
 
 /* ---- Rewriting ---- */
 
+/* The value that the node writes over inside its branch, or -1. */
+static int updated(const Branching *pass, int n) {
+    return pass->work[n].updates ? pass->graph->nodes.at[n].operands[2].value : -1;
+}
+
 static tp_status find_slots(Branching *pass, int *inputs) {
     const tp_graph *graph = pass->graph;
     int first = pass->nodes.at[0], last = pass->nodes.at[pass->nodes.count - 1], guard = pass->work[first].guard;
@@ -127,6 +157,7 @@ static tp_status find_slots(Branching *pass, int *inputs) {
     bool fits = TP_PUSH(pass->slots, (tp_slot_values){guard, -1});
     for (int k = 0; k < pass->nodes.count; k++) {
         TP_EACH_SOURCE(graph, &graph->nodes.at[pass->nodes.at[k]], source) {
+            if (source == updated(pass, pass->nodes.at[k])) continue;
             if (pass->uses[source].branch != first + 1) fits &= TP_PUSH(pass->slots, (tp_slot_values){source, -1});
             pass->uses[source].branch = first + 1;
         }
@@ -136,7 +167,9 @@ static tp_status find_slots(Branching *pass, int *inputs) {
         const tp_node *node = &graph->nodes.at[pass->nodes.at[k]];
         for (int i = 0; i < node->output_count; i++) {
             int value = tp_node_output(node)[i].value;
-            if (pass->uses[value].last_reader > last) fits &= TP_PUSH(pass->slots, (tp_slot_values){-1, value});
+            int old = updated(pass, pass->nodes.at[k]);
+            if (old >= 0 || pass->uses[value].last_reader > last)
+                fits &= TP_PUSH(pass->slots, (tp_slot_values){old, value});
             pass->uses[value].last_reader = 0;
         }
     }
@@ -157,7 +190,7 @@ static tp_status close_branch(Branching *pass) {
         int v = (int)tp_max(pass->slots.at[s].input, pass->slots.at[s].output);
         tp_value *value = &graph->values.at[v];
         operands[s] = (tp_operand){TP_BUFFER, TP_UINT8, v, .map = {2, 0, {1, value->bytes}, {0, 1}}};
-        if (s >= inputs) *value = (tp_value){value->bytes, last, -1, -1, value->condition};
+        if (s >= inputs) *value = (tp_value){value->bytes, last, pass->slots.at[s].input, -1, value->condition};
     }
     tp_node call = tp_subgraph_call(subgraph, true), *replaced = &graph->nodes.at[last];
     call.input_count = inputs;

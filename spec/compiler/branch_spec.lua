@@ -51,6 +51,18 @@ testing.each_device(function(device)
       assert.same({ "when", "when" }, calls)
     end)
 
+    it("writes over a temporary inside the branch, unless its old values are read too", function()
+      for _, reads_old in ipairs({ false, true }) do
+        follows_eager(function(state, x, flag)
+          local y = x:matmul(x)
+          if reads_old then state[2]:copy_(y:t()) end
+          tp.when(flag, function() y:copy_(x:matmul(state[1]:sign()) + 1) end)
+          state[1]:copy_(y:matmul(x))
+          return y
+        end, FLAGS)
+      end
+    end)
+
     it("still computes what it returns", function()
       local calls = follows_eager(function(state, x, flag)
         return tp.when(flag, function()
