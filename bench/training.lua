@@ -93,7 +93,7 @@ local function chunked_loss(model, ids, targets)
 end
 
 local function loss_within_documents(model, ids, targets, numbers, positions)
-  return tp.nn.cross_entropy(model(ids, { documents = numbers, positions = positions }), targets)
+  return tp.models.cross_entropy(model, ids, targets, { documents = numbers, positions = positions })
 end
 
 local function measure(step, device)

@@ -164,12 +164,12 @@ local function record(self, call, tensors, captured, backpropagates)
   local variant = { call = tree.structure(call), captured = captured, backpropagates = backpropagates }
   variant.aliases = find_aliases(tensors, variant)
   local conditions, stand_ins = control.conditions, programs.begin(C.tp_trace_begin, tensors)
-  control.conditions, control.traced_taps = {}, {}
+  control.conditions, control.traced_taps, control.may_reround = {}, {}, not self.options.exact
   guards.begin()
   local ok, why = pcall(scope.scope, trace, self, variant, call, stand_ins)
   C.tp_trace_abandon()
   variant.guards = guards.finish()
-  control.conditions, control.traced_taps = conditions, nil
+  control.conditions, control.traced_taps, control.may_reround = conditions, nil, false
   if not same_aliases(variant.aliases, find_aliases(tensors, variant)) then
     return record(self, call, tensors, captured, variant.backpropagates)
   end

@@ -6,6 +6,7 @@ local data = require "taper.data"
 local dist = require "taper.dist"
 local flags = require "taper.lab.flags"
 local json = require "taper.io.json"
+local models = require "taper.models"
 local modes = require "taper.tensor.modes"
 local nn = require "taper.nn"
 local optimizers = require "taper.lab.optimizers"
@@ -242,16 +243,19 @@ end
 function Experiment.objective(parts)
   if parts.objective and parts.loss then raise("a model's file gives loss or objective, not both") end
   local loss = parts.loss or nn.cross_entropy
-  return parts.objective or function(model, inputs, ...) return loss(model(inputs), ...) end
+  return parts.objective or function(model, inputs, ...)
+    if not parts.loss and select("#", ...) == 1 then return models.cross_entropy(model, inputs, ...) end
+    return loss(model(inputs), ...)
+  end
 end
 
 ---The same for batches with documents and positions, which the model gets as tp.models' decoders take them.
 local function within_documents(parts)
-  local objective = Experiment.objective(parts)
-  if parts.objective then return objective end
-  return function(model, inputs, targets, documents, positions)
-    local function confined(ids) return model(ids, { documents = documents, positions = positions }) end
-    return objective(confined --[[@as table]], inputs, targets)
+  if parts.objective then return Experiment.objective(parts) end
+  return function(model, ids, targets, documents, positions)
+    local inputs = { documents = documents, positions = positions }
+    if parts.loss then return parts.loss(model(ids, inputs), targets) end
+    return models.cross_entropy(model, ids, targets, inputs)
   end
 end
 

@@ -1,6 +1,7 @@
 -- Language models: the classes, Hugging Face folders in and out, sampling and perplexity.
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
+local cross_entropy = require "taper.models.cross_entropy"
 local evaluate = require "taper.models.evaluate"
 local families = require "taper.models.families"
 local file = require "taper.io.file"
@@ -264,6 +265,14 @@ end
 ---@param options? taper.GenerateOptions
 ---@return integer[]|integer[][]
 function models.generate(model, prompt, options) return evaluating("generate", generate, model, prompt, options) end
+
+---`nn.cross_entropy(model(x, inputs), targets)`. For a decoder it is nn.linear_cross_entropy where that is faster.
+---@param model taper.nn.Module|function
+---@param x any
+---@param targets taper.Tensor
+---@param inputs? taper.models.Inputs
+---@return taper.Tensor
+function models.cross_entropy(model, x, targets, inputs) return cross_entropy(model, x, targets, inputs) end
 
 ---The exponential of the mean loss over a vector of ids. Each but the first is predicted once, in windows of `length`
 ---(the model's context, up to 1,024) that do not overlap.

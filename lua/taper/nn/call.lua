@@ -10,6 +10,8 @@ local tree = require "taper.tensor.tree"
 
 local C, modes = core.C, core.modes
 
+local call = {}
+
 ---The module whose `forward` is running.
 ---@type taper.nn.Module?
 local running
@@ -82,14 +84,32 @@ local function leave(caller, place, ok, ...)
   return ...
 end
 
+---Calls `fn(module, ...)` in the place of the module's `forward`: recipes, probes and errors see the module as running.
 ---@param module taper.nn.Module
+---@param fn function
 ---@param ... any
 ---@return any ...
-return function(module, ...)
+function call.within(module, fn, ...)
   local caller, place = running, modes.place
   if caller and not members.place(module) then members.adopt(caller) end -- it may have been put in a plain table
   if not caller and C.tp_tracing() then members.all(module) end -- guards the members that `forward` reaches by upvalues
   nvtx.push(module.class_name .. " forward")
   running, core.layer, modes.place = module, module.inner_.link, members.place(module) or place
-  return leave(caller, place, pcall(run, module, ...))
+  return leave(caller, place, pcall(fn, module, ...))
 end
+
+---@param module taper.nn.Module
+---@param ... any
+---@return any ...
+function call.module(module, ...) return call.within(module, run, ...) end
+
+---Whether this is a module whose call does nothing but `method`, with no hook or recompute around it.
+---@param module any
+---@param method function
+---@return boolean
+function call.is_only(module, method)
+  local inner = type(module) == "table" and module.forward == method and module.inner_
+  return inner and not guards.get(inner, "hooks") and not guards.get(inner, "recompute") or false
+end
+
+return call

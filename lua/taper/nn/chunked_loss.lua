@@ -2,11 +2,11 @@
 -- gradients in the forward pass and only scales them in backward, so that no product runs twice.
 local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
+local chunk_loss = require("taper.nn.head_loss").sum
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
-local cross_entropy = require("taper.nn.loss").cross_entropy
 local handle = require "taper.tensor.handle"
-local head_linear = require "taper.nn.head"
+local head = require "taper.nn.head"
 local modes = require "taper.tensor.modes"
 local report_targets = require("taper.nn.targets").report
 local tp = require "taper.tensor"
@@ -25,10 +25,6 @@ local function each_chunk(x, targets, chunks, fn)
     local length = math.min(size, count - first + 1)
     fn(x:narrow(1, first, length), targets:narrow(1, first, length))
   end
-end
-
-local function chunk_loss(x, weight, bias, targets, options)
-  return cross_entropy(head_linear(x, weight, bias), targets, options)
 end
 
 ---One chunk's summed loss, and its gradients by position, where `wanted`.
@@ -106,9 +102,8 @@ local sum_with_early_gradients = tp.custom_op({
 ---Whether the logits' gradient is rounded to a format of narrow range. It must then carry the loss scale, which only
 ---backward knows: without it, small probabilities vanish, and an overflow stays however far the scale backs off.
 local function needs_loss_scale(x, weight)
-  local recipe = modes.get("recipe")
-  return autocast.activation_dtype(x) == "float16"
-    or recipe and modes.with("product_role", "head", recipe.site, recipe, weight).covered
+  local site = head.site(weight)
+  return autocast.activation_dtype(x) == "float16" or site and site.covered
 end
 
 ---@class taper.nn.ChunkedLossOptions
@@ -136,6 +131,8 @@ function nn.linear_cross_entropy(x, weight, targets, options)
     softcap = arguments.OPTIONAL,
   })
   arguments.positive(OP, "chunks", options.chunks)
+  arguments.integer(OP, "ignore_index", options.ignore_index)
+  if options.softcap then arguments.positive_number(OP, "softcap", options.softcap) end
   arguments.choice(OP, "reduction", options.reduction, { mean = true, sum = true })
   handle.peek(OP, x)
   handle.peek(OP, weight)
@@ -149,13 +146,11 @@ function nn.linear_cross_entropy(x, weight, targets, options)
   if targets:is_floating_point() then core.raise("%s: the targets must be integers, not %s", OP, targets:dtype()) end
   local count = targets:numel()
   x, targets = x:reshape({ count, width }), targets:reshape({ count })
+  local summed = arguments.pass_on(options, "ignore_index", "label_smoothing", "softcap")
+  summed.reduction = "sum"
   local sum = needs_loss_scale(x, weight) and sum_with_recompute or sum_with_early_gradients
-  local loss = sum(x, weight, options.bias, targets, options.chunks, {
-    reduction = "sum",
-    ignore_index = options.ignore_index,
-    label_smoothing = options.label_smoothing,
-    softcap = options.softcap,
-  })
+  local loss = options.chunks == 1 and chunk_loss(x, weight, options.bias, targets, summed)
+    or sum(x, weight, options.bias, targets, options.chunks, summed)
   if options.reduction == "sum" then return loss end
   report_targets(targets, options.ignore_index)
   return loss / targets:long():ne(options.ignore_index):sum():clamp_min(1)

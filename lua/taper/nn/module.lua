@@ -1,6 +1,6 @@
 -- nn.Module, the base of every layer and model.
 local arguments = require "taper.internal.arguments"
-local call = require "taper.nn.call"
+local call = require("taper.nn.call").module
 local class = require "taper.internal.class"
 local companions = require "taper.amp.companions"
 local control = require "taper.tensor.control"

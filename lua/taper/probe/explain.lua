@@ -168,7 +168,9 @@ end
 ---A trace of its own, of which only the graph is wanted: unfused, the CPU compiles nothing for it.
 local function trace_for_gpu(given, args)
   C.tp_imitate_gpu(true)
-  local compiled = compile(given.fn, { fuse = tp.device_count("cuda") > 0, recompute = recompute_share(given.options) })
+  local options = { exact = given.options.exact, recompute = recompute_share(given.options) }
+  options.fuse = tp.device_count("cuda") > 0
+  local compiled = compile(given.fn, options)
   return core.finally(function() C.tp_imitate_gpu(false) end, trace, compiled, args)
 end
 

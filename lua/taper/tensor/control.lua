@@ -66,6 +66,9 @@ end
 ---@type table<string, taper.Tensor>, table<string, taper.Tensor>?
 control.taps, control.traced_taps = {}, nil
 
+---Whether a trace is open that need not round as eager code does.
+control.may_reround = false
+
 ---With a tensor: remembers its values under `name` each time this line runs, in a compiled step too, and returns it.
 ---With a name alone: the latest values.
 ---@param name string

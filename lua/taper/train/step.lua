@@ -4,6 +4,7 @@ local arguments = require "taper.internal.arguments"
 local compile = require("taper.compile").compile
 local core = require "taper.internal.core"
 local dist = require "taper.dist"
+local models = require "taper.models"
 local nn = require "taper.nn"
 local ops = require("taper.tensor.pointwise").ops
 local targets = require "taper.nn.targets"
@@ -60,6 +61,7 @@ function Step.new(settings, precision)
 
   local function objective(inputs, ...)
     if settings.objective then return settings.objective(model, inputs, ...) end
+    if not settings.loss and select("#", ...) == 1 then return models.cross_entropy(model, inputs, ...) end
     return (settings.loss or nn.cross_entropy)(model(inputs), ...)
   end
 
