@@ -1,6 +1,7 @@
 /* Replaying: binds a program's slots, and runs it. */
 #include "compiler/program.h"
 #include "base/watchdog.h"
+#include "compiler/precompute.h"
 #include "compiler/record.h"
 
 #include <stdio.h>
@@ -20,6 +21,7 @@ void tp_arena_release(tp_arena *arena) {
 static tp_status grow_arena(tp_arena *arena, tp_device device, int64_t bytes) {
     if (bytes <= arena->bytes[device]) return TP_OK;
     tp_deallocate(arena->blocks[device]);
+    arena->stamps[device] = (tp_hash){0};
     arena->blocks[device] = tp_allocate(device, bytes);
     arena->bytes[device] = arena->blocks[device] ? bytes : 0;
     return arena->blocks[device] ? TP_OK : tp_failure();
@@ -31,6 +33,7 @@ void tp_program_free(tp_program *program) {
         if (program->graphs[i].graph)
             tp_backend_of(program->graph.device)->graph_free(program->graph.device, program->graphs[i].graph);
     tp_plan_free(program->plan);
+    tp_precomputed_free(program->precomputed);
     for (int i = 0; program->bindings && i < program->graph.slots.count; i++)
         if (program->bindings[i].kind == TP_BIND_CAPTURED || program->bindings[i].reused)
             tp_storage_release(program->bindings[i].storage);
@@ -77,7 +80,9 @@ static tp_status find_addresses(tp_program *program, tp_hash *hash) {
     if (program->staging_bytes && !program->staging) return tp_failure();
     for (int i = 0; i < program->graph.slots.count; i++) {
         tp_binding *binding = &program->bindings[i];
-        if (binding->kind == TP_BIND_NOTHING) continue;
+        if (binding->kind == TP_BIND_ARENA)
+            program->addresses[i] = tp_block_data(program->arena->blocks[device]) + binding->start;
+        if (binding->kind == TP_BIND_NOTHING || binding->kind == TP_BIND_ARENA) continue;
         if (binding->kind == TP_BIND_FRESH) TP_TRY(make_storage(binding, device));
         if (binding->storage->deferred) return tp_graph_escaped();
         if (!program->plan->slot_used[i]) continue;
@@ -200,7 +205,8 @@ tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_te
     tp_device device = program->graph.device;
     tp_hash addresses = {0};
     TP_TRY(find_addresses(program, &addresses));
-    char *arena = program->arena->blocks[device] ? tp_block_data(program->arena->blocks[device]) : NULL;
+    const tp_block *block = program->arena->blocks[device];
+    char *arena = block ? tp_block_data(block) + program->precomputed_bytes : NULL;
     tp_hash_word(&addresses, (uintptr_t)arena);
     if (!tp_hash_equal(addresses, program->bound)) {
         program->bound = (tp_hash){0};
@@ -208,9 +214,13 @@ tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_te
         program->bound = addresses;
     }
     TP_TRY(make_outputs(program, results));
+    tp_hash *stamp = &program->arena->stamps[device], found = *stamp;
+    *stamp = (tp_hash){0};
+    TP_TRY(tp_precomputed_refresh(program, found, arena));
     TP_TRY(stage(program, true));
     TP_TRY(launch(program, addresses));
     TP_TRY(stage(program, false));
     publish(program, arguments);
+    *stamp = tp_precomputed_stamp(program);
     return tp_record_report(device);
 }

@@ -42,22 +42,26 @@ static inline tp_tensor *tp_gradient_owner(const tp_gradient *gradient, tp_tenso
 }
 
 typedef struct {
-    enum { TP_BIND_NOTHING, TP_BIND_CAPTURED, TP_BIND_INPUT, TP_BIND_FRESH } kind;
+    enum { TP_BIND_NOTHING, TP_BIND_CAPTURED, TP_BIND_INPUT, TP_BIND_FRESH, TP_BIND_ARENA } kind;
     bool written;
     bool reused; /* a gradient: reuse the last run's storage if nobody else holds it */
     int64_t bytes;
     int64_t staged_at;   /* where the staging block holds it during a run, or -1: bound by address */
     int64_t pinned;      /* an input that is also captured: the id of that storage, else 0 */
     tp_storage *storage; /* counted if captured or reused; else only set during a run */
-    int64_t start;       /* bytes into the storage */
+    int64_t start;       /* bytes into the storage, or the arena */
 } tp_binding;
 
 enum { TP_KEPT_GRAPHS = 4 };
+
+typedef struct tp_precomputed tp_precomputed;
 
 struct tp_program {
     tp_graph graph;
     tp_plan *plan;
     tp_arena *arena;
+    tp_precomputed *precomputed; /* or NULL */
+    int64_t precomputed_bytes;   /* at the start of the arena, before the temporaries */
     int argument_count;
     TP_ARRAY(tp_input) inputs;
     TP_ARRAY(tp_capture) captures;
@@ -83,6 +87,7 @@ struct tp_arena {
     int references;
     tp_block *blocks[TP_DEVICE_LIMIT];
     int64_t bytes[TP_DEVICE_LIMIT];
+    tp_hash stamps[TP_DEVICE_LIMIT]; /* see tp_precomputed_stamp */
 };
 
 #endif

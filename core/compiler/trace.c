@@ -1,6 +1,6 @@
 /* Tracing: runs a function on placeholder tensors, and records what it reads, writes and returns. */
 #include "compiler/body.h"
-#include "compiler/program.h"
+#include "compiler/precompute.h"
 
 /* Copying this much into a fixed place costs less than recording a device graph for a new address. */
 enum { STAGE_UP_TO = 1 << 20, STAGE_FROM_NODES = 8 };
@@ -383,6 +383,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (!status) status = tp_graph_follow_layouts(&program->graph);
     if (!status) status = tp_rewrite_conditions(&program->graph, true);
     if (!status && trace->recompute > 0) status = tp_graph_recompute(&program->graph, trace->recompute);
+    if (!status) status = tp_precompute(program);
     close_trace(trace);
     if (!status) status = tp_device_ready(program->graph.device);
     if (!status) program->arena = options->arena ? options->arena : tp_arena_new();
@@ -390,7 +391,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (program->arena)
         program->plan =
             tp_plan_build(&program->graph, &(tp_plan_options){options->exact, options->unfused, .specialize = true});
-    if (program->plan) return program;
+    if (program->plan && !tp_precomputed_load(program)) return program;
     tp_program_free(program);
     return NULL;
 }

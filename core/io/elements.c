@@ -1,4 +1,5 @@
 /* Reads and writes tensors' elements. A GPU's or a strided tensor's pass through a small buffer, a piece at a time. */
+#include "compiler/record.h"
 #include "io/io.h"
 
 #include <inttypes.h>
@@ -63,8 +64,8 @@ static tp_status write_piece(tp_file *file, tp_tensor *x, int64_t bytes) {
 
 /* Writes the elements in row-major order, halving the outermost dimension until a part fits the buffer. */
 static tp_status write_elements(tp_file *file, tp_tensor *x) {
-    void *address = NULL;
-    TP_TRY(tp_data(x, &address));
+    TP_TRY(tp_materialize("save", x));
+    const void *address = x->storage->data ? tp_address(x) : NULL;
     int64_t bytes = tp_numel(x) * tp_dtype_size(x->layout.stored);
     if (x->layout.device == TP_CPU && tp_is_contiguous(x)) return tp_file_write(file, address, bytes);
     if (bytes <= PIECE_BYTES) return write_piece(file, x, bytes);

@@ -35,6 +35,7 @@ tp_tensor *tp_from_numbers(const double *numbers, int rank, const int64_t *shape
 
 tp_status tp_data(tp_tensor *x, void **address) {
     TP_TRY(tp_materialize("data", x));
+    x->storage->exposed = true;
     *address = x->storage->data ? tp_address(x) : NULL;
     return TP_OK;
 }
@@ -90,8 +91,7 @@ tp_tensor *tp_to_device(tp_tensor *x, tp_device device) {
         if (y && (tp_storage_allocate(y->storage) || download("to", x, y->storage->data))) return NULL;
     } else {
         tp_tensor *host = tp_contiguous(tp_to_device(tp_detach(x), TP_CPU));
-        void *bytes = NULL;
-        if (!tp_data(host, &bytes)) y = uploaded(bytes, &layout);
+        if (!tp_materialize("to", host)) y = uploaded(host->storage->data ? tp_address(host) : NULL, &layout);
     }
     return tp_tape_simple("to", move_gradient, x, y, NULL);
 }

@@ -132,6 +132,7 @@ tp_tensor *tp_adopt(void *data, const tp_layout *layout, void (*release)(void *o
     if (!x) return NULL;
     x->storage->bytes += layout->offset * size;
     x->storage->deferred = false;
+    x->storage->exposed = true;
     x->storage->data = data;
     x->storage->release = release;
     x->storage->owner = owner;

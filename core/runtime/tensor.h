@@ -22,6 +22,7 @@ typedef struct tp_storage {
     char *data;
     bool deferred; /* has no memory: it is yet to be computed, or was a temporary of a graph that has ended */
     bool graphed;  /* it has been part of a graph */
+    bool exposed;  /* code outside has its address, and may write it without a change of version */
     int saves;     /* how often the tape holds it */
     tp_block *block;
     void (*release)(void *owner); /* for adopted memory */
@@ -35,9 +36,9 @@ typedef struct {
 } tp_edge;
 
 struct tp_tensor {
+    tp_storage *storage; /* NULL for a number, which has dtype int64 or float64; a boolean is "stored" as bool */
     tp_layout layout;
     int references;
-    tp_storage *storage; /* NULL for a number, which has dtype int64 or float64; a boolean is "stored" as bool */
     tp_element number;
 
     bool wants_grad;           /* set on leaves */

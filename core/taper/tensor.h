@@ -76,7 +76,8 @@ tp_tensor *tp_adopt(void *data, const tp_layout *layout, void (*release)(void *o
 /* Rebinds `x` to the storage and layout of `source`. Its gradient is dropped if it no longer fits. */
 tp_status tp_rebind(tp_tensor *x, tp_tensor *source);
 
-/* The address of the first element, on the tensor's device. */
+/* The address of the first element, on the tensor's device. The caller may write through it at any time, so programs
+ * no longer keep anything that they have computed from this memory. */
 tp_status tp_data(tp_tensor *x, void **address);
 /* Both wait for the device and copy the elements in row-major order: as stored, or as doubles. */
 tp_status tp_to_bytes(tp_tensor *x, void *bytes);

@@ -60,6 +60,9 @@ static bool fixed_row_order(const tp_kernel *kernel) { return tp_mode.repeatable
 /* Lanes of an atomic add should be neighbours, so a scatter has no vectors. */
 static void choose_vector(tp_kernel *kernel, Traffic traffic) {
     int most = kernel->scatters ? 1 : traffic.widest == 1 ? 16 : 16 / (int)tp_max(traffic.narrowest, 2);
+    /* Where wide loads are many, as in an optimiser, they matter more than one narrow store. */
+    bool loads_much = traffic.widest == 4 && traffic.loaded * most >= 2 * BYTES_IN_FLIGHT;
+    if (loads_much && !kernel->folds_rows && !kernel->col_results) most = (int)tp_min(most, 4);
     if (fixed_row_order(kernel) && !kernel->scatters) most = 8;
     int vector = kernel->schedule.vector = tp_kernel_widest(kernel, most);
     for (int i = 0; i < kernel->accesses.count; i++) {
