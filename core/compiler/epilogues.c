@@ -1,5 +1,5 @@
 /* Finds the kernels that can run inside the matrix product that they read, as its epilogue. The pair is one step, in
- * the kernel's place, and the product reaches memory only if something else reads it. */
+ * the kernel's place unless it advances, and the product reaches memory only if something else reads it. */
 #include "compiler/passes.h"
 
 enum { FARTHEST = 10 }; /* nodes that a search follows */
@@ -54,13 +54,29 @@ static bool may_wait(const tp_fusion *fusion, int call, int group, bool *keeps) 
                  graph->values.at[tp_node_output(&graph->nodes.at[link->to])->value].base == result)
             return false;
     }
-    return graph->nodes.at[call].epoch == graph->nodes.at[group].epoch;
+    return true;
+}
+
+/* Whether the group only folds the result, and needs nothing that comes after the call. It can then run in the call's
+ * place, as the norm of a weight's gradient does long before the clipping that asks for it. */
+static bool may_advance(const tp_fusion *fusion, int call, int group) {
+    for (int n = group; n >= 0; n = fusion->nodes[n].next_in_group)
+        if (fusion->graph->nodes.at[n].kind != TP_REDUCE || fusion->graph->nodes.at[n].axis != TP_TOTAL) return false;
+    for (int l = fusion->groups[group].first_in; l >= 0; l = fusion->links.at[l].next_in) {
+        int from = tp_group_of(fusion, fusion->links.at[l].from);
+        const tp_node *node = &fusion->graph->nodes.at[from];
+        bool may_move = node->kind == TP_CALL && node->routine->fuse_epilogue;
+        if (from != call && (may_move || fusion->groups[from].order > fusion->groups[call].order)) return false;
+    }
+    return true;
 }
 
 static tp_status offer(tp_fusion *fusion, int group, int call, tp_subkernel *subkernel, tp_kernel *kernel) {
     const tp_node *node = &fusion->graph->nodes.at[call];
     tp_epilogue epilogue = {.kernel = kernel};
     if (!find_accesses(fusion, node, &epilogue) || !may_wait(fusion, call, group, &epilogue.keeps)) return TP_OK;
+    epilogue.advances = epilogue.parts == 1 && may_advance(fusion, call, group);
+    if (!epilogue.advances && node->epoch != fusion->graph->nodes.at[group].epoch) return TP_OK;
     tp_call described;
     TP_TRY(tp_plan_describe_call(fusion->plan, node, &described));
     described.epilogue = &epilogue;

@@ -87,12 +87,18 @@ static tp_status add_group(Ordering *ordering, int g) {
 }
 
 /* A product that took an epilogue has no step of its own, and its links become the kernel's. */
-static void join_products(const Ordering *ordering) {
+static void join_products(const Ordering *ordering, int *by_order) {
     for (int t = 0; t < ordering->tasks.count; t++) {
         const tp_node *product = ordering->tasks.at[t].subkernel->product;
         if (!product) continue;
         int *task = &ordering->task_of[product - ordering->plan->graph->nodes.at];
-        ordering->tasks.at[*task].done = true;
+        Task *call = &ordering->tasks.at[*task];
+        if (ordering->tasks.at[t].subkernel->epilogue.advances) {
+            by_order[call->order] = t + 1;
+            ordering->tasks.at[t].epoch = call->epoch;
+            ordering->tasks.at[t].place = call->place;
+        }
+        call->done = true;
         *task = t;
     }
 }
@@ -369,7 +375,7 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
         TP_TRY(add_group(ordering, n));
         by_order[fusion->groups[n].order] = ordering->tasks.count;
     }
-    join_products(ordering);
+    join_products(ordering, by_order);
     TP_TRY(size_grids(ordering, functions));
     TP_TRY(link_tasks(ordering));
     for (int i = 0; i < fusion->first_copies.count; i++)

@@ -29,6 +29,7 @@ typedef struct {
     tp_kernel *kernel;
     int parts, accesses[2];   /* the kernel's loads of the result: all of it, or the two halves of its rows */
     bool keeps;               /* others read the product too, so it goes to the call's output as well */
+    bool advances;            /* the kernel only takes totals, and runs where the product would */
     tp_function *function;    /* set by fuse_epilogue; permanent */
     int64_t blocks;           /* set by prepare: the grid */
     const int64_t *arguments; /* the kernel's, for this run */

@@ -6,6 +6,7 @@ enum {
     SHORTEST_SIDE = 256,
     SHORT_K = 1024,
     LONGEST_FUSED_K = 4096,
+    FEWEST_TOTALLED = 1 << 20, /* elements, for which a pass of their own costs more than a few launches */
     LEAST_BUSY_PERCENT = 85,
     COSTLY_OP = 8,
     MOST_FUSED_COST = 64 /* an epilogue is unrolled over a hundred times, and has few warps to run on */
@@ -64,7 +65,7 @@ static bool leaves_idle(tp_device device, const tp_cuda_product *product) {
 }
 
 static tp_gemm_config stream_k(const tp_cuda_product *product) {
-    return adapted_to((tp_gemm_config){.tile = {128, 192},
+    return adapted_to((tp_gemm_config){.tile = {128, promotes(product) ? 192 : 256},
                                        .cluster = {2, 1, 1},
                                        .schedule = TP_GEMM_TMA_COOPERATIVE,
                                        .epilogue_schedule = TP_GEMM_EPILOGUE_TMA,
@@ -104,17 +105,25 @@ static int cost_of(const tp_kernel *kernel) {
     return cost;
 }
 
+/* Whether the epilogue only takes totals of a long product, such as the norm of a weight's gradient. In 16 bits,
+ * Stream-K is then as fast as cuBLASLt; in FP8 it loses as much as fusing gains. */
+static bool totals_long_product(const tp_call *call, const tp_cuda_product *product) {
+    return call->epilogue->advances && product->a->shape[2] > SHORT_K && tp_dtype_size(product->a->dtype) == 2;
+}
+
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (product->a_block_rows) return false;
     if (settings.epilogues != TP_GEMM_EPILOGUES_AUTO) return settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
+    if (totals_long_product(call, product)) return product->out->shape[1] * product->out->shape[2] >= FEWEST_TOTALLED;
     return fills_device(call->device, product) &&
            product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
-tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, const tp_gemm_epilogue *epilogue) {
-    bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
+tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
+                                    const tp_gemm_epilogue *epilogue) {
+    if (settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS) return adapted_to(settings.epilogue_config, product);
     bool light = epilogue->count <= 3 && epilogue->parts == 1;
-    return given ? adapted_to(settings.epilogue_config, product) : pingpong(product, light);
+    return totals_long_product(call, product) ? stream_k(product) : pingpong(product, light);
 }

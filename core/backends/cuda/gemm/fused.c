@@ -200,7 +200,7 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     tp_kernel *kernel = call->epilogue->kernel;
     int first_operand = epilogue->count;
     if (kernel->argument_count > TP_MAX_ARGUMENTS || !add_operands(epilogue, call->epilogue)) return TP_OK;
-    tp_gemm_config config = tp_gemm_choose_fused(product, epilogue);
+    tp_gemm_config config = tp_gemm_choose_fused(call, product, epilogue);
     tp_gemm_design design;
     if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, kernel)) return TP_OK;
     kernel->specialized = true;

@@ -121,7 +121,8 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
 /* Whether our kernel runs a product with no epilogue, and with which config. tp_gemm_can_read must hold. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
-tp_gemm_config tp_gemm_choose_fused(const tp_cuda_product *product, const tp_gemm_epilogue *epilogue);
+tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
+                                    const tp_gemm_epilogue *epilogue);
 
 /* ---- Kernels (launch.c) ---- */
 

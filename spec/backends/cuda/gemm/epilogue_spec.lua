@@ -88,6 +88,17 @@ end
 
 local function operands(m, n, k) return { coarse(m, k), coarse(n, k), fine(m, n), coarse(n) } end
 
+-- The gradients of two weights, clipped together.
+local function clipped(a, b)
+  local weights = { tp.zeros({ b:size(2), a:size(2) }), tp.zeros({ a:size(2), b:size(2) }) }
+  for i, x in ipairs({ a, b }) do
+    weights[i].requires_grad = true
+    tp.amp.autocast({}, tp.linear, x, weights[i]):backward(i == 1 and b or -a)
+  end
+  local norm = tp.nn.clip_grad_norm_(weights, 1)
+  return norm, weights[1].grad, weights[2].grad
+end
+
 describe("fused epilogues", function()
   before_each(function() gemm.set_automatic(false) end)
   after_each(function()
@@ -113,6 +124,14 @@ describe("fused epilogues", function()
       assert.equal(2 * 384 * 256 * 64, steps[1].flops)
       assert.equal(2 * (384 * 64 + 256 * 64 + 2 * 384 * 256), steps[1].bytes)
       assert.matches("wgmma", steps[1].ptx)
+    end)
+
+    compiles("take a gradient's norm where the gradient is made, not where it is clipped", function()
+      local a, b = tp.empty({ 4160, 1024 }, { dtype = "bfloat16" }), tp.empty({ 4160, 1152 }, { dtype = "bfloat16" })
+      local steps = tp.explain(clipped, a, b, { target = "sm_90" }).steps
+      assert.matches("^gemm_.*sum_square", steps[1].name)
+      assert.equal("pointwise_neg", steps[2].name)
+      assert.matches("^gemm_.*sum_square", steps[3].name)
     end)
 
     compiles("leave a small product to cuBLASLt", function()
@@ -146,6 +165,10 @@ describe("fused epilogues", function()
       compare(CASES["GELU's gradient, and the bias gradient"], true, operands(8192, 3072, 768), 0)
       compare(CASES["bias and GELU, with both stored"], true, operands(8192, 3072, 768), 0)
       compare(CASES["bias and GELU, with both stored"], true, operands(256, 256, 768), 1)
+    end)
+
+    hopper("take the norm of long products #nosanitize", function()
+      compare(clipped, true, { coarse(4200, 1032), coarse(4200, 2504) }, 0)
     end)
 
     for _, recipe in ipairs({ "fp8", "hif8" }) do
