@@ -15,8 +15,9 @@ typedef struct {
     tp_fusion *fusion;
     int stamp;
     int found[2 * MOST_SEARCHED + 2], found_count;
-    int *reader; /* per value: the last node seen that reads it element for element, + 1 */
-    bool *tried; /* per node: hoisting it into a row kernel */
+    int *reader;       /* per value: the last node seen that reads it element for element, + 1 */
+    bool *tried;       /* per node: hoisting it into a row kernel */
+    bool joins_remade; /* in the last round, what is made again may join a later group */
 } Grouping;
 
 int tp_group_of(const tp_fusion *fusion, int node) {
@@ -26,6 +27,7 @@ int tp_group_of(const tp_fusion *fusion, int node) {
 }
 
 static const tp_node *node_at(const tp_fusion *fusion, int n) { return &fusion->graph->nodes.at[n]; }
+static bool is_remade(const tp_fusion *fusion, int n) { return node_at(fusion, n)->epoch < 0; }
 static bool is_plain(const tp_group *group) { return !group->runs_alone && !group->cols && !group->folds_all; }
 
 static void open_group(tp_fusion *fusion, int n) {
@@ -62,10 +64,12 @@ static void splice(tp_fusion *fusion, tp_group *group, bool incoming, int first,
 
 /* ---- May two groups be one kernel? Each check gives NULL or the reason why not. ---- */
 
-static const char *check_sizes(const tp_fusion *fusion, int large, int small) {
+static const char *check_sizes(const Grouping *grouping, int large, int small) {
+    const tp_fusion *fusion = grouping->fusion;
     const tp_group *a = &fusion->groups[large], *b = &fusion->groups[small];
     if (a->runs_alone || b->runs_alone) return "a library call or a scatter runs alone";
-    if (node_at(fusion, large)->epoch != node_at(fusion, small)->epoch) return "a recompute lies between";
+    bool rides = grouping->joins_remade && is_remade(fusion, small) && small < large;
+    if (node_at(fusion, large)->epoch != node_at(fusion, small)->epoch && !rides) return "a recompute lies between";
     if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_NODES : MOST_NODES) || a->cost + b->cost > MOST_COST ||
         a->side_outputs + b->side_outputs > MOST_SIDE_OUTPUTS)
         return "the kernel would be too large";
@@ -186,7 +190,7 @@ static const char *merge(Grouping *grouping, int a, int b, int flipped) {
     int large = groups[a].count >= groups[b].count ? a : b, small = a + b - large;
     int first = groups[a].order < groups[b].order ? a : b, second = a + b - first;
     const tp_block_merge pair = {large, small, flipped};
-    const char *why = check_sizes(fusion, large, small);
+    const char *why = check_sizes(grouping, large, small);
     if (why) return why;
     bool blocks = groups[a].blocks.required || groups[b].blocks.required;
     why = check_kernel(fusion, &pair, first, blocks);
@@ -265,14 +269,34 @@ static void attach(Grouping *grouping, int n) {
                 try_merge(grouping, producer, n, true);
         }
     }
-    int base = node->disjoint ? fusion->graph->values.at[tp_node_output(node)->value].base : -1;
-    if (base >= 0 && fusion->graph->values.at[base].producer >= 0)
-        try_merge(grouping, fusion->graph->values.at[base].producer, n, false);
     for (int i = 0; i < info->read_count; i++) {
         const tp_read *read = &fusion->reads.at[info->first_read + i];
-        if (read->repeat != 1) continue;
+        if (!read->in_order) continue;
         if (grouping->reader[read->value]) try_merge(grouping, grouping->reader[read->value] - 1, n, false);
         grouping->reader[read->value] = n + 1;
+    }
+}
+
+/* The parts of one tensor share a kernel if there is still room. That spares only a launch, so it comes last. */
+static void join_parts(Grouping *grouping, int n) {
+    const tp_graph *graph = grouping->fusion->graph;
+    const tp_node *node = &graph->nodes.at[n];
+    int base = node->disjoint ? graph->values.at[tp_node_output(node)->value].base : -1;
+    if (base >= 0 && graph->values.at[base].producer >= 0)
+        try_merge(grouping, graph->values.at[base].producer, n, false);
+}
+
+/* What is made again for a call may join the next kernel that reads the same, and so spare a pass over its source. */
+static void join_next_reader(Grouping *grouping, int n) {
+    const tp_fusion *fusion = grouping->fusion;
+    const tp_node_info *info = &fusion->nodes[n];
+    for (int i = 0; i < info->read_count; i++) {
+        const tp_read *read = &fusion->reads.at[info->first_read + i];
+        int *reader = &grouping->reader[read->value];
+        if (!is_remade(fusion, n))
+            *reader = n + 1;
+        else if (*reader > n && node_at(fusion, *reader - 1)->count == node_at(fusion, n)->count)
+            try_merge(grouping, *reader - 1, n, false);
     }
 }
 
@@ -289,6 +313,10 @@ static void merge_all(Grouping *grouping, int *materialized) {
         if (fusion->nodes[n].materialized) materialized[count++] = n;
     qsort_r(materialized, (size_t)count, sizeof *materialized, largest_first, fusion);
     for (int i = 0; i < count; i++) attach(grouping, materialized[i]);
+    for (int i = 0; i < count; i++) join_parts(grouping, materialized[i]);
+    grouping->joins_remade = true;
+    memset(grouping->reader, 0, (size_t)fusion->graph->values.count * sizeof *grouping->reader);
+    for (int n = fusion->graph->nodes.count - 1; n >= 0; n--) join_next_reader(grouping, n);
 }
 
 tp_status tp_find_groups(tp_fusion *fusion) {

@@ -60,6 +60,8 @@ static void note_use(tp_fusion *fusion, Usage *usage, int reader, int input) {
         need_in_memory(fusion, operand->value);
     Usage *use = &usage[producer];
     use->readers += !use->readers || use->last_reader != reader;
+    /* What several casts read is better held before it is widened for them. */
+    if (node->kind == TP_MAP && node->op == TP_OP_as_float32) use->readers += usage[reader].readers > 1;
     use->last_reader = reader;
     use->broadcast |= tp_map_distinct(&operand->map) < node->count;
     use->fenced |= node->epoch != fusion->graph->nodes.at[producer].epoch;
@@ -171,7 +173,8 @@ static tp_read describe_read(const tp_graph *graph, const tp_node *reader, const
         value->producer >= 0 && size > 1 && tp_node_output(&graph->nodes.at[value->producer])->dtype != operand->dtype;
     return (tp_read){operand->value, tp_map_equal(map, &rows) && !recast ? repeat : 0,
                      reader->kind <= TP_GATHER && tp_map_equal(map, &output->map) &&
-                         size == tp_dtype_size(output->dtype)};
+                         size == tp_dtype_size(output->dtype),
+                     .in_order = tp_map_equal(map, &rows) && !recast && repeat == 1};
 }
 
 static void add_read(tp_fusion *fusion, int reader, tp_read read) {
@@ -181,6 +184,7 @@ static void add_read(tp_fusion *fusion, int reader, tp_read read) {
         if (known->value != read.value) continue;
         if (known->repeat != read.repeat) known->repeat = 0;
         known->elementwise &= read.elementwise;
+        known->in_order |= read.in_order;
         return;
     }
     if (TP_PUSH(fusion->reads, read))

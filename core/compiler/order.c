@@ -10,6 +10,8 @@
 
 /* Output that a kernel may make early although it reads less than that, such as a fill. */
 enum { SMALL_OUTPUT = 1 << 16, PRIORITY_DEPTH = 4, TINY_LOOP = 4096 };
+/* A loop that is over so soon that its launch costs more than its divisions. */
+enum { SHORT_LOOP = 1 << 22 };
 
 typedef struct {
     tp_subkernel *subkernel;
@@ -186,8 +188,8 @@ static int copied_base(const tp_plan *plan, const tp_node *node, int i) {
     return mine == its || (slot >= 0 && plan->graph->slots.at[slot].first == base) ? -1 : base;
 }
 
-/* Whether a kernel may join a list. A list is not specialized, so it must need no division to find its elements; and
- * it runs early, so it must not hold much more memory than it reads. */
+/* Whether a kernel may join a list. A list is not specialized, so only a short loop may need divisions to find its
+ * elements; and it runs early, so it must not hold much more memory than it reads. */
 static bool may_list(const Ordering *ordering, const Task *task) {
     const tp_plan *plan = ordering->plan;
     const tp_kernel *kernel = &task->subkernel->kernel;
@@ -197,7 +199,8 @@ static bool may_list(const Ordering *ordering, const Task *task) {
     int64_t read = 0, made = 0;
     for (int i = 0; i < kernel->accesses.count; i++) {
         const tp_access *access = &kernel->accesses.at[i];
-        if (access->by_row.rank > 1 || access->by_col.rank > 1) return false;
+        if ((access->by_row.rank > 1 || access->by_col.rank > 1) && kernel->rows * kernel->cols > SHORT_LOOP)
+            return false;
         if (access->value < 0) continue;
         const tp_buffer *buffer = &plan->buffers.at[access->value];
         if (!access->written)

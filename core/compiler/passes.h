@@ -17,6 +17,7 @@ typedef struct {
     int value;
     int64_t repeat;   /* position i reads element i / repeat, and all elements are read; 0 for any other map */
     bool elementwise; /* it reads each element where the node writes it */
+    bool in_order;    /* position i reads element i, perhaps among others */
 } tp_read;
 
 typedef enum {

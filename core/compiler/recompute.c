@@ -1,6 +1,7 @@
 /* Lowers a program's peak of memory. A value that is held across the peak only for later calls, such as the input that
  * a weight's gradient needs, is dropped and made again from values that are kept anyway. That may take several nodes,
- * as a block format's rounding does. The copies have an epoch of their own, so nothing fuses them back. */
+ * as a block format's rounding does. The copies have an epoch of their own, so nothing fuses them back; groups.c may
+ * join them to a later kernel. */
 #include "compiler/passes.h"
 
 /* A launch takes about as long as moving this much. */
@@ -30,6 +31,7 @@ typedef struct {
 typedef struct {
     int value;
     int64_t saved, moved; /* bytes */
+    bool prepaid;         /* it needs none of the budget */
 } Offer;
 
 typedef struct {
@@ -158,14 +160,31 @@ static int64_t find_slice(const Recompute *pass, int v, Slice *slice) {
     return pass->graph->values.at[v].bytes - add_to_slice(pass, slice, v);
 }
 
+/* Whether the kernel that follows call `when` reads the source anyway, and can make `count` more elements from it. */
+static bool is_read_next(const Recompute *pass, int source, int when, int64_t count) {
+    for (int n = when + 1; n < pass->node_count && pass->graph->nodes.at[n].kind != TP_CALL; n++) {
+        const tp_node *node = &pass->graph->nodes.at[n];
+        for (int i = 0; i < pass->fusion->nodes[n].read_count; i++)
+            if (reads_of(pass->fusion, n)[i].value == source)
+                return node->count == count && (node->kind == TP_MAP || node->axis == TP_TOTAL || tp_node_run(node));
+    }
+    return false;
+}
+
 /* A value that nothing reads before the peak is not written twice, only later. */
 static Offer offer_of(const Recompute *pass, int v) {
     const tp_value *values = pass->graph->values.at;
     const Life *life = &pass->lives[v];
     if (values[v].producer >= pass->peak || !life->next || life->stays || pass->fusion->wanted[v]) return (Offer){0};
     Slice slice;
-    Offer offer = {v, find_slice(pass, v, &slice), LAUNCH_BYTES + (life->early ? values[v].bytes : 0)};
-    for (int i = 0; i < slice.count; i++) offer.moved += slice.at[i].remade ? 0 : values[slice.at[i].value].bytes;
+    Offer offer = {v, find_slice(pass, v, &slice), LAUNCH_BYTES + (life->early ? values[v].bytes : 0), false};
+    const tp_node *node = &pass->graph->nodes.at[values[v].producer];
+    for (int i = 0; i < slice.count; i++) {
+        int source = slice.at[i].value;
+        if (!slice.at[i].remade && !(node->late && is_read_next(pass, source, life->next, node->count)))
+            offer.moved += values[source].bytes;
+    }
+    offer.prepaid = !life->early && (double)offer.moved <= node->late * (double)offer.saved;
     return offer;
 }
 
@@ -186,6 +205,7 @@ static tp_status choose(Recompute *pass, double budget) {
     int chosen = 0;
     for (int o = 0; o < pass->offers.count; o++) {
         Offer offer = pass->offers.at[o];
+        if (offer.prepaid) offer.moved = 0;
         if ((double)offer.moved > budget || pass->lives[offer.value].stays) continue;
         Slice slice;
         find_slice(pass, offer.value, &slice);

@@ -20,7 +20,7 @@ tp_trace *tp_current_trace(void) { return now.suspensions ? NULL : now.trace; }
 int64_t tp_trace_id(void) { return tp_tracing() ? now.traced->id : 0; }
 int tp_suspensions(void) { return now.all_suspensions; }
 
-static tp_graph *open_graph(void) { return tp_tracing() ? now.traced : now.depth ? &now.region : NULL; }
+tp_graph *tp_open_graph(void) { return tp_tracing() ? now.traced : now.depth ? &now.region : NULL; }
 
 void tp_trace_suspend(void) {
     now.suspensions += now.traced != NULL;
@@ -130,8 +130,14 @@ void tp_record_unnest(const tp_recording *outer) {
     tp_trace_is_open = now.traced && !now.suspensions;
 }
 
+void tp_trace_make_late(const tp_tensor *x, float price) {
+    int slot = x && tp_tracing() ? tp_graph_find(now.traced, x->storage) : -1;
+    int producer = slot < 0 ? -1 : now.traced->values.at[now.traced->slots.at[slot].last].producer;
+    if (producer >= 0) now.traced->nodes.at[producer].late = price;
+}
+
 void tp_record_condition(const tp_tensor *flag) {
-    tp_graph *graph = open_graph();
+    tp_graph *graph = tp_open_graph();
     int slot = graph ? tp_graph_find(graph, flag->storage) : -1;
     if (slot >= 0) graph->values.at[graph->slots.at[slot].last].condition = graph->has_conditions = true;
 }
@@ -151,7 +157,7 @@ static tp_status move_to(tp_graph *graph, tp_device device) {
 }
 
 tp_status tp_record_blank(tp_storage *storage) {
-    tp_graph *graph = open_graph();
+    tp_graph *graph = tp_open_graph();
     if (!graph || !storage->deferred) return tp_storage_allocate(storage);
     TP_TRY(move_to(graph, storage->device));
     return tp_graph_slot(graph, storage) < 0 ? tp_failure() : TP_OK;
@@ -180,14 +186,14 @@ tp_operand tp_operand_of(tp_tensor *x, const tp_layout *layout) {
 tp_status tp_emit_keyed(tp_device device, const tp_node *node, const tp_op_key *key) {
     TP_TRY(tp_check_interrupt());
     if (tp_lambda_takes(node)) return tp_lambda_record(node);
-    tp_graph *graph = open_graph();
+    tp_graph *graph = tp_open_graph();
     if (graph) TP_TRY(move_to(graph, device));
     TP_TRY(graph ? tp_graph_record(graph, node) : tp_run_node(device, node, key));
     if (!graph) TP_TRY(tp_record_report(device));
     return tp_emit_observer ? tp_emit_observer(node) : TP_OK;
 }
 
-bool tp_emit_is_plain(void) { return !open_graph() && !tp_lambda_is_open() && !tp_observer && !tp_emit_observer; }
+bool tp_emit_is_plain(void) { return !tp_open_graph() && !tp_lambda_is_open() && !tp_observer && !tp_emit_observer; }
 
 tp_status tp_emit_cached(const tp_cached_launch *launch, char *const *data, const tp_element *numbers) {
     TP_TRY(tp_check_interrupt());

@@ -63,6 +63,8 @@ void tp_record_unnest(const tp_recording *outer);
 void tp_record_condition(const tp_tensor *flag);
 /* For a finished graph: batches the library calls that only such writes need, and perhaps puts them in branches. */
 tp_status tp_rewrite_conditions(tp_graph *graph, bool branches);
+/* The graph that ops go to, or NULL. */
+tp_graph *tp_open_graph(void);
 /* The trace that ops go to, or NULL. */
 tp_trace *tp_current_trace(void);
 /* Tells the current trace that its function uses `x`, and with `grad`, x's gradient. */

@@ -135,13 +135,14 @@ static void transpose_at_the_store(const tp_graph *graph, const tp_node *node) {
         return;
     const tp_value *from = &graph->values.at[input->value], *to = &graph->values.at[output->value];
     bool computed = from->producer >= 0 && graph->nodes.at[from->producer].kind == TP_MAP,
-         blank = to->producer < 0 && to->slot < 0;
-    tp_map inverse;
-    if (!computed || !blank || !covers(output, from->bytes) || !covers(output, to->bytes) ||
-        !tp_map_transposes(&input->map) || !tp_map_invert(&input->map, &inverse))
+         fresh = node->disjoint || (to->producer < 0 && to->slot < 0 && covers(output, to->bytes));
+    tp_map inverse, moved;
+    if (!computed || !fresh || node->count * tp_dtype_size(input->dtype) != from->bytes ||
+        !tp_map_transposes(&input->map) || !tp_map_invert(&input->map, &inverse) ||
+        !tp_map_compose(&output->map, &inverse, &moved))
         return;
-    input->map = output->map;
-    output->map = inverse;
+    input->map = tp_map_identity(node->count);
+    output->map = moved;
 }
 
 /* Outputs that share a storage share one new value. Room for the values is reserved. */

@@ -60,6 +60,7 @@ typedef struct {
     tp_operand *operands; /* inputs, then outputs */
     int place;            /* see tp_place */
     int epoch;            /* counts the fences before it */
+    float late;           /* see tp_trace_make_late */
 } tp_node;
 
 typedef struct {

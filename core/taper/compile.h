@@ -27,6 +27,9 @@ tp_status tp_trace_begin(int count, tp_tensor *const *arguments, tp_tensor **sta
 /* Lets the program make cheap values again instead of holding them across its peak of memory, for up to `share` more
  * memory traffic than its library calls have. */
 void tp_trace_recompute(double share);
+/* Lets it make `x` where it is read, outside that share, if that moves at most `price` bytes for each that it spares.
+ */
+void tp_trace_make_late(const tp_tensor *x, float price);
 /* Ends the trace, also on failure. Nothing has run yet. */
 tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_options *options);
 void tp_trace_abandon(void);

@@ -46,6 +46,10 @@ tp_tensor *tp_hadamard(tp_tensor *x);
 /* tp_contiguous of tp_permute, with no gradient, as a loop in the order of `x`. It can join the kernel that makes `x`,
  * and for a matrix also the block kernels that read the result. */
 tp_tensor *tp_permuted_copy(tp_tensor *x, const int *order);
+/* If the graph being recorded joined the matrix `x` from runs of its columns, gives those, with no gradient. What is
+ * computed from them can share the kernels that make them. `*count` is the room in `parts`, and becomes their number or
+ * 0. */
+tp_status tp_column_parts(tp_tensor *x, int *count, tp_tensor **parts);
 /* Uniform float32 multiples of 2^-16 below 1, at half the cost of tp_random. */
 tp_tensor *tp_random_dither(int rank, const int64_t *shape, tp_device device);
 /* Whether the tape holds x's storage for a backward pass. */

@@ -50,7 +50,9 @@ describe("tp.compile's recompute", function()
     it("raises no flag again once that has been read", function()
       local function run(reads_between)
         local a, b, found = tp.full({ 8, 8 }, math.huge), tp.randn({ 8, 300 }), { tp.zeros({ 1 }), tp.zeros({ 1 }) }
-        local function read(i) tp.amp.unscale_({ tp.ones({ 1 }) }, found[i], tp.ones({ 1 }), { mode = "saturating" }) end
+        local function read(i)
+          tp.amp.unscale_({ tp.ones({ 1 }) }, found[i], tp.ones({ 1 }), { mode = "saturating" })
+        end
         local fn = tp.compile(function()
           local wide = tp.quantize(a:tile({ 1, 4 }), "e4m3", { saturate = true })
           local early = wide:matmul(wide:t())
@@ -72,7 +74,7 @@ describe("tp.compile's recompute", function()
       local _, some = train({ recompute = 15 })
       local _, all = train({ recompute = math.huge })
       assert.equal(none.kernels, default.kernels) -- one launch costs more than a hundredth of so small a step
-      assert.is_true(none.kernels < some.kernels and some.kernels < all.kernels)
+      assert.is_true(none.ops < some.ops and some.ops < all.ops)
     end)
 
     it("makes a value again from what its sources held at first", function()

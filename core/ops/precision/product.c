@@ -35,8 +35,12 @@ static tp_tensor *padded(tp_tensor *x, int64_t rows, int64_t cols, int filler) {
     bool aligned = ((uintptr_t)x->storage->data | (uint64_t)layout->offset * tp_dtype_size(layout->stored)) % 16 == 0;
     if (layout->shape[0] == rows && layout->shape[1] == cols && aligned && tp_is_contiguous(x)) return x;
     if (layout->shape[0] == rows && layout->shape[1] == cols) return tp_clone(x);
-    tp_tensor *y = tp_full(2, (int64_t[]){rows, cols}, tp_integer(filler), layout->stored, layout->device);
-    return tp_write(tp_slice(tp_slice(y, 0, 0, layout->shape[0], 1), 1, 0, layout->shape[1], 1), x, false) ? NULL : y;
+    tp_tensor *y = tp_empty(2, (int64_t[]){rows, cols}, layout->stored, layout->device);
+    tp_tensor *top = tp_slice(y, 0, 0, layout->shape[0], 1);
+    bool failed = tp_write(tp_slice(y, 0, layout->shape[0], rows - layout->shape[0], 1), tp_integer(filler), true) ||
+                  tp_write(tp_slice(top, 1, layout->shape[1], cols - layout->shape[1], 1), tp_integer(filler), true) ||
+                  tp_write(tp_slice(top, 1, 0, layout->shape[1], 1), x, true);
+    return failed ? NULL : y;
 }
 
 static int64_t padded_rows(const tp_factor *factor) {
@@ -86,14 +90,21 @@ static tp_tensor *as_batch(tp_tensor *values) {
     return values && tp_dtype_size(values->layout.stored) == 1 ? tp_cast(values, TP_BFLOAT16) : values;
 }
 
+/* Written one by one, so that they join the kernel that makes the scales. */
+static tp_tensor *alpha_and_beta(const tp_factor *a, const tp_factor *b) {
+    tp_tensor *pair = tp_empty(1, (int64_t[]){2}, TP_FLOAT32, a->values->layout.device);
+    bool failed = tp_write(tp_select(pair, 0, 0), tp_binary(mul, scale_of(a), scale_of(b)), true) ||
+                  tp_write(tp_select(pair, 0, 1), tp_integer(0), true);
+    return failed ? NULL : pair;
+}
+
 static tp_tensor *emulated(const tp_factor *a, const tp_factor *b, tp_tensor *bias, tp_dtype dtype) {
     tp_tensor *left = as_batch(a->values), *right = tp_transpose(as_batch(b->values), 1, 2);
     if (!left || !right) return NULL;
     if ((!a->scale && !b->scale) || !tp_numel(left) || !tp_numel(right)) return tp_product(left, right, bias, dtype);
     if (tp_backend_for(left)->scaled_matmul && left->layout.shape[0] == 1 && left->layout.dtype == TP_BFLOAT16 &&
         right->layout.dtype == TP_BFLOAT16 && (dtype == TP_BFLOAT16 || (dtype == TP_FLOAT32 && !bias))) {
-        tp_tensor *pair =
-            tp_formula("where(eq(a, 0), b * c, 0)", tp_iota(2, left->layout.device), scale_of(a), scale_of(b), NULL);
+        tp_tensor *pair = alpha_and_beta(a, b);
         tp_tensor *inputs[] = {tp_as_matrix(left), tp_as_matrix(right), pair, bias ? tp_contiguous(bias) : NULL};
         return call(tp_backend_for(left)->scaled_matmul, bias ? 4 : 3, inputs, dtype, NULL);
     }

@@ -37,7 +37,7 @@ Call.__index = Call
 ---@field policy taper.amp.Policy|false
 ---@field hadamard? integer
 ---@field transposed? boolean it is rounded down its columns, as the rows of its transpose
----@field amax? taper.Tensor for its tensor scale
+---@field amax? taper.Tensor for the scale of the whole tensor
 
 ---@param site taper.amp.Site
 ---@param x taper.Tensor
@@ -87,20 +87,57 @@ end
 ---`x` itself, for ops that must wait for `token`. The compiler can then neither share nor fuse them with earlier ones.
 local function after(x, token) return ops.after(x, token:as_strided({}, {})) end
 
----Finds every tensor scale's amax in one pass over `x`. The casts then make a second pass together, and transform `x`
----again, which costs less than keeping the transformed copy.
-local function with_amaxes(uses, x)
-  local sum
-  for _, use in ipairs(uses) do
-    if use.policy and use.policy.cast and use.policy.cast.tensor_scale then
-      use.amax = scales.amax(use.hadamard and arranged(use, x) or x)
-      sum = sum and sum + use.amax or use.amax
+local function map(list, fn, ...)
+  local results = {}
+  for i, item in ipairs(list) do
+    results[i] = fn(item, ...)
+  end
+  return results
+end
+
+---Whether rounding each of these runs of columns by itself gives the bits of rounding them together.
+local function rounds_apart(use, parts)
+  local cast = use.policy and use.policy.cast
+  if not cast or cast.draws then return false end
+  for _, size in ipairs({ use.hadamard or 1, unpack(cast.block or {}) }) do
+    for _, part in ipairs(parts) do
+      if size == math.huge or part:size(2) % size ~= 0 then return false end
     end
   end
-  return sum and after(x, sum) or x
+  return true
+end
+
+---A gradient in the parts that it was joined from, if that changes no result; else whole.
+---@private
+function Call:parts_of(uses, x)
+  local parts = uses[1] and uses[1].role == "grad" and not self.monitor and blocks.column_parts(x) or { x }
+  for _, use in ipairs(parts[2] and uses or {}) do
+    if self.site.products[use.products[1]].folds or not rounds_apart(use, parts) then return { x } end
+  end
+  return parts
+end
+
+---Finds the amaxes that scale whole tensors in one pass over the parts. Casts under a tensor scale then make a second
+---pass together, and transform the parts again, which costs less than keeping the transformed copy.
+local function with_amaxes(uses, parts)
+  local sum
+  for _, use in ipairs(uses) do
+    local cast = use.policy and use.policy.cast
+    local scaled = cast and (cast.tensor_scale or cast.scale == "current" or use.policy.scaling == "delayed")
+    for _, x in ipairs(scaled and parts or {}) do
+      local amax = scales.amax(use.hadamard and arranged(use, x) or x)
+      use.amax = use.amax and use.amax:maximum(amax) or amax
+    end
+    if scaled and cast.tensor_scale then sum = sum and sum + use.amax or use.amax end
+  end
+  return sum and map(parts, after, sum) or parts
 end
 
 -- ---- Rounding ----
+
+-- A compiled step rounds backward's factors in backward, if that moves at most so many bytes for each that it spares.
+-- Current scaling pays for a second read of the source; blocks wait only where backward's next kernel reads it anyway.
+local LATE_PRICES = { current = 5, block = 0.25 }
 
 ---@private
 function Call:observe(use, seen)
@@ -124,29 +161,37 @@ function Call:by_function(use, x, dim)
   return y
 end
 
+---Each of the parts, rounded.
 ---@private
-function Call:by_cast(use, x)
-  local policy, options = use.policy, { amax = use.amax, coded = self.native[use.products[1]] }
+function Call:by_cast(use, parts)
+  local policy = use.policy
+  local options = { amax = use.amax, coded = self.native[use.products[1]], stored = policy.stored }
   if policy.scaling == "delayed" then
     local store, key = self.site.recipe.store, self.site.name .. "." .. policy.key
-    local function take() return delayed.scale(store, key, policy, x, self.learning):keep() end
+    local function take() return delayed.scale(store, key, policy, use.amax, self.learning):keep() end
     options.scale = use.role == "grad" and take() or autograd.remember(take)
   end
-  options.stored = policy.stored
-  local rounded = policy.cast:round(x, options)
-  self:observe(use, { cast = policy.cast, rounded = rounded, count = x:numel() })
-  return rounded
+  return map(parts, function(part)
+    local x = arranged(use, part)
+    local rounded = policy.cast:round(x, options)
+    self:observe(use, { cast = policy.cast, rounded = rounded, count = x:numel() })
+    return rounded
+  end)
 end
 
----A rounded matrix as the factor for `product`, transposed if `flip`.
+---The rounded parts of a matrix as the factor for `product`, transposed if `flip`.
 ---@private
 function Call:factor(use, rounded, product, flip)
-  local policy = use.policy
-  local factor = self.native[product] and operand.as_codes(rounded, policy.cast)
-    or operand.as_values(rounded, policy, self.dtype)
-  if flip then factor = operand.transpose(factor) end
-  if flip and self.native[product] then -- now, while the producer has the codes in registers
+  local policy, dim = use.policy, use.transposed and -2 or -1
+  local factor
+  if not self.native[product] then
+    rounded.joined = rounded.joined or operand.joined(map(rounded, operand.as_values, policy, self.dtype), dim)
+    factor = flip and operand.transpose(rounded.joined) or rounded.joined
+  elseif flip then -- now, while the producer has the codes in registers
+    factor = operand.joined(map(map(rounded, operand.as_codes, policy.cast), operand.transpose), -2)
     factor.data = factor.data:contiguous()
+  else
+    factor = operand.joined(map(rounded, operand.as_codes, policy.cast), dim)
   end
   if not self.site.products[product].folds then return factor end
   local folded, changed = fp8.fold(factor.data)
@@ -156,11 +201,11 @@ end
 
 ---The use's factor for each of its products.
 ---@private
-function Call:factors(use, x, given)
+function Call:factors(use, parts, given)
   local policy, factors, first = use.policy, {}, policies.USES[use.role][1]
-  local rounded, plain
+  local x, rounded, plain = parts[1], nil, nil
   if policy and policy.cast then
-    rounded = self:by_cast(use, arranged(use, x))
+    rounded = self:by_cast(use, parts)
   elseif policy then
     local dim = (use.transposed or use.products[1] == first) and -1 or -2
     local data = given or self:by_function(use, arranged(use, x), dim)
@@ -177,10 +222,12 @@ function Call:factors(use, x, given)
     if plain then
       factors[product] = flip and operand.transpose(plain) or plain
     elseif small and not self.native[product] and (policy.cast.format.bits or 16) <= 8 then
-      local function finish(unpacked) return self:factor(use, unpacked, product, flip) end
-      factors[product] = operand.packed(rounded, policy.cast, finish)
+      local function finish(unpacked) return self:factor(use, { unpacked }, product, flip) end
+      factors[product] = operand.packed(rounded[1], policy.cast, finish)
     else
       factors[product] = self:factor(use, rounded, product, flip)
+      local price = product ~= first and use.role ~= "grad" and LATE_PRICES[policy.scaling]
+      if price then core.C.tp_trace_make_late(handle.pointer("linear", factors[product].data), price) end
     end
     if remote then factors[product] = remote.factor(factors[product], product) end
   end
@@ -230,9 +277,9 @@ function Call:round(role, x, wanted, given)
       uses[#uses + 1] = wanted[i] and self:use(role, i) or nil
     end
   end
-  x = with_amaxes(uses, x)
+  local parts = with_amaxes(uses, self:parts_of(uses, x))
   for i, use in ipairs(uses) do
-    factors = arguments.merged(factors, self:factors(use, x, i == 1 and given or nil))
+    factors = arguments.merged(factors, self:factors(use, parts, i == 1 and given or nil))
   end
   return factors
 end

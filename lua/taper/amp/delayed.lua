@@ -34,21 +34,21 @@ local function look_for_amaxes(store)
   end
 end
 
----The scale for `x`, from its own amax while the history has none. A cast that may need that amax must wait for it, so
----a compiled step does so only until the host has seen that every history has one. An amax of 0, infinity or NaN says
----nothing about the next step, so it changes nothing. Evaluating changes no state.
+---The scale for a tensor, from its own `amax` while the history has none. A cast that may need that amax must wait for
+---it, so a compiled step does so only until the host has seen that every history has one. An amax of 0, infinity or NaN
+---says nothing about the next step, so it changes nothing. Evaluating changes no state.
 ---@param store taper.amp.Store
 ---@param key string
 ---@param policy taper.amp.Policy
----@param x taper.Tensor
+---@param amax taper.Tensor
 ---@param learning boolean
 ---@return taper.Tensor (1, 1)
-function delayed.scale(store, key, policy, x, learning)
-  local state = store:history(key, assert(policy.fields), x:device())
+function delayed.scale(store, key, policy, amax, learning)
+  local state = store:history(key, assert(policy.fields), amax:device())
   local length, usable = state.history:size(2), scales.usable(state.latest)
-  local due = (create.arange(0, length, { device = x:device() }) * policy.interval):eq(state.clock)
+  local due = (create.arange(0, length, { device = amax:device() }) * policy.interval):eq(state.clock)
   local history = ops.where(due:logical_and(usable), state.latest, state.history)
-  local peak, amax = history:amax(2, { keepdim = true }), scales.amax(x)
+  local peak = history:amax(2, { keepdim = true })
   if learning then
     local later = state.clock + usable
     state.history:copy_(history)

@@ -9,6 +9,7 @@ local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local operand = require "taper.amp.operand"
 local scope = require "taper.tensor.scope"
+local views = require "taper.tensor.views"
 
 local C = core.C
 
@@ -53,6 +54,14 @@ local function forward(call, needs_grad, raw, given, bias)
   return y, kept
 end
 
+local function bias_gradient(grad)
+  local sums = {}
+  for i, part in ipairs(blocks.column_parts(grad)) do
+    sums[i] = part:sum(1, { dtype = "float32" })
+  end
+  return sums[2] and views.cat(sums) or sums[1]
+end
+
 local function backward(saved, grad)
   local call, kept, needs_grad = saved.call, saved.kept, saved.needs_grad
   local factors, grads = {}, {}
@@ -73,7 +82,7 @@ local function backward(saved, grad)
     end
     grads[WEIGHT] = multiply(call, "weight_grad", left, operand.unpacked(input), saved.dtypes[WEIGHT])
   end
-  return grads[INPUT], grads[WEIGHT], needs_grad[BIAS] and grad:sum(1, { dtype = "float32" }) or nil
+  return grads[INPUT], grads[WEIGHT], needs_grad[BIAS] and bias_gradient(grad) or nil
 end
 
 -- Gradients go to `x` and `weight`. Where an operand is a function, that is its result, and `raw` has its argument.

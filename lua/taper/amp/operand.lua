@@ -4,6 +4,7 @@ local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
 local packing = require "taper.precision.packing"
+local views = require "taper.tensor.views"
 
 local C = core.C
 
@@ -61,6 +62,29 @@ function operand.transpose(factor)
   local scale = factor.scale
   if factor.block_rows then scale = assert(scale):t() end
   return arguments.merged(factor, { data = factor.data:transpose(-2, -1), scale = scale })
+end
+
+local function joined_data(list, dim)
+  local dtype = list[1]:dtype()
+  if list[1]:element_size() > 1 then return views.cat(list, dim) end
+  for i, codes in ipairs(list) do
+    list[i] = codes:view("uint8")
+  end
+  return views.cat(list, dim):view(dtype)
+end
+
+---The factor of a matrix from those of its parts along `dim`, which have block scales or share one scale.
+---@param factors taper.amp.Factor[]
+---@param dim integer
+---@return taper.amp.Factor
+function operand.joined(factors, dim)
+  local first, data, scales = factors[1], {}, {}
+  if not factors[2] then return first end
+  for i, factor in ipairs(factors) do
+    data[i], scales[i] = factor.data, factor.block_rows and factor.scale:t()
+  end
+  local scale = first.block_rows and views.cat(scales, -3 - dim):t() or first.scale -- as the product lays them out
+  return { data = joined_data(data, dim), scale = scale, block_rows = first.block_rows }
 end
 
 ---A rounded matrix at its true size, which `finish` turns into a factor when it is needed.

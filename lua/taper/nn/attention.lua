@@ -96,6 +96,8 @@ local function project(self, x, context)
     if norms[i] and self.qk_norm_span == "all" then part = norms[i](part) end
     part = part:view({ batch, length, part:size(3) / size, size })
     if norms[i] and self.qk_norm_span == "head" then part = norms[i](part) end
+    -- Backward needs only the rotated queries and keys, but a view of the values would keep the whole product.
+    if i == 3 and positions and not self.q_norm and part.requires_grad then part = part:contiguous() end
     parts[i] = (positions and i < 3 and self.rotary(part, positions) or part):transpose(2, 3)
   end
   return unpack(parts)

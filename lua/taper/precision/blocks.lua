@@ -48,6 +48,19 @@ function blocks.transposed(x, a, b)
   return handle.make(core.C.tp_permuted_copy, handle.pointer("quantize", x), order)
 end
 
+local MOST_PARTS = 4
+
+---The runs of columns that the graph being recorded joined the matrix `x` from, as it does the gradient of a split; or
+---else `x` alone. Work on each part can join the kernel that makes it, and `x` need never be stored.
+---@param x taper.Tensor
+---@return taper.Tensor[]
+function blocks.column_parts(x)
+  local count, parts = ffi.new("int[1]", MOST_PARTS), handle.Pointers(MOST_PARTS)
+  core.attempt(core.C.tp_column_parts, handle.pointer("quantize", x), count, parts)
+  local found = handle.take(count[0], parts)
+  return found[1] and found or { x }
+end
+
 ---`x` with zeros after its last rows and columns, up to multiples of these.
 ---@param x taper.Tensor
 ---@param rows integer

@@ -48,7 +48,7 @@ Cast.__index = Cast
 ---@field unwatched? boolean a block that is not finite leaves the overflow status alone
 ---@field scale? taper.Operand in place of the cast's own
 ---@field stored? boolean `x` has been multiplied by its scale already
----@field amax? taper.Tensor for its tensor scale, if that is known
+---@field amax? taper.Tensor for its one scale or its tensor scale, if that is known
 ---@field coded? boolean the elements come in the format's own dtype
 
 Cast.OPTIONS = arguments.merged(Format.OPTIONS, formats.SCALING_OPTIONS)
@@ -196,7 +196,9 @@ end
 function Cast:round(x, options)
   if self.block then return modes.with("exact", true, round_blocks, self, x, options) end
   local scale = options.scale or self.scale
-  if scale == "current" then scale = scales.from_amax(scales.amax(x), self.target, self.current_rule) end
+  if scale == "current" then
+    scale = scales.from_amax(options.amax or scales.amax(x), self.target, self.current_rule)
+  end
   local round, applied = options.coded and self.format.encode or self.format.round, not options.stored and scale or nil
   return {
     elements = elements_of(self, round, x, applied, options),
