@@ -10,7 +10,7 @@ local turns = require "bench.turns"
 local HERE = debug.getinfo(1, "S").source:match("^@(.*)/run%.lua$")
 local TAPER = assert(package.searchpath("libtaper", package.cpath)):gsub("lib/libtaper%.so$", "bin/taper")
 local ADAMW = { lr = 3e-4, betas = { 0.9, 0.95 }, weight_decay = 0.1 }
-local LARGE_BYTES = 48 * 2 ^ 30
+local LARGE_BYTES, CORES_PER_STRAGGLER = 48 * 2 ^ 30, 8
 local NO_TURN = "the run ended before its turn"
 
 local Run = {}
@@ -40,6 +40,9 @@ end
 function Run:peer_command()
   return { "nice", "-n", "19", "env", "TORCHINDUCTOR_COMPILE_THREADS=3", self.python, HERE .. "/peers/worker.py" }
 end
+
+---How many peers may still compile during a turn in which the host's time counts.
+function Run:quiet(case) return case.device == "cpu" and 0 or math.floor(self.threads / CORES_PER_STRAGGLER) end
 
 ---The turn of this key, which is made of `turn` if there is none yet. Once taken, it has `figures` or a `problem`.
 function Run:turn(key, turn, command, job)
@@ -96,13 +99,14 @@ end
 
 ---A step that is one long CUDA graph needs nothing of the host, so it may take its turn while others compile.
 function KINDS.training(self, case)
-  local quiet, peers = case.short or case.device == "cpu", {}
+  local quiet, peers = (case.short or case.device == "cpu") and self:quiet(case) or nil, {}
   local own = self:turn(key_of(case, case.precision, case.variant),
     { name = case.name, quiet = quiet, holds = not quiet, large = case.large },
     self:taper_command(), self:training_job(case, case.precision))
   for _, mode in ipairs(self.python and case.peer and case.peer.modes or {}) do
+    local name = ("%s in PyTorch, %s"):format(case.name, mode)
     peers[mode] = self:turn(key_of(case, case.peer.precision, mode),
-      { name = ("%s in PyTorch, %s"):format(case.name, mode), quiet = quiet or mode ~= "graph", large = case.large },
+      { name = name, quiet = quiet or mode ~= "graph" and self:quiet(case) or nil, light = true, large = case.large },
       self:peer_command(), self:training_job(case, case.peer.precision, mode))
   end
   return function() return training_result(case, own, peers) end
@@ -141,10 +145,11 @@ local function listed(self, case)
   local name, peer = ("%s on %s"):format(case.kind, case.device), {}
   local job = self.lists[name] or { kind = case.kind, device = case.device, threads = self.threads, names = {} }
   self.lists[name], job.names[#job.names + 1] = job, case.name
-  local own = self:turn(name, { name = name, quiet = true, copy_on = case.device }, self:taper_command(), job)
+  local own = self:turn(name, { name = name, quiet = self:quiet(case), first = true, copy_on = case.device },
+    self:taper_command(), job)
   if self.python and fs.kind(("%s/peers/%s.py"):format(HERE, case.kind)) then
     name = name .. " in PyTorch"
-    peer = self:turn(name, { name = name, quiet = true }, self:peer_command(), job)
+    peer = self:turn(name, { name = name, quiet = self:quiet(case), light = true }, self:peer_command(), job)
   end
   return function() return listed_result(case.name, own, peer) end
 end

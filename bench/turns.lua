@@ -8,7 +8,9 @@ local MOST_AHEAD = 3
 
 ---@class bench.Turn
 ---@field start fun(): table starts the worker, and gives its process
----@field quiet? boolean the host's time counts, so it waits until nothing compiles
+---@field quiet? integer the host's time counts, so it waits until nothing compiles but this many that are `light`
+---@field light? boolean its worker compiles on few cores, and yields them to others
+---@field first? boolean its worker may use the GPU as it prepares, so that is done before any turn
 ---@field holds? boolean its worker holds a model on the GPU while it waits, so it is started shortly before
 ---@field large? boolean it takes over half of the GPU's memory, so it waits until others have left
 ---@field alone? boolean its start is timed, so it is started when nothing else can run
@@ -27,11 +29,13 @@ local function count(pending, test)
 end
 
 local function compiling(turn) return turn.process:compiling() end
+local function compiling_hard(turn) return not turn.light and compiling(turn) end
+local function using_gpu(turn) return turn.first and compiling(turn) end
 local function holding(turn) return turn.holds end
 local function holding_much(turn) return turn.holds and turn.large end
 
 local function may_start(turn, pending, machine)
-  if turn.alone then return false end
+  if turn.alone or turn.first then return turn.first end
   if not turn.holds then return count(pending, compiling) < machine.cores + MOST_AHEAD end
   if count(pending, holding) >= MOST_AHEAD then return false end
   return not turn.large or count(pending, holding_much) == 0 and machine.has_room()
@@ -45,9 +49,10 @@ end
 
 ---The position of the first turn that can be taken now.
 local function first_ready(pending, machine)
-  local busy = count(pending, compiling) > 0
+  if count(pending, using_gpu) > 0 then return nil end
+  local busy = count(pending, compiling_hard) > 0 and math.huge or count(pending, compiling)
   for i, turn in ipairs(pending) do
-    local ready = turn.process and not compiling(turn) and not (turn.quiet and busy)
+    local ready = turn.process and not compiling(turn) and busy <= (turn.quiet or math.huge)
     if ready and (turn.holds or not turn.large or machine.has_room()) then return i end
   end
 end

@@ -1,6 +1,6 @@
 -- usage: taper bench/worker.lua FOLDER. The Taper side of the protocol in process.lua.
--- A kind's `prepare(job)` compiles and gives the function that measures. It runs while others are timed, so it leaves
--- all real work on the GPU to that function.
+-- A kind's `prepare(job)` compiles, and gives the function that measures. That of training runs while others are timed,
+-- so it runs no step.
 local fs = require "taper.io.fs"
 local json = require "taper.io.json"
 

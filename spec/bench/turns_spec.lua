@@ -21,7 +21,13 @@ end
 
 describe("the benchmark's turns", function()
   it("pass a worker that still compiles, unless they need quiet", function()
-    assert.equal("+a +b +c c a b", events_of({ { "a", delay = 20 }, { "b", quiet = true }, { "c" } }))
+    assert.equal("+a +b +c c a b", events_of({ { "a", delay = 20 }, { "b", quiet = 0 }, { "c" } }))
+  end)
+
+  it("need no quiet from a straggler that yields, and wait for a worker that uses the GPU", function()
+    assert.equal("+a +b b a", events_of({ { "a", delay = 20, light = true }, { "b", quiet = 1 } }))
+    assert.equal("+a +b a b", events_of({ { "a", delay = 20 }, { "b", quiet = 1 } }))
+    assert.equal("+a +b a b", events_of({ { "a", delay = 20, first = true }, { "b" } }))
   end)
 
   it("keep few models on the GPU, and one large one", function()
