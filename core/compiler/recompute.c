@@ -175,7 +175,8 @@ static bool is_read_next(const Recompute *pass, int source, int when, int64_t co
 static Offer offer_of(const Recompute *pass, int v) {
     const tp_value *values = pass->graph->values.at;
     const Life *life = &pass->lives[v];
-    if (values[v].producer >= pass->peak || !life->next || life->stays || pass->fusion->wanted[v]) return (Offer){0};
+    bool made_before = values[v].producer >= 0 && values[v].producer < pass->peak;
+    if (!made_before || !life->next || life->stays || pass->fusion->wanted[v]) return (Offer){0};
     Slice slice;
     Offer offer = {v, find_slice(pass, v, &slice), LAUNCH_BYTES + (life->early ? values[v].bytes : 0), false};
     const tp_node *node = &pass->graph->nodes.at[values[v].producer];
