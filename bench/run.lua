@@ -162,8 +162,9 @@ function Run:take(turn)
   self.setting.pytorch = self.setting.pytorch or (turn.figures or {}).pytorch
   turn.bandwidth = turn.copy_on and tp.probe.bandwidth(turn.copy_on)
   tp.empty_cache()
-  local ms = turn.figures and turn.figures.ms
-  local found = turn.problem or type(ms) == "number" and ("%.4g ms a step"):format(ms) or "done"
+  local step = turn.figures and turn.figures.peak_bytes and turn.figures
+  local found = step and ("%.4g ms a step, in %.3g GiB"):format(step.ms, step.peak_bytes / 2 ^ 30)
+  found = turn.problem or found or "done"
   self:say("%s took %.0f s: %s", turn.name, core.C.tp_clock() - began, found)
 end
 
