@@ -1,5 +1,6 @@
 /* Tracing: runs a function on placeholder tensors, and records what it reads, writes and returns. */
 #include "compiler/body.h"
+#include "compiler/gathers.h"
 #include "compiler/precompute.h"
 
 /* Copying this much into a fixed place costs less than recording a device graph for a new address. */
@@ -381,6 +382,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (!status) status = borrow(trace);
     if (!status) status = bind_slots(trace);
     if (!status) status = tp_graph_follow_layouts(&program->graph);
+    if (!status) status = tp_graph_fold_gathers(&program->graph);
     if (!status) status = tp_rewrite_conditions(&program->graph, true);
     if (!status && trace->recompute > 0) status = tp_graph_recompute(&program->graph, trace->recompute);
     if (!status) status = tp_precompute(program);

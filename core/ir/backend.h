@@ -71,7 +71,8 @@ struct tp_routine {
      * routine serves. */
     tp_function *(*kernel)(const tp_call *call, int64_t *blocks);
     const char *(*why)(const tp_node *node);
-    bool shared; /* equal calls in a graph are recorded once. It has one output, a whole vector */
+    bool gathers_rows; /* it is a grouped_matmul that takes the setting `gathered` */
+    bool shared;       /* equal calls in a graph are recorded once. It has one output, a whole vector */
     /* Optional, for settings that point at something counted. See tp_node_hold. */
     void (*hold)(const void *settings, int change);
 };

@@ -15,9 +15,16 @@ typedef struct {
 /* grouped_matmul. Inputs: a, b, and the int32 ends (groups) of the groups of rows, which never fall or pass the rows.
  * With a (1, rows, k) and b (groups, k, n), the output is (1, rows, n), and 0 past the last group. With `by_depth`, a
  * is (1, m, rows) and column-major, b is (1, rows, n), and the output is (groups, m, n). All are dense, and row-major
- * otherwise, except that a stack b may be column-major. */
+ * otherwise, except that a stack b may be column-major.
+ *
+ * FP8 operands have a unit stride along the sum, and their groups are multiples of TP_SCALE_BLOCK rows. Scales are
+ * further float32 inputs: (groups) for the sums; or with blocks, a's and b's as (blocks along the sum, all the rest).
+ * The rows of a gathered operand are those of its input that a last input names, which is int64 (rows). */
+enum { TP_GROUP_SCALES = 1, TP_BLOCK_SCALES };
 typedef struct {
-    bool by_depth;
+    bool by_depth, fast;
+    char scales;   /* 0, or one of the above */
+    char gathered; /* 0, or 1 for a and 2 for b */
 } tp_grouped_settings;
 
 /* argsort. Input: (rows, cols), contiguous, of dtype int32, int64, float32 or float64. Output: the same shape, int64.

@@ -81,7 +81,9 @@ static void describe_node(json_t *work, const tp_node *node) {
         const tp_map *a = &first[0].map, *b = &first[1].map;
         int64_t m = a->size[a->rank - 2], k = a->size[a->rank - 1], n = b->size[b->rank - 1];
         int64_t batch = tp_map_count(a) / (m * k);
-        flops = 2.0 * (double)tp_map_count(a) * (double)n;
+        if (node->routine->gathers_rows && ((const tp_grouped_settings *)node->settings)->gathered == 1)
+            m = tp_node_output(node)->map.size[1], k = b->size[1]; /* a is the gather's source */
+        flops = 2.0 * (double)(batch * m * k) * (double)n;
         shape =
             tp_brief("%s%" PRId64 "x%" PRId64 "x%" PRId64 " %c%c", batch > 1 ? tp_brief("%" PRId64 " of ", batch) : "",
                      m, n, k, a->stride[a->rank - 1] == 1 ? 'n' : 't', b->stride[b->rank - 1] == 1 ? 'n' : 't');

@@ -86,10 +86,17 @@ tp_tensor *tp_flag_read(tp_device device, int flag, bool reset);
 tp_tensor *tp_matmul(tp_tensor *a, tp_tensor *b);
 /* x times the transpose of `weight`, plus `bias` unless that is NULL. */
 tp_tensor *tp_linear(tp_tensor *x, tp_tensor *weight, tp_tensor *bias);
+/* For a grouped product on a GPU. The tensors are float32, or NULL. */
+typedef struct {
+    tp_tensor *groups;              /* (groups): multiplies each group's sums */
+    tp_tensor *a_blocks, *b_blocks; /* or for FP8, a row for each 128 along the sum, over all the operand's rest */
+    bool fast;                      /* FP8 tensor cores may accumulate with fewer bits */
+} tp_grouped_scales;
 /* Group g is the rows of `a` (rows, k) from ends[g - 1] to ends[g], which are int32 and must neither fall nor pass the
  * rows. With a stack b (groups, k, n), gives each group times its matrix, and zeros past the last. With b (rows, n),
- * gives the stack of each group's transpose times its rows of b. The operands are rounded to `operands`. No gradient.
- */
-tp_tensor *tp_grouped_product(tp_tensor *a, tp_tensor *b, tp_tensor *ends, tp_dtype operands, tp_dtype dtype);
+ * gives the stack of each group's transpose times its rows of b. The operands are rounded to `operands`; if that is
+ * e4m3 or e5m2, each must be one of those already, and the ends multiples of 128. `scales` may be NULL. No gradient. */
+tp_tensor *tp_grouped_product(tp_tensor *a, tp_tensor *b, tp_tensor *ends, tp_dtype operands, tp_dtype dtype,
+                              const tp_grouped_scales *scales);
 /* Whether x's device has that op for such rows and such a stack. */
 bool tp_has_grouped_product(tp_tensor *x, tp_tensor *weights, tp_dtype operands);

@@ -6,7 +6,7 @@
 #include "tile/tensor_map.h"
 
 enum { TP_GEMM_MAPS = 8, TP_GEMM_ARGS = 96 };
-enum { TP_GEMM_BY_ROWS = 1, TP_GEMM_BY_DEPTH }; /* see groups.h */
+enum { TP_GEMM_BY_ROWS = 1, TP_GEMM_BY_DEPTH = 2, TP_GEMM_GATHERS_A = 4, TP_GEMM_GATHERS_B = 8 }; /* see groups.h */
 
 /* The kernel's one argument. */
 typedef struct __attribute__((aligned(128))) {
@@ -18,6 +18,12 @@ typedef struct __attribute__((aligned(128))) {
     tp_long args[TP_GEMM_ARGS];       /* the epilogue's */
     const int *ends;                  /* of a grouped product's groups */
     int groups, k;
+    const float *group_scales; /* or null: what each group's sums are multiplied by */
+    struct {
+        const char *source;
+        const tp_long *index;
+        unsigned stride, width; /* of a row, in bytes */
+    } gather;
 } tp_gemm_arguments;
 
 #endif

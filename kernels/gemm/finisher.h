@@ -3,13 +3,14 @@
 struct Finisher {
     const tp_gemm_arguments &arguments;
     int warp; /* within the block */
-    int row, column, end;
+    int row, column, group, end;
     unsigned parities; /* a bit for each input slot */
     Epilogue epilogue;
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
         int down = number % BLOCKS, across = number / BLOCKS * PATCH_N;
-        return {arguments, row + 64 * down, column + across, down, across, SLOTS_AT + warp * WARP_BYTES + offset, end};
+        return {arguments, row + 64 * down, column + across, down, across, SLOTS_AT + warp * WARP_BYTES + offset, group,
+                end};
     }
     TP_METHOD static int input_slot(int number) { return number % (STAGED_INPUTS ? INPUT_DEPTH : 1); }
     TP_METHOD Patch input_patch(int number) const { return patch(number, input_slot(number) * INPUT_SLOT_BYTES); }
@@ -27,6 +28,7 @@ struct Finisher {
     /* The product hides the wait for these: the first patches come to their slots and the rest to L2. */
     TP_METHOD void begin(const Tiles &tiles, int tile) {
         tiles.locate(arguments, tile, cluster_rank(), row, column);
+        group = tiles.group;
         end = tiles.result_end(arguments);
         row += tiles.result_row(arguments) + (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
         TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
@@ -91,5 +93,14 @@ struct Finisher {
         if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();
         __syncwarp();
         TP_EACH_OPERAND(epilogue, end_tile(patch(0), warp / 4, warp % 4));
+    }
+
+    /* A group's tiles may not reach its last row block, which must then change no fold. */
+    TP_METHOD void skip_row_blocks() {
+        for (int number = blockIdx.x * WARPS + warp; number <= arguments.groups; number += gridDim.x * WARPS) {
+            int first = Tiles::result_start(arguments, number), last = Tiles::result_start(arguments, number + 1);
+            if (first / GROUP_M + (last - first + GROUP_M - 1) / GROUP_M <= last / GROUP_M)
+                TP_EACH_OPERAND(epilogue, skip_row_block(patch(0), last / GROUP_M + number));
+        }
     }
 };

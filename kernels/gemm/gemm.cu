@@ -16,6 +16,7 @@
 #include "stages.h"
 
 #include "finisher.h"
+#include "gather.h"
 #include "loads.h"
 #include "multiply.h"
 #include "producer.h"
@@ -38,7 +39,7 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
         if constexpr (PROMOTE)
             multiply_promoting(sums, cursor, group, piece.count);
         else
-            multiply(sums, cursor, group, piece.count, tiles.end - tiles.start, [&] {
+            multiply(sums, cursor, group, piece.count, tiles.depth(arguments, piece), [&] {
                 if (!EARLY && piece.slot < 0) finisher.begin(tiles, piece.tile);
             });
         if (PINGPONG) cursor.skip(work.steps);
@@ -46,9 +47,12 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
             post_partial(arguments, sums, piece.slot, warp);
             continue;
         }
-        if (STREAM_K) add_partials(arguments, sums, piece.tile, warp);
+        if (STREAM_K) add_partials(arguments, sums, tiles, piece.tile, warp);
+        if (GROUPED && arguments.group_scales && !tiles.is_rest(arguments))
+            scale(sums, __ldg(arguments.group_scales + tiles.group));
         finisher.finish(sums);
     }
+    if (GROUPED) finisher.skip_row_blocks();
     if (STAGED_OUTPUTS) stores_wait<0>();
 }
 
@@ -57,7 +61,7 @@ TP_INLINE void initialize(const tp_gemm_arguments &arguments) {
     map_prefetch(arguments.b);
     for (int group = 0; group < 2; group++) barrier_init(turn_barrier(group), 4);
     for (int stage = 0; stage < STAGES; stage++) {
-        barrier_init(full_barrier(stage), 1);
+        barrier_init(full_barrier(stage), GATHERS ? 1 + 128 : 1);
         barrier_init(empty_barrier(stage), (PINGPONG ? 4 : WARPS) * CLUSTER);
     }
     for (int slot = 0; slot < WARPS * INPUT_DEPTH; slot++) barrier_init(input_barrier(0, slot), 1);
@@ -75,7 +79,8 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) __cluster_di
         __syncthreads();
     if (warp >= WARPS) {
         registers_shrink<PRODUCER_REGISTERS>();
-        if (warp == WARPS && elected()) produce(arguments);
+        bool drives = warp == WARPS && elected();
+        if (drives || GATHERS) produce(arguments, drives);
     } else {
         registers_grow<CONSUMER_REGISTERS>();
         consume(arguments, warp);

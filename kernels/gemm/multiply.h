@@ -9,13 +9,21 @@ TP_INLINE void pin(Sums &sums) {
     for (auto &block : sums) mma_pin(block);
 }
 
-/* Zeroes the rows of k from `depth` on, in each panel of a stage. Every warpgroup writes all of them, so that it need
+TP_INLINE void scale(Sums &sums, float factor) {
+#pragma unroll
+    for (int i = 0; i < BLOCKS * SUMS; i++) sums[i / SUMS][i % SUMS] *= factor;
+}
+
+/* Whether a last step may load rows of k that are the next group's. Even times zero, a NaN there would spread. */
+constexpr bool CLEARS = BY_DEPTH || (BY_ROWS && !B_K_MAJOR);
+
+/* Zeroes the rows of k from `depth` on, in those panels of a stage. Every warpgroup writes all of them, so that it need
  * wait only for itself. */
 TP_INLINE void clear_past(int depth, int stage, int group) {
 #pragma unroll 1
     for (int at = depth * ROW_BYTES + threadIdx.x % 128 * 16; at < PANEL_BYTES; at += 128 * 16)
 #pragma unroll
-        for (int panel = 0; panel < STAGE_BYTES; panel += PANEL_BYTES)
+        for (int panel = BY_DEPTH ? 0 : A_BYTES; panel < STAGE_BYTES; panel += PANEL_BYTES)
             *(uint4 *)(shared + stage * STAGE_BYTES + panel + at) = make_uint4(0, 0, 0, 0);
     copy_fence();
     warpgroup_sync(group);
@@ -29,7 +37,7 @@ TP_INLINE void start_step(Sums &sums, const Cursor &cursor, int group, bool add,
     tp_ulong b = mma_descriptor(stage + A_BYTES, PANEL_BYTES);
     constexpr int A_STRIDE = A_K_MAJOR ? 32 : 16 * ROW_BYTES, B_STRIDE = B_K_MAJOR ? 32 : 16 * ROW_BYTES;
     barrier_wait(full_barrier(cursor.stage), cursor.parity);
-    if (BY_DEPTH && depth < TILE_K) clear_past(depth, cursor.stage, group);
+    if (CLEARS && depth < TILE_K) clear_past(depth, cursor.stage, group);
     mma_begin();
 #pragma unroll
     for (int k = 0; k < 4; k++)

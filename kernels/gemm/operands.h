@@ -31,7 +31,7 @@ struct Patch {
     int down;        /* its block of 64 rows within the warpgroup's */
     int across;      /* its first column within the tile */
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
-    int end;         /* of the rows of a grouped product's group */
+    int group, end;  /* of a grouped product, and the end of that group's rows */
 
     TP_METHOD static int lane_row(int i) { return lane() / 4 + i / 2 % 2 * 8; }
     TP_METHOD static int lane_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
@@ -44,6 +44,8 @@ struct Patch {
     TP_METHOD bool has_row(int i) const { return row_of(i) < rows(); }
     /* Whether the TMA, which clips only at the matrix's edge, would store past the group. */
     TP_METHOD bool overruns() const { return GROUPED && row + 16 > end; }
+    /* The warpgroup's row of partial results. Groups start anywhere, so each has one more than its share. */
+    TP_METHOD tp_long row_block(int warp) const { return (row - 16 * warp) / GROUP_M + (GROUPED ? group : 0); }
     TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < columns(); }
     template <class T> TP_METHOD T *address(int arg, int i) const {
         return (T *)arguments.args[arg] + row_of(i) * arguments.args[arg + 1] + column_of(i);
@@ -61,6 +63,7 @@ struct Operand {
     TP_METHOD void send(const Patch &) {}
     TP_METHOD void end_columns(const Patch &) {}
     TP_METHOD void end_tile(const Patch &, int, int) {}
+    TP_METHOD void skip_row_block(const Patch &, tp_long) {} /* that no tile of a grouped product writes */
 };
 
 /* ---- Two neighbouring elements, as bits ---- */
@@ -213,8 +216,10 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
 
     TP_METHOD static int shift(int i) { return i % 2 * 16 + i / 2 % 2 * 8; }
     TP_METHOD void set(int i, unsigned char value) { fours[i / 4] = (i % 4 ? fours[i / 4] : 0) | value << shift(i); }
+    /* The TMA stores from multiples of 16 bytes, and a group starts anywhere. */
+    TP_METHOD static bool is_direct(const Patch &at) { return !STAGED || at.overruns() || (GROUPED && at.row % 16); }
     TP_METHOD void write(const Patch &at) {
-        if (!STAGED || at.overruns()) {
+        if (is_direct(at)) {
             char *start = (char *)at.arguments.args[ARG];
 #pragma unroll
             for (int i = 0; i < PATCH_SUMS; i++)
@@ -233,13 +238,13 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
         }
     }
     TP_METHOD void send(const Patch &at) {
-        if (!at.overruns()) box_store(at.arguments.maps[MAP], at.row, at.column, shared_address(at.slot + OFFSET));
+        if (!is_direct(at)) box_store(at.arguments.maps[MAP], at.row, at.column, shared_address(at.slot + OFFSET));
     }
 };
 
 /* ---- Side outputs. `Fold` has `identity()` and `fold(a, b)`, on floats. A later kernel finishes them. ---- */
 
-/* Folds each column over a warpgroup's rows, into row (first row / GROUP_M) of a float32 matrix of n columns. */
+/* Folds each column over a warpgroup's rows, into its `row_block` of a float32 matrix of n columns. */
 template <class Fold, int ARG> struct Columns : Operand {
     static constexpr int KEPT = PATCH_N / 32;
     float running[PATCH_N / 4], kept[WIDTH / 32];
@@ -277,12 +282,11 @@ template <class Fold, int ARG> struct Columns : Operand {
             mine[j / KEPT * PATCH_N + Patch::lane_column(index / 2 * 4 + index % 2)] = kept[j];
         }
         warpgroup_sync(group);
-        const tp_tile_schedule &work = at.arguments.work;
-        float *partial = (float *)at.arguments.args[ARG] + (tp_long)(at.row / GROUP_M) * at.columns() + at.column;
+        float *partial = (float *)at.arguments.args[ARG] + at.row_block(warp) * at.columns() + at.column;
 #pragma unroll
         for (int from = 0; from < WIDTH; from += 128) {
             int column = from + 32 * warp + lane();
-            if (column >= WIDTH || at.column + column >= at.columns() || at.row - 16 * warp >= work.m) continue;
+            if (column >= WIDTH || at.column + column >= at.columns() || at.row - 16 * warp >= at.rows()) continue;
             float value = first[column];
 #pragma unroll
             for (int other = 1; other < 4; other++) value = Fold::fold(value, first[other * (WARP_BYTES / 4) + column]);
@@ -291,12 +295,17 @@ template <class Fold, int ARG> struct Columns : Operand {
         copy_fence();
         warpgroup_sync(group);
     }
+    TP_METHOD void skip_row_block(const Patch &at, tp_long block) {
+        float *partial = (float *)at.arguments.args[ARG] + block * at.columns();
+        for (int column = lane(); column < at.columns(); column += 32) partial[column] = Fold::identity();
+    }
 };
 
 /* Folds each warp's part of a tile, into a float32 matrix with the rows of Columns and four columns for each tile. */
 template <class Fold, int ARG> struct Total : Operand {
     float running;
 
+    TP_METHOD static int width(const Patch &at) { return (at.columns() + WIDTH - 1) / WIDTH * 4; }
     TP_METHOD void begin_columns(const Patch &at) {
         if (at.across == 0) running = Fold::identity();
     }
@@ -306,10 +315,13 @@ template <class Fold, int ARG> struct Total : Operand {
     TP_METHOD void end_tile(const Patch &at, int, int warp) {
 #pragma unroll
         for (int bit = 16; bit; bit /= 2) running = Fold::fold(running, __shfl_xor_sync(~0U, running, bit));
-        const tp_tile_schedule &work = at.arguments.work;
-        tp_long tile = (tp_long)(at.row / GROUP_M) * ((work.n + TILE_N - 1) / TILE_N) + at.column / WIDTH;
-        if (lane() == 0 && at.row - 16 * warp < work.m && at.column < at.columns())
-            ((float *)at.arguments.args[ARG])[4 * tile + warp] = running;
+        float *partial = (float *)at.arguments.args[ARG] + at.row_block(warp) * width(at);
+        if (lane() == 0 && at.row - 16 * warp < at.rows() && at.column < at.columns())
+            partial[at.column / WIDTH * 4 + warp] = running;
+    }
+    TP_METHOD void skip_row_block(const Patch &at, tp_long block) {
+        float *partial = (float *)at.arguments.args[ARG] + block * width(at);
+        for (int column = lane(); column < width(at); column += 32) partial[column] = Fold::identity();
     }
 };
 
@@ -328,7 +340,8 @@ template <class Fold, int ARG> struct Rows : Operand {
         into = Fold::fold(into, value);
     }
     TP_METHOD void end_tile(const Patch &at, int, int) {
-        float *partial = (float *)at.arguments.args[ARG] + (tp_long)(at.column / WIDTH) * at.arguments.work.m;
+        tp_long height = at.arguments.work.m * (GROUPED & TP_GEMM_BY_DEPTH ? at.arguments.groups : 1);
+        float *partial = (float *)at.arguments.args[ARG] + at.column / WIDTH * height;
 #pragma unroll
         for (int j = 0; j < GROUP_M / 32; j++) {
             float value = Fold::fold(running[j], __shfl_xor_sync(~0U, running[j], 1));

@@ -14,11 +14,12 @@ TP_INLINE void post_partial(const tp_gemm_arguments &arguments, const Sums &sums
     }
     __syncwarp();
     if (lane() == 0) flag_raise(arguments.posted + index);
+    __syncwarp(); /* or the compiler takes the main loop to be divergent, and keeps its descriptors in each lane */
 }
 
-TP_INLINE void add_partials(const tp_gemm_arguments &arguments, Sums &sums, int tile, int warp) {
+TP_INLINE void add_partials(const tp_gemm_arguments &arguments, Sums &sums, const Tiles &tiles, int tile, int warp) {
 #pragma unroll 1
-    for (int number = 0, slot; (slot = tp_tile_partial(&arguments.work, tile, number)) >= 0; number++) {
+    for (int number = 0, slot; (slot = tiles.partial(arguments, worker(), tile, number)) >= 0; number++) {
         int index = partial_index(slot, warp);
         flag_wait(arguments.posted + index);
         __syncwarp();

@@ -17,6 +17,21 @@ end
 
 local function with_gradients(layer, y) return { y, unpack(tp.grad(y:sin():sum(), layer:parameters())) } end
 
+local Neighbours = nn.Experts:extend("Neighbours")
+
+---The best expert, and the one before it.
+function Neighbours:route(scores)
+  local best = scores:argmax(2)
+  local chosen = tp.stack({ best, (best + self.experts - 1) % self.experts }, 2)
+  return scores:gather(2, chosen), chosen
+end
+
+local function rerouted(width)
+  local layer = Neighbours(width, 8, { experts = 4, active = 2 })
+  layer.router = nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, 4))
+  return layer
+end
+
 testing.each_device(function()
   describe("nn.Experts", function()
     before_each(function() tp.seed(1) end)
@@ -62,6 +77,20 @@ testing.each_device(function()
       assert.is_true(busiest():amax():item() < 24)
     end)
 
+    it("takes a user's router, and a user's choice of experts", function()
+      local layer, x = rerouted(6), tp.randn({ 9, 6 })
+      local scores = layer.router(x):softmax(-1)
+      local chosen, y = scores:argmax(2), 0
+      for i = 1, 4 do
+        local weight = (chosen:eq(i - 1):logical_or(chosen:eq(i % 4)) * scores:select(2, i)):unsqueeze(2)
+        y = y + weight * tp.linear(nn.swiglu(tp.linear(x, layer.up.weight[i])), layer.down.weight[i])
+      end
+      local wanted = with_gradients(layer, y)
+      for i, got in ipairs(with_gradients(layer, (layer(x)))) do
+        assert.close(got, wanted[i])
+      end
+    end)
+
     it("gives the autocast dtype, and routes in float32", function()
       local layer, x = nn.Experts(8, 8, { experts = 16, active = 2 }), tp.randn({ 64, 8 })
       local y, routing = tp.amp.autocast({}, layer, x)
@@ -76,4 +105,18 @@ it("nn.Experts refuses settings that cannot be", function()
   assert.error_matches(function() nn.Experts(4, 4, { active = 1 }) end, "experts must be")
   local plain = nn.Experts(4, 4, { experts = 2, active = 1 })
   assert.error_matches(function() plain:rebalance(tp.ones({ 2 }), 1) end, "without balance_bias")
+end)
+
+local compiles = tp.cuda.version("nvrtc") and it or pending
+
+compiles("on Hopper, nn.Experts with a user's router gathers and gates inside its first product", function()
+  tp.gemm.set_epilogues({ tile = { 128, 128, 64 }, schedule = "tma_pingpong", epilogue_schedule = "tma" })
+  finally(function() tp.gemm.set_epilogues(true) end)
+  local layer, products = rerouted(64), {}
+  local function run(x) return (tp.no_grad(tp.amp.autocast, {}, layer, x)) end
+  for _, step in ipairs(tp.explain(run, tp.zeros({ 200, 64 }, { dtype = "bfloat16" }), { target = "sm_90" }).steps) do
+    assert.is_false(step.shape == "400x64" or step.shape == "25600")
+    if step.name:find("^grouped") then products[#products + 1] = step.shape .. (step.name:match("_gated") or "") end
+  end
+  assert.same({ "400x16x64 nt_gated", "400x64x8 nt" }, products)
 end)

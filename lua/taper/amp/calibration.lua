@@ -31,6 +31,8 @@ local function intercept(op, model, run, visit)
   local sites, was_training, visited = recipes.new("hif8"), model.training, false
   local interceptor = {
     batched = function() end,
+    grouped = function() end,
+    group_multiple = function() end,
     linear = function(_, x, weight, bias)
       local site = sites:site(weight)
       if not site.covered then return nil end

@@ -38,6 +38,7 @@ Call.__index = Call
 ---@field hadamard? integer
 ---@field transposed? boolean it is rounded down its columns, as the rows of its transpose
 ---@field amax? taper.Tensor for the scale of the whole tensor
+---@field group_scale? taper.Tensor see grouped.lua
 
 ---@param site taper.amp.Site
 ---@param x taper.Tensor
@@ -117,15 +118,19 @@ function Call:parts_of(uses, x)
   return parts
 end
 
+---@protected
+function Call:amax(use, x) return scales.amax(use.hadamard and arranged(use, x) or x) end
+
 ---Finds the amaxes that scale whole tensors in one pass over the parts. Casts under a tensor scale then make a second
 ---pass together, and transform the parts again, which costs less than keeping the transformed copy.
-local function with_amaxes(uses, parts)
+---@private
+function Call:with_amaxes(uses, parts)
   local sum
   for _, use in ipairs(uses) do
     local cast = use.policy and use.policy.cast
     local scaled = cast and (cast.tensor_scale or cast.scale == "current" or use.policy.scaling == "delayed")
     for _, x in ipairs(scaled and parts or {}) do
-      local amax = scales.amax(use.hadamard and arranged(use, x) or x)
+      local amax = self:amax(use, x)
       use.amax = use.amax and use.amax:maximum(amax) or amax
     end
     if scaled and cast.tensor_scale then sum = sum and sum + use.amax or use.amax end
@@ -139,7 +144,7 @@ end
 -- Current scaling pays for a second read of the source; blocks wait only where backward's next kernel reads it anyway.
 local LATE_PRICES = { current = 5, block = 0.25 }
 
----@private
+---@protected
 function Call:observe(use, seen)
   if self.monitor then self.monitor:record(self.site.name, use.role, use.products, seen) end
 end
@@ -162,7 +167,7 @@ function Call:by_function(use, x, dim)
 end
 
 ---Each of the parts, rounded.
----@private
+---@protected
 function Call:by_cast(use, parts)
   local policy = use.policy
   local options = { amax = use.amax, coded = self.native[use.products[1]], stored = policy.stored }
@@ -180,7 +185,7 @@ function Call:by_cast(use, parts)
 end
 
 ---The rounded parts of a matrix as the factor for `product`, transposed if `flip`.
----@private
+---@protected
 function Call:factor(use, rounded, product, flip)
   local policy, dim = use.policy, use.transposed and -2 or -1
   local factor
@@ -200,7 +205,7 @@ function Call:factor(use, rounded, product, flip)
 end
 
 ---The use's factor for each of its products.
----@private
+---@protected
 function Call:factors(use, parts, given)
   local policy, factors, first = use.policy, {}, policies.USES[use.role][1]
   local x, rounded, plain = parts[1], nil, nil
@@ -277,13 +282,13 @@ function Call:round(role, x, wanted, given)
       uses[#uses + 1] = wanted[i] and self:use(role, i) or nil
     end
   end
-  local parts = with_amaxes(uses, self:parts_of(uses, x))
+  local parts = self:with_amaxes(uses, self:parts_of(uses, x))
   for i, use in ipairs(uses) do
     factors = arguments.merged(factors, self:factors(use, parts, i == 1 and given or nil))
   end
   return factors
 end
 
-Call.after = after
+Call.after, Call.arranged = after, arranged
 
 return Call

@@ -5,6 +5,7 @@
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local guards = require "taper.internal.guards"
+local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
 local scales = require "taper.precision.scales"
 local scope = require "taper.tensor.scope"
@@ -13,20 +14,29 @@ local delayed = {}
 
 ---The state for a history of `length` amaxes. Each entry has a copy of the clock, which keeps the work in one loop.
 ---@param length integer
+---@param groups? integer of a grouped product, which each have a history
 ---@return taper.amp.Fields
-function delayed.fields(length)
-  local row = { 1, length }
+function delayed.fields(length, groups)
+  local row = { groups or 1, length }
   return {
-    latest = { value = 0 },
+    latest = { value = 0, shape = groups and { groups, 1 } },
     history = { value = 0, shape = row },
     clock = { value = 0, dtype = "int32", shape = row },
   }
 end
 
+---A policy's fields for amaxes like `amax`, which is a scalar or (groups, 1).
+---@param policy taper.amp.Policy
+---@param amax any
+---@return taper.amp.Fields
+function delayed.fields_for(policy, amax)
+  return delayed.fields(assert(policy.fields).history.shape[2], handle.is_tensor(amax) and amax:shape()[1] or nil)
+end
+
 ---Marks the histories as primed once they all hold an amax, so that the step is traced again only once.
 local function look_for_amaxes(store)
   for key, state in pairs(store.histories) do
-    local function holds() return scales.usable(state.history:amax()):logical_or(scales.usable(state.latest)) end
+    local function holds() return scales.usable(state.history:amax()):logical_or(scales.usable(state.latest)):any() end
     if not store.primed[key] and not scope.fuse(holds):item() then return end
   end
   for key in pairs(store.histories) do
@@ -42,9 +52,9 @@ end
 ---@param policy taper.amp.Policy
 ---@param amax taper.Tensor
 ---@param learning boolean
----@return taper.Tensor (1, 1)
+---@return taper.Tensor (1, 1) or (groups, 1)
 function delayed.scale(store, key, policy, amax, learning)
-  local state = store:history(key, assert(policy.fields), amax:device())
+  local state = store:history(key, delayed.fields_for(policy, amax), amax:device())
   local length, usable = state.history:size(2), scales.usable(state.latest)
   local due = (create.arange(0, length, { device = amax:device() }) * policy.interval):eq(state.clock)
   local history = ops.where(due:logical_and(usable), state.latest, state.history)
@@ -59,6 +69,7 @@ function delayed.scale(store, key, policy, amax, learning)
     peak = ops.where(peak:eq(0), amax, peak)
     if learning and core.C.tp_tracing() then guards.before_replay(store, look_for_amaxes) end
   end
+  if #peak > 1 then peak = ops.where(peak:eq(0), peak:amax(), peak) end -- a group that has had no rows yet
   return scales.from_amax(peak, policy.cast.target, policy.cast.current_rule)
 end
 

@@ -67,8 +67,8 @@ local function view_of(seen)
   local source, multiplier = rounded.source:float(), cast:multiplier(rounded.parts)
   if rounded.stored then return source, rounded.elements:float(), source end
   local scale = not cast.block and rounded.parts.scale
-    or multiplier and multiplier:numel() > 0 and 1 / (multiplier:amax() * (cast:tensor_multiplier(rounded.parts) or 1))
-  return source, cast:restore(rounded, true), rounded.scaled and rounded.scaled() or source, scale or nil
+    or multiplier and 1 / (multiplier:unsqueeze(-1) * (cast:tensor_multiplier(rounded.parts) or 1))
+  return source, cast:restore(rounded, true), rounded.scaled and rounded.scaled() or source, scale and scale:amin()
 end
 
 ---The values that lie beyond the format's ends. A function names none, so its own extremes stand for them.
@@ -125,7 +125,7 @@ end
 
 -- ---- On the host ----
 
----One cast of one operand of one layer. Where blocks have scales, `scale` is the smallest.
+---One cast of one operand of one layer. Where blocks or groups have scales, `scale` is the smallest.
 ---@class taper.MonitorRow
 ---@field layer string
 ---@field operand taper.amp.Role|string for attention, a key of the recipe's `attention`, or "cache"

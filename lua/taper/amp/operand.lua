@@ -15,6 +15,7 @@ local operand = {}
 ---@field data taper.Tensor values, or FP8 codes
 ---@field scale? taper.Tensor a scalar; or with `block_rows`, one for each block of so many rows x 128
 ---@field block_rows? integer
+---@field group_scale? taper.Tensor (groups, 1) or (groups, rows), in a grouped product
 ---@field row_scales? taper.Tensor (..., rows, 1), applied to the float32 sums
 ---@field packed? table<string, taper.Tensor> in place of all those, until operand.unpacked
 ---@field unpack? fun(packed: table<string, taper.Tensor>): taper.amp.Factor
@@ -60,7 +61,7 @@ end
 ---@return taper.amp.Factor
 function operand.transpose(factor)
   local scale = factor.scale
-  if factor.block_rows then scale = assert(scale):t() end
+  if factor.block_rows then scale = assert(scale):transpose(-2, -1) end
   return arguments.merged(factor, { data = factor.data:transpose(-2, -1), scale = scale })
 end
 

@@ -5,6 +5,8 @@ local Store = require "taper.amp.store"
 local arguments = require "taper.internal.arguments"
 local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
+local delayed_fields = require("taper.amp.delayed").fields_for
+local grouped = require "taper.amp.grouped"
 local linear = require "taper.amp.linear"
 local modes = require "taper.tensor.modes"
 local policy = require "taper.amp.policy"
@@ -28,7 +30,7 @@ local recipe = {}
 ---@field products? table<taper.amp.Product, taper.amp.ProductOptions|boolean> false leaves one in the autocast dtype
 ---@field layers? taper.amp.LayerRule[] the first that matches wins
 ---@field head? boolean cover the output head too
----@field batched? boolean cover products of two batches too
+---@field batched? boolean cover products of two batches too; false leaves out grouped products as well
 ---@field save_codes? boolean keep what backward needs packed
 ---@field fast_accumulation? boolean FP8 tensor cores may sum the forward product with fewer bits; true by default
 ---@field fp8_products? boolean multiply block formats of few bits on FP8 tensor cores; see Recipe:misfits
@@ -227,6 +229,22 @@ function Recipe:batched(weight, operands)
   self.warned = true
 end
 
+---The same for tp.grouped_matmul, with `weight` (groups, n, k). The arguments are those of grouped.apply.
+---@nodoc
+---@return taper.Tensor?
+function Recipe:grouped(x, weight, ends, aligned)
+  if self.options.batched == false then return nil end
+  local site = self:site(weight)
+  if site.covered or modes.get("monitor") then return grouped.apply(site, x, weight, ends, aligned) end
+end
+
+---What groups of rows are best padded to multiples of, since the recipe would otherwise pad them for each product.
+---@nodoc
+---@return integer?
+function Recipe:group_multiple()
+  return self.options.batched ~= false and grouped.tile_height(treatments_of(self)) or nil
+end
+
 -- ---- State ----
 
 ---The parameters that operand functions have made, in the order of their names. They exist after a forward pass.
@@ -272,8 +290,8 @@ function Recipe:load_state_dict(dict)
   for _, key in ipairs(arguments.sorted_keys(dict)) do
     local own, prefix = policy_of_key(self, key)
     own = own or raise("load_state_dict: %s has no state %s", tostring(self), tostring(key))
-    if own.fields then state.check(own.fields, dict, prefix) end
-    fields[key] = own.fields or false
+    fields[key] = own.fields and delayed_fields(own, dict[prefix .. "latest"]) or false
+    if fields[key] then state.check(fields[key], dict, prefix) end
   end
   self.store:load(dict, fields)
 end

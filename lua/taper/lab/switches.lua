@@ -61,14 +61,17 @@ local function call_for(site, x, weight, rounds)
     products[name] = merged(own, rounds and { folds = false } or { folds = false, input = false, weight = false,
       grad = false })
   end
-  local call = Call.new(setmetatable(merged(site, { products = products, save_codes = false }), getmetatable(site)), x,
-    weight)
+  local own = setmetatable(merged(site, { products = products, save_codes = false }), getmetatable(site))
+  local call = (site.new_call or Call.new)(own, x, weight)
   call.native = {}
   return call
 end
 
-local function values_of(factor)
+local function values_of(call, product, factor)
   local values = factor.data:float()
+  if factor.group_scale then
+    values = values * call:over(factor.group_scale, values, product == "weight_grad" and 2 or 1, 1)
+  end
   if factor.scale then values = values * factor.scale end
   return factor.row_scales and values * factor.row_scales or values
 end
@@ -81,12 +84,16 @@ function Switches:choose(pair, role, x)
   local rounded, plain = pair.rounding:round(role, x, wanted), pair.plain:round(role, x, wanted)
   for product, factor in pairs(plain) do
     local switch = self.by_name[key_of(pair.plain.site, product, role)]
-    chosen[product] = switch and tp.where(switch.on, values_of(rounded[product]), factor.data) or factor.data
+    local values = switch and values_of(pair.rounding, product, rounded[product])
+    chosen[product] = switch and tp.where(switch.on, values, factor.data) or factor.data
   end
   return chosen
 end
 
-local function multiply(a, b) return autocast.without(a.matmul, a, b:transpose(-2, -1)) end
+local function multiply(call, product, a, b)
+  if call.multiply then return call.multiply(product, { data = a }, { data = b }, "float32") end
+  return autocast.without(a.matmul, a, b:transpose(-2, -1))
+end
 
 local switched_linear = autograd.custom_op({
   forward = function(saved, x, weight, self, site)
@@ -97,13 +104,13 @@ local switched_linear = autograd.custom_op({
     pair.rounding.learning = true
     local input, weights = self:choose(pair, "input", x), self:choose(pair, "weight", weight)
     saved.switches, saved.pair, saved.input, saved.weight = self, pair, input.weight_grad, weights.input_grad
-    return multiply(input.forward, weights.forward)
+    return multiply(pair.plain, "forward", input.forward, weights.forward)
   end,
   backward = function(saved, grad)
     saved.pair.plain.site.recipe:restart()
     local grads = saved.switches:choose(saved.pair, "grad", grad)
-    return saved.weight and multiply(grads.input_grad, saved.weight), saved.input and multiply(grads.weight_grad,
-      saved.input)
+    return saved.weight and multiply(saved.pair.plain, "input_grad", grads.input_grad, saved.weight),
+      saved.input and multiply(saved.pair.plain, "weight_grad", grads.weight_grad, saved.input)
   end,
 })
 

@@ -85,8 +85,7 @@ local function write_packed(experiment, recipe, folder)
   local options = experiment.options
   local model = models.load(options.out, { device = "cpu" })
   local calibration, length = calibration_ids(experiment.parts.data)
-  local result = quantization.apply(model, recipe,
-    { calibration = calibration, length = length, experts = recipe.options.batched == true })
+  local result = quantization.apply(model, recipe, { calibration = calibration, length = length })
   models.save(folder, model, { tokenizer = experiment.tokenizer })
   return result
 end

@@ -19,8 +19,8 @@ local function change(layer, x, counts)
 end
 
 ---A recipe rounds the frozen product, but not the adapter's.
-local function adapted(layer, x, counts)
-  return getmetatable(layer).class.forward(layer, x, counts) + modes.with("recipe", nil, change, layer, x, counts)
+local function adapted(layer, x, counts, ...)
+  return getmetatable(layer).class.forward(layer, x, counts, ...) + modes.with("recipe", nil, change, layer, x, counts)
 end
 
 local function adapt(layer, rank, scale, like)

@@ -80,9 +80,11 @@ local function rounded(x, part)
   return part.inputs and part.inputs.round(x:float(), part.input_scale):to(x:dtype()) or x
 end
 
-local function product(self, x, counts)
+local function product(self, x, counts, options)
   local parts, dtype, rounds_inputs = self:parts(), autocast.activation_dtype(x), false
-  if self.groups then return tp.grouped_matmul(rounded(x, parts[1]), self:dequantize(dtype):transpose(2, 3), counts) end
+  if self.groups then
+    return tp.grouped_matmul(rounded(x, parts[1]), self:dequantize(dtype):transpose(2, 3), counts, options)
+  end
   for _, part in ipairs(parts) do
     rounds_inputs = rounds_inputs or part.inputs ~= nil
   end
@@ -98,9 +100,10 @@ end
 ---Backward widens the weight again, so that no wide copy is kept for it.
 ---@param x taper.Tensor (..., in_features)
 ---@param counts? taper.Tensor the rows of each group
+---@param options? table as for tp.grouped_matmul
 ---@return taper.Tensor
-function PackedLinear:forward(x, counts)
-  local function run(input, sizes) return tp.scope(product, self, input, sizes) end
+function PackedLinear:forward(x, counts, options)
+  local function run(input, sizes) return tp.scope(product, self, input, sizes, options) end
   return x.requires_grad and tp.recompute(run, x, counts) or run(x, counts)
 end
 

@@ -4,17 +4,25 @@ local arguments = require "taper.internal.arguments"
 local autocast = require "taper.amp.autocast"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
+local dispatch = require "taper.nn.dispatch"
 local handle = require "taper.tensor.handle"
 local init = require "taper.nn.initializers"
 local linear = require "taper.nn.linear"
 local members = require "taper.nn.members"
 local mlp_activation = require "taper.nn.mlp_activation"
+local modes = require "taper.tensor.modes"
+local recipe_for = require("taper.tensor.product").recipe_for
+local router_logits = require "taper.nn.router"
+local row_map = require "taper.tensor.row_map"
 local tp = require "taper.tensor"
 local weight_for = require("taper.internal.shares").weight_for
 
 local OPTIONAL, pass_on, extra = arguments.OPTIONAL, arguments.pass_on, arguments.extra_result
 
 local nn = {}
+
+-- While it is set, this mode is a function from a layer, its output and its routing to the output. Training sets it.
+table.insert(modes.replayed, "routed")
 
 ---A linear map for each of several groups of rows: see tp.grouped_matmul. `weight` is (groups, out, in).
 ---@class taper.nn.GroupedLinear: taper.nn.Module
@@ -36,9 +44,10 @@ end
 
 ---@param x taper.Tensor (rows, in_features), sorted by group
 ---@param counts taper.Tensor the rows of each group
+---@param options? table as for tp.grouped_matmul
 ---@return taper.Tensor
-function nn.GroupedLinear:forward(x, counts)
-  return tp.grouped_matmul(x, weight_for(self, "stack"):transpose(2, 3), counts)
+function nn.GroupedLinear:forward(x, counts, options)
+  return tp.grouped_matmul(x, weight_for(self, "stack"):transpose(2, 3), counts, options)
 end
 
 function nn.GroupedLinear:extra_repr()
@@ -100,19 +109,21 @@ end
 ---@return taper.Tensor chosen (tokens, active), from 0
 function nn.Experts:route(scores)
   local _, chosen = (self.balance_bias and scores + self.balance_bias or scores):detach():topk(self.active, 2)
-  local starts = tp.arange(0, scores:numel(), self.experts, { device = scores:device() }):unsqueeze(2)
-  local weights = scores:flatten():index_select(1, (starts + chosen):flatten()):view(chosen:shape())
+  local weights = scores:gather(2, chosen)
   return self.normalize and weights / weights:sum(2, { keepdim = true }) or weights, chosen
 end
 
----The chosen experts' outputs (tokens, active, width), and how many tokens each expert got.
-local function run_experts(self, tokens, chosen)
-  local experts, like = chosen:flatten(), { dtype = "int64", device = tokens:device() }
-  local order, load = experts:argsort(), tp.zeros({ self.experts }, like):scatter_add(1, experts, 1)
-  local sorted = tokens:index_select(1, order:floor_divide(chosen:size(2)))
-  local outputs = self.down(self.activation(self.up(sorted, load)), load)
-  local places = order:scatter(1, order, tp.arange(0, order:numel(), like))
-  return outputs:index_select(1, places):unflatten(1, chosen:shape()), load
+---The sum of the chosen experts' outputs, and how many tokens each expert got. The weights multiply the hidden rows,
+---which are the narrower, and backward then needs no expert's output.
+local function run_experts(self, tokens, weights, chosen)
+  local recipe = recipe_for(tokens, tokens)
+  local options = { aligned = recipe and chosen:numel() > 0 and recipe:group_multiple() or nil }
+  local plan = dispatch(chosen, self.experts, options.aligned)
+  local rows = row_map.spread(tokens:to(autocast.activation_dtype(tokens)), plan.tokens)
+  local hidden = self.activation(self.up(rows, plan.counts, options))
+  local factors = row_map.spread(weights:reshape({ -1, 1 }), plan.pairs)
+  local weighted = tp.fuse(function() return (hidden * factors):to(hidden:dtype()) end)
+  return row_map.combine(self.down(weighted, plan.counts, options), plan.tokens), plan.load
 end
 
 ---Besides the output, gives two losses that you may add to yours, and the load. The balancing loss (Fedus et al., 2021)
@@ -122,18 +133,16 @@ end
 ---@return {balance_loss: taper.Tensor, z_loss: taper.Tensor, load: taper.Tensor} routing
 function nn.Experts:forward(x)
   local tokens = handle.Tensor.reshape(x, { -1, x:size(-1) })
-  local dtype = self.router.weight:dtype()
-  -- A choice between near scores is not left to rounding, so autocast and recipes pass the router by.
-  local logits = composite.widen(autocast.without(function() return self.router(tokens:to(dtype)) end))
+  local logits = composite.widen(router_logits(self.router, tokens))
   local scores = self.scores(logits)
   local weights, chosen = self:route(scores)
-  local outputs, load = run_experts(self, tokens, chosen)
-  local y = tp.fuse(function() return (outputs * weights:unsqueeze(3)):sum(2):to(outputs:dtype()) end)
+  local y, load = run_experts(self, tokens, weights, chosen)
   if self.shared_up then y = y + self.shared_down(self.activation(self.shared_up(tokens))) end
   local shares = (scores / scores:sum(2, { keepdim = true })):mean(1)
   local routing = { load = load, z_loss = logits:logsumexp(2):square():mean() }
   routing.balance_loss = (shares * load:to(shares:dtype())):sum() * (self.experts / chosen:numel())
-  return y:view(x:shape()), extra(routing)
+  local routed = modes.get("routed")
+  return (routed and routed(self, y, routing) or y):view(x:shape()), extra(routing)
 end
 
 ---Moves each expert's bias by `rate` towards an even load (Wang et al., 2024). Call it after a step's backward pass.

@@ -1,25 +1,21 @@
 -- Products of groups of rows, each with its own matrix, as a mixture of experts needs them.
---
--- The groups' sizes are on the device, so no shape may depend on them. The CPU and Hopper have a routine that reads
--- them. In the composed form, each group is padded to whole tiles of rows, each tile gets a copy of its group's matrix,
--- and one batched product does the rest.
+-- The CPU and Hopper have a routine that reads the groups' sizes on the device; groups.lua has the composed form.
 local arguments = require "taper.internal.arguments"
 local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
-local create = require "taper.tensor.create"
+local groups = require "taper.tensor.groups"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
-local ops = require("taper.tensor.pointwise").ops
-local scope = require "taper.tensor.scope"
+local recipe_for = require("taper.tensor.product").recipe_for
 local shares = require "taper.internal.shares"
 
 local C, pointer = core.C, handle.pointer
 
 local grouped = {}
 
-local RIGHT = { right = true }
+local OPTIONS = { aligned = arguments.optional("number") }
 
-local function check(x, weights, counts)
+local function check(x, weights, counts, options)
   local op, shape_text = "grouped_matmul", arguments.shape_text
   handle.peek(op, x)
   handle.peek(op, weights)
@@ -32,17 +28,12 @@ local function check(x, weights, counts)
   if counts:is_floating_point() or counts:dtype() == "bool" then
     core.raise("%s: the counts must be integers, not %s", op, counts:dtype())
   end
+  local aligned = arguments.options(op, options, OPTIONS).aligned
+  if aligned and #x % arguments.positive(op, "aligned", aligned) ~= 0 then
+    core.raise("%s: %d rows are not aligned to %d", op, #x, aligned)
+  end
+  return aligned
 end
-
----Where each group ends. Bad counts are reported as an index, and leave every group empty.
-local function ends_of(counts, rows)
-  local ends = counts:cumsum(1)
-  local valid = counts:ge(0):logical_and(counts:le(rows)):logical_and(ends:le(rows)):all()
-  local zero = handle.make(C.tp_check_index, pointer("grouped_matmul", valid:logical_not():long()), 1)
-  return ops.where(valid, ends, zero):int()
-end
-
--- ---- The routine ----
 
 local product
 
@@ -58,7 +49,7 @@ product = autograd.custom_op({
     local op = "grouped_matmul"
     saved.a, saved.b, saved.ends, saved.operands = a, b, ends, operands
     dtype = arguments.dtype(op, dtype)
-    return handle.make(C.tp_grouped_product, pointer(op, a), pointer(op, b), pointer(op, ends), operands, dtype)
+    return handle.make(C.tp_grouped_product, pointer(op, a), pointer(op, b), pointer(op, ends), operands, dtype, nil)
   end,
   backward = function(saved, grad)
     local a, b, ends, operands, wanted = saved.a, saved.b, saved.ends, saved.operands, saved.needs_grad
@@ -73,54 +64,22 @@ product = autograd.custom_op({
 local function operand_dtype(x, weights)
   local function lowers(y) return y:is_floating_point() and y:dtype() ~= "float64" end
   if core.modes.autocast >= 0 and lowers(x) and lowers(weights) then return core.modes.autocast end
-  return x:dtype() == weights:dtype() and arguments.dtype("grouped_matmul", x:dtype()) or nil
+  return x:dtype() == weights:dtype() and x:element_size() > 1 and arguments.dtype("grouped_matmul", x:dtype()) or nil
 end
 
--- ---- The composed form ----
+local function plain_matmul(a, b) return modes.with("recipe", nil, modes.with, "monitor", nil, a.matmul, a, b) end
 
----Where rows go: the group of each tile, the row in each slot of the tiles and the slot of each row. The two masks are
----false for padding and for rows past the last group.
-local function tiling(counts, rows, height, tiles)
-  local last, like = counts:size(1) - 1, { device = counts:device() }
-  local tile_counts = (counts + (height - 1)):floor_divide(height)
-  local row_ends, tile_ends = counts:cumsum(1), tile_counts:cumsum(1)
-  local row_starts, first_slots = row_ends - counts, (tile_ends - tile_counts) * height
-
-  local group = tile_ends:searchsorted(create.arange(0, tiles, like), RIGHT):clamp_max(last)
-  local function of_tile(values) return values:index_select(1, group):unsqueeze(2) end
-  local place = create.arange(0, tiles * height, like):view({ tiles, height }) - of_tile(first_slots)
-  local filled = place:lt(of_tile(counts))
-
-  local row = create.arange(0, rows, like)
-  local row_group = row_ends:searchsorted(row, RIGHT)
-  local used = row_group:le(last)
-  local slot = row + (first_slots - row_starts):index_select(1, row_group:clamp_max(last))
-
-  local valid = counts:ge(0):all():logical_and(row_ends[-1]:le(rows)) -- or else the groups are bad indices
-  local slot_row = ops.where(filled, of_tile(row_starts) + place, 0)
-  return ops.where(valid, group, last + 1), slot_row:flatten(), filled:flatten(), ops.where(used, slot, 0), used
-end
-
-local function pick(x, index, kept) return ops.where(kept:unsqueeze(2), x:index_select(1, index), 0) end
-
-local function multiply(x, weights, counts)
-  check(x, weights, counts)
-  local rows, groups = x:size(1), weights:size(1)
-  if rows == 0 then return x:matmul(weights[1]) end
+local function multiply(x, weights, counts, options)
+  local aligned = check(x, weights, counts, options)
+  if #x == 0 then return plain_matmul(x, weights[1]) end
+  local ends, recipe = groups.ends(counts, #x, aligned), recipe_for(x, weights)
+  local rounded = recipe and weights:numel() > 0 and recipe:grouped(x, weights:transpose(2, 3), ends, aligned or 1)
+  if rounded then return rounded end
   local operands = operand_dtype(x, weights)
   if operands and C.tp_has_grouped_product(x.ptr_, weights.ptr_, operands) then
-    return product(x, weights, scope.fuse(ends_of, counts:long(), rows), operands, arguments.dtype_names[operands])
+    return product(x, weights, ends, operands, arguments.dtype_names[operands])
   end
-  local height = math.ceil(rows / groups)
-  local tiles = math.min(rows, math.floor((rows + groups * (height - 1)) / height))
-  return scope.scope(function()
-    local group, row, filled, slot, used = scope.fuse(modes.no_grad, tiling, counts:long(), rows, height, tiles)
-    local padded = scope.fuse(pick, x, row, filled):view({ tiles, height, x:size(2) })
-    local by_output = weights:stride()[2] == 1 -- copy a transposed view in the order of its memory
-    local matrices = by_output and weights:transpose(2, 3):index_select(1, group):transpose(2, 3)
-      or weights:index_select(1, group)
-    return scope.fuse(pick, padded:matmul(matrices):flatten(1, 2), slot, used)
-  end)
+  return groups.composed_product(x, weights, ends, plain_matmul)
 end
 
 ---Multiplies the first `counts[1]` rows of `x` by `weights[1]`, the next `counts[2]` by `weights[2]`, and so on. Rows
@@ -128,7 +87,10 @@ end
 ---@param x taper.Tensor (rows, k)
 ---@param weights taper.Tensor (groups, k, n)
 ---@param counts taper.Tensor (groups), integers on the same device
+---@param options? {aligned?: integer} the rows and all counts are multiples of this; at 128 most recipes pad nothing
 ---@return taper.Tensor product (rows, n)
-function grouped.grouped_matmul(x, weights, counts) return shares.product(multiply, x, weights, counts) end
+function grouped.grouped_matmul(x, weights, counts, options)
+  return shares.product(multiply, x, weights, counts, options)
+end
 
 return grouped

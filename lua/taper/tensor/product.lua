@@ -100,13 +100,19 @@ function Tensor:matmul(other) return shares.product(matmul, self, other) end
 ---@return taper.Tensor
 function product.linear(x, weight, bias) return shares.product(linear, x, weight, bias) end
 
+---The recipe or the monitor's stand-in that a product of these operands goes to, if any.
+---@param x taper.Tensor
+---@param weight taper.Tensor
+---@return taper.amp.Recipe?
+function product.recipe_for(x, weight) return roundable(x, x) and roundable(weight, x) and recipe_in_force() or nil end
+
 ---The site of another kind of product with `weight`, if a recipe covers it or a monitor watches it.
 ---@param x taper.Tensor
 ---@param weight taper.Tensor
 ---@return taper.amp.Site?
 function product.site_for(x, weight)
-  local recipe = recipe_in_force()
-  local site = recipe and roundable(x, x) and roundable(weight, x) and recipe:site(weight)
+  local recipe = product.recipe_for(x, weight)
+  local site = recipe and recipe:site(weight)
   return site and (site.covered or modes.get("monitor")) and site or nil
 end
 

@@ -108,22 +108,25 @@ static int cost_of(const tp_kernel *kernel) {
 /* Whether the epilogue only takes totals of a long product, such as the norm of a weight's gradient. In 16 bits,
  * Stream-K is then as fast as cuBLASLt; in FP8 it loses as much as fusing gains. */
 static bool totals_long_product(const tp_call *call, const tp_cuda_product *product) {
-    return call->epilogue->advances && product->a->shape[2] > SHORT_K && tp_dtype_size(product->a->dtype) == 2;
+    return call->epilogue->advances && tp_gemm_depth(product) > SHORT_K && tp_dtype_size(product->a->dtype) == 2;
 }
 
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (product->a_block_rows) return false;
     if (settings.epilogues != TP_GEMM_EPILOGUES_AUTO) return settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
-    if (totals_long_product(call, product)) return product->out->shape[1] * product->out->shape[2] >= FEWEST_TOTALLED;
+    const int64_t *shape = product->out->shape;
+    if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
     return fills_device(call->device, product) &&
-           product->a->shape[2] <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
+           tp_gemm_depth(product) <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
 tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
                                     const tp_gemm_epilogue *epilogue) {
-    if (settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS) return adapted_to(settings.epilogue_config, product);
+    bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS && !(product->grouped & TP_GEMM_BY_DEPTH);
+    if (given) return adapted_to(settings.epilogue_config, product);
+    if (product->grouped) return tp_gemm_choose_grouped(product);
     bool light = epilogue->count <= 3 && epilogue->parts == 1;
     return totals_long_product(call, product) ? stream_k(product) : pingpong(product, light);
 }

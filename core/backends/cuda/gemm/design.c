@@ -38,10 +38,10 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
     if (n % 64 || n > 256) return unbuilt("a tile's n is 64, 128, 192 or 256, not %d", n);
     if (config->tile[2] != k)
         return unbuilt("for %s a tile's k is %d, not %d", tp_dtype_name(config->a), k, config->tile[2]);
-    if (8 % tp_gemm_cluster_size(config))
-        return unbuilt("a cluster has 1, 2, 4 or 8 blocks, not %d", tp_gemm_cluster_size(config));
     if (n / design->parts % (config->b_column_major ? 8 * config->cluster[0] : 64))
         return unbuilt("a tile's n of %d cannot be loaded in %d parts", n, design->parts);
+    if (8 % tp_gemm_cluster_size(config))
+        return unbuilt("a cluster has 1, 2, 4 or 8 blocks, not %d", tp_gemm_cluster_size(config));
 
     design->groups = m == 192 ? 3 : 2;
     design->group_m = pingpong ? m : m / design->groups;
@@ -122,6 +122,7 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
     TP_TRY(tp_gemm_check(config));
     TP_TRY(check_operands(config));
     *design = (tp_gemm_design){.config = *config, .block_scaled = epilogue->block_scaled, .parts = epilogue->parts};
+    design->grouped = epilogue->grouped;
     TP_TRY(assign_warpgroups(design));
     TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);

@@ -191,7 +191,7 @@ static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
     const tp_gemm_config *config = &design->config;
     int64_t height = (int64_t)config->tile[0] * config->cluster[0],
             width = (int64_t)config->tile[1] / design->parts * config->cluster[1];
-    bool ragged = kernel->rows % height || kernel->cols % width;
+    bool ragged = design->grouped || kernel->rows % height || kernel->cols % width;
     return !(ragged && raises_by_column(kernel)) &&
            (kernel->rows > design->group_m || !(kernel->col_results || kernel->totals));
 }
@@ -206,6 +206,7 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     kernel->specialized = true;
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);
+    if (product->grouped) kernel->row_blocks = kernel->rows / design.group_m + product->ends->shape[0] + 1;
     kernel->row_parts = tp_ceil_div(kernel->cols, config.tile[1] / design.parts);
     kernel->col_blocks = 4 * kernel->row_parts;
     TP_TRY(print_kernel(epilogue, call->epilogue, first_operand));

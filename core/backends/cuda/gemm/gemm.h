@@ -50,6 +50,7 @@ typedef struct {
     } operands[TP_GEMM_OPERANDS];
     bool stageable;    /* the rows of every matrix start at multiples of 16 bytes */
     bool paired;       /* n is even, and every operand's pairs of elements are aligned */
+    int grouped;       /* as in the product */
     bool block_scaled; /* the product has scales of 1 x 128, which its main loop applies */
     char name[40];     /* ends the kernel's name */
 
@@ -77,7 +78,7 @@ void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *ar
 typedef struct {
     tp_gemm_config config;
     int groups, group_m, threads, producer_registers, consumer_registers;
-    int grouped; /* 0, TP_GEMM_BY_ROWS or TP_GEMM_BY_DEPTH */
+    int grouped; /* as in the product */
     bool promote, block_scaled, paired, folds_columns;
     int parts, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
     int shared_bytes;
@@ -101,12 +102,17 @@ static inline int tp_gemm_cluster_size(const tp_gemm_config *config) { return co
 
 /* ---- Work (work.c) ---- */
 
+/* The array of a gathered operand is the gather's source, whose rows are not the product's. */
+static inline int64_t tp_gemm_depth(const tp_cuda_product *product) {
+    return product->grouped & TP_GEMM_GATHERS_A ? product->b->shape[1] : product->a->shape[2];
+}
+
 typedef struct {
     tp_device device;
     int64_t m, n, k;
     char *a, *b;
     int64_t a_stride, b_stride; /* the ones that are not 1 */
-    const tp_array *ends;       /* of its groups, or NULL */
+    int grouped, groups;        /* as in the product, and how many it has */
 } tp_gemm_problem;
 
 /* Shares a problem out among at most `workers` clusters. */
@@ -123,6 +129,7 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
 tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
                                     const tp_gemm_epilogue *epilogue);
+tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product); /* grouped.c */
 
 /* ---- Kernels (launch.c) ---- */
 

@@ -1,38 +1,79 @@
 /* The routine grouped_matmul, on our kernel. See kernels/gemm/groups.h. */
 #include "backends/cuda/gemm/gemm.h"
 
-static bool by_depth(const tp_call *call) { return ((const tp_grouped_settings *)call->settings)->by_depth; }
-
 static tp_cuda_product product_of(const tp_call *call) {
-    return (tp_cuda_product){call->inputs, call->inputs + 1, call->outputs, .ends = call->inputs + 2};
+    const tp_grouped_settings *settings = call->settings;
+    tp_cuda_product product = {call->inputs, call->inputs + 1, call->outputs, .ends = call->inputs + 2,
+                               .fast_accumulation = settings->fast};
+    product.grouped = settings->by_depth ? TP_GEMM_BY_DEPTH : TP_GEMM_BY_ROWS;
+    if (settings->scales == TP_GROUP_SCALES) product.group_scales = call->inputs + 3;
+    if (settings->scales == TP_BLOCK_SCALES) {
+        product.a_scale = call->inputs + 3, product.b_scale = call->inputs + 4;
+        product.a_block_rows = product.b_block_rows = 1;
+    }
+    if (settings->gathered) {
+        product.grouped |= settings->gathered == 1 ? TP_GEMM_GATHERS_A : TP_GEMM_GATHERS_B;
+        product.index = call->inputs + call->input_count - 1;
+    }
+    return product;
 }
 
-/* Ping-pong hides the stores of a short product, but its two consumers need tiles of equal depth. Clusters pair tiles
- * along a side that all groups share, if they pair up evenly. */
-static tp_gemm_config config_for(const tp_call *call) {
-    const int64_t *shape = call->outputs->shape;
-    int width = by_depth(call) && shape[2] > 128 ? 256 : 128;
-    bool pairs = tp_ceil_div(shape[by_depth(call) ? 1 : 2], 128) % 2 == 0;
-    return (tp_gemm_config){.tile = {128, width, 64},
-                            .cluster = {1 + (pairs && by_depth(call)), 1 + (pairs && !by_depth(call)), 1},
-                            .schedule = by_depth(call) ? TP_GEMM_TMA_COOPERATIVE : TP_GEMM_TMA_PINGPONG,
-                            .epilogue_schedule = TP_GEMM_EPILOGUE_TMA};
+static tp_gemm_config config_of(int m, int n, int down, int across, int schedule) {
+    return (tp_gemm_config){
+        .tile = {m, n}, .cluster = {down, across, 1}, .schedule = schedule, .epilogue_schedule = TP_GEMM_EPILOGUE_TMA};
+}
+
+/* Blocks pair up along a side if its tiles do so evenly. */
+static int pairs(int64_t side, int tile) { return 2 - (int)(tp_ceil_div(side, tile) % 2); }
+
+/* Ping-pong hides the stores of a short product. Clusters share a, which pads the groups least, unless it is gathered.
+ */
+static tp_gemm_config by_rows(const tp_cuda_product *product, bool promotes) {
+    bool gathers = product->grouped & TP_GEMM_GATHERS_A;
+    int width = promotes && product->out->shape[2] % 192 == 0 ? 192 : 128;
+    return config_of(128, width, gathers ? 2 : 1, gathers ? 1 : pairs(product->out->shape[2], width),
+                     promotes ? TP_GEMM_TMA_COOPERATIVE : TP_GEMM_TMA_PINGPONG);
+}
+
+/* Clusters share the operand with the long side of the tile, so a gathered one gets the short side. */
+static tp_gemm_config by_depth(const tp_cuda_product *product, bool promotes) {
+    int64_t m = product->out->shape[1], n = product->out->shape[2];
+    bool tall = product->grouped & TP_GEMM_GATHERS_B;
+    int length = promotes || (tall ? m : n) <= 128 ? 128 : 256;
+    tp_gemm_config config = tall ? config_of(length, 128, 1, pairs(n, 128), TP_GEMM_TMA_COOPERATIVE)
+                                 : config_of(128, length, pairs(m, 128), 1, TP_GEMM_TMA_COOPERATIVE);
+    config.tile_scheduler = TP_GEMM_STREAM_K;
+    return config;
+}
+
+tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product) {
+    int size = tp_dtype_size(product->a->dtype);
+    bool promotes = size == 1 && !product->fast_accumulation;
+    tp_gemm_config config = (product->grouped & TP_GEMM_BY_DEPTH ? by_depth : by_rows)(product, promotes);
+    config.tile[2] = 128 / size;
+    return tp_gemm_config_for(config, product);
+}
+
+static tp_function *function_of(const tp_call *call, int64_t *blocks) {
+    *blocks = tp_cuda_target_of(call->device)->sm_count;
+    if (call->epilogue) return call->epilogue->function;
+    tp_cuda_product product = product_of(call);
+    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&product, NULL);
+    tp_gemm_config config = tp_gemm_choose_grouped(&product);
+    tp_gemm_design design;
+    tp_status status = tp_gemm_design_make(&config, &epilogue, &design);
+    tp_function *function = status ? NULL : tp_gemm_function_for(call->device, &design, &epilogue);
+    tp_gemm_epilogue_free(&epilogue);
+    return function;
 }
 
 static tp_status prepare(tp_call *call) {
     tp_cuda_product product = product_of(call);
+    if (call->device == TP_CPU) return TP_OK; /* it was traced for tp.explain, and never runs */
     if ((product.a->alignment | product.b->alignment) % 16)
         return tp_fail(TP_INVALID,
                        "grouped_matmul: a compiled function's argument is not aligned to 16 bytes; clone it");
-    tp_gemm_config config = tp_gemm_config_for(config_for(call), &product);
-    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&product, NULL);
-    tp_gemm_design design;
-    tp_status status = tp_gemm_design_make(&config, &epilogue, &design);
-    design.grouped = by_depth(call) ? TP_GEMM_BY_DEPTH : TP_GEMM_BY_ROWS;
-    if (!status)
-        status = tp_gemm_kernel_prepare(call, tp_gemm_function_for(call->device, &design, &epilogue), &product);
-    tp_gemm_epilogue_free(&epilogue);
-    return status;
+    return tp_gemm_kernel_prepare(call, function_of(call, &(int64_t){0}), &product);
 }
 
 static tp_status run(const tp_call *call) {
@@ -40,10 +81,20 @@ static tp_status run(const tp_call *call) {
     return tp_gemm_product_run(call, &product);
 }
 
+/* A gathered b cannot be loaded in parts. */
+static tp_status fuse_epilogue(tp_call *call) {
+    tp_cuda_product product = product_of(call);
+    if (product.grouped & TP_GEMM_GATHERS_B && call->epilogue->parts > 1) return TP_OK;
+    return tp_gemm_fuse_epilogue(call, &product);
+}
+
 /* Rows must be multiples of 16 bytes, and a stack must have under 2^30 of them. */
 const tp_routine *tp_gemm_grouped(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]) {
-    static const tp_routine routine = {"grouped_matmul", prepare, .run = run};
-    bool half = dtype == TP_BFLOAT16 || dtype == TP_FLOAT16, aligned = (stack[1] | stack[2]) % 8 == 0;
+    static const tp_routine routine = {
+        "grouped_matmul",    prepare, .run = run, .fuse_epilogue = fuse_epilogue, .kernel = function_of,
+        .gathers_rows = true};
+    bool known = dtype == TP_BFLOAT16 || dtype == TP_FLOAT16 || dtype == TP_E4M3 || dtype == TP_E5M2;
+    bool aligned = (stack[1] | stack[2]) * tp_dtype_size(dtype) % 16 == 0;
     bool fits = tp_max(rows, (stack[0] + 1) * tp_max(stack[1], stack[2])) < 1 << 30;
-    return tp_cuda_target_of(device)->arch == 90 && half && aligned && fits ? &routine : NULL;
+    return tp_cuda_target_of(device)->arch == 90 && known && aligned && fits ? &routine : NULL;
 }

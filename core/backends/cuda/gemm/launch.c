@@ -19,14 +19,15 @@ static int64_t leading_stride(const tp_array *x) { return x->strides[is_column_m
 
 static bool is_readable(const tp_array *x) {
     int size = tp_dtype_size(x->dtype);
-    return size <= 2 && x->shape[0] == 1 && x->shape[1] < LARGEST_SIZE && x->shape[2] < LARGEST_SIZE &&
+    return size <= 2 && x->shape[1] < LARGEST_SIZE && x->shape[2] < LARGEST_SIZE &&
            (x->alignment | leading_stride(x) * size) % 16 == 0;
 }
 
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product) {
     bool square_blocks = product->a_block_rows > 1 || product->b_block_rows > 1;
     bool hopper = device >= TP_CUDA && tp_cuda_target_of(device)->arch == 90;
-    return hopper && !square_blocks && is_readable(product->a) && is_readable(product->b);
+    bool batched = !product->grouped && (product->a->shape[0] != 1 || product->b->shape[0] != 1);
+    return hopper && !batched && !square_blocks && is_readable(product->a) && is_readable(product->b);
 }
 
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product) {
@@ -42,8 +43,10 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
 
 static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *product) {
     const tp_array *a = product->a, *b = product->b;
-    return (tp_gemm_problem){device,  a->shape[1],       b->shape[2],       a->shape[2],  a->data,
-                             b->data, leading_stride(a), leading_stride(b), product->ends};
+    tp_gemm_problem problem = {device,  product->out->shape[1], b->shape[2],       tp_gemm_depth(product),     a->data,
+                               b->data, leading_stride(a),      leading_stride(b), .grouped = product->grouped};
+    if (product->grouped) problem.groups = (int)product->ends->shape[0];
+    return problem;
 }
 
 /* ---- Kernels ---- */
@@ -109,6 +112,20 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
     return work.split && !posted[call->device - TP_CUDA] ? make_flags(call->device) : TP_OK;
 }
 
+static void set_groups(const tp_cuda_product *product, const tp_gemm_problem *problem, tp_gemm_arguments *arguments) {
+    arguments->ends = (const int *)product->ends->data;
+    arguments->groups = problem->groups;
+    arguments->k = (int)problem->k;
+    if (product->group_scales) arguments->group_scales = (const float *)product->group_scales->data;
+    if (!product->index) return;
+    const tp_array *source = product->grouped & TP_GEMM_GATHERS_A ? product->a : product->b;
+    int size = tp_dtype_size(source->dtype);
+    arguments->gather.source = source->data;
+    arguments->gather.index = (const tp_long *)product->index->data;
+    arguments->gather.stride = (unsigned)(leading_stride(source) * size);
+    arguments->gather.width = (unsigned)(source->shape[is_column_major(source) ? 1 : 2] * size);
+}
+
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments) {
     const Kernel *kernel = (const Kernel *)call->function;
     tp_gemm_problem problem = problem_of(call->device, product);
@@ -117,6 +134,7 @@ tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product
         arguments->a_scales = (const float *)product->a_scale->data;
         arguments->b_scales = (const float *)product->b_scale->data;
     }
+    if (product->grouped) set_groups(product, &problem, arguments);
     arguments->partials = (float *)call->workspace;
     arguments->posted = posted[call->device - TP_CUDA];
     int64_t blocks = (int64_t)arguments->work.workers * tp_gemm_cluster_size(&kernel->design.config);

@@ -32,6 +32,17 @@ static void split_last_wave(tp_tile_schedule *work, int workers) {
     work->workers = work->whole ? workers : (int)(work->slices * split + (share ? helpers : 0));
 }
 
+/* Divides the workers into teams for the tiles of groups along k (see kernels/gemm/groups.h). A larger team reads fewer
+ * bytes, by the root of its size, but may leave workers over, or idle in a group's last round. */
+static void form_teams(tp_tile_schedule *work, int workers) {
+    double best = 0;
+    for (int team = 1; team <= tp_min(workers, work->whole); team++) {
+        int teams = workers / team;
+        double speed = (double)teams / (double)tp_ceil_div(work->whole, team) / (1 + 0.4 / sqrt(team));
+        if (speed > best) best = speed, work->split = team, work->workers = teams * team;
+    }
+}
+
 tp_tile_schedule tp_gemm_share(const tp_gemm_config *config, const tp_gemm_problem *problem, int workers) {
     int height = config->tile[0] * config->cluster[0], width = config->tile[1] * config->cluster[1];
     tp_tile_schedule work = {.m = (int)problem->m,
@@ -41,8 +52,9 @@ tp_tile_schedule tp_gemm_share(const tp_gemm_config *config, const tp_gemm_probl
                              .columns = (int)tp_ceil_div(problem->n, width),
                              .band = (int)tp_ceil_div(BAND_ROWS, height)};
     work.whole = work.rows * work.columns;
-    work.workers = problem->ends ? workers : (int)tp_min(workers, work.whole);
-    if (config->tile_scheduler == TP_GEMM_STREAM_K) split_last_wave(&work, workers);
+    work.workers = problem->grouped ? workers : (int)tp_min(workers, work.whole);
+    if (problem->grouped & TP_GEMM_BY_DEPTH) form_teams(&work, workers);
+    if (!problem->grouped && config->tile_scheduler == TP_GEMM_STREAM_K) split_last_wave(&work, workers);
     return work;
 }
 
@@ -71,12 +83,7 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1] / design->parts,
                       config->cluster[0]);
     int64_t result_rows = problem->m;
-    if (problem->ends) {
-        arguments->ends = (const int *)problem->ends->data;
-        arguments->groups = (int)problem->ends->shape[0];
-        arguments->k = (int)problem->k;
-        *(design->grouped == TP_GEMM_BY_ROWS ? &b.height : &result_rows) *= arguments->groups;
-    }
+    if (problem->grouped) *(problem->grouped & TP_GEMM_BY_ROWS ? &b.height : &result_rows) *= problem->groups;
     TP_TRY(tp_cuda_map_encode(problem->device, &a, &arguments->a));
     TP_TRY(tp_cuda_map_encode(problem->device, &b, &arguments->b));
     const tp_long *args = arguments->args;

@@ -17,7 +17,10 @@ typedef struct {
     bool fast_accumulation;         /* of 8-bit operands */
     int a_block_rows, b_block_rows; /* if not 0, that operand has a scale for each block of so many rows x 128 */
     const tp_array *factors;        /* or NULL: the float32 pair {a further factor, 0}, read when the kernel runs */
-    const tp_array *ends;           /* of the groups of a grouped product, which only our kernel runs */
+    /* A grouped product, which only our kernel runs, has the bits of kernels/gemm/arguments.h and its groups' ends. It
+     * may have a scale for each group, and the index of a gathered operand's rows. */
+    int grouped;
+    const tp_array *ends, *group_scales, *index;
 } tp_cuda_product;
 
 /* The two halves of a routine. Plans are cached, and last as long as the process. */
