@@ -4,16 +4,23 @@ local Llama = require "taper.models.llama"
 local Modern = require "taper.models.modern"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
+local families = require "taper.models.families"
 local flags = require "taper.lab.flags"
 local members = require "taper.nn.members"
 
-local raise = core.raise
+local merged, raise = arguments.merged, core.raise
 
 local architectures = {}
 
 local function preset(class, size, lr, warmup)
   local config = class.presets[size]
   return { class = class, config = config, lr = lr, warmup = warmup, batch = class.batch_sizes[size] }
+end
+
+---Llama's blocks, with `active` of so many `experts` in the place of each MLP.
+local function with_experts(config, batch, lr, warmup)
+  local balanced = { balance_loss = 0.01, router_z_loss = 0.001 }
+  return { class = families.mixtral.class, config = config, lr = lr, warmup = warmup, batch = batch, losses = balanced }
 end
 
 local PRESETS = {
@@ -24,9 +31,16 @@ local PRESETS = {
   ["llama-small"] = preset(Llama, "small", 1e-3, 100),
   ["llama-124m"] = preset(Llama, "124m", 6e-4, 100),
   modern = preset(Modern, "modern", 6e-4, 100),
+  ["experts-tiny"] = with_experts(merged(Llama.presets.tiny, { hidden = 192, experts = 8, active = 2 }), 16, 2e-3, 20),
+  ["experts-small"] =
+    with_experts(merged(Llama.presets.small, { hidden = 256, experts = 16, active = 4 }), 64, 1e-3, 100),
+  ["experts-500m"] = with_experts(
+    { vocab = 50304, context = 2048, layers = 8, width = 1024, heads = 8, hidden = 512, experts = 32, active = 4 },
+    16, 6e-4, 100),
 }
 
----The preset of that name: its `config`, and the `lr`, `warmup` and `batch` that suit it. A file gets those of "tiny".
+---The preset of that name: its `config`, and the `lr`, `warmup`, `batch` and routers' `losses` that suit it. A file
+---gets those of "tiny".
 ---@param name string
 ---@return table
 function architectures.preset(name)
@@ -39,10 +53,13 @@ local function common_divisor(a, b) return b == 0 and a or common_divisor(b, a %
 
 local function from_preset(options, vocab)
   local chosen = architectures.preset(options.model)
-  local config = arguments.merged(chosen.config, { context = options.length, dropout = options.dropout })
+  local config = merged(chosen.config, { context = options.length, dropout = options.dropout })
   config.vocab, config.recompute = options.vocab or math.max(vocab(), config.vocab), options.recompute
   config.layers, config.heads = options.layers or config.layers, options.heads or config.heads
-  if options.width and options.width ~= config.width then config.width, config.hidden = options.width, nil end
+  if options.width and options.width ~= config.width then
+    local scaled = config.experts and math.ceil(config.hidden * options.width / config.width / 16) * 16
+    config.width, config.hidden = options.width, scaled
+  end
   config.kv_heads = config.kv_heads and common_divisor(config.kv_heads, config.heads)
   return { model = chosen.class(config) }
 end

@@ -169,6 +169,9 @@ function Experiment:new_model()
     options.vocab = self:vocab_of_data()
     return options.vocab
   end)
+  for key, weight in pairs(preset.losses or {}) do
+    options[key] = options[key] or weight
+  end
   if not parts.read then options.vocab = parts.model.config.vocab end
   return parts, preset
 end
@@ -289,7 +292,9 @@ function Experiment:settings()
     return loss
   end
   settings.shard = options.shard ~= "none" and options.shard or nil
-  settings.clip = options.clip > 0 and options.clip or nil
+  for _, key in ipairs({ "clip", "balance_loss", "router_z_loss", "bias_rate" }) do
+    settings[key] = options[key] ~= 0 and options[key] or nil
+  end
   settings.sample = options.sample > 0 and sampling.for_training(options, self.tokenizer) or nil
   settings.sample_every = settings.sample and options.sample_every
   settings.eval_every = (settings.validation or options.monitor) and options.eval_every

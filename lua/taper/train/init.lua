@@ -23,6 +23,9 @@ local train = { checkpoint_header = checkpoint.header }
 ---@field precision? string|table a name such as "bf16" or "hif8", or a recipe; "fp32" by default.
 ---"nvfp4+bf16@0.9" switches at that share of the steps
 ---@field clip? number the most that the gradients' joint norm may be
+---@field balance_loss? number the weight of the balancing loss of each nn.Experts, which the logged loss leaves out
+---@field router_z_loss? number likewise of its z loss
+---@field bias_rate? number how far each step moves the bias of an nn.Experts that has `balance_bias`
 ---@field accumulate? integer batches in a step
 ---@field count? fun(...): number|taper.Tensor how many targets of a batch the loss averages over, if it masks any
 ---@field shard? "optimizer"|"weights" this and the next are as in tp.dist.parallel
@@ -68,7 +71,7 @@ local KINDS = {
   model = "table", data = "table", optimizer = "table", validation = "table", notes = "table", compile = "table",
   loss = "function", objective = "function", count = "function", sample = "function", on_record = "function",
   log = "string", tensorboard = "string", out = "string", resume = "string", clip = "number", sources = "table",
-  shard = "string", gradient_dtype = "string",
+  shard = "string", gradient_dtype = "string", balance_loss = "number", router_z_loss = "number", bias_rate = "number",
 }
 local COUNTS = {
   "steps", "accumulate", "eval_every", "eval_batches", "sample_every", "log_every", "save_every", "stop_at",
@@ -127,6 +130,9 @@ local function check(settings)
   if settings.out then need_method(settings, "data", "state_dict", "for checkpoints") end
   if settings.resume then need_method(settings, "data", "load_state_dict", "for checkpoints") end
   if dist.size() > 1 then need_method(settings, "data", "split", "to run on several ranks") end
+  for _, name in ipairs({ "balance_loss", "router_z_loss", "bias_rate" }) do
+    if settings[name] then arguments.positive_number("fit", name, settings[name]) end
+  end
   if settings.loss and settings.objective then raise("fit: give loss or objective, not both") end
   for _, need in ipairs(NEEDS) do
     local option, met = need[1], false

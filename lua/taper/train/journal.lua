@@ -105,6 +105,11 @@ local function add_events(events, record)
       events:add_text(name, "    " .. value:gsub("\r\n?", "\n"):gsub("\n", "\n    "), record.step)
     end
   end
+  for path, load in pairs(record.load or {}) do
+    for expert, tokens in ipairs(load) do
+      events:add_scalar(("load/%s/%d"):format(path, expert), tokens, record.step)
+    end
+  end
   for _, row in ipairs(record.monitor or {}) do
     local operand = (row.product and row.product .. "/" or "") .. row.operand
     for _, figure in ipairs(MONITORED) do

@@ -28,9 +28,10 @@ local PACE_WINDOW = 20 -- steps that the speed is averaged over
 ---@field ms? number the mean time of the latest steps
 ---@field tokens_per_s? number
 ---@field peak_bytes integer
----@field lr? number this and the next two come every 10 steps
+---@field lr? number this and the next three come every 10 steps
 ---@field loss_scale? number
 ---@field skipped? integer steps so far that changed nothing, because of an overflow or a NaN
+---@field load? table<string, integer[]> the step's tokens for each expert, by the path of its layer
 ---@field precision? string on the first step after a switch
 ---@field val_loss? number
 ---@field sample? string
@@ -176,6 +177,7 @@ function Run:launch(detailed)
   local loss, norm = self.stepper:run(through or nil)
   if detailed then reads.applied = optimizer:applied_steps():item_async() end
   if detailed and self.scaler then reads.stuck = self.scaler:tensors().stuck:item_async() end
+  if detailed then reads.load = self.stepper.balance:read_loads() end
   reads.grad_norm = norm:item_async()
   reads.loss = loss:item_async()
   self.queue[#self.queue + 1] = { step = self.step, reads = reads, precision = self.switched_to }

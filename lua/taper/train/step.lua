@@ -1,4 +1,5 @@
 -- The compiled parts of training: a step, the micro-steps before it, and the loss on held-out data.
+local Balance = require "taper.train.balance"
 local amp = require "taper.amp"
 local arguments = require "taper.internal.arguments"
 local compile = require("taper.compile").compile
@@ -15,6 +16,7 @@ local widen = require("taper.tensor.composite").widen
 ---@class taper.train.Step
 ---@field settings table fit's options
 ---@field precision table from tp.precision.setup
+---@field balance taper.train.Balance
 ---@field accumulate taper.Compiled
 ---@field update taper.Compiled
 ---@field measure taper.Compiled
@@ -57,7 +59,7 @@ end
 function Step.new(settings, precision)
   local model, optimizer, scaler = settings.model, settings.optimizer, precision.scaler
   local sharing = { scaler = scaler, shard = settings.shard, gradient_dtype = settings.gradient_dtype }
-  local parallel = dist.parallel(model, sharing)
+  local parallel, balance = dist.parallel(model, sharing), Balance.new(settings)
 
   local function objective(inputs, ...)
     if settings.objective then return settings.objective(model, inputs, ...) end
@@ -65,12 +67,14 @@ function Step.new(settings, precision)
     return (settings.loss or nn.cross_entropy)(model(inputs), ...)
   end
 
-  local function forward(...)
+  local function loss_of(...)
     local loss = amp.autocast(precision.autocast or { enabled = false }, objective, ...)
     if tp.is_tensor(loss) and loss:numel() == 1 then return loss end
     local given = tp.is_tensor(loss) and ("shape (%s)"):format(table.concat(loss:shape(), ", "))
     core.raise("fit: the loss must be a tensor of one element, not %s", given or arguments.describe(loss))
   end
+
+  local function forward(...) return balance:forward(loss_of, ...) end
 
   ---A batch's loss, and as float64 scalars the count of its targets without and with the ignored ones.
   local function measure(...)
@@ -90,9 +94,14 @@ function Step.new(settings, precision)
   local function save_buffers() each_buffer(model, before, function(buffer, copy) copy:copy_(buffer) end) end
   local function restore_buffers() each_buffer(model, before, function(buffer, copy) buffer:copy_(copy) end) end
 
+  local function begin()
+    save_buffers()
+    balance:begin()
+  end
+
   ---@param sums? taper.train.Sums
   local function accumulate(sums, ...)
-    if not sums then save_buffers() end
+    if not sums then begin() end
     local loss, count, size = measure(...)
     local unit = sums and sums.unit or size:clamp_min(1)
     -- A sharded run averages each batch's gradients at once, so its ranks need one unit.
@@ -126,7 +135,7 @@ function Step.new(settings, precision)
   end
 
   local function update(sums, ...)
-    if not sums then save_buffers() end
+    if not sums then begin() end
     local loss = finish_gradients(sums, ...)
     if scaler then
       loss = watched(loss)
@@ -139,6 +148,7 @@ function Step.new(settings, precision)
       optimizer:step()
     end)
     if scaler then scaler:update() end
+    balance:finish()
     tp.when(optimizer:applied_steps():eq(applied), function()
       restore_buffers()
       if precision.recipe then precision.recipe.store:forget_step() end
@@ -147,7 +157,7 @@ function Step.new(settings, precision)
     return loss, norm
   end
 
-  local self = { settings = settings, precision = precision }
+  local self = { settings = settings, precision = precision, balance = balance }
   for name, fn in pairs({ accumulate = accumulate, update = update, measure = measure }) do
     self[name] = compile(fn, settings.compile)
   end
