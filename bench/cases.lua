@@ -92,6 +92,18 @@ add("shapes", {
   training("other_experts", "llama", "other_experts", "bf16", GRAPH),
 })
 
+-- The bytes of a token are the model's weights, so its share of copy is that of reading them once.
+for _, case in ipairs({
+  { name = "decode", copy_share = 0.65 },
+  { name = "decode_other", copy_share = 0.65, aim = true },
+  { name = "decode_sampled", over = { "decode" } },
+  { name = "decode_long", over = { "decode" } },
+  { name = "decode_long_mxfp8", over = { "decode_long" } },
+  { name = "decode_long_mxfp4", over = { "decode_long" } },
+}) do
+  cases[#cases + 1] = with(case, { kind = "decode", device = "cuda", group = "generation" })
+end
+
 for name in ([[bias_gelu bias_dropout_add lstm_cell residual_layernorm softmax column_sum transpose_add round_hif8
   cross_entropy hif8_encode hif8_decode unscale_gpt2]]):gmatch("%S+") do
   cases[#cases + 1] = { name = name, kind = "kernels", device = "cuda", copy_share = 0.9 }

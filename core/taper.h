@@ -27,6 +27,7 @@
 #include "taper/lambda.h"
 #include "taper/cuda.h"
 #include "taper/attention.h"
+#include "taper/decode.h"
 #include "taper/precision.h"
 #include "taper/files.h"
 #include "taper/data.h"

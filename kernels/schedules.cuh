@@ -5,6 +5,7 @@
 #include "scalar.h"
 
 #include "formats.h"
+#include "overlap.cuh"
 
 /* Addresses arrive as integers, so the compiler is told which memory they are in. */
 #ifdef __CUDA_ARCH__

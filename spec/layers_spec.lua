@@ -23,7 +23,8 @@ local TREES = {
   {
     root = "core",
     layers = [[taper . base runtime ir compiler backends/cpu backends/cuda/driver backends/cuda/codegen
-      backends/cuda/libraries backends/cuda/gemm backends/cuda/attention backends/cuda autograd ops ops/linalg
+      backends/cuda/libraries backends/cuda/gemm backends/cuda/attention backends/cuda/decode
+      backends/cuda autograd ops ops/linalg
       ops/attention ops/precision ops/dist io text probe]],
     uses = function(text)
       local paths = {}

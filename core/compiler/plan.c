@@ -267,3 +267,19 @@ tp_status tp_plan_run(tp_plan *plan) {
     }
     return TP_OK;
 }
+
+static void mark_constants(const tp_plan *plan, bool captured) {
+    for (const tp_step *step = plan->steps.at; step < plan->steps.at + plan->steps.count; step++) {
+        for (int i = 0; step->prepared && i < step->call.input_count; i++) {
+            int value = node_of(plan, step)->operands[i].value, slot = plan->graph->values.at[value].slot;
+            step->call.inputs[i].constant = captured && slot >= 0 && plan->graph->slots.at[slot].last == value;
+        }
+    }
+}
+
+tp_status tp_plan_run_captured(tp_plan *plan) {
+    mark_constants(plan, true);
+    tp_status status = tp_plan_run(plan);
+    mark_constants(plan, false);
+    return status;
+}

@@ -84,6 +84,8 @@ tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options);
 /* Sets the addresses for later runs: one per slot, and an arena of the size in the plan's stats. Not capturable. */
 tp_status tp_plan_bind(tp_plan *plan, char *const *slots, char *arena);
 tp_status tp_plan_run(tp_plan *plan);
+/* The same as the whole of a device graph, which starts only when all earlier work is done. */
+tp_status tp_plan_run_captured(tp_plan *plan);
 /* Lets go of the graph, of device memory and of what the calls prepared, so that the plan can be kept for later. */
 void tp_plan_detach(tp_plan *plan);
 /* Gives a detached plan, which is not specialized, a graph with the same structure: takes its constants and prepares

@@ -122,7 +122,7 @@ static tp_status capture(tp_program *program, tp_hash addresses, int *kept) {
     if (*kept < 0) *kept = (int)(program->graphs_made % TP_KEPT_GRAPHS);
     program->graphs[*kept].addresses = (tp_hash){0};
     TP_TRY(backend->capture_begin(device));
-    tp_status status = tp_plan_run(program->plan);
+    tp_status status = tp_plan_run_captured(program->plan);
     if (status) return backend->capture_end(device, NULL), status;
     TP_TRY(backend->capture_end(device, &program->graphs[*kept].graph));
     program->graphs[*kept].addresses = addresses;

@@ -14,6 +14,7 @@ typedef struct {
     int alignment; /* of `data` in every run, up to 16 bytes */
     int rank;
     int64_t shape[TP_MAX_RANK], strides[TP_MAX_RANK];
+    bool constant; /* the run is captured into a graph that never writes it, so a kernel may read it early */
 } tp_array;
 
 /* Where entry `index` of the first dimension starts. */
@@ -100,6 +101,7 @@ typedef struct {
     char *source;
     char name[64];       /* of the entry point */
     bool exact;          /* no FMA contraction */
+    bool overlaps;       /* it may start before the last launch ends, and itself waits for that */
     int threads;         /* a block's */
     int shared_bytes;    /* dynamic shared memory */
     void *function;      /* set by compile; the backend's own */
@@ -146,6 +148,7 @@ typedef struct {
     const tp_routine *(*linalg)(tp_linalg_kind kind);
     /* Optional: faster forms of what the ops otherwise compose. */
     const tp_routine *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
+    const tp_routine *store_rows, *decode_attention; /* see decode.h */
     /* NULL if there is no kernel for `rows` rows and a stack of (groups, k, n). */
     const tp_routine *(*grouped_matmul)(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);
     bool (*has_fp8)(tp_device device, bool blocks);

@@ -1,4 +1,5 @@
 local refuses = require("spec.io.samples").refuses
+local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -43,6 +44,24 @@ local function shares(options, tokens)
   return tp.tensor(models.generate(model, { 0 }, options), { dtype = "int64" }):one_hot(4):float():mean(1)
 end
 
+-- Prints what each prompt length costs. The compiler leaves a file for each kernel in a cache that starts empty.
+local LENGTHS = [[
+local core, tp = require "taper.internal.core", require "taper"
+tp.set_default_device(arg[1])
+local sizes = { vocab = 20, context = 4096, layers = 1, width = 64, heads = 2, kv_heads = 1, dtype = "bfloat16" }
+local model, traces, before = tp.models.Llama(sizes), 0, 0
+function model:logits(features)
+  traces = traces + (core.C.tp_tracing() and 1 or 0)
+  return self.head(features)
+end
+for _, length in ipairs({ 300, 1, 77, 1025, 1500 }) do
+  tp.models.generate(model, tp.zeros({ length }, { device = "cpu" }):totable(), { tokens = 4 })
+  local files = tonumber(io.popen('find "$TAPER_CACHE_DIR" -type f | wc -l'):read("*a"))
+  print(("compiled %d, traced %d"):format(files - before, traces))
+  traces, before = 0, files
+end
+]]
+
 testing.each_device(function()
   describe("generate", function()
     it("continues a batch of prompts as it would each alone, to its own stop", function()
@@ -74,6 +93,25 @@ testing.each_device(function()
         assert.same(continued(model:eval(), { 3, 1, 4 }, 10), { unpack(made, 1, 10) })
         assert.same(continued(model, { unpack(made, 5, 10) }, 3), { unpack(made, 11) })
       end
+    end)
+
+    it("reads a long prompt in chunks, alone and in a batch #noracecheck", function()
+      tp.seed(1)
+      local length = tp.get_default_device() == "cpu" and 150 or 1100
+      local model = models.Llama(SIZES, { kv_heads = 1, context = length + 3 }):eval()
+      local prompts = { tp.randint(0, 20, { length }):totable(), tp.randint(0, 20, { 40 }):totable() }
+      local wanted, options = { continued(model, prompts[1], 3), continued(model, prompts[2], 3) }, { tokens = 3 }
+      options.temperature = 0
+      assert.same(wanted[1], models.generate(model, prompts[1], options))
+      assert.same(wanted, models.generate(model, prompts, options))
+    end)
+
+    it("compiles nothing for a new prompt length, and traces once a call #noracecheck", function()
+      local cache, script = "TAPER_CACHE_DIR=" .. support.folder(), support.file("lengths.lua", LENGTHS)
+      local output = support.succeed({ "env", cache, support.command, script, tp.get_default_device() })
+      local first, rest = output:match("^compiled (%d+), traced 1\n(.*)")
+      assert.is_true(tonumber(first) > 0, output)
+      assert.equal(("compiled 0, traced 1\n"):rep(4), rest)
     end)
 
     it("draws from the chances that temperature, top_k, top_p and vocab leave #noracecheck", function()

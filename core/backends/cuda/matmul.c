@@ -33,17 +33,19 @@ static tp_cuda_product product_of(const tp_call *call) {
 
 static tp_status prepare(tp_call *call) {
     tp_cuda_product product = product_of(call);
+    if (tp_matvec_suits(call->device, &product)) return tp_matvec_prepare(call, &product);
     return tp_gemm_product_prepare(call, &product);
 }
 
 static tp_status run(const tp_call *call) {
     tp_cuda_product product = product_of(call);
+    if (tp_matvec_suits(call->device, &product)) return tp_matvec_run(call, &product);
     return tp_gemm_product_run(call, &product);
 }
 
 static tp_status take(tp_call *call) {
     tp_cuda_product product = product_of(call);
-    return tp_gemm_fuse_epilogue(call, &product);
+    return tp_matvec_suits(call->device, &product) ? TP_OK : tp_gemm_fuse_epilogue(call, &product);
 }
 
 const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run, .fuse_epilogue = take};

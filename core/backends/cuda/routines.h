@@ -5,6 +5,7 @@
  *   libraries/  cuBLASLt, cuDNN, cuSOLVER, NCCL and NVTX
  *   gemm/       our own matrix product
  *   attention/  cuDNN's attention, and our own
+ *   decode/     the kernels of generation
  *
  * This header needs no toolkit. */
 #ifndef TP_CUDA_ROUTINES_H
@@ -12,6 +13,7 @@
 
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/codegen/generate.h"
+#include "backends/cuda/decode/decode.h"
 #include "backends/cuda/driver/code.h"
 #include "backends/cuda/gemm/product.h"
 
@@ -30,6 +32,7 @@ bool tp_cuda_has_fp8(tp_device device, bool blocks);
     .attention = &tp_cuda_attention, .attention_gradient = &tp_cuda_attention_gradient,                                \
     .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg,           \
     .convolutions = tp_cuda_convolutions, .check_convolution = tp_cuda_check_convolution,                              \
+    .store_rows = &tp_cuda_store_rows, .decode_attention = &tp_cuda_decode_attention,                                  \
     .tiled_attention = tp_cuda_tiled_attention
 
 #endif

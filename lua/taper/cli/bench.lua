@@ -15,8 +15,8 @@ local function parse(args, cases)
   local parser = argparse("taper bench", "Checks and times Taper and PyTorch on the same machine, in one run.")
   parser:help_max_width(100)
   parser:argument("case", "All by default; without a GPU, those that need none. The groups are training, workloads, "
-    .. "recipes, large, shapes, attention, linalg and kernels. The cases: " .. table.concat(names, ", ") .. ".")
-    :args("*")
+    .. "recipes, large, shapes, generation, attention, linalg and kernels. The cases: "
+    .. table.concat(names, ", ") .. "."):args("*")
   parser:option("--python", "A Python that has torch and safetensors.", os.getenv("PYTHON") or "python3")
   parser:flag("--no-peer", "Time Taper alone. A training case then checks only that its loss falls.")
   parser:option("--json", "Write the rows, every measurement and the versions to this file, as they come.")

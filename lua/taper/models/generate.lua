@@ -24,10 +24,14 @@ local OPTIONS = {
   stop = OPTIONAL, on_token = function() end,
 }
 
----A cache has one of four lengths between one power of two and the next, so that similar calls share their kernels.
+-- The tokens that a chunk of the prompts has, over the whole batch, and the fewest that it takes from each.
+local GPU_CHUNK, CPU_CHUNK, SHORTEST_CHUNK = 1024, 64, 32
+
+---A cache has whole tiles of keys, and too many for the block schedule, so that all lengths share their kernels. A GPU
+---compiles composed attention for its length, so there are only four between one power of two and the next.
 local function cache_length(tokens)
-  local step = math.max(64, 2 ^ (select(2, math.frexp(tokens)) - 3))
-  return math.ceil(tokens / step) * step
+  local step = math.max(128, 2 ^ (select(2, math.frexp(tokens)) - 3))
+  return math.max(384, math.ceil(tokens / step) * step)
 end
 
 local function check(options)
@@ -43,9 +47,8 @@ local function check(options)
   end
 end
 
----Marks `ids` in `seen` (batch, vocab), and weakens the logits of all that are marked.
-local function penalize(logits, ids, seen, penalty)
-  seen:scatter_(2, ids, 1)
+---Weakens the logits of the ids that `seen` marks.
+local function penalize(logits, seen, penalty)
   logits = logits:float()
   return tp.where(seen:eq(0), logits, tp.where(logits:lt(0), logits * penalty, logits / penalty))
 end
@@ -74,50 +77,104 @@ local function longest(texts)
   return most
 end
 
----The last `count` ids of each text, and how many of them are padding: a short text repeats its first id on the left.
-local function endings(texts, count, device)
-  local rows, padding = {}, {}
-  for row, text in ipairs(texts) do
-    rows[row], padding[row] = {}, { math.max(count - #text, 0) }
-    for i = 1, count do
-      rows[row][i] = text[math.max(#text - count + i, 1)]
-    end
+---Generation's state: one text for each row of a batch, and the cache that holds their last `filled` ids. A shorter
+---text has padding on the left.
+---@class taper.models.Generation
+---@field model taper.models.Decoder
+---@field texts integer[][]
+---@field options table
+---@field device string
+---@field cache taper.nn.KVCache
+---@field chunk integer the positions that each pass over the prompts takes
+---@field filled integer
+---@field padding? taper.Tensor (batch), in a batch of several
+---@field seen? taper.Tensor (batch, vocab), with a repetition penalty
+
+---@return taper.models.Generation
+local function begin(model, texts, options)
+  local context, weight = model.config.context, model.embed.weight
+  local self = { model = model, texts = texts, options = options, device = weight:device(), filled = 0 }
+  local share = (arguments.on_gpu(weight) and GPU_CHUNK or CPU_CHUNK) / 2 ^ select(2, math.frexp(#texts - 1))
+  self.chunk = math.min(context, math.max(share, SHORTEST_CHUNK))
+  self.cache = nn.KVCache(math.min(context, cache_length(math.max(self.chunk, longest(texts) + options.tokens))))
+  self.padding = #texts > 1 and tp.zeros({ #texts }, { dtype = "int64", device = self.device }) or nil
+  if options.repetition_penalty ~= 1 then
+    self.seen = tp.zeros({ #texts, model.config.vocab }, { dtype = "uint8", device = self.device })
   end
-  return tp.tensor(rows, { dtype = "int64", device = device }), tp.tensor(padding, { dtype = "int64", device = device })
+  return self
 end
 
----Hides each row's padding, and counts its positions from the end of that.
-local function padded_inputs(cache, padding, count)
-  local device = padding:device()
-  local mask = tp.arange(0, cache.length, { device = device }):ge(padding)
-  return { cache = cache, mask = mask, positions = (cache:positions(count, device) - padding):clamp_min(0) }
+---The features of ids that continue the cache. It hides each row's padding, and counts positions from the end of that.
+local function features(self, ids)
+  local cache, padding = self.cache, self.padding
+  if self.seen then self.seen:scatter_(2, ids, 1) end
+  if not padding then return self.model:features(ids, cache) end
+  return self.model:features(ids, {
+    cache = cache,
+    mask = function(at) return at.key:ge(padding[at.batch]) end,
+    positions = (cache:positions(ids:size(2), self.device) - padding:unsqueeze(2)):clamp_min(0),
+  })
+end
+
+local function choose(self, last_features)
+  local logits, options = self.model:logits(last_features), self.options
+  return sample(self.seen and penalize(logits, self.seen, options.repetition_penalty) or logits, options)
+end
+
+---The ids of the chunk that starts after `start` positions. Padding, on either side, repeats the nearest id.
+local function chunk_at(self, start)
+  local rows = {}
+  for row, text in ipairs(self.texts) do
+    rows[row] = {}
+    for i = 1, self.chunk do
+      rows[row][i] = text[math.min(math.max(#text - self.filled + start + i, 1), #text)]
+    end
+  end
+  return tp.tensor(rows, { dtype = "int64", device = self.device })
+end
+
+---Fills the cache with the last `count` positions of the texts, and gives the next ids. Every chunk has the same shape,
+---so that no length needs kernels of its own: the last one overlaps the one before, or if it is alone, is padded.
+local function prefill(self, count)
+  local cache, chunk, padding = self.cache, self.chunk, {}
+  for row, text in ipairs(self.texts) do
+    padding[row] = math.max(count - #text, 0)
+  end
+  if self.padding then self.padding:copy_(tp.tensor(padding, { dtype = "int64", device = self.device })) end
+  self.filled = count
+  cache:reset()
+  local start, last_start = 0, math.max(count - chunk, 0)
+  while start < last_start do
+    tp.scope(function() features(self, chunk_at(self, start)) end)
+    local step = math.min(chunk, last_start - start)
+    cache:advance(step - chunk)
+    start = start + step
+  end
+  local all = features(self, chunk_at(self, start))
+  cache:advance(count - start - chunk)
+  return choose(self, all:select(2, count - start))
 end
 
 local function run(model, texts, options)
-  local context, device = model.config.context, model.embed.weight:device()
-  local cache = nn.KVCache(math.min(context, cache_length(longest(texts) + options.tokens)))
-  local penalty = options.repetition_penalty
-  local seen = penalty ~= 1 and tp.zeros({ #texts, model.config.vocab }, { dtype = "uint8", device = device })
-  local function advance(ids, padding)
-    local inputs = #texts > 1 and padded_inputs(cache, padding, ids:size(2)) or cache
-    local logits = model:logits(model:features(ids, inputs):select(2, -1))
-    return sample(seen and penalize(logits, ids, seen, penalty) or logits, options)
+  local self, context = begin(model, texts, options), model.config.context
+  local compiled = compile(function(ids) return choose(self, features(self, ids):select(2, 1)) end)
+  local function step(ids)
+    if self.filled == self.cache.length then return nil end
+    self.filled = self.filled + 1
+    return compiled(ids)
   end
-  local step, filled, last, padding = compile(advance), 0, nil, nil
-  local made, stopped, running = {}, {}, #texts
+  -- The device need not wait for the host to see an id: one text's next step is launched before that.
+  local runs_ahead = #texts == 1 and arguments.on_gpu(model.embed.weight)
+  local made, stopped, running, last = {}, {}, #texts, nil
   for row = 1, #texts do
     made[row] = {}
   end
-  for _ = 1, options.tokens do
-    if last and filled < cache.length then
-      last, filled = step(last, #texts > 1 and padding or nil), filled + 1
-    else
-      filled = math.min(longest(texts), last and math.ceil(context / 2) or context)
-      cache:reset()
-      last, padding = endings(texts, filled, device)
-      last = tp.scope(advance, last, padding)
-    end
-    for row, id in ipairs(last:flatten():totable()) do
+  for token = 1, options.tokens do
+    last = last or tp.scope(prefill, self, math.min(longest(texts), token > 1 and math.ceil(context / 2) or context))
+    local goes_on = token < options.tokens
+    local pending = runs_ahead and token > 1 and last:item_async()
+    local following = pending and goes_on and step(last)
+    for row, id in ipairs(pending and { pending:get() } or last:flatten():totable()) do
       table.insert(texts[row], id)
       if not stopped[row] and options.stops[id] then
         stopped[row], running = true, running - 1
@@ -127,6 +184,7 @@ local function run(model, texts, options)
       end
     end
     if running == 0 then break end
+    last = following or goes_on and step(last)
   end
   return made
 end

@@ -85,13 +85,20 @@ end
 
 local function project(self, x, context)
   local batch, length, size, cache = x:size(1), x:size(2), self.head_size, context.cache
-  local parts = self.qkv(x):split({ self.heads * size, self.kv_heads * size, self.kv_heads * size }, 3)
+  local qkv = self.qkv(x)
   local norms, positions, device = { self.q_norm, self.k_norm }, context.positions, x:device()
   if positions and not self.rotary then raise("MultiheadAttention: positions are for a layer with rotary") end
   if self.rotary then
     positions = positions or cache and cache:positions(length, device) or tp.arange(0, length, { device = device })
     positions = positions:unsqueeze(-1)
   end
+  if cache and positions and not (self.q_norm or self.k_norm) then -- one launch then turns the queries and the keys
+    local heads = qkv:view({ batch, length, self.heads + 2 * self.kv_heads, size })
+    local turned, v = unpack(heads:split({ self.heads + self.kv_heads, self.kv_heads }, 3))
+    local q, k = unpack(self.rotary(turned, positions):split({ self.heads, self.kv_heads }, 3))
+    return q:transpose(2, 3), k:transpose(2, 3), v:transpose(2, 3)
+  end
+  local parts = qkv:split({ self.heads * size, self.kv_heads * size, self.kv_heads * size }, 3)
   for i, part in ipairs(parts) do
     if norms[i] and self.qk_norm_span == "all" then part = norms[i](part) end
     part = part:view({ batch, length, part:size(3) / size, size })
@@ -102,6 +109,18 @@ local function project(self, x, context)
   end
   return unpack(parts)
 end
+
+local function attend(self, q, k, v, options, cache)
+  if cache then
+    if not options.causal then raise("MultiheadAttention: a cache needs causal attention") end
+    if options.offset then raise("MultiheadAttention: a cache gives the offset") end
+    k, v = cache:store(self, k, v)
+    options.offset = cache.position:clone()
+  end
+  return (self.attend or dot_product.scaled_dot_product_attention)(q, k, v, options)
+end
+
+local function call(fn, ...) return fn(...) end
 
 ---What a call adds to the layer's own options, or puts in their place.
 ---@class taper.nn.AttentionContext: taper.nn.DotProductOptions
@@ -126,13 +145,9 @@ function nn.MultiheadAttention:forward(x, context)
   options = arguments.merged(options, context)
   options.sinks, options.positions, options.cache = options.sinks or self.sinks, nil, nil
   options.dropout = self.training and (options.dropout or self.dropout) or 0
-  if context.cache then
-    if not options.causal then raise("MultiheadAttention: a cache needs causal attention") end
-    if options.offset then raise("MultiheadAttention: a cache gives the offset") end
-    k, v = context.cache:store(self, k, v)
-    options.offset = context.cache.position:clone()
-  end
-  local attended, lse = (self.attend or dot_product.scaled_dot_product_attention)(q, k, v, options)
+  -- As one region, a step of generation leaves a packed cache packed in eager code too.
+  local fuses = context.cache and x:size(2) == 1 and arguments.on_gpu(x) and not self.attend
+  local attended, lse = (fuses and tp.fuse or call)(attend, self, q, k, v, options, context.cache)
   local y = self.out(attended:transpose(2, 3):reshape({ x:size(1), x:size(2), self.heads * self.head_size }))
   if options.return_lse then return y, lse end
   return y

@@ -1,63 +1,64 @@
--- The tiled kernel for a few queries and many keys, as in generation.
---
--- The query heads of a group become rows of one head, so that its keys are read once. The keys are then split among
--- further heads, so that every multiprocessor has work, and the parts are merged by their log-sum-exps.
+-- Attention of a few queries with no gradient, as in generation: traces the mask, the score, the range of keys and the
+-- cache's format into a lambda for kernels/decode/attention.cu.
+local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local attention_functions = require "taper.nn.attention_functions"
+local autocast = require "taper.amp.autocast"
 local core = require "taper.internal.core"
+local handle = require "taper.tensor.handle"
+local packed_rows = require "taper.nn.packed_rows"
 local tiled = require "taper.nn.tiled_attention"
-local tp = require "taper.tensor"
+
+local C, pointer = core.C, handle.pointer
 
 local decode = {}
 
-local TILE, MULTIPROCESSORS = 128, 132
-local KEEP = { keepdim = true }
+local MOST_QUERIES = 16
 
----Whether a group's queries fill at most one tile, with no gradient, and no rounding that needs a whole row's sum.
+---Whether there are few queries, with no gradient, no dropout, and no rounding that needs a whole row's sum.
 ---@param q taper.Tensor
----@param k taper.Tensor
 ---@param functions taper.nn.AttentionFunctions
 ---@return boolean
-function decode.suits(q, k, functions)
-  return not core.modes.grad and not functions.rounding and q:size(2) / k:size(2) * q:size(3) <= TILE
+function decode.suits(q, functions)
+  return not (core.modes.grad or functions.rounding or functions.dropout) and q:size(3) <= MOST_QUERIES
 end
 
----The fewest equal parts that finish soonest. A head's keys must run on into the next head's.
-local function count_parts(k, v)
-  local heads, keys = k:size(1) * k:size(2), k:size(3)
-  for _, x in ipairs({ k, v }) do
-    if x:size(2) > 1 and x:stride(2) ~= keys * x:stride(3) then return 1 end
+---Opens a lambda, and returns its parameters.
+local function begin(device)
+  local count = C.TP_DECODE_PARAMETERS
+  local dtypes, pointers = ffi.new("tp_dtype[?]", count), handle.Pointers(count)
+  for i = 0, count - 1 do
+    dtypes[i] = i < 4 and C.TP_INT32 or C.TP_FLOAT32
   end
-  local best = 1
-  for parts = 2, MULTIPROCESSORS / heads do
-    if keys % parts == 0 and math.ceil(keys / parts / TILE) < math.ceil(keys / best / TILE) then best = parts end
-  end
-  return best
+  core.attempt(C.tp_lambda_begin, count, dtypes, 4, arguments.device("attention", device), pointers)
+  return handle.take(count, pointers)
 end
 
----The functions for the rearranged problem, whose mask includes the band.
-local function rearranged(functions, group, length, parts, part_length)
-  local function original(place)
-    local head = place.head:floor_divide(parts) * group + place.query:floor_divide(length)
-    return tiled.place(place.batch, head, place.query % length, place.head % parts * part_length + place.key)
+---The first key that any query of the place's batch may see, and the one after the last; nil for the ends.
+local function range(place, options, queries, keys)
+  local function by_batch(x)
+    return (handle.is_tensor(x) and place.read(x:view({ -1, 1, 1, 1 })) or x or 0) + place.batch:long() * 0
   end
-  local moved = arguments.pass_on(functions, "scale", "dropout_gain")
-  local mask, score, dropout = functions.mask, functions.score, functions.dropout
-  if mask or functions.causal or functions.window then
-    function moved.mask(place) return attention_functions.visible(functions, original(place)) end
-  end
-  moved.score = score and function(s, place) return score(s, original(place)) end
-  moved.dropout = dropout and function(place) return dropout(original(place)) end
-  return moved
+  local first = options.window and by_batch(options.offset) - (options.window - 1)
+  local last = options.causal and by_batch(options.offset) + queries or nil
+  if options.lengths then last = last and last:minimum(by_batch(options.lengths)) or by_batch(options.lengths) end
+  return first and first:clamp(0, keys):int(), last and last:clamp(0, keys):int()
 end
 
----Both have the parts along their last dimension, so that this is one kernel.
-local function merged(outputs, lses)
-  lses = lses:expand(outputs:shape()):contiguous()
-  local peak = lses:amax(-1, KEEP)
-  local weights = (lses - tp.where(peak:eq(-math.huge), 0, peak)):exp()
-  local total = weights:sum(-1, KEEP):clamp_min(1)
-  return ((outputs * weights):sum(-1, KEEP) / total):to(outputs:dtype()), peak + total:log()
+local function record(given, q, k, functions, options, restore)
+  local place, results = tiled.place(unpack(given, 1, 4)), {}
+  results[C.TP_DECODE_MASK] = attention_functions.visible(functions, place)
+  results[C.TP_DECODE_SCORE] = functions.score and functions.score(given[5], place)
+  results[C.TP_DECODE_FIRST], results[C.TP_DECODE_END] = range(place, options, q:size(3), k:size(3))
+  results[C.TP_DECODE_RESTORE] = restore and restore(unpack(given, C.TP_DECODE_FIELDS + 1))
+
+  local pointers, reads = handle.Pointers(C.TP_DECODE_RESULTS), handle.Pointers(C.TP_LAMBDA_READS)
+  for index, result in pairs(results) do
+    pointers[index] = pointer("attention", result)
+  end
+  local lambda = ffi.new("const tp_lambda *[1]")
+  core.attempt(C.tp_lambda_end, C.TP_DECODE_RESULTS, pointers, lambda, reads)
+  return lambda[0], handle.take(C.TP_LAMBDA_READS, reads)
 end
 
 ---As tiled.attention.
@@ -65,26 +66,27 @@ end
 ---@param k taper.Tensor
 ---@param v taper.Tensor
 ---@param functions taper.nn.AttentionFunctions
+---@param options taper.nn.DotProductOptions which they were made from
 ---@return taper.Tensor? output, taper.Tensor|string lse_or_reason
-function decode.attention(q, k, v, functions)
+function decode.attention(q, k, v, functions, options)
   local why = tiled.obstacle(q, k, v, functions)
   if why then return nil, why end
-  local batch, heads, length, size = unpack(q:shape())
-  local groups, parts, width = k:size(2), count_parts(k, v), v:size(4)
-  local rows, part_length = heads / groups * length, k:size(3) / parts
-  local function split(x) return x:view({ batch, groups * parts, part_length, x:size(4) }) end
-  local queries = q:reshape({ batch, groups, 1, rows, size }):expand({ -1, -1, parts, -1, -1 }):flatten(2, 3)
-  local output, lse =
-    tiled.attention(queries, split(k), split(v), rearranged(functions, heads / groups, length, parts, part_length))
-  if not output then return nil, lse end
-  ---@cast lse taper.Tensor
-  if parts > 1 then
-    local outputs = output:view({ batch, groups, parts, rows, width }):movedim(3, -1)
-    local lses = lse:view({ batch, groups, parts, rows, 1 }):movedim(3, -1)
-    output, lse = tp.fuse(merged, outputs, lses)
-    lse = lse:select(4, 1)
+  if next(functions.users) then tiled.check(functions, q:device()) end
+
+  local streams, restore = autocast.without(packed_rows.streams, k, v)
+  local lambda, reads = core.finally(function() C.tp_lambda_abandon() end, autocast.without, record, begin(q:device()),
+    q, k, functions, options, restore)
+  local _, read_pointers = handle.pointers("attention", reads)
+  local request = ffi.new("tp_decode_options", functions.scale, lambda, #reads, #streams, read_pointers)
+  for i, stream in ipairs(streams) do
+    local table = stream.table and pointer("attention", stream.table)
+    local keys, values = pointer("attention", stream.keys), pointer("attention", stream.values)
+    request.streams[i - 1] = ffi.new("tp_decode_stream", keys, values, table, stream.bits, stream.span)
   end
-  return output:reshape({ batch, heads, length, width }), lse:reshape({ batch, heads, length })
+  core.anchor({ read_pointers, reads, streams })
+  local pointers = handle.Pointers(2)
+  core.attempt(C.tp_decode_attention, pointer("attention", q), request, pointers)
+  return unpack(handle.take(2, pointers))
 end
 
 return decode

@@ -29,8 +29,9 @@ local FORMS = {
     if functions.rounding then return nil, "cuDNN's kernel cannot round the probabilities" end
     return require("taper.cuda.attention").fused(q, k, v, { causal = options.causal, scale = options.scale })
   end,
-  tiled = function(q, k, v, functions)
-    return (decode.suits(q, k, functions) and decode or tiled).attention(q, k, v, functions)
+  tiled = function(q, k, v, functions, options)
+    if decode.suits(q, functions) then return decode.attention(q, k, v, functions, options) end
+    return tiled.attention(q, k, v, functions)
   end,
   composed = function(q, k, v, functions)
     if next(functions.users) then tp.no_grad(tiled.check, functions, q:device()) end

@@ -1,15 +1,17 @@
 -- The cache of keys and values that generation needs.
 local arguments = require "taper.internal.arguments"
-local blocks = require "taper.precision.blocks"
 local class = require "taper.internal.class"
+local control = require "taper.tensor.control"
 local core = require "taper.internal.core"
 local guards = require "taper.internal.guards"
+local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
+local packed_rows = require "taper.nn.packed_rows"
 local packing = require "taper.precision.packing"
 local rounding = require "taper.amp.attention"
 local tp = require "taper.tensor"
 
-local raise = core.raise
+local C, raise = core.C, core.raise
 
 local nn = {}
 
@@ -49,8 +51,8 @@ function nn.KVCache:reset()
   if guards.get(self, "position") then self.position:copy_(0) end
 end
 
----Writes rows (batch, heads, count, width) at `positions` in `stored[name]`, which is made on first use.
-local function write(self, stored, name, new, positions)
+---What holds the rows like `new` (batch, heads, count, width) under this name. It is made on first use.
+local function holder(self, stored, name, new)
   local batch, heads, _, width = unpack(new:shape())
   local like = { dtype = new:dtype(), device = new:device() }
   local blank = name == "scale" and 1 or 0 -- so that the rows not yet written unpack to finite values
@@ -58,21 +60,50 @@ local function write(self, stored, name, new, positions)
   local all = stored[name]
   if all:size(1) ~= batch then raise("KVCache: it holds a batch of %d, not %d", all:size(1), batch) end
   if all:size(3) ~= self.length then raise("KVCache: the length cannot change once it is in use") end
-  all:copy_(all:scatter(3, positions:expand(new:shape()), new:detach()))
   return all
 end
 
----The same as codes and scales in the recipe's format. It returns the values that all the rows stand for.
-local function write_packed(self, stored, site, new, positions)
-  local cast, rounded = site.attention.cache, rounding.round(site, "cache", new, modes.get("monitor"))
-  local tensors = packing.pack(cast, rounded)
-  for _, name in ipairs(arguments.sorted_keys(tensors)) do
-    if tensors[name]:dim() == 4 then tensors[name] = write(self, stored, name, tensors[name], positions) end
+---Writes each of `rows` into its holder, from the position on. A GPU does that in one launch.
+local function write(self, holders, rows)
+  local first = rows[1]
+  local positions = self:positions(first:size(3), first:device()):unsqueeze(2)
+  local at_once = arguments.on_gpu(first) and #rows <= 2 * C.TP_DECODE_STREAMS and #control.conditions == 0
+  for i, new in ipairs(rows) do
+    at_once = at_once and new:numel() > 0 and new:dtype() == holders[i]:dtype() and new:size(2) == first:size(2)
   end
-  local shape = { new:size(1), new:size(2), self.length, new:size(4) }
-  local layout = { cast = cast, columns = shape[4], counts = packing.part_counts(rounded) }
-  layout.tiling = cast.block and blocks.tiling(shape, cast.block, cast.rule.whole)
-  return cast:values(packing.unpack(layout, tensors), new:dtype(), true)
+  if at_once then
+    local count, targets = handle.pointers("KVCache", holders)
+    local _, sources = handle.pointers("KVCache", rows)
+    core.attempt(C.tp_store_rows, count, targets, sources, handle.pointer("KVCache", self.position))
+    return core.end_call(nil)
+  end
+  for i, new in ipairs(rows) do
+    holders[i]:copy_(holders[i]:scatter(3, positions:expand(new:shape()), new))
+  end
+end
+
+---In the recipe's format, the rows are codes and scales, and it returns the values that all of those stand for.
+local function store(self, stored, ...)
+  local site, holders, rows, all = rounding.site(), {}, {}, {}
+  local cast, rounded = site and site.attention.cache, {}
+  for i, new in ipairs({ ... }) do
+    stored[i] = stored[i] or {}
+    if stored[i][cast and "values" or "codes"] then raise("KVCache: its format cannot change once it is in use") end
+    rounded[i] = cast and rounding.round(site, "cache", new, modes.get("monitor"))
+    all[i] = cast and packing.pack(cast, rounded[i]) or { values = new:detach() }
+    for _, name in ipairs(arguments.sorted_keys(all[i])) do
+      if all[i][name]:dim() == 4 then
+        rows[#rows + 1], holders[#holders + 1] = all[i][name], holder(self, stored[i], name, all[i][name])
+        all[i][name] = holders[#holders]
+      end
+    end
+  end
+  write(self, holders, rows)
+  for i, new in ipairs({ ... }) do
+    local shape = { new:size(1), new:size(2), self.length, new:size(4) }
+    all[i] = cast and packed_rows.values(rounded[i], cast, all[i], shape, new:dtype()) or all[i].values
+  end
+  return all[1], all[2]
 end
 
 ---KVCache:update without its mask.
@@ -82,16 +113,8 @@ end
 ---@return taper.Tensor keys, taper.Tensor values
 function nn.KVCache:store(layer, ...)
   guards.contents(self)
-  local site, stored, all = rounding.site(), self.layers[layer] or {}, {}
-  local packs = site and site.attention.cache
-  self.layers[layer] = stored
-  for i, new in ipairs({ ... }) do
-    stored[i] = stored[i] or {}
-    if stored[i][packs and "values" or "codes"] then raise("KVCache: its format cannot change once it is in use") end
-    local positions = self:positions(new:size(3), new:device()):unsqueeze(2)
-    all[i] = tp.fuse(packs and write_packed or write, self, stored[i], packs and site or "values", new, positions)
-  end
-  return all[1], all[2]
+  self.layers[layer] = self.layers[layer] or {}
+  return tp.fuse(store, self, self.layers[layer], ...)
 end
 
 ---Stores a layer's new keys and values (batch, heads, count, size), and returns all of them and the mask of those that

@@ -56,6 +56,7 @@ tp_status tp_cuda_allow_shared(const tp_cuda_function *function, int shared_byte
 typedef struct {
     unsigned grid[3], block[3], cluster[3]; /* a 0 stands for 1 */
     int shared_bytes;
+    bool overlaps; /* as a module does */
 } tp_cuda_shape;
 
 /* On the device's current stream. `arguments` points at each parameter's value. May be captured. */

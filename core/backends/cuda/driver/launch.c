@@ -59,13 +59,27 @@ void tp_cuda_unload(tp_cuda_function *function) {
     free(function);
 }
 
+/* Only code for Hopper is sure to hold the wait of kernels/overlap.cuh, and graphs take such launches since 12.3. */
+static bool can_overlap(tp_device device) {
+    int driver[3];
+    return tp_cuda_target_of(device)->arch == 90 && !tp_cuda_driver_version(driver) &&
+           driver[0] * 100 + driver[1] >= 1203;
+}
+
 static unsigned or_one(unsigned size) { return size ? size : 1; }
 
 tp_status tp_cuda_launch(const tp_cuda_function *function, const tp_cuda_shape *shape, void **arguments) {
     TP_ON_DEVICE(function->device);
     const unsigned *grid = shape->grid, *block = shape->block, *cluster = shape->cluster;
-    CUlaunchAttribute clustered = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                                   .value.clusterDim = {or_one(cluster[0]), or_one(cluster[1]), or_one(cluster[2])}};
+    CUlaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (cluster[0] > 1 || cluster[1] > 1 || cluster[2] > 1)
+        attributes[count++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                .value.clusterDim = {or_one(cluster[0]), or_one(cluster[1]), or_one(cluster[2])}};
+    if (shape->overlaps && can_overlap(function->device))
+        attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                                  .value.programmaticStreamSerializationAllowed = 1};
     CUlaunchConfig config = {.gridDimX = or_one(grid[0]),
                              .gridDimY = or_one(grid[1]),
                              .gridDimZ = or_one(grid[2]),
@@ -74,7 +88,7 @@ tp_status tp_cuda_launch(const tp_cuda_function *function, const tp_cuda_shape *
                              .blockDimZ = or_one(block[2]),
                              .sharedMemBytes = (unsigned)shape->shared_bytes,
                              .hStream = tp_gpu_of(function->device)->stream,
-                             .attrs = &clustered,
-                             .numAttrs = cluster[0] > 1 || cluster[1] > 1 || cluster[2] > 1};
+                             .attrs = attributes,
+                             .numAttrs = count};
     return tp_cuda_check(tp_driver.cuLaunchKernelEx(&config, function->handle, arguments, NULL), "launching a kernel");
 }

@@ -57,7 +57,8 @@ tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64
     (void)count;
     if (device == TP_CUDA_OFFLINE) return tp_fail(TP_UNAVAILABLE, "cuda: a target without a GPU cannot run kernels");
     if (blocks > INT32_MAX) return tp_fail(TP_INVALID, "cuda: %" PRId64 " blocks are too many for one launch", blocks);
-    tp_cuda_shape shape = {{(unsigned)blocks}, {(unsigned)module->threads}, .shared_bytes = module->shared_bytes};
+    tp_cuda_shape shape = {
+        {(unsigned)blocks}, {(unsigned)module->threads}, {0}, module->shared_bytes, module->overlaps};
     return blocks > 0 ? tp_cuda_launch(module->function, &shape, (void *[]){(void *)arguments}) : TP_OK;
 }
 
