@@ -19,6 +19,8 @@ testing.each_device(function(device)
 
   it("sharding keeps recompute, Muon and a user's optimiser", function() follow(2, device, "fp32", "muon", "lars") end)
 
+  it("sharding keeps values that the update precomputes", function() follow(2, device, "wide") end)
+
   it("sharding keeps learned parameters, and can send bfloat16", function() follow(2, device, "learned", "narrow") end)
 
   it("a sharded overflow on one rank skips the step on all", function()
