@@ -21,6 +21,8 @@ testing.each_device(function(device)
 
   it("sharding keeps values that the update precomputes", function() follow(2, device, "wide") end)
 
+  it("sharded experts follow one rank's", function() follow(2, device, "experts") end)
+
   it("sharding keeps learned parameters, and can send bfloat16", function() follow(2, device, "learned", "narrow") end)
 
   it("a sharded overflow on one rank skips the step on all", function()

@@ -54,11 +54,11 @@ testing.each_device(function(device)
 
   it("a split weight travels packed, and gives the bits of a whole one", function()
     run([[
-      local function compare(name, bits, split, shape)
+      local function compare(name, bits, split, shape, counts)
         local x = tp.randn(shape, { requires_grad = true })
         local function results(layer)
           local recipe = tp.amp.recipe({ base = name, layers = {}, grad = { rounding = "even" } })
-          local y = tp.amp.autocast({ recipe = recipe }, layer, x)
+          local y = tp.amp.autocast({ recipe = recipe }, layer, x, counts)
           return { y, tp.grad(y:float():square():sum(), x)[1], recipe:state_dict() }
         end
         dist.parallel(split)
@@ -76,6 +76,9 @@ testing.each_device(function(device)
       tp.deterministic(true)
       for _, case in ipairs({ { "fp8-delayed", 8 }, { "nvfp4", 4 }, { "mxfp4", 4 } }) do
         compare(case[1], case[2], nn.Linear(64, 48), { 32, 64 })
+      end
+      for _, case in ipairs({ { "fp8-delayed", 8 }, { "nvfp4", 4.1 } }) do -- and a scale for each group
+        compare(case[1], case[2], nn.GroupedLinear(3, 64, 48), { 32, 64 }, tp.tensor({ 20, 0, 12 }):long())
       end
       compare("fp8", 8, nn.Conv1d(32, 32, 3), { 2, 32, 10 })
       compare("mxfp4", 4, nn.ConvTranspose1d(64, 64, 2, { groups = 2 }), { 2, 64, 16 })

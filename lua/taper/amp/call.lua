@@ -234,7 +234,6 @@ function Call:factors(use, parts, given)
       local price = product ~= first and use.role ~= "grad" and LATE_PRICES[policy.scaling]
       if price then core.C.tp_trace_make_late(handle.pointer("linear", factors[product].data), price) end
     end
-    if remote then factors[product] = remote.factor(factors[product], product) end
   end
   return factors
 end
@@ -285,6 +284,9 @@ function Call:round(role, x, wanted, given)
   local parts = self:with_amaxes(uses, self:parts_of(uses, x))
   for i, use in ipairs(uses) do
     factors = arguments.merged(factors, self:factors(use, parts, i == 1 and given or nil))
+  end
+  for product, factor in pairs(role == "weight" and self.site.remote and factors or {}) do
+    factors[product] = self.site.remote(factor, product)
   end
   return factors
 end

@@ -110,7 +110,6 @@ local apply = autograd.custom_op({
 function linear.apply(site, x, weight, bias, owner)
   if site.recipe.product then return site.recipe.product(site, x, weight, bias) end
   local raw, given = { input = weight:dim() == 2 and blocks.as_matrix(x) or x, weight = weight }, {}
-  if site.remote then raw.weight = site.remote.stand_in or weight end
   local call = (site.new_call or Call.new)(site, raw.input, owner or weight)
   for _, role in ipairs({ "input", "weight" }) do
     local use = call:use(role, 1)

@@ -9,7 +9,7 @@ local treatments = require "taper.amp.treatment"
 ---@field covered boolean
 ---@field rows? integer a part's
 ---@field new_call? function stands for Call.new, in a grouped product
----@field remote? {stand_in?: taper.Tensor, factor: function} for a weight that one rank holds: see dist/weights.lua
+---@field remote? function makes a rounded weight one that comes from the rank that holds it: see dist/weights.lua
 local Site = {}
 Site.__index = Site
 

@@ -174,9 +174,9 @@ end
 ---What `site.remote` is for a weight with this share.
 ---@param share taper.Share
 ---@param site taper.amp.Site
----@return table
+---@return function
 function weights.remote(share, site)
-  return { factor = function(...) return remote_factor(share, site, ...) end }
+  return function(factor, product) return remote_factor(share, site, factor, product) end
 end
 
 ---Whether the owner can round the weight for all. A function needs its gradient, and a monitor looks on every rank.
@@ -207,10 +207,10 @@ end
 function weights.for_use(layer, p, use, x)
   shares.run_product = weights.product
   local recipe = modes.get("recipe")
-  local site = use == "product" and site_for(x, p)
+  local left_out = use == "lookup" or use == "stack" and recipe and recipe.options.batched == false
+  local site = not left_out and site_for(x, p)
   if site and rounds_on_owner(site, layer, p) then return stand_in(p) end
-  local rounded = site or use == "stack" and (modes.get("monitor") or recipe and recipe.options.batched ~= false)
-  return gather(p, not rounded and p:dtype() == "float32" and autocast.activation_dtype(p) or p:dtype())
+  return gather(p, not site and p:dtype() == "float32" and autocast.activation_dtype(p) or p:dtype())
 end
 
 ---Whether tp.linear would take these operands as they are.

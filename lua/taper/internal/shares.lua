@@ -18,7 +18,7 @@ local shares = {}
 ---@field update fun(parameters: taper.Tensor[], update: function) runs an optimiser's step, and sends out the results
 ---@field gather fun(p: taper.Tensor): taper.Tensor a split parameter's values, with a gradient
 ---@field weight_for fun(layer: taper.nn.Module, p: taper.Tensor, use: string, x?: taper.Tensor): taper.Tensor
----@field remote fun(share: taper.Share, site: taper.amp.Site): table
+---@field remote fun(share: taper.Share, site: taper.amp.Site): function
 ---@field linear fun(layer: taper.nn.Module, x: taper.Tensor): taper.Tensor? nil if the weight must be gathered
 
 ---@type table<taper.Tensor, taper.Share>
@@ -98,7 +98,7 @@ end
 ---How a site gets the rounded `weight` from its owner, if it must.
 ---@param weight taper.Tensor
 ---@param site taper.amp.Site
----@return table?
+---@return function?
 function shares.remote(weight, site)
   local known = shares.gathered[weight:storage_id()]
   local share = known and known.remote and shares.of[known.parameter]

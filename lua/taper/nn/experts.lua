@@ -47,7 +47,7 @@ end
 ---@param options? table as for tp.grouped_matmul
 ---@return taper.Tensor
 function nn.GroupedLinear:forward(x, counts, options)
-  return tp.grouped_matmul(x, weight_for(self, "stack"):transpose(2, 3), counts, options)
+  return tp.grouped_matmul(x, weight_for(self, "stack", x):transpose(2, 3), counts, options)
 end
 
 function nn.GroupedLinear:extra_repr()

@@ -4,7 +4,6 @@ local autocast = require "taper.amp.autocast"
 local modes = require "taper.tensor.modes"
 local operand = require "taper.amp.operand"
 local recipes = require "taper.amp.recipe"
-local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
 
 local function product(a, b, dtype) return operand.multiply({ data = a }, { data = b }, dtype) end
@@ -28,7 +27,7 @@ local wide_linear = tp.custom_op({
 local WIDE = recipes.new({})
 
 function WIDE.product(_, x, weight, bias)
-  local y = wide_linear(x:to("bfloat16"), shares.read(weight):float())
+  local y = wide_linear(x:to("bfloat16"), weight:float())
   return bias and y + bias or y
 end
 
