@@ -22,10 +22,12 @@ typedef struct {
 
 static Unscaler unscalers[TP_DEVICE_LIMIT];
 
+/* The count of elements if they have no gaps, else -1. Nearly all gradients are row-major, which is quick to see. */
 static int64_t dense_count(const tp_layout *layout) {
-    if (layout->rank == 1) return layout->strides[0] == 1 || layout->shape[0] < 2 ? layout->shape[0] : -1;
-    int64_t count = tp_layout_count(layout);
-    return tp_layout_span(layout) == count && tp_layout_distinct(layout) ? count : -1;
+    int64_t count = 1;
+    bool row_major = true;
+    for (int d = layout->rank - 1; d >= 0; count *= layout->shape[d--]) row_major &= layout->strides[d] == count;
+    return row_major || (tp_layout_span(layout) == count && tp_layout_distinct(layout)) ? count : -1;
 }
 
 static tp_status load(tp_device device, tp_module *module) {

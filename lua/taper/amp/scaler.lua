@@ -147,11 +147,19 @@ local function check_of(self, op, optimizer)
   return self.checks[#self.checks]
 end
 
-local function unscale_and_check(self, grads, found, device, ranks)
+local function refuse_narrow(name, p)
+  local text = "unscale_: %s has a %s gradient, whose small values would become 0; keep it in float32 and use autocast"
+  raise(text, name, p.grad:dtype())
+end
+
+local function unscale_and_check(self, optimizer, found)
+  local parameters = optimizer:parameters()
+  local device, ranks = parameters[1]:device(), shares.ranks({ parameters[1] })
   local now = device_state(self, device)
   state.follow({ found }, device)
   found:zero_()
-  unscale.unscale_(grads, found, now.inverse)
+  local narrow = unscale.gradients_of(parameters, found, now.inverse)
+  if narrow then refuse_narrow(unpack(optimizer:named_parameters()[narrow])) end
   local saturated = handle.make(C.tp_flag_read, arguments.device("unscale_", device), C.TP_FLAG_OVERFLOW, true)
   now.status:copy_(now.status:maximum(saturated))
   local any = found:maximum(now.status)
@@ -162,22 +170,10 @@ end
 ---@param optimizer taper.optim.Optimizer
 function GradScaler:unscale_(optimizer)
   if not self.options.enabled then return end
-  local check, grads = check_of(self, "unscale_", optimizer), {}
+  local check = check_of(self, "unscale_", optimizer)
   local stage = guards.get(check, "stage")
   if stage then raise("unscale_: this optimiser was already %s since the last update()", stage) end
-  local parameters = optimizer:named_parameters()
-  for _, named in ipairs(parameters) do
-    local grad = named[2].grad
-    if grad and (grad:dtype() == "float16" or grad:element_size() == 1) then
-      raise(
-        "unscale_: %s has a %s gradient, whose small values would become 0; keep it in float32 and use autocast",
-        named[1],
-        grad:dtype()
-      )
-    end
-    grads[#grads + 1] = grad
-  end
-  tp.fuse(unscale_and_check, self, grads, check.found, parameters[1][2]:device(), shares.ranks({ parameters[1][2] }))
+  tp.fuse(unscale_and_check, self, optimizer, check.found)
   guards.set(check, "stage", "unscaled")
 end
 
