@@ -166,10 +166,9 @@ TP_INLINE tp_long tp_power_l(tp_long base, tp_long exponent) {
 /* ---- Random bits: Philox 4x32-10 (Salmon et al., 2011). Four neighbouring elements share one block. ---- */
 
 TP_INLINE tp_ulong tp_wide_product(unsigned a, unsigned b) {
-#ifdef __CUDA_ARCH__
-    tp_ulong product; /* written in C, this leaves an addition of 0 behind */
-    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
-    return product;
+#ifdef __CUDA_ARCH__ /* the plain product leaves an addition of 0 behind, and assembly is not shared across a branch   \
+                      */
+    return (tp_ulong)__umulhi(a, b) << 32 | a * b;
 #else
     return (tp_ulong)a * b;
 #endif
