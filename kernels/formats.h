@@ -101,6 +101,7 @@ TP_INLINE float tp_float_dithered(float x, int mantissa, float normal, float dit
     int dropped = 23 - mantissa;
     float size = fabsf(x);
     unsigned kept = (tp_bits(size) + (unsigned)(int)(dither * tp_power_of_two(dropped))) & -(1U << dropped);
+    if (normal == 0x1p-126F) return x != x ? x : tp_with_sign_of(x, kept); /* its subnormals are float32's */
     float steps = (size < normal ? size : 0) * tp_float(0x7F000000 - tp_bits(normal)) * tp_power_of_two(mantissa);
     float whole = (float)(int)steps;
     float subnormal = (steps - whole >= 1 - dither ? whole + 1 : whole) * tp_power_of_two(-mantissa) * normal;
@@ -139,10 +140,20 @@ TP_INLINE float tp_narrow_dithered(float x, int mantissa, float normal, float di
 /* Between a finite value of such a format and its code. `sign` is the code's sign bit, or 0 if it has none. */
 
 TP_INLINE int tp_float_code(float x, int mantissa, int bias, int sign) {
+#ifdef __CUDA_ARCH__ /* a GPU multiplies subnormals at full speed, so one product moves the exponent of any value */
+    if (bias > 0)
+        return (int)(tp_bits(fabsf(x) * tp_power_of_two(bias - 127)) >> (23 - mantissa)) |
+               (tp_bits(x) >> 31 ? sign : 0);
+#endif
     return (int)tp_pack(tp_bits(x) & 0x7FFFFFFF, mantissa, bias) | (tp_bits(x) >> 31 ? sign : 0);
 }
 
 TP_INLINE float tp_float_value(int code, int mantissa, int bias, int sign) {
+#ifdef __CUDA_ARCH__
+    if (bias > 0 && sign)
+        return tp_float((unsigned)(code & (sign - 1)) << (23 - mantissa) | (unsigned)(code & sign) << __clz(sign)) *
+               tp_power_of_two(127 - bias);
+#endif
     unsigned magnitude = (unsigned)(code & ~sign),
              moved = (magnitude << (23 - mantissa)) + ((unsigned)(127 - bias) << 23);
     float subnormal = tp_float(moved + (1U << 23)) - tp_power_of_two(1 - bias);

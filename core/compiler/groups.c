@@ -4,7 +4,7 @@
 
 enum {
     MOST_NODES = 24,
-    MOST_SCALAR_NODES = 96,
+    MOST_SMALL_NODES = 96, /* of scalars, or with runs, where most nodes work on a block's scale */
     MOST_COST = 2000,
     MOST_SIDE_OUTPUTS = 6,
     LONGEST_HELD_ROW = 4096, /* that can have column sums beside it in registers */
@@ -29,6 +29,10 @@ int tp_group_of(const tp_fusion *fusion, int node) {
 static const tp_node *node_at(const tp_fusion *fusion, int n) { return &fusion->graph->nodes.at[n]; }
 static bool is_remade(const tp_fusion *fusion, int n) { return node_at(fusion, n)->epoch < 0; }
 static bool is_plain(const tp_group *group) { return !group->runs_alone && !group->cols && !group->folds_all; }
+
+static bool has_runs(const tp_group *group) {
+    return !group->blocks.impossible && (group->blocks.runs[0] || group->blocks.runs[1]);
+}
 
 static void open_group(tp_fusion *fusion, int n) {
     const tp_node *node = node_at(fusion, n);
@@ -70,7 +74,8 @@ static const char *check_sizes(const Grouping *grouping, int large, int small) {
     if (a->runs_alone || b->runs_alone) return "a library call or a scatter runs alone";
     bool rides = grouping->joins_remade && is_remade(fusion, small) && small < large;
     if (node_at(fusion, large)->epoch != node_at(fusion, small)->epoch && !rides) return "a recompute lies between";
-    if (a->size + b->size > (a->count == 1 ? MOST_SCALAR_NODES : MOST_NODES) || a->cost + b->cost > MOST_COST ||
+    int most_nodes = a->count == 1 || has_runs(a) || has_runs(b) ? MOST_SMALL_NODES : MOST_NODES;
+    if (a->size + b->size > most_nodes || a->cost + b->cost > MOST_COST ||
         a->side_outputs + b->side_outputs > MOST_SIDE_OUTPUTS)
         return "the kernel would be too large";
     return NULL;
@@ -178,10 +183,6 @@ static const char *check_kernel(const tp_fusion *fusion, const tp_block_merge *p
                      : check_link(fusion, link, large->count, tp_max(large->cols, small->cols));
     }
     return why;
-}
-
-static bool has_runs(const tp_group *group) {
-    return !group->blocks.impossible && (group->blocks.runs[0] || group->blocks.runs[1]);
 }
 
 static const char *merge(Grouping *grouping, int a, int b, int flipped) {
@@ -300,6 +301,23 @@ static void join_next_reader(Grouping *grouping, int n) {
     }
 }
 
+/* Brings the decoding of stored scales, and any other small loop that a block kernel alone reads, into that kernel. */
+static void draw_in(Grouping *grouping, int n) {
+    const tp_fusion *fusion = grouping->fusion;
+    int from = tp_group_of(fusion, n), into = -1, reader = -1;
+    const tp_group *small = &fusion->groups[from];
+    if (small->runs_alone || !(is_plain(small) || has_runs(small)) || small->first_out < 0) return;
+    for (int l = small->first_out; l >= 0; l = fusion->links.at[l].next_out) {
+        int to = tp_group_of(fusion, fusion->links.at[l].to);
+        if (to == from) continue;
+        if (into >= 0 && to != into) return;
+        into = to;
+        reader = fusion->links.at[l].to;
+    }
+    if (into >= 0 && has_runs(&fusion->groups[into]) && fusion->groups[into].count > small->count)
+        try_merge(grouping, n, reader, true);
+}
+
 static int largest_first(const void *left, const void *right, void *fusion) {
     int a = *(const int *)left, b = *(const int *)right;
     int64_t more = node_at(fusion, b)->count - node_at(fusion, a)->count;
@@ -313,6 +331,7 @@ static void merge_all(Grouping *grouping, int *materialized) {
         if (fusion->nodes[n].materialized) materialized[count++] = n;
     qsort_r(materialized, (size_t)count, sizeof *materialized, largest_first, fusion);
     for (int i = 0; i < count; i++) attach(grouping, materialized[i]);
+    for (int i = 0; i < count; i++) draw_in(grouping, materialized[i]);
     for (int i = 0; i < count; i++) join_parts(grouping, materialized[i]);
     grouping->joins_remade = true;
     memset(grouping->reader, 0, (size_t)fusion->graph->values.count * sizeof *grouping->reader);

@@ -202,7 +202,8 @@ tp_hash tp_kernel_signature(const tp_kernel *kernel) {
         tp_hasher_add(&hasher, args);
         if (kernel->blocked) tp_hasher_add(&hasher, (uint64_t)x->grain << 32 | (uint64_t)x->run);
         if (kernel->scans) tp_hasher_add(&hasher, (uint64_t)x->carry);
-        if (kernel->specialized) tp_hasher_add(&hasher, (uint64_t)x->number.whole);
+        if (x->literal) tp_hasher_add(&hasher, (uint64_t)i);
+        if (kernel->specialized || x->literal) tp_hasher_add(&hasher, (uint64_t)x->number.whole);
     }
     tp_hash hash = tp_hasher_digest(&hasher);
     tp_hash_bytes(&hash, &kernel->schedule, sizeof kernel->schedule);

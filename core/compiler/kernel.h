@@ -76,6 +76,7 @@ typedef struct {
     int phase;    /* how many row reductions, one after another, it waits for */
     int span;     /* the aligned positions over which its value does not change, in the block schedule */
     int argument; /* of `number` */
+    bool literal; /* the source has `number` written in, as all the kernels of its list have the same */
 } tp_instruction;
 
 static inline bool tp_is_side_output(const tp_instruction *x) { return x->kind == TP_DO_REDUCE && x->access >= 0; }

@@ -63,8 +63,21 @@ static tp_status prepare_call(tp_plan *plan, tp_step *step, bool specialize) {
     return step->call.workspace_bytes && step->workspace < 0 ? TP_OUT_OF_MEMORY : TP_OK;
 }
 
+/* Marks the numbers that all kernels of a list share. Rounding to a format has many, and is far shorter once they
+ * fold. The first kernel gives the list its source. */
+static void find_literals(const tp_step *step) {
+    const tp_kernel *first = &step->subkernels[0]->kernel;
+    for (int i = 0; i < first->instructions.count; i++) {
+        tp_instruction *x = &first->instructions.at[i];
+        x->literal = x->argument;
+        for (int m = 1; x->literal && m < step->subkernel_count; m++)
+            x->literal = step->subkernels[m]->kernel.instructions.at[i].number.whole == x->number.whole;
+    }
+}
+
 static tp_status prepare_launch(tp_plan *plan, tp_step *step) {
     const tp_kernel *kernel = &step->subkernels[0]->kernel;
+    if (kernel->listed && plan->options.specialize) find_literals(step);
     step->argument_count = kernel->listed ? 2 : kernel->argument_count;
     step->arguments = tp_plan_allocate(plan, (size_t)step->argument_count, sizeof *step->arguments);
     if (!step->arguments) return TP_OUT_OF_MEMORY;

@@ -95,9 +95,8 @@ static const char *size_argument(const tp_source *source, int argument) {
     return known ? tp_brief("(index_t)%" PRId64, source->arguments[argument]) : tp_brief("(index_t)w[%d]", argument);
 }
 
-static const char *long_argument(const tp_source *source, int argument) {
-    return source->kernel->specialized ? tp_brief("(tp_long)0x%" PRIx64 "ULL", source->arguments[argument])
-                                       : tp_brief("w[%d]", argument);
+static const char *long_argument(const tp_source *source, int argument, bool known) {
+    return known ? tp_brief("(tp_long)0x%" PRIx64 "ULL", source->arguments[argument]) : tp_brief("w[%d]", argument);
 }
 
 void tp_source_declare(tp_source *source) {
@@ -109,7 +108,7 @@ void tp_source_declare(tp_source *source) {
         const tp_access *access = &kernel->accesses.at[i];
         const char *type = tp_brief("%stp_%s", access->written ? "" : "const ", tp_dtype_name(access->dtype));
         if (access->value < 0)
-            tp_line(source, "const tp_long p%d = %s;", i, long_argument(source, access->argument));
+            tp_line(source, "const tp_long p%d = %s;", i, long_argument(source, access->argument, kernel->specialized));
         else
             tp_line(source, "%s *const p%d = TP_GLOBAL(%s, w[%d]);", type, i, type, access->argument);
     }
@@ -159,12 +158,12 @@ static const char *converted(const char *x, tp_dtype from, tp_dtype to) {
 }
 
 static const char *constant(const tp_source *source, const tp_instruction *x) {
-    const char *argument = long_argument(source, x->argument);
+    bool known = source->kernel->specialized || x->literal;
+    const char *argument = long_argument(source, x->argument, known);
     if (!tp_dtype_is_float(x->type))
-        return source->kernel->specialized && x->number.whole > INT64_MIN ? tp_brief("%" PRId64, x->number.whole)
-                                                                          : argument;
+        return known && x->number.whole > INT64_MIN ? tp_brief("%" PRId64, x->number.whole) : argument;
     return tp_brief("%s%s)%s", x->type == TP_FLOAT32 ? "tp_float((unsigned)" : "tp_double(", argument,
-                    source->kernel->specialized ? tp_brief(" /* %.9g */", x->number.real) : "");
+                    known ? tp_brief(" /* %.9g */", x->number.real) : "");
 }
 
 static const char *applied(const tp_source *source, const tp_instruction *x) {
@@ -219,7 +218,8 @@ void tp_source_restore(tp_source *source, int i, const char *kept) {
 }
 
 const char *tp_source_pitch(const tp_source *source, const tp_instruction *x) {
-    return tp_brief("v%d * %s", x->args[x->kind == TP_DO_SCATTER], long_argument(source, x->argument));
+    return tp_brief("v%d * %s", x->args[x->kind == TP_DO_SCATTER],
+                    long_argument(source, x->argument, source->kernel->specialized || x->literal));
 }
 
 void tp_source_scalars(tp_source *source, int level, int phase) {

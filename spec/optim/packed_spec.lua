@@ -59,6 +59,9 @@ describe("optimiser state in a format", function()
     for _, case in ipairs({
       { "mxfp8", 8.25 },
       { "mxfp4", 4.25 },
+      { "mxfp6", 6.25 },
+      { "nf4", 4.5 },
+      { "hif4", 4.5 },
       { { format = "int8", block = 128 }, 8.25 },
       { "bfloat16", 16 },
     }) do
@@ -183,7 +186,7 @@ describe("optimiser state in a format", function()
 
   it("is one list kernel on a GPU, in place", function()
     if not tp.cuda.version("nvrtc") then return pending("NVRTC is missing") end
-    for _, format in ipairs({ "mxfp8", "mxfp4" }) do
+    for _, format in ipairs({ "mxfp8", "mxfp6", "mxfp4", "nf4", "hif4" }) do
       local shapes = { { 256, 64 }, { 768 }, { 32, 96 } }
       local opt = problem(optim.AdamW, { state_format = format, master = false }, "bfloat16", shapes)
       for _, p in ipairs(opt:parameters()) do

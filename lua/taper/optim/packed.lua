@@ -58,8 +58,8 @@ end
 
 ---@private
 function StateFormat:layout(p)
-  local key = arguments.shape_text(p)
-  self.layouts[key] = self.layouts[key] or packing.layout(self.cast, unpack(self:as_matrix(p):shape()))
+  local key, matrix = arguments.shape_text(p), self:as_matrix(p)
+  self.layouts[key] = self.layouts[key] or packing.layout(self.cast, matrix:size(1), matrix:size(2), true)
   return self.layouts[key]
 end
 
@@ -69,7 +69,7 @@ function StateFormat:key(name, part) return ("%s@%s.%s"):format(name, self.cast.
 ---@private
 function StateFormat:encode(name, x, dither)
   local tensors = {}
-  for part, tensor in pairs(packing.pack(self.cast, rounding.state(self.cast, self:as_matrix(x), dither))) do
+  for part, tensor in pairs(packing.pack(self.cast, rounding.state(self.cast, self:as_matrix(x), dither), true)) do
     tensors[self:key(name, part)] = tensor
   end
   return tensors

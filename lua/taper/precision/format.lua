@@ -187,6 +187,11 @@ local function float_fields(format)
   return format.layout.mantissa, 2 - select(2, math.frexp(format.layout.normal)), 2 ^ (format.bits - 1)
 end
 
+---Whether a code is the first bits of a float32, infinities included, as in bfloat16.
+local function is_cut_float32(format)
+  return format.layout.normal == 2 ^ -126 and format.layout.overflow == math.huge and format.largest >= 2 ^ 127
+end
+
 ---The code of each of the format's values in `y`.
 ---@nodoc
 ---@param y taper.Tensor
@@ -199,8 +204,10 @@ function Format:to_codes(y, finite)
   local mantissa, bias, sign = float_fields(self)
   local codes = ops.float_code(y, mantissa, bias, sign)
   if finite then return codes end
-  local beyond = ops.float_code(y:sign() * self.largest, mantissa, bias, sign) + 1
-  return ops.where(y:isnan(), sign - 1, ops.where(y:isinf(), beyond, codes))
+  if not is_cut_float32(self) then
+    codes = ops.where(y:isinf(), ops.float_code(y:sign() * self.largest, mantissa, bias, sign) + 1, codes)
+  end
+  return ops.where(y:isnan(), sign - 1, codes)
 end
 
 ---The inverse of Format:to_codes.
@@ -217,7 +224,7 @@ function Format:from_codes(codes, finite)
   end
   local mantissa, bias, sign = float_fields(self)
   local y, overflow = ops.float_value(codes, mantissa, bias, sign), self.layout.overflow
-  if finite or overflow == self.largest then return y end
+  if finite or overflow == self.largest or is_cut_float32(self) then return y end
   local infinite = codes:bitwise_and(2 ^ mantissa - 1):eq(0):logical_and(overflow == math.huge)
   return ops.where(y:abs():le(self.largest), y, ops.where(infinite, y * math.huge, 0 / 0))
 end

@@ -33,12 +33,13 @@ function Grid:at(positions)
   local device = positions:device()
   if not self.on_device[device] then
     local padded = {}
-    for i = 1, self.size + 1 do
+    for i = 1, 2 * self.size do
       padded[i] = self.values[i] or 0 / 0
     end
     self.on_device[device] = control.state(create.tensor, padded, { device = device })
   end
-  return self.on_device[device]:gather(1, positions:reshape({ positions:numel() })):view(positions:shape())
+  local within = positions:reshape({ positions:numel() }):bitwise_and(2 * self.size - 1) -- so the check compiles away
+  return self.on_device[device]:gather(1, within):view(positions:shape())
 end
 
 ---The position of the last value that is at most `x`, or 0.

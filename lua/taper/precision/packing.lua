@@ -69,12 +69,28 @@ local function from_bytes(data, bits, length)
   return split(join(data, bytes, 8, bytes > 3 and "int64" or "int32"), count, width, length):to("int32")
 end
 
+---The tensors that share a code's bits, from the lowest up. Planes are 8, 4, 2 or 1 bits wide, so that no code crosses
+---a byte and one kernel can pack any format.
+local function planes_of(bits, planar)
+  local planes, shift = {}, 0
+  while shift < bits do
+    local width = planar and math.min(8, 2 ^ (select(2, math.frexp(bits - shift)) - 1)) or bits
+    planes[#planes + 1] = { name = shift == 0 and "codes" or "codes_" .. shift, shift = shift, bits = width }
+    shift = shift + width
+  end
+  return planes
+end
+
 local function storage_of(cast, name) return cast.rule and (cast.rule.storage or {})[name] end
 
-local function pack(cast, rounded)
+local function pack(cast, rounded, planar)
   local codes, tiling, parts = cast.format:to_codes(rounded.elements, cast.block ~= nil), rounded.tiling, rounded.parts
   if tiling then codes = tiling:join(ops.where(parts.scale:narrow(-1, 1, 1):isnan(), 0, codes)) end
-  local tensors = { codes = to_bytes(codes, cast.format.bits) }
+  local tensors, planes = {}, planes_of(cast.format.bits, planar)
+  for _, plane in ipairs(planes) do
+    local field = planes[2] and codes:bitwise_right_shift(plane.shift):bitwise_and(2 ^ plane.bits - 1) or codes
+    tensors[plane.name] = to_bytes(field, plane.bits)
+  end
   for name, part in pairs(parts) do
     local format = storage_of(cast, name)
     if tiling and name ~= "amax" then part = part:flatten(-2, -1) end
@@ -87,8 +103,9 @@ end
 ---format is packed like the codes, and any other stays float32.
 ---@param cast taper.Cast
 ---@param rounded taper.Rounded
+---@param planar? boolean cut the codes into planes: `codes`, and `codes_N` from bit N on
 ---@return table<string, taper.Tensor>
-function packing.pack(cast, rounded) return modes.with("exact", true, pack, cast, rounded) end
+function packing.pack(cast, rounded, planar) return modes.with("exact", true, pack, cast, rounded, planar) end
 
 ---How many entries each part of the scales has in a block.
 ---@param rounded taper.Rounded
@@ -105,13 +122,14 @@ end
 ---@class taper.PackedLayout
 ---@field cast taper.Cast
 ---@field columns integer
+---@field planar? boolean
 ---@field tiling? taper.Tiling
 ---@field counts table<string, integer> from packing.part_counts
 ---@field tensors? table<string, string> the dtype and shape of each, as text
 
 local function described(dtype, ...) return ("%s (%s)"):format(dtype, table.concat({ ... }, ", ")) end
 
-local function layout_of(cast, rows, columns)
+local function layout_of(cast, rows, columns, planar)
   local tiling = cast.block and blocks.tiling({ rows, columns }, cast.block, cast.rule.whole)
   local zeros = create.zeros({ 1, tiling and cast.rule.whole and tiling.columns or 1 }, { device = "cpu" })
   local sample = cast:round(zeros, { dither = function(x) return x end })
@@ -124,18 +142,21 @@ local function layout_of(cast, rows, columns)
       tensors[name] = described(x:dtype(), down, format and packing.row_bytes(count, format.bits) or count)
     end
   end
-  tensors.codes = described("uint8", rows, packing.row_bytes(columns, cast.format.bits))
-  return { cast = cast, columns = columns, tiling = tiling, counts = counts, tensors = tensors }
+  for _, plane in ipairs(planes_of(cast.format.bits, planar)) do
+    tensors[plane.name] = described("uint8", rows, packing.row_bytes(columns, plane.bits))
+  end
+  return { cast = cast, columns = columns, planar = planar, tiling = tiling, counts = counts, tensors = tensors }
 end
 
 ---The layout of a matrix that is not at hand, found by packing one block of zeros.
 ---@param cast taper.Cast
 ---@param rows integer
 ---@param columns integer
+---@param planar? boolean
 ---@return taper.PackedLayout
-function packing.layout(cast, rows, columns)
+function packing.layout(cast, rows, columns, planar)
   local layout
-  control.state(scope.fuse, function() layout = layout_of(cast, rows, columns) end)
+  control.state(scope.fuse, function() layout = layout_of(cast, rows, columns, planar) end)
   return layout
 end
 
@@ -162,7 +183,8 @@ function packing.unpack_parts(layout, tensors)
   for name, part in pairs(tensors) do
     local format, count = storage_of(layout.cast, name), layout.counts[name]
     if format then part = format:from_codes(from_bytes(part, format.bits, across * count)) end
-    if name ~= "codes" then parts[name] = count and part:reshape(with_last(part:shape(), across, count)) or part end
+    if count then part = part:reshape(with_last(part:shape(), across, count)) end
+    if not name:find("^codes") then parts[name] = part end
   end
   return parts
 end
@@ -172,9 +194,12 @@ end
 ---@param tensors table<string, taper.Tensor>
 ---@return taper.Rounded
 function packing.unpack(layout, tensors)
-  local format, tiling = layout.cast.format, layout.tiling
-  local elements = format:from_codes(from_bytes(tensors.codes, format.bits, layout.columns), tiling ~= nil)
-  local parts = packing.unpack_parts(layout, tensors)
+  local format, tiling, codes = layout.cast.format, layout.tiling, nil
+  for _, plane in ipairs(planes_of(format.bits, layout.planar)) do
+    local field = from_bytes(tensors[plane.name], plane.bits, layout.columns)
+    codes = codes and codes + field:bitwise_left_shift(plane.shift) or field
+  end
+  local elements, parts = format:from_codes(codes, tiling ~= nil), packing.unpack_parts(layout, tensors)
   return { elements = tiling and tiling:split(elements) or elements, parts = parts, tiling = tiling }
 end
 
