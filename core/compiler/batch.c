@@ -50,7 +50,7 @@ typedef struct {
 typedef struct {
     int level, class; /* the first node of its producer's, + 1 */
     bool feeds;       /* a guarded product, through guarded nodes */
-    bool stacked;     /* a class reads it */
+    int stacked;      /* the first class of products that reads it, + 1 */
     bool fixed;       /* it needs memory of its own */
     bool large;       /* it comes from a guarded product that is in no class, which batches must not hold up */
     int stack;        /* the value that it is now a part of, + 1 */
@@ -109,7 +109,8 @@ static tp_hash class_key(const Batching *pass, int n) {
     tp_hasher hasher = {0};
     for (int i = 0; i <= node.input_count; i++) {
         operands[i] = node.operands[i];
-        if (operands[i].kind == TP_BUFFER) operands[i].value = pass->parts[operands[i].value].class;
+        const Part *part = operands[i].kind == TP_BUFFER ? &pass->parts[operands[i].value] : NULL;
+        if (part) operands[i].value = part->class || node.kind == TP_CALL ? part->class : -part->stacked;
         if (operands[i].kind == TP_CONSTANT) tp_hasher_add(&hasher, (uint64_t)operands[i].number.whole);
     }
     node.operands = operands;
@@ -129,7 +130,9 @@ static tp_status join_class(Batching *pass, int n) {
     member->first = last < 0 ? n : pass->members[last].first;
     if (last >= 0) pass->members[last].next = n;
     pass->members[member->first].size++;
-    TP_EACH_SOURCE(pass->graph, node, source) pass->parts[source].stacked |= member->product;
+    TP_EACH_SOURCE(pass->graph, node, source) {
+        if (member->product && !pass->parts[source].stacked) pass->parts[source].stacked = member->first + 1;
+    }
     pass->parts[tp_node_output(node)->value].class = member->first + 1;
     return tp_table_put(&pass->classes, key, (uintptr_t)n + 1);
 }

@@ -42,12 +42,14 @@ tp_status tp_record_report(tp_device device) {
     return device == TP_CPU && tp_device_flags(device)[TP_FLAG_BAD_INDEX] ? tp_device_check(device) : TP_OK;
 }
 
-tp_status tp_rewrite_conditions(tp_graph *graph, bool branches) {
+tp_status tp_rewrite_conditions(tp_graph *graph, const tp_compile_options *options) {
     bool calls = false;
     for (int n = 0; graph->has_conditions && n < graph->nodes.count; n++)
         calls |= graph->nodes.at[n].kind == TP_CALL && graph->nodes.at[n].input_count;
     graph->has_conditions = false;
     if (calls) TP_TRY(tp_graph_batch(graph));
+    if (calls && options) TP_TRY(tp_graph_fold_addends(graph, options));
+    bool branches = options || graph->device == TP_CPU; /* in a GPU's fused region, a branch would wait for its flag */
     return calls && branches ? tp_graph_branch(graph) : TP_OK;
 }
 
@@ -62,7 +64,7 @@ tp_status tp_record_flush(void) {
         if (slot->wanted) TP_TRY(tp_storage_allocate(slot->storage));
     }
     tp_device device = graph->device;
-    tp_status status = tp_rewrite_conditions(graph, device == TP_CPU); /* elsewhere a branch would wait for its flag */
+    tp_status status = tp_rewrite_conditions(graph, NULL);
     if (!status) status = tp_run_region(graph);
     if (status == TP_OUT_OF_MEMORY) return status;
     tp_graph_clear(graph);

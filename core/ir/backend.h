@@ -147,7 +147,7 @@ typedef struct {
     /* The routine for a kind of factorisation or solve. NULL, with the reason, if the device has none that suits. */
     const tp_routine *(*linalg)(tp_linalg_kind kind);
     /* Optional: faster forms of what the ops otherwise compose. */
-    const tp_routine *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
+    const tp_routine *matmul_add, *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
     const tp_routine *store_rows, *decode_attention; /* see decode.h */
     /* NULL if there is no kernel for `rows` rows and a stack of (groups, k, n). */
     const tp_routine *(*grouped_matmul)(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);

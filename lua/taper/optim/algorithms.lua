@@ -54,19 +54,18 @@ function optim.AdamW.update(_, p, grad, state, hyper)
   p:copy_(p * (1 - hyper.lr * hyper.weight_decay) - adam_step(p, grad, state, hyper))
 end
 
----Brings each matrix's singular values near 1 by a quintic Newton-Schulz iteration in bfloat16.
+---Brings each matrix's singular values near 1 by a quintic Newton-Schulz iteration in bfloat16. A tall matrix is
+---multiplied from the right, which spares transposing it. Each sum is taken in float32 and rounded once.
 local function orthogonalized(matrix, steps, eps)
-  local tall = matrix:size(-2) > matrix:size(-1)
-  local x = tall and matrix:transpose(-2, -1) or matrix
-  x = (x / x:square():sum({ -2, -1 }, { keepdim = true }):sqrt():clamp_min(eps)):to("bfloat16")
-  local function mixed(a, first, b, second)
-    return (a * first:to("float32") + b * second:to("float32")):to("bfloat16")
-  end
+  local a, b, c = 3.4445, -4.775, 2.0315
+  local tall, x = matrix:size(-2) > matrix:size(-1), matrix:bfloat16()
+  x = (x:float() / x:float():square():sum({ -2, -1 }, { keepdim = true }):sqrt():clamp_min(eps)):bfloat16()
   for _ = 1, steps do
-    local gram = x:matmul(x:transpose(-2, -1))
-    x = mixed(3.4445, x, 1, mixed(-4.775, gram, 2.0315, gram:matmul(gram)):matmul(x))
+    local gram = tall and x:transpose(-2, -1):matmul(x) or x:matmul(x:transpose(-2, -1))
+    local mix = (c * (gram:matmul(gram) + b / c * gram:float())):bfloat16()
+    x = (a * x:float() + (tall and x:matmul(mix) or mix:matmul(x))):bfloat16()
   end
-  return (tall and x:transpose(-2, -1) or x):to(matrix:dtype())
+  return x:to(matrix:dtype())
 end
 
 ---Momentum whose step is orthogonalised (Jordan et al., 2024), for the matrices of hidden layers. A group with

@@ -11,6 +11,7 @@ local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local members = require "taper.nn.members"
 local missed = require "taper.optim.missed"
+local modes = require "taper.tensor.modes"
 local rounding = require "taper.optim.rounding"
 local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
@@ -230,7 +231,7 @@ end
 ---nothing.
 function Optimizer:step()
   local function apply() tp.when(tp.indices_valid(self:applied_steps():device()), update_all, self) end
-  tp.no_grad(autocast.without, tp.fuse, shares.updating, self:parameters(), apply)
+  tp.no_grad(autocast.without, modes.with, "monitor", nil, tp.fuse, shares.updating, self:parameters(), apply)
 end
 
 -- ---- State ----

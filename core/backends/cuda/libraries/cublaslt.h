@@ -17,6 +17,8 @@ typedef struct {
     bool fast_accumulation;         /* of 8-bit operands */
     int a_block_rows, b_block_rows; /* if not 0, that operand has a scale for each block of so many rows x 128 */
     const tp_array *factors;        /* or NULL: the float32 pair {a further factor, 0}, read when the kernel runs */
+    const tp_array *addend;         /* or NULL; it lies as `out` does, which becomes alpha * a x b + beta * addend */
+    double alpha, beta;
     /* A grouped product, which only our kernel runs, has the bits of kernels/gemm/arguments.h and its groups' ends. It
      * may have a scale for each group, and the index of a gathered operand's rows. */
     int grouped;
