@@ -94,7 +94,7 @@ typedef struct {
     blas_status(job->wide ? blas.cublasD##name(job->handles->blas, __VA_ARGS__)                                        \
                           : blas.cublasS##name(job->handles->blas, __VA_ARGS__))
 
-enum { THREADS = 256, MOST_BLOCKS = 4096, BLAS_WORKSPACE = 32 << 20, JACOBI_BATCHED_UP_TO = 32 };
+enum { THREADS = 1024, MOST_BLOCKS = 4096, BLAS_WORKSPACE = 32 << 20, JACOBI_BATCHED_UP_TO = 32 };
 
 static void *take(Job *job, int64_t bytes) {
     int64_t at = job->used;
@@ -105,14 +105,10 @@ static void *take(Job *job, int64_t bytes) {
 static void *in(const Job *job, int input, int index) { return tp_array_at(&job->call->inputs[input], index); }
 static void *out(const Job *job, int output, int index) { return tp_array_at(&job->call->outputs[output], index); }
 
-static const tp_module *kernel(const Job *job, const char *name) {
-    const char *source = tp_brief("typedef %s Element;\n#include \"linalg.cu\"\n", job->wide ? "double" : "float");
-    return tp_cuda_builtin(job->call->device, source, name, THREADS);
-}
-
-/* Sizing loads the kernel. */
+/* Runs a kernel of linalg.cu on about `count` threads. Sizing loads it. */
 static tp_status launch(const Job *job, const char *name, int64_t count, const int64_t *words, int word_count) {
-    const tp_module *module = kernel(job, name);
+    const char *source = tp_brief("typedef %s Element;\n#include \"linalg.cu\"\n", job->wide ? "double" : "float");
+    const tp_module *module = tp_cuda_builtin(job->call->device, source, name, THREADS);
     if (!module || job->sizing) return module ? TP_OK : tp_failure();
     int64_t blocks = tp_min(tp_ceil_div(count, THREADS), MOST_BLOCKS);
     return tp_cuda_launch_module(job->call->device, module, blocks, words, word_count);
@@ -150,7 +146,11 @@ static tp_status ready_blas(Job *job) {
 }
 
 /* A batched function gives a matrix to few multiprocessors, so it wins only with enough matrices for their size. */
-static bool is_batched(const Job *job) { return job->batch > 1 && job->m <= tp_min(64 * (int64_t)job->batch, 1024); }
+static bool has_many(const Job *job, int64_t side) {
+    return job->batch > 1 && side <= tp_min(64 * (int64_t)job->batch, 1024);
+}
+
+static bool is_batched(const Job *job) { return has_many(job, job->m); }
 
 /* ---- The kinds ---- */
 
@@ -222,9 +222,19 @@ static tp_status solve_lu(Job *job) {
     return TP_OK;
 }
 
+/* The libraries have no batched function that forms Q, so this is a kernel of ours. */
+static tp_status qr_batched(Job *job, const tp_array *q) {
+    void *a = job->call->outputs->data, *tau = take(job, job->batch * tp_min(job->m, job->n) * job->size);
+    int64_t words[] = {(intptr_t)a, (intptr_t)tau, q ? (intptr_t)q->data : 0, job->batch,
+                       job->m,      job->n,        q ? q->shape[2] : 0};
+    TP_TRY(copy_input(job, a));
+    return launch(job, "householder_qr", (int64_t)job->batch * THREADS, words, TP_LENGTH(words));
+}
+
 static tp_status qr(Job *job) {
     const tp_array *q = job->call->output_count == 2 ? &job->call->outputs[1] : NULL;
     int m = job->m, n = job->n, k = (int)tp_min(m, n), room = 0, q_room = 0;
+    if (has_many(job, tp_max(m, n))) return qr_batched(job, q);
     TP_TRY(SOLVER(geqrf_bufferSize, m, n, NULL, m, &room));
     if (q) TP_TRY(SOLVER(orgqr_bufferSize, m, (int)q->shape[2], k, NULL, m, NULL, &q_room));
     void *tau = take(job, k * job->size), *work = take(job, tp_max(room, q_room) * job->size);
