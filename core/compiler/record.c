@@ -47,10 +47,10 @@ tp_status tp_rewrite_conditions(tp_graph *graph, const tp_compile_options *optio
     for (int n = 0; graph->has_conditions && n < graph->nodes.count; n++)
         calls |= graph->nodes.at[n].kind == TP_CALL && graph->nodes.at[n].input_count;
     graph->has_conditions = false;
-    if (calls) TP_TRY(tp_graph_batch(graph));
-    if (calls && options) TP_TRY(tp_graph_fold_addends(graph, options));
-    bool branches = options || graph->device == TP_CPU; /* in a GPU's fused region, a branch would wait for its flag */
-    return calls && branches ? tp_graph_branch(graph) : TP_OK;
+    if (!calls) return TP_OK;
+    TP_TRY(tp_graph_batch(graph));
+    if (options) TP_TRY(tp_graph_fold_addends(graph, options));
+    return tp_graph_branch(graph);
 }
 
 /* ---- Fused regions ---- */

@@ -1,4 +1,4 @@
--- tp.when in a compiled function skips the library calls that only its writes need.
+-- tp.when in a compiled function or a fused region skips the library calls that only its writes need.
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -29,7 +29,7 @@ end
 
 local FLAGS = { { 0, 0 }, { 1, 0 }, { 0, 1 }, { 1, 1 }, { 0, 0 }, { 1, 1 } }
 
-testing.each_device(function(device)
+testing.each_device(function()
   describe("tp.when", function()
     for _, dtype in ipairs({ "float32", "bfloat16" }) do
       it("makes one branch of products and what lies between them, in " .. dtype, function()
@@ -87,7 +87,7 @@ testing.each_device(function(device)
     it("does not run the skipped work, whose bad index would be reported", function()
       local total, x, ids = tp.zeros({ 1, 2 }), tp.ones({ 2, 2 }), tp.tensor({ 2 }, { dtype = "int64" })
       local function add(flag) tp.when(flag, function() total:add_(x:matmul(x):index_select(1, ids)) end) end
-      local runs = { tp.compile(add), device == "cpu" and function(flag) tp.fuse(add, flag) end or nil }
+      local runs = { tp.compile(add), function(flag) tp.fuse(add, flag) end }
       for _, run in ipairs(runs) do
         run(tp.tensor(false))
         assert.close(total:sum():item(), 0)
@@ -96,6 +96,20 @@ testing.each_device(function(device)
         runs[1](tp.tensor(true))
         total:sum():item()
       end, "index")
+    end)
+
+    it("skips eigh in an optimiser's eager step", function()
+      local Refreshing = tp.optim.Optimizer:extend("Refreshing", {})
+      function Refreshing.update(_, p, grad)
+        tp.when(grad:isfinite():all(), function() p:copy_(tp.linalg.eigvalsh(grad)) end)
+      end
+      local weight = tp.nn.Parameter(tp.zeros({ 2, 2 }))
+      local optimizer = Refreshing({ weight })
+      for _, scale in ipairs({ 3, math.huge }) do
+        weight.grad = tp.tensor({ { 2.0, 1 }, { 1, 2 } }) * scale
+        optimizer:step()
+        assert.close(weight, { { 3, 9 }, { 3, 9 } })
+      end
     end)
 
     it("takes large arguments whose addresses change", function()

@@ -14,8 +14,9 @@ local control = {}
 ---@type taper.Tensor[]
 control.conditions = {}
 
----Calls `fn(...)`, whose in-place writes happen only if the one-element tensor `flag` is non-zero. The host never
----learns which. A compiled function skips the products and factorisations that only those writes need.
+---Calls `fn(...)`, whose in-place writes happen only if the one-element tensor `flag` is non-zero. A compiled
+---function skips the products and factorisations that only those writes need. So does tp.fuse, and on a GPU it then
+---waits for the flag; otherwise the host never does.
 ---@param flag taper.Tensor
 ---@param fn function
 ---@param ... any

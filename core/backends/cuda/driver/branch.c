@@ -69,7 +69,7 @@ tp_status tp_cuda_branch(const tp_call *call, tp_status (*work)(const tp_call *c
     CUstreamCaptureStatus capturing;
     CUgraph graph = NULL, body = NULL;
     TP_TRY(tp_cuda_check(api.info(outer, &capturing, NULL, &graph, NULL, NULL, NULL), "asking about a capture"));
-    if (capturing != CU_STREAM_CAPTURE_STATUS_ACTIVE) { /* a probe is watching, and may wait */
+    if (capturing != CU_STREAM_CAPTURE_STATUS_ACTIVE) { /* a fused region or a probe, which may wait */
         bool flag = false;
         TP_TRY(tp_cuda_download(device, &flag, call->inputs->data, sizeof flag));
         return flag ? work(call) : TP_OK;
