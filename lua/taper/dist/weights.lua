@@ -87,10 +87,9 @@ local with_values = tp.custom_op({ forward = function(_, _, values) return value
 ---If `x` is a view of a gathered copy, as that came, a function that gathers it again for its history.
 local function regatherer(x)
   local known = tp.is_tensor(x) and shares.gathered[x:storage_id()]
-  local p = known and known.parameter
-  if not p or known.graph ~= control.traced_taps or known.version ~= version_of(x) or x:dtype() ~= p:dtype() then
-    return nil
-  end
+  if not known or known.graph ~= control.traced_taps or known.version ~= version_of(x) then return nil end
+  local p = known.parameter
+  if not p or x:dtype() ~= p:dtype() then return nil end
   local shape, stride, offset, role = x:shape(), x:stride(), x:storage_offset(), x.role_
   return function(history)
     local again = with_values(history, tp.no_grad(gather, p, known.dtype):as_strided(shape, stride, offset))
@@ -116,9 +115,9 @@ function weights.product(product, ...)
   for i in pairs(regather) do
     kept[i] = history_of(operands[i])
   end
+  local unused = { operands }
   return tp.recompute(function(given) -- the parameters are saved so that backward notices a write to one
-    local first = operands
-    operands = nil
+    local first = table.remove(unused)
     if first then return product(tree.unpack(first)) end
     for i = 1, given.n do
       if regather[i] then given[i] = regather[i](given[i]) end
@@ -208,7 +207,7 @@ function weights.for_use(layer, p, use, x)
   shares.run_product = weights.product
   local recipe = modes.get("recipe")
   local left_out = use == "lookup" or use == "stack" and recipe and recipe.options.batched == false
-  local site = not left_out and site_for(x, p)
+  local site = not left_out and x and site_for(x, p)
   if site and rounds_on_owner(site, layer, p) then return stand_in(p) end
   return gather(p, not site and p:dtype() == "float32" and autocast.activation_dtype(p) or p:dtype())
 end

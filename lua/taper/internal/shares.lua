@@ -102,7 +102,7 @@ end
 function shares.remote(weight, site)
   local known = shares.gathered[weight:storage_id()]
   local share = known and known.remote and shares.of[known.parameter]
-  return share and share.ranks.remote(share, site)
+  return share and share.ranks.remote(share, site) or nil
 end
 
 ---Calls `product(...)`, which has no side effects. Backward gathers any gathered operand again, so it need not be kept.
