@@ -115,7 +115,7 @@ static int find_graph(const tp_program *program, tp_hash addresses) {
     return -1;
 }
 
-/* Captures the plan in place of graph `*kept`, or for -1 in place of the oldest. */
+/* Captures the plan in place of graph `*kept`, or for -1 in place of the oldest; or finds it `uncapturable`. */
 static tp_status capture(tp_program *program, tp_hash addresses, int *kept) {
     tp_device device = program->graph.device;
     const tp_backend *backend = tp_backend_of(device);
@@ -124,7 +124,12 @@ static tp_status capture(tp_program *program, tp_hash addresses, int *kept) {
     TP_TRY(backend->capture_begin(device));
     tp_status status = tp_plan_run_captured(program->plan);
     if (status) return backend->capture_end(device, NULL), status;
-    TP_TRY(backend->capture_end(device, &program->graphs[*kept].graph));
+    status = backend->capture_end(device, &program->graphs[*kept].graph);
+    program->uncapturable = status == TP_UNAVAILABLE;
+    if (program->uncapturable)
+        fprintf(stderr, "taper: warning: a compiled function runs launch by launch, which is slower: %s\n",
+                tp_last_error());
+    if (status) return program->uncapturable ? TP_OK : status;
     program->graphs[*kept].addresses = addresses;
     program->graphs_made++;
     return TP_OK;
@@ -140,14 +145,14 @@ static tp_status launch_together(tp_program *program, tp_hash addresses) {
     snprintf(what, sizeof what, "a compiled function with %d collectives (%08x)", program->collective_count,
              program->collectives);
     int kept = find_graph(program, addresses);
-    int64_t captured_at = tp_observer ? -1 : kept < 0 ? 0 : program->graphs[kept].meeting;
+    int64_t captured_at = tp_observer || program->uncapturable ? -1 : kept < 0 ? 0 : program->graphs[kept].meeting;
     meetings++;
     TP_TRY(backend->transport->meet(what, &captured_at));
-    if (captured_at < 0) return tp_plan_run(program->plan);
     if (!captured_at) {
         TP_TRY(capture(program, addresses, &kept));
         program->graphs[kept].meeting = meetings;
     }
+    if (captured_at < 0 || program->uncapturable) return tp_plan_run(program->plan);
     tp_watchdog_await(what, -1);
     tp_status status = backend->replay(device, program->graphs[kept].graph);
     tp_watchdog_rest();
@@ -159,7 +164,8 @@ static tp_status launch(tp_program *program, tp_hash addresses) {
     if (backend->capture_begin && program->collective_count) return launch_together(program, addresses);
     if (!backend->capture_begin || program->plan->steps.count < 2 || tp_observer) return tp_plan_run(program->plan);
     int kept = find_graph(program, addresses);
-    if (kept < 0) TP_TRY(capture(program, addresses, &kept));
+    if (kept < 0 && !program->uncapturable) TP_TRY(capture(program, addresses, &kept));
+    if (program->uncapturable) return tp_plan_run(program->plan);
     return backend->replay(program->graph.device, program->graphs[kept].graph);
 }
 

@@ -79,6 +79,7 @@ struct tp_program {
         int64_t meeting; /* with collectives: the one at which the ranks captured it */
     } graphs[TP_KEPT_GRAPHS];
     int64_t graphs_made;
+    bool uncapturable; /* the device can make no graph of it */
     int collective_count;
     uint32_t collectives; /* a hash of them, which is the same on every rank */
 };

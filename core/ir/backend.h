@@ -126,7 +126,7 @@ typedef struct {
     bool specializes; /* a program's kernels are worth compiling for their sizes */
 
     /* Optional, as a set: records what is launched in between as one graph. End always ends the capture; it is given
-     * NULL to discard it, or a graph to update or replace. */
+     * NULL to discard it, or a graph to update or replace. It gives TP_UNAVAILABLE if no graph can hold the work. */
     tp_status (*capture_begin)(tp_device device);
     tp_status (*capture_end)(tp_device device, void **graph);
     tp_status (*replay)(tp_device device, void *graph);

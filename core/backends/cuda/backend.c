@@ -6,6 +6,7 @@
 /* Captures in relaxed mode, since libraries load their kernels on first use, and other threads may be using CUDA. */
 static tp_status capture_begin(tp_device device) {
     TP_ON_DEVICE(device);
+    tp_gpu_of(device)->captured_branch = false;
     return TP_DRIVER(cuStreamBeginCapture, tp_gpu_of(device)->stream, CU_STREAM_CAPTURE_MODE_RELAXED);
 }
 
@@ -21,9 +22,11 @@ static tp_status instantiate(tp_device device, CUgraph captured, void **graph) {
     if (*graph && !tp_driver.cuGraphExecUpdate(*graph, captured, &outcome)) return TP_OK;
     if (*graph) graph_free(device, *graph);
     CUgraphExec ready = NULL;
-    tp_status status = TP_DRIVER(cuGraphInstantiateWithFlags, &ready, captured, 0);
-    *graph = status ? NULL : ready;
-    return status;
+    CUresult result = tp_driver.cuGraphInstantiateWithFlags(&ready, captured, 0);
+    *graph = result ? NULL : ready;
+    if (result == CUDA_ERROR_INVALID_VALUE && tp_gpu_of(device)->captured_branch)
+        return tp_fail(TP_UNAVAILABLE, "a CUDA graph cannot skip one of the library calls in its tp.when");
+    return tp_cuda_check(result, "cuGraphInstantiateWithFlags");
 }
 
 static tp_status capture_end(tp_device device, void **graph) {

@@ -69,13 +69,14 @@ tp_status tp_cuda_branch(const tp_call *call, tp_status (*work)(const tp_call *c
     CUstreamCaptureStatus capturing;
     CUgraph graph = NULL, body = NULL;
     TP_TRY(tp_cuda_check(api.info(outer, &capturing, NULL, &graph, NULL, NULL, NULL), "asking about a capture"));
-    if (capturing != CU_STREAM_CAPTURE_STATUS_ACTIVE) { /* a fused region or a probe, which may wait */
+    if (capturing != CU_STREAM_CAPTURE_STATUS_ACTIVE) { /* outside a graph, the host waits for the flag */
         bool flag = false;
         TP_TRY(tp_cuda_download(device, &flag, call->inputs->data, sizeof flag));
         return flag ? work(call) : TP_OK;
     }
     TP_TRY(add_conditional(device, graph, call->inputs->data, &body));
     TP_TRY(tp_cuda_check(api.begin(inner, body, NULL, NULL, 0, CU_STREAM_CAPTURE_MODE_RELAXED), "capturing a branch"));
+    gpu->captured_branch = true;
     gpu->stream = inner;
     tp_status status = work(call);
     gpu->stream = outer;

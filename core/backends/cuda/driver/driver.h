@@ -45,8 +45,9 @@ static inline tp_status tp_cuda_check(CUresult result, const char *what) {
 
 typedef struct {
     CUdevice handle;
-    CUcontext context; /* the primary one, which other libraries in the process share */
-    CUstream stream;   /* the current one */
+    CUcontext context;    /* the primary one, which other libraries in the process share */
+    CUstream stream;      /* the current one */
+    bool captured_branch; /* the latest capture has a conditional node, whose body CUDA restricts */
 } tp_gpu;
 
 extern tp_gpu tp_gpus[TP_DEVICES_PER_TYPE];
