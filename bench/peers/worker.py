@@ -19,5 +19,5 @@ def ready() -> None:
 folder = Path(sys.argv[1])
 job = json.loads((folder / "job.json").read_text())
 figures = importlib.import_module(job["kind"]).run(job, ready)
-(folder / "timed.json").write_text(json.dumps(figures | {"pytorch": torch.__version__}))
+(folder / "timed.json").write_text(json.dumps(figures | {"pytorch": torch.__version__}, allow_nan=False))
 os._exit(0)  # the next case is waiting, and tidying up takes seconds
