@@ -193,7 +193,7 @@ static void schedule_scan(tp_kernel *kernel, Traffic traffic, const tp_cuda_targ
         SCAN_WIDTH = 64,
         SM_THREADS = 256,
         SM_BYTES = 64 << 10, /* in flight, and at most so many for each thread: */
-        THREAD_BYTES = 256,
+        THREAD_BYTES = 512,
         MOST_UNROLLED = 4096 /* instructions */
     };
     tp_schedule *schedule = &kernel->schedule;
