@@ -73,6 +73,8 @@ struct Finisher {
             TP_EACH_OPERAND(epilogue, send(output_patch(number)));
             stores_commit();
         }
+        TP_EACH_OPERAND(epilogue, copy_out(output_patch(number)));
+        if (GROUPED) __syncwarp();
     }
 
     /* A template, because registers need constant indices and a compiler may decline to unroll so long a loop. */

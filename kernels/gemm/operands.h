@@ -47,6 +47,12 @@ struct Patch {
     /* The warpgroup's row of partial results. Groups start anywhere, so each has one more than its share. */
     TP_METHOD tp_long row_block(int warp) const { return (row - 16 * warp) / GROUP_M + (GROUPED ? group : 0); }
     TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < columns(); }
+    /* Shares out the patch's elements that are inside. It is seldom run, so its code is kept short. */
+    template <class Task> TP_METHOD void each_element(Task task) const {
+#pragma unroll 1
+        for (int i = lane(); i < min(rows() - row, 16) * PATCH_N; i += 32)
+            if (column + i % PATCH_N < columns()) task(i / PATCH_N, i % PATCH_N);
+    }
     template <class T> TP_METHOD T *address(int arg, int i) const {
         return (T *)arguments.args[arg] + row_of(i) * arguments.args[arg + 1] + column_of(i);
     }
@@ -61,6 +67,7 @@ struct Operand {
     TP_METHOD void read(const Patch &) {}
     TP_METHOD void write(const Patch &) {}
     TP_METHOD void send(const Patch &) {}
+    TP_METHOD void copy_out(const Patch &) {} /* by the whole warp, what the TMA cannot send */
     TP_METHOD void end_columns(const Patch &) {}
     TP_METHOD void end_tile(const Patch &, int, int) {}
     TP_METHOD void skip_row_block(const Patch &, tp_long) {} /* that no tile of a grouped product writes */
@@ -196,7 +203,7 @@ template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
     TP_METHOD void write(const Patch &at) {
 #pragma unroll
         for (int p = 0; p < PATCH_PAIRS; p++) {
-            if (!STAGED || at.overruns())
+            if constexpr (!STAGED)
                 P::store(at.address<typename P::One>(ARG, 2 * p), pairs[p], at.has(2 * p), at.has(2 * p + 1));
             else if constexpr (P::BITS != 16)
                 P::staged(at.slot + OFFSET, p) = pairs[p];
@@ -206,6 +213,14 @@ template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
     }
     TP_METHOD void send(const Patch &at) {
         if (!at.overruns()) box_store(at.arguments.maps[MAP], at.column, at.row, shared_address(at.slot + OFFSET));
+    }
+    TP_METHOD void copy_out(const Patch &at) {
+        using One = typename P::One;
+        if (!at.overruns()) return;
+        at.each_element([&](int row, int column) {
+            ((One *)at.arguments.args[ARG])[(at.row + row) * at.arguments.args[ARG + 1] + at.column + column] =
+                *(One *)(shared + at.slot + OFFSET + P::swizzled(row, column));
+        });
     }
 };
 
@@ -217,9 +232,9 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
     TP_METHOD static int shift(int i) { return i % 2 * 16 + i / 2 % 2 * 8; }
     TP_METHOD void set(int i, unsigned char value) { fours[i / 4] = (i % 4 ? fours[i / 4] : 0) | value << shift(i); }
     /* The TMA stores from multiples of 16 bytes, and a group starts anywhere. */
-    TP_METHOD static bool is_direct(const Patch &at) { return !STAGED || at.overruns() || (GROUPED && at.row % 16); }
+    TP_METHOD static bool is_copied(const Patch &at) { return at.overruns() || (GROUPED && at.row % 16); }
     TP_METHOD void write(const Patch &at) {
-        if (is_direct(at)) {
+        if (!STAGED) {
             char *start = (char *)at.arguments.args[ARG];
 #pragma unroll
             for (int i = 0; i < PATCH_SUMS; i++)
@@ -238,7 +253,14 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
         }
     }
     TP_METHOD void send(const Patch &at) {
-        if (!is_direct(at)) box_store(at.arguments.maps[MAP], at.row, at.column, shared_address(at.slot + OFFSET));
+        if (!is_copied(at)) box_store(at.arguments.maps[MAP], at.row, at.column, shared_address(at.slot + OFFSET));
+    }
+    TP_METHOD void copy_out(const Patch &at) {
+        if (!is_copied(at)) return;
+        at.each_element([&](int row, int column) {
+            ((char *)at.arguments.args[ARG])[(at.column + column) * at.arguments.args[ARG + 1] + at.row + row] =
+                shared[at.slot + OFFSET + 16 * column + row];
+        });
     }
 };
 

@@ -40,6 +40,7 @@ static tp_gemm_config by_depth(const tp_cuda_product *product, bool promotes) {
     int64_t m = product->out->shape[1], n = product->out->shape[2];
     bool tall = product->grouped & TP_GEMM_GATHERS_B;
     int length = promotes || (tall ? m : n) <= 128 ? 128 : 256;
+    if (!tall && length == 256 && tp_round_up(n, 192) < tp_round_up(n, 256)) length = 192;
     tp_gemm_config config = tall ? config_of(length, 128, 1, pairs(n, 128), TP_GEMM_TMA_COOPERATIVE)
                                  : config_of(128, length, pairs(m, 128), 1, TP_GEMM_TMA_COOPERATIVE);
     config.tile_scheduler = TP_GEMM_STREAM_K;
