@@ -14,10 +14,13 @@ local tp = require "taper.tensor"
 local function dispatch(chosen, experts, multiple)
   local like = { dtype = "int64", device = chosen:device() }
   local keys = handle.make(core.C.tp_check_index, handle.pointer("Experts", chosen:flatten()), experts)
-  local sources, load = keys:argsort(), keys:eq(tp.arange(0, experts, like):unsqueeze(2)):sum(2)
+  local sources = keys:argsort()
+  local bounds = keys:index_select(1, sources):searchsorted(tp.arange(0, experts + 1, like))
+  local ends = bounds:narrow(1, 2, experts)
+  local load = ends - bounds:narrow(1, 1, experts)
   local places, counts, filled = sources:scatter(1, sources, tp.arange(0, #keys, like)), load, nil
   if multiple then
-    local padding = groups.padding(load:cumsum(1), #keys, multiple)
+    local padding = groups.padding(ends, #keys, multiple)
     sources, places = sources:index_select(1, padding.map.sources), padding.map.places:index_select(1, places)
     counts, filled = padding.counts, padding.map.filled
   end

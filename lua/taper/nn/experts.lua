@@ -113,6 +113,14 @@ function nn.Experts:route(scores)
   return self.normalize and weights / weights:sum(2, { keepdim = true }) or weights, chosen
 end
 
+---The hidden rows times their factors. Those go in before a gate, or backward would need its result without them too.
+local function activated(self, raised, factors)
+  local _, gate = mlp_activation("Experts", self.activation)
+  if not gate then return (self.activation(raised) * factors):to(raised:dtype()) end
+  local halves = raised:chunk(2, 2)
+  return (gate(halves[1]) * (halves[2] * factors)):to(raised:dtype())
+end
+
 ---The sum of the chosen experts' outputs, and how many tokens each expert got. The weights multiply the hidden rows,
 ---which are the narrower, and backward then needs no expert's output.
 local function run_experts(self, tokens, weights, chosen)
@@ -120,10 +128,9 @@ local function run_experts(self, tokens, weights, chosen)
   local options = { aligned = recipe and chosen:numel() > 0 and recipe:group_multiple() or nil }
   local plan = dispatch(chosen, self.experts, options.aligned)
   local rows = row_map.spread(tokens:to(autocast.activation_dtype(tokens)), plan.tokens)
-  local hidden = self.activation(self.up(rows, plan.counts, options))
   local factors = row_map.spread(weights:reshape({ -1, 1 }), plan.pairs)
-  local weighted = tp.fuse(function() return (hidden * factors):to(hidden:dtype()) end)
-  return row_map.combine(self.down(weighted, plan.counts, options), plan.tokens), plan.load
+  local hidden = tp.fuse(activated, self, self.up(rows, plan.counts, options), factors)
+  return row_map.combine(self.down(hidden, plan.counts, options), plan.tokens), plan.load
 end
 
 ---Besides the output, gives two losses that you may add to yours, and the load. The balancing loss (Fedus et al., 2021)

@@ -20,13 +20,18 @@ local ACTIVATIONS = {
   squared_relu = function(x) return x:relu():square() end,
   swiglu = activation.swiglu,
 }
-local GATED = { geglu = true, geglu_tanh = true, swiglu = true }
+local GATES = {
+  [ACTIVATIONS.geglu] = activation.gelu,
+  [ACTIVATIONS.geglu_tanh] = gelu_tanh,
+  [ACTIVATIONS.swiglu] = activation.silu,
+}
 
----The function for a name, or the user's own; and whether it is gated, so that it halves the width.
+---The function for a name, or the user's own. A gated one halves the width: it multiplies the second half of its input
+---by `gate` of the first.
 ---@param op string
 ---@param choice string|function
----@return function, boolean
+---@return function activation, function? gate
 return function(op, choice)
-  if type(choice) ~= "string" then return choice, false end
-  return arguments.choice(op, "activation", choice, ACTIVATIONS), GATED[choice] == true
+  local chosen = type(choice) == "string" and arguments.choice(op, "activation", choice, ACTIVATIONS) or choice
+  return chosen --[[@as function]], GATES[chosen]
 end
