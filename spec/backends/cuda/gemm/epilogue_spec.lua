@@ -200,11 +200,15 @@ describe("fused epilogues", function()
       compare(in_place, CONFIGS.pingpong, operands(4096, 512, 512), 0)
     end)
 
-    hopper("leave alone what needs a whole row, a transpose or random numbers", function()
+    hopper("draw random numbers", function()
+      local function drawn(a, w, x) return tp.linear(a, w) * tp.rand_like(x):lt(2) end
+      compare(drawn, CONFIGS.pingpong, operands(512, 384, 64), 0)
+    end)
+
+    hopper("leave alone what needs a whole row or a transpose", function()
       for _, finish in ipairs({
         function(y) return y:softmax(-1) end,
         function(y) return (y:t() + 1):contiguous() end,
-        function(y) return y * tp.rand_like(y):lt(2) end,
       }) do
         compare(function(a, w) return finish(tp.linear(a, w)) end, CONFIGS.pingpong, operands(512, 384, 64), 1)
       end
