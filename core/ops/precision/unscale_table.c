@@ -63,6 +63,8 @@ static tp_status list_pieces(Unscaler *unscaler, int count, tp_tensor *const *gr
         __builtin_prefetch(later->layout.strides);
         __builtin_prefetch((const void *)&later->storage);
         __builtin_prefetch((const char *)soon->storage + offsetof(tp_storage, writes), 1);
+        __builtin_prefetch(later->layout.shape + 1);
+        __builtin_prefetch((const char *)soon->storage + offsetof(tp_storage, deferred));
 
         tp_dtype dtype = grad->layout.stored;
         int64_t elements = dense_count(&grad->layout);
