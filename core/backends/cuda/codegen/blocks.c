@@ -242,7 +242,10 @@ tp_status tp_cuda_generate_blocks(const tp_kernel *kernel, tp_module *module) {
     TP_TRY(tp_cuda_begin_source(source, kernel, module, "blocks.cuh"));
     tp_line(source, "constexpr int THREADS = %d, TILE_ROWS = %d, TILE_COLS = %d;\n", THREADS, kernel->schedule.height,
             kernel->schedule.width);
-    tp_cuda_write_entry(source, module, "THREADS");
+    /* An optimiser's threads load one vector of each input and then compute for long. More of them hide the loads, and
+     * that is worth a few spills. */
+    bool crowded = kernel->listed && !kernel->line && kernel->schedule.items == 1;
+    tp_cuda_write_entry(source, module, crowded ? "THREADS, 4" : "THREADS");
     module->threads = THREADS;
     module->shared_bytes = declare_staging(source);
     tp_source_scalars(source, TP_UNIFORM, 0);
