@@ -52,6 +52,29 @@ template <class T, int COUNT> TP_INLINE void tp_fill_float16(tp_vector<tp_float1
         to.set(0, tp_encode_float16(from[0]));
 }
 
+/* Floats on their way to FP8 codes, which one instruction makes for two. */
+#if __CUDA_ARCH__ >= 890
+#define TP_FP8_PAIR(format, pair, low, high)                                                                           \
+    asm("cvt.rn.satfinite." #format "x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low))
+#else
+#define TP_FP8_PAIR(format, pair, low, high) pair = tp_saturate_##format(low) | tp_saturate_##format(high) << 8
+#endif
+#define TP_DEFINE_PENDING(format)                                                                                      \
+    struct tp_pending_##format {                                                                                       \
+        float x;                                                                                                       \
+    };                                                                                                                 \
+    template <int N> TP_INLINE void tp_fill_vector(tp_vector<tp_uint8, N> &to, const tp_pending_##format(&from)[N]) {  \
+        if constexpr (N < 4) {                                                                                         \
+            TP_EACH(j, N) to.set(j, tp_saturate_##format(from[j].x));                                                  \
+        } else {                                                                                                       \
+            unsigned short pairs[N / 2];                                                                               \
+            TP_EACH(j, N / 2) TP_FP8_PAIR(format, pairs[j], from[2 * j].x, from[2 * j + 1].x);                         \
+            TP_EACH(j, N / 4) to.words[j] = pairs[2 * j] | (unsigned)pairs[2 * j + 1] << 16;                           \
+        }                                                                                                              \
+    }
+TP_DEFINE_PENDING(e4m3)
+TP_DEFINE_PENDING(e5m2)
+
 /* A tile in shared memory, row after row. It is read down its columns, DOWN rows a thread, and 16 bytes of padding
  * after each DOWN rows keep those threads on different banks. */
 template <class T, int COLS, int DOWN> struct tp_staging {

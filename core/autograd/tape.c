@@ -27,7 +27,6 @@ int tp_released_token(void) { return released.count ? released.at[--released.cou
 void tp_tape_drop_saved(tp_tape_node *node) {
     node->spent = true;
     for (int i = 0; i < node->saved_count; i++) {
-        if (tp_saved(node, i) && tp_saved(node, i)->storage) tp_saved(node, i)->storage->saves--;
         tp_release(node->saved[i].tensor);
         node->saved[i].tensor = NULL;
     }
@@ -156,7 +155,6 @@ static tp_status fill_node(tp_tape_node *node, const tp_tape_entry *entry, bool 
         int input = entry->notes && entry->notes->saves_casts ? i : position_of(x, entry->input_count, entry->inputs);
         node->saved[i] =
             (tp_tape_saved){tp_retain(kept), tp_version(x), input, position_of(x, entry->output_count, entry->outputs)};
-        if (kept->storage) kept->storage->saves++;
     }
     return TP_OK;
 }
@@ -237,8 +235,6 @@ tp_status tp_add_hook(tp_tensor *x, int token) {
 }
 
 /* ---- Tensors' gradients ---- */
-
-bool tp_is_saved(const tp_tensor *x) { return x->storage && x->storage->saves > 0; }
 
 bool tp_requires_grad(tp_tensor *x) {
     tp_trace_note(x, false);

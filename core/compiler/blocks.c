@@ -100,8 +100,20 @@ static bool stays_wide(const Body *body, const tp_instruction *x) {
     return body->wide_halves && tp_dtype_size(x->dtype) == 2 && tp_source_encodes(body->source, x);
 }
 
+/* The conversion to FP8 in this loop whose codes the store takes, if the backend would rather do that itself; or NULL.
+ */
+static const tp_instruction *deferred_conversion(const Body *body, const tp_instruction *store) {
+    if (!body->wide_halves || (store->kind != TP_DO_STORE && store->kind != TP_DO_STAGE) || store->dtype != TP_UINT8)
+        return NULL;
+    const tp_instruction *x = &body->all[store->args[0]];
+    while (x->kind == TP_DO_ROUND && x->dtype == TP_UINT8) x = &body->all[x->args[0]];
+    bool converts = x->kind == TP_DO_APPLY && (x->op == TP_OP_saturate_e4m3 || x->op == TP_OP_saturate_e5m2);
+    return converts && x - body->all >= body->first && belongs(body, (int)(x - body->all)) ? x : NULL;
+}
+
 static const char *array_type(const Body *body, int i) {
-    const tp_instruction *x = &body->all[i];
+    const tp_instruction *x = &body->all[i], *conversion = deferred_conversion(body, x);
+    if (conversion) return conversion->op == TP_OP_saturate_e4m3 ? "tp_pending_e4m3" : "tp_pending_e5m2";
     bool bits = x->kind == TP_DO_STORE || x->kind == TP_DO_STAGE ? !stays_wide(body, x) : tp_source_has_bits(x);
     return bits ? tp_brief("tp_%s", tp_dtype_name(x->dtype)) : tp_source_type(x->type);
 }
@@ -125,8 +137,10 @@ static const char *gathered(const Body *body, int i) {
 
 static void write_instruction(const Body *body, int i) {
     tp_source *source = body->source;
-    const tp_instruction *x = &body->all[i];
-    if (x->kind == TP_DO_STORE || x->kind == TP_DO_STAGE) {
+    const tp_instruction *x = &body->all[i], *conversion = deferred_conversion(body, x);
+    if (conversion) {
+        tp_line(source, "a%d[j] = {(float)v%d};", i, conversion->args[0]);
+    } else if (x->kind == TP_DO_STORE || x->kind == TP_DO_STAGE) {
         tp_line(source, "a%d[j] = %s;", i,
                 stays_wide(body, x) ? tp_brief("v%d", x->args[0]) : tp_source_stored(source, x));
     } else if (collects(x)) {

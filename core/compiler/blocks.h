@@ -36,7 +36,8 @@ bool tp_blocks_writes(const tp_instruction *x, int side);
 void tp_blocks_open_offset(tp_source *source, int access, const char *entry);
 
 /* Writes the arithmetic of one side for `lanes` positions. A store's array holds its bits, or with `wide_halves`
- * floats for a 16-bit store to round. The backend defines TP_EACH, TP_SPREAD, TP_FOLD_RUNS and TP_HADAMARD. */
+ * floats for a 16-bit store to round, and tp_pending_FORMAT for one of FP8 codes. The backend defines TP_EACH,
+ * TP_SPREAD, TP_FOLD_RUNS and TP_HADAMARD. */
 void tp_blocks_write_body(tp_source *source, int side, int lanes, bool wide_halves);
 
 #endif

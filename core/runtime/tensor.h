@@ -23,7 +23,6 @@ typedef struct tp_storage {
     bool deferred; /* has no memory: it is yet to be computed, or was a temporary of a graph that has ended */
     bool graphed;  /* it has been part of a graph */
     bool exposed;  /* code outside has its address, and may write it without a change of version */
-    int saves;     /* how often the tape holds it */
     tp_block *block;
     void (*release)(void *owner); /* for adopted memory */
     void *owner;

@@ -52,8 +52,6 @@ tp_tensor *tp_permuted_copy(tp_tensor *x, const int *order);
 tp_status tp_column_parts(tp_tensor *x, int *count, tp_tensor **parts);
 /* Uniform float32 multiples of 2^-16 below 1, at half the cost of tp_random. */
 tp_tensor *tp_random_dither(int rank, const int64_t *shape, tp_device device);
-/* Whether the tape holds x's storage for a backward pass. */
-bool tp_is_saved(const tp_tensor *x);
 
 /* ---- Scaled products ---- */
 

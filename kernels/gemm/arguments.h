@@ -12,7 +12,7 @@ enum { TP_GEMM_BY_ROWS = 1, TP_GEMM_BY_DEPTH = 2, TP_GEMM_GATHERS_A = 4, TP_GEMM
 typedef struct __attribute__((aligned(128))) {
     tp_tensor_map a, b, maps[TP_GEMM_MAPS];
     tp_tile_schedule work;
-    const float *a_scales, *b_scales; /* (steps of k, m) and (steps of k, n), for block scales */
+    const float *a_scales, *b_scales; /* of blocks, laid out as for cuBLASLt */
     float *partials;                  /* a tile for each slot */
     unsigned *posted;                 /* for each slot and warp, 1 while its partial sum waits to be read; else 0 */
     tp_long args[TP_GEMM_ARGS];       /* the epilogue's */

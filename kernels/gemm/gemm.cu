@@ -10,7 +10,8 @@
  * other's product. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a
  * share of it for all.
  *
- * With BLOCK_SCALED, each row of a and column of b has a float32 scale for every step of k, which comes with the stage.
+ * Unless B_BLOCK_ROWS is 0, each row of a has a float32 scale for every step of k, which comes with the stage. So has
+ * each column of b if it is 1; if it is 128, the consumers read the scale of so many columns from memory.
  */
 #include "groups.h"
 #include "stages.h"
@@ -36,8 +37,10 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
         constexpr bool EARLY = PINGPONG || PROMOTE;
         if (EARLY && piece.slot < 0) finisher.begin(tiles, piece.tile);
         if (PINGPONG) barrier_wait(turn_barrier(group), (index / 2 ^ group ^ 1) & 1);
+        int row, column = 0;
+        if (B_BLOCK_ROWS > 1) tiles.locate(arguments, piece.tile, cluster_rank(), row, column);
         if constexpr (PROMOTE)
-            multiply_promoting(sums, cursor, group, piece.count);
+            multiply_promoting(arguments, sums, cursor, group, piece, column);
         else
             multiply(sums, cursor, group, piece.count, tiles.depth(arguments, piece), [&] {
                 if (!EARLY && piece.slot < 0) finisher.begin(tiles, piece.tile);

@@ -77,7 +77,7 @@ struct Tiles {
             end = group < arguments.groups ? end_of(arguments, group) : work.m;
             rows = (end - start + TILE_M * CLUSTER_M - 1) / (TILE_M * CLUSTER_M);
         }
-        if (BLOCK_SCALED && is_rest(arguments)) piece.count = 0; /* it has no scales of b */
+        if (B_BLOCK_ROWS && is_rest(arguments)) piece.count = 0; /* it has no scales of b */
         return true;
     }
 

@@ -72,36 +72,86 @@ TP_INLINE void multiply(Sums &sums, Cursor &cursor, int group, int steps, int de
     cursor.advance();
 }
 
-/* Past the matrix's edge the scales are stale, and so are sums that nothing stores. */
-TP_INLINE void add_scaled(Sums &sums, const Sums &rough, int stage, int group) {
-    const float *scales = (const float *)(shared + SCALES_AT + stage * SCALE_BYTES);
-    const float *rows = scales + (PINGPONG ? 0 : group * GROUP_M) + threadIdx.x / 32 % 4 * 16;
-#pragma unroll
-    for (int i = 0; i < BLOCKS * SUMS; i += 2) {
-        int block = i / SUMS, at = i % SUMS;
-        float row = rows[64 * block + Patch::lane_row(at)];
-        float2 columns = *(const float2 *)(scales + TILE_M + Patch::lane_column(at));
-        sums[block][at] = fmaf(rough[block][at] * row, columns.x, sums[block][at]);
-        sums[block][at + 1] = fmaf(rough[block][at + 1] * row, columns.y, sums[block][at + 1]);
-    }
-    __syncwarp();
-}
+/* ---- Promotion. The tensor cores keep about 14 bits of an FP8 sum, so each step's sum is added in float32. ---- */
 
-/* The tensor cores keep about 14 bits of an FP8 sum, so this adds each step's sum in float32. */
-TP_INLINE void multiply_promoting(Sums &sums, Cursor &cursor, int group, int steps) {
+/* What a lane multiplies a step's sums by. Past the matrix's edge these are stale, and so are sums that nothing stores.
+ */
+struct StepScales {
+    static constexpr int PANELS = TILE_N / 64;
+    float factors[2 * BLOCKS][PANELS]; /* for each of its rows, with b's scale if that has square blocks */
+    const float *columns;
+
+    TP_METHOD void load(const tp_gemm_arguments &arguments, int stage, int group, int column, int step) {
+        if (!B_BLOCK_ROWS) return;
+        const float *scales = (const float *)(shared + SCALES_AT + stage * SCALE_BYTES);
+        const float *rows = scales + (PINGPONG ? 0 : group * GROUP_M) + threadIdx.x / 32 % 4 * 16;
+        columns = scales + TILE_M;
+#pragma unroll
+        for (int panel = 0; panel < PANELS; panel++) {
+            int block = min(column + 64 * panel, arguments.work.n - 1) / 128, pitch = (arguments.work.steps + 3) & -4;
+            float square = B_BLOCK_ROWS > 1 ? __ldg(arguments.b_scales + block * pitch + step) : 1;
+#pragma unroll
+            for (int row = 0; row < 2 * BLOCKS; row++)
+                factors[row][panel] = rows[row / 2 * 64 + Patch::lane_row(row % 2 * 2)] * square;
+        }
+    }
+
+    /* Adds a finished step, and releases its stage. */
+    TP_METHOD void add(Sums &sums, Sums &rough, int stage) const {
+        pin(rough);
+        if (B_BLOCK_ROWS) __syncwarp();
+        if (B_BLOCK_ROWS != 1) release(stage);
+#pragma unroll
+        for (int i = 0; i < BLOCKS * SUMS; i += 2) {
+            int block = i / SUMS, at = i % SUMS;
+            float *two = &sums[block][at], x = rough[block][at], y = rough[block][at + 1];
+            float factor = B_BLOCK_ROWS ? factors[2 * block + at / 2 % 2][at / 32] : 1;
+            if (B_BLOCK_ROWS == 1) {
+                float2 own = *(const float2 *)(columns + Patch::lane_column(at));
+                two[0] = fmaf(x * factor, own.x, two[0]), two[1] = fmaf(y * factor, own.y, two[1]);
+            } else {
+                two[0] = fmaf(x, factor, two[0]), two[1] = fmaf(y, factor, two[1]);
+            }
+        }
+        if (B_BLOCK_ROWS == 1) __syncwarp(), release(stage);
+    }
+};
+
+TP_INLINE void multiply_promoting(const tp_gemm_arguments &arguments, Sums &sums, Cursor &cursor, int group,
+                                  const tp_tile_piece &piece, int column) {
 #pragma unroll
     for (int i = 0; i < BLOCKS * SUMS; i++) sums[i / SUMS][i % SUMS] = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; step++, cursor.advance()) {
-        Sums rough;
+    int step = piece.first, end = piece.first + piece.count;
+    auto start = [&](Sums &rough, StepScales &scales) {
+        int stage = cursor.stage;
         start_step(rough, cursor, group, false);
-        if (step == steps - 1) pass_turn(group);
-        mma_wait<0>();
-        pin(rough);
-        if (BLOCK_SCALED) add_scaled(sums, rough, cursor.stage, group);
-        release(cursor.stage);
-        if (BLOCK_SCALED) continue;
+        scales.load(arguments, stage, group, column, step);
+        cursor.advance();
+        if (++step == end) pass_turn(group);
+        return stage;
+    };
+    Sums even, odd;
+    StepScales even_scales, odd_scales;
+    /* Where the registers allow it, the tensor cores work on one step while the last is added. */
+    if constexpr (3 * BLOCKS * SUMS <= 192 && GROUPS == 2 && !GROUPED) {
+        constexpr int OVERLAP = 4; /* steps; a longer unrolled loop is slower */
+#pragma unroll 1
+        while (end - step >= OVERLAP) {
+            int stage = start(even, even_scales);
 #pragma unroll
-        for (int i = 0; i < BLOCKS * SUMS; i++) sums[i / SUMS][i % SUMS] += rough[i / SUMS][i % SUMS];
+            for (int i = 1; i <= OVERLAP; i++) {
+                int next = i == OVERLAP ? 0 : i % 2 ? start(odd, odd_scales) : start(even, even_scales);
+                i == OVERLAP ? mma_wait<0>() : mma_wait<1>();
+                i % 2 ? even_scales.add(sums, even, stage) : odd_scales.add(sums, odd, stage);
+                pin(sums);
+                stage = next;
+            }
+        }
+    }
+#pragma unroll 1
+    while (step < end) {
+        int stage = start(even, even_scales);
+        mma_wait<0>();
+        even_scales.add(sums, even, stage);
     }
 }

@@ -5,7 +5,7 @@ template <int EXTENT> struct Scales {
     const float *scales;
     int first, count;
 
-    TP_METHOD int bytes() const { return BLOCK_SCALED ? 4 * max(min(count - first, EXTENT), 0) : 0; }
+    TP_METHOD int bytes() const { return B_BLOCK_ROWS ? 4 * max(min(count - first, EXTENT), 0) : 0; }
     TP_METHOD void load(unsigned to, int k, unsigned barrier) const {
         if (bytes()) bulk_load(to, scales + (tp_long)(k / TILE_K) * count + first, bytes(), barrier);
     }
@@ -25,8 +25,8 @@ TP_INLINE void produce(const tp_gemm_arguments &arguments, bool drives) {
         tiles.locate(arguments, piece.tile, cluster_rank(), row, column);
         column += tiles.b_column(arguments);
         const Scales<TILE_M> a_scales = {arguments.a_scales, row, arguments.work.m};
-        const Scales<TILE_N> b_scales = {arguments.b_scales, column,
-                                         arguments.work.n * (BY_ROWS ? arguments.groups : 1)};
+        const int b_count = B_BLOCK_ROWS > 1 ? 0 : arguments.work.n * (BY_ROWS ? arguments.groups : 1);
+        const Scales<TILE_N> b_scales = {arguments.b_scales, column, b_count};
         if (GATHERS && BY_ROWS) gather.find(arguments, row, tiles.is_rest(arguments) ? 0 : tiles.end);
 #pragma unroll 1
         for (int k = piece.first * TILE_K; k < (piece.first + piece.count) * TILE_K; k += TILE_K, cursor.advance()) {

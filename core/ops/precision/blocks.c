@@ -54,7 +54,8 @@ tp_tensor *tp_permuted_copy(tp_tensor *x, const int *order) {
 static const tp_node *last_part(const tp_graph *graph, int value, const tp_layout *matrix, int64_t end) {
     int producer = value < 0 ? -1 : graph->values.at[value].producer;
     const tp_node *node = producer < 0 ? NULL : &graph->nodes.at[producer];
-    if (!node || !node->disjoint || node->cast || node->operands->kind != TP_BUFFER) return NULL;
+    if (!node || !node->disjoint || node->cast || node->input_count != 1 || node->operands->kind != TP_BUFFER)
+        return NULL;
     tp_layout part = *matrix;
     part.shape[1] = node->count / part.shape[0];
     part.offset = end - part.shape[1];

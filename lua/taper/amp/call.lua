@@ -228,10 +228,11 @@ function Call:factors(use, parts, given)
       factors[product] = flip and operand.transpose(plain) or plain
     elseif small and not self.native[product] and (policy.cast.format.bits or 16) <= 8 then
       local function finish(unpacked) return self:factor(use, { unpacked }, product, flip) end
-      factors[product] = operand.packed(rounded[1], policy.cast, finish)
+      factors[product] = operand.packed(assert(rounded)[1], policy.cast, finish)
     else
       factors[product] = self:factor(use, rounded, product, flip)
-      local price = product ~= first and use.role ~= "grad" and LATE_PRICES[policy.scaling]
+      local may_wait = product ~= first and use.role ~= "grad" and not self.site.products[product].folds
+      local price = may_wait and LATE_PRICES[policy.scaling]
       if price then core.C.tp_trace_make_late(handle.pointer("linear", factors[product].data), price) end
     end
   end
@@ -291,6 +292,6 @@ function Call:round(role, x, wanted, given)
   return factors
 end
 
-Call.after, Call.arranged = after, arranged
+Call.arranged = arranged
 
 return Call

@@ -5,7 +5,6 @@ local Call = require "taper.amp.call"
 local autograd = require "taper.tensor.autograd"
 local blocks = require "taper.precision.blocks"
 local core = require "taper.internal.core"
-local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
 local operand = require "taper.amp.operand"
 local scope = require "taper.tensor.scope"
@@ -25,14 +24,6 @@ local function must_draw(policy)
   return modes.get("journal") ~= nil
 end
 
----Whether the input's rounding for the weight's gradient can wait for backward, because the tape holds the input
----anyway, as it does attention's result. A second copy would only cost memory.
-local function can_wait(call, x)
-  local policy = call:use("input", 2).policy
-  if not policy or policy.scaling == "delayed" or call:shares("input") or must_draw(policy) then return false end
-  return not call.site.save_codes and not call.native.weight_grad and C.tp_is_saved(handle.peek("linear", x))
-end
-
 local function is_wanted(call, role, needed)
   local policy = call:use(role, 2).policy
   return needed or call.learning and policy and must_draw(policy) and not call:shares(role)
@@ -44,14 +35,10 @@ local function multiply(call, product, a, b, dtype, bias)
 end
 
 local function forward(call, needs_grad, raw, given, bias)
-  local waits = needs_grad[WEIGHT] and can_wait(call, raw.input)
-  local input =
-    call:round("input", raw.input, { true, not waits and is_wanted(call, "input", needs_grad[WEIGHT]) }, given.input)
+  local input = call:round("input", raw.input, { true, is_wanted(call, "input", needs_grad[WEIGHT]) }, given.input)
   local weight = call:round("weight", raw.weight, { true, is_wanted(call, "weight", needs_grad[INPUT]) }, given.weight)
   local y = multiply(call, "forward", input.forward, operand.unpacked(weight.forward), call.dtype, bias)
-  local kept = { unrounded = waits and raw.input or nil }
-  kept.input, kept.weight = needs_grad[WEIGHT] and input.weight_grad, needs_grad[INPUT] and weight.input_grad
-  return y, kept
+  return y, { input = needs_grad[WEIGHT] and input.weight_grad, weight = needs_grad[INPUT] and weight.input_grad }
 end
 
 local function bias_gradient(grad)
@@ -75,12 +62,8 @@ local function backward(saved, grad)
     grads[INPUT] = multiply(call, "input_grad", factors.input_grad, operand.unpacked(kept.weight), saved.dtypes[INPUT])
   end
   if needs_grad[WEIGHT] then
-    local left, input = factors.weight_grad, kept.input
-    if kept.unrounded then
-      local x = left.data:numel() > 0 and Call.after(kept.unrounded, left.data) or kept.unrounded
-      input = call:round("input", x, { false, true }).weight_grad
-    end
-    grads[WEIGHT] = multiply(call, "weight_grad", left, operand.unpacked(input), saved.dtypes[WEIGHT])
+    local input = operand.unpacked(kept.input)
+    grads[WEIGHT] = multiply(call, "weight_grad", factors.weight_grad, input, saved.dtypes[WEIGHT])
   end
   return grads[INPUT], grads[WEIGHT], needs_grad[BIAS] and bias_gradient(grad) or nil
 end

@@ -6,6 +6,7 @@
 enum {
     THREADS = 256,
     LANES = 8,
+    LONG_RUN = 64,
     TILE_ROWS = 128,
     TILE_COLS = 64,
     BYTES_IN_FLIGHT = 64, /* of a thread's loads */
@@ -39,10 +40,21 @@ static bool stages(const tp_kernel *kernel) {
     return false;
 }
 
+/* A format's arithmetic, not memory, bounds its kernel. Twice the lanes halve the work on scales, which pays in long
+ * runs and down columns, but not beside random numbers. */
+static int most_lanes(const tp_kernel *kernel, int side) {
+    bool wide = kernel->exact_ops && (side || tp_longest_run(kernel, 0) >= LONG_RUN);
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        wide &= x->kind != TP_DO_APPLY || !(tp_op_table[x->op].traits & TP_TRAIT_RANDOM);
+    }
+    return wide ? 2 * LANES : LANES;
+}
+
 void tp_cuda_schedule_blocks(tp_kernel *kernel) {
     tp_schedule *schedule = &kernel->schedule;
-    schedule->vector = (int)tp_min(LANES, kernel->cols & -kernel->cols);
-    schedule->across_vector = stages(kernel) ? (int)tp_min(LANES, kernel->rows & -kernel->rows) : 0;
+    schedule->vector = (int)tp_min(most_lanes(kernel, 0), kernel->cols & -kernel->cols);
+    schedule->across_vector = stages(kernel) ? (int)tp_min(most_lanes(kernel, 1), kernel->rows & -kernel->rows) : 0;
     for (tp_access *a = kernel->accesses.at; a < kernel->accesses.at + kernel->accesses.count; a++) {
         int entries = tp_entries(lanes_of(kernel, a->side), a->span);
         if (a->pattern == TP_DENSE && (a->straight < entries || !tp_access_aligned(a, &a->by_col, entries)))

@@ -40,6 +40,11 @@ static bool promotes(const tp_cuda_product *product) {
     return tp_dtype_size(product->a->dtype) == 1 && !product->fast_accumulation;
 }
 
+/* The k of a 16-bit product that takes as long. Promoted sums gain too little from FP8 to count. */
+static int64_t depth_in_time(const tp_cuda_product *product) {
+    return tp_gemm_depth(product) / (product->fast_accumulation && !product->grouped ? 2 : 1);
+}
+
 static tp_gemm_config adapted_to(tp_gemm_config config, const tp_cuda_product *product) {
     config = tp_gemm_config_for(config, product);
     config.tile[2] = 128 / tp_dtype_size(config.a);
@@ -65,7 +70,7 @@ static bool leaves_idle(tp_device device, const tp_cuda_product *product) {
 }
 
 static tp_gemm_config stream_k(const tp_cuda_product *product) {
-    return adapted_to((tp_gemm_config){.tile = {128, promotes(product) ? 192 : 256},
+    return adapted_to((tp_gemm_config){.tile = {128, promotes(product) ? 128 : 256},
                                        .cluster = {2, 1, 1},
                                        .schedule = TP_GEMM_TMA_COOPERATIVE,
                                        .epilogue_schedule = TP_GEMM_EPILOGUE_TMA,
@@ -73,23 +78,31 @@ static tp_gemm_config stream_k(const tp_cuda_product *product) {
                       product);
 }
 
+/* Returns whether ours is the faster for a product with block scales. */
+static bool choose_block_scaled(tp_device device, const tp_cuda_product *product, tp_gemm_config *config) {
+    *config = stream_k(product);
+    if (product->a->shape[2] > SHORT_K) return product->b_block_rows == 1 && leaves_idle(device, product);
+    config->tile[1] = 192;
+    config->tile_scheduler = TP_GEMM_PERSISTENT;
+    return product->b_block_rows > 1 && fills_device(device, product);
+}
+
 /* With a short k, writing the result is a large part of the work, and cuBLASLt hides less of it. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config,
                                bool *ours) {
     const tp_array *out = product->out;
-    int64_t k = product->a->shape[2], sizes[] = {out->shape[1], out->shape[2], k};
+    int64_t sizes[] = {out->shape[1], out->shape[2], product->a->shape[2]};
     bool aligned = (out->alignment | out->strides[1] * tp_dtype_size(out->dtype)) % 16 == 0;
     if (product->a_block_rows) {
-        *config = stream_k(product);
         *ours =
-            aligned && k > SHORT_K && leaves_idle(call->device, product) && call->specialize && !settings.only_tuned;
+            choose_block_scaled(call->device, product, config) && aligned && call->specialize && !settings.only_tuned;
         return TP_OK;
     }
     int winner = TP_GEMM_UNTUNED;
     *config = pingpong(product, true);
     TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
-    bool known_faster = aligned && k <= SHORT_K && fills_device(call->device, product) && !promotes(product) &&
-                        tp_dtype_size(out->dtype) == 2;
+    bool known_faster = aligned && depth_in_time(product) <= SHORT_K && fills_device(call->device, product) &&
+                        !promotes(product) && tp_dtype_size(out->dtype) == 2;
     *ours = winner == TP_GEMM_UNTUNED ? known_faster && call->specialize && !settings.only_tuned
                                       : winner == TP_GEMM_OURS_WON;
     if (config->epilogue_schedule && !aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
@@ -118,7 +131,7 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     const int64_t *shape = product->out->shape;
     if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
     return fills_device(call->device, product) &&
-           tp_gemm_depth(product) <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
+           depth_in_time(product) <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 

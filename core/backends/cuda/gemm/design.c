@@ -103,7 +103,7 @@ static int set_depths(tp_gemm_design *design, int inputs, int outputs) {
 /* Stages come first; what they leave deepens the epilogue's slots, inputs before outputs. */
 static tp_status divide_shared_memory(tp_gemm_design *design) {
     tp_gemm_config *config = &design->config;
-    int64_t limit = 0, scales = design->block_scaled ? 4 * (config->tile[0] + config->tile[1]) : 0;
+    int64_t limit = 0, scales = design->b_block_rows ? 4 * (config->tile[0] + config->tile[1]) : 0;
     int64_t each = tp_gemm_smem_per_stage(config) + scales, least = set_depths(design, 1, 1);
     TP_TRY(tp_gemm_smem_limit(config->arch, &limit));
     if (config->stages == 1) return unbuilt("our kernel needs 2 stages or more, not %d", config->stages);
@@ -121,7 +121,7 @@ static tp_status divide_shared_memory(tp_gemm_design *design) {
 tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilogue *epilogue, tp_gemm_design *design) {
     TP_TRY(tp_gemm_check(config));
     TP_TRY(check_operands(config));
-    *design = (tp_gemm_design){.config = *config, .block_scaled = epilogue->block_scaled, .parts = epilogue->parts};
+    *design = (tp_gemm_design){.config = *config, .b_block_rows = epilogue->b_block_rows, .parts = epilogue->parts};
     design->grouped = epilogue->grouped;
     TP_TRY(assign_warpgroups(design));
     TP_TRY(place_operands(design, epilogue));

@@ -48,11 +48,11 @@ typedef struct {
         tp_gemm_operand_kind kind;
         tp_dtype dtype;
     } operands[TP_GEMM_OPERANDS];
-    bool stageable;    /* the rows of every matrix start at multiples of 16 bytes */
-    bool paired;       /* n is even, and every operand's pairs of elements are aligned */
-    int grouped;       /* as in the product */
-    bool block_scaled; /* the product has scales of 1 x 128, which its main loop applies */
-    char name[40];     /* ends the kernel's name */
+    bool stageable;   /* the rows of every matrix start at multiples of 16 bytes */
+    bool paired;      /* n is even, and every operand's pairs of elements are aligned */
+    int grouped;      /* as in the product */
+    int b_block_rows; /* if not 0, the product has block scales, which its main loop applies */
+    char name[40];    /* ends the kernel's name */
 
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
@@ -79,7 +79,8 @@ typedef struct {
     tp_gemm_config config;
     int groups, group_m, threads, producer_registers, consumer_registers;
     int grouped; /* as in the product */
-    bool promote, block_scaled, paired, folds_columns;
+    int b_block_rows;
+    bool promote, paired, folds_columns;
     int parts, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
     int shared_bytes;
     int operand_count; /* as in the epilogue */

@@ -24,10 +24,9 @@ static bool is_readable(const tp_array *x) {
 }
 
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product) {
-    bool square_blocks = product->a_block_rows > 1 || product->b_block_rows > 1;
     bool hopper = device >= TP_CUDA && tp_cuda_target_of(device)->arch == 90;
     bool batched = !product->grouped && (product->a->shape[0] != 1 || product->b->shape[0] != 1);
-    return hopper && !batched && !square_blocks && is_readable(product->a) && is_readable(product->b);
+    return hopper && !batched && product->a_block_rows <= 1 && is_readable(product->a) && is_readable(product->b);
 }
 
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product) {
@@ -52,7 +51,7 @@ static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *produ
 /* ---- Kernels ---- */
 
 static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    tp_hash key = tp_hash_of((uint64_t)design->grouped << 2 | (uint64_t)design->block_scaled << 1 | design->paired);
+    tp_hash key = tp_hash_of((uint64_t)design->b_block_rows << 32 | (uint64_t)design->grouped << 1 | design->paired);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
     tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->begin_row, &epilogue->apply};
@@ -130,7 +129,7 @@ tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product
     const Kernel *kernel = (const Kernel *)call->function;
     tp_gemm_problem problem = problem_of(call->device, product);
     TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
-    if (kernel->design.block_scaled) {
+    if (kernel->design.b_block_rows) {
         arguments->a_scales = (const float *)product->a_scale->data;
         arguments->b_scales = (const float *)product->b_scale->data;
     }

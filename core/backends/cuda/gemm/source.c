@@ -27,7 +27,7 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"WATCHDOG", config->watchdog},
         {"GROUPED", design->grouped},
         {"PROMOTE", design->promote},
-        {"BLOCK_SCALED", design->block_scaled},
+        {"B_BLOCK_ROWS", design->b_block_rows},
         {"GROUPS", design->groups},
         {"GROUP_M", design->group_m},
         {"PRODUCER_REGISTERS", design->producer_registers},

@@ -53,6 +53,24 @@ describe("gemm.matmul", function()
       end
     end)
 
+    hopper("applies block scales as cuBLASLt does, to ragged tiles #noracecheck", function()
+      for _, sizes in ipairs({ { 272, 400, 1300 }, { 8208, 1168, 650 } }) do
+        local m, n, k = unpack(sizes)
+        local x, w, grad = tp.randn({ m, k }) * tp.randn({ m, 1 }):exp(), tp.randn({ n, k }), tp.randn({ m, n })
+        w = w * (tp.arange(0, n) / 64):exp():unsqueeze(2) * (tp.arange(0, k) / 256):exp()
+        local function products()
+          local leaves = { x:detach():requires_grad_(), w:detach():requires_grad_() }
+          local y = tp.amp.autocast({ dtype = "bfloat16", recipe = "fp8-block" }, tp.linear, unpack(leaves))
+          return { y:detach(), unpack(tp.grad(y, leaves, { grad_outputs = grad:bfloat16() })) }
+        end
+        local expected = products()
+        for i, y in ipairs(tp.compile(products)()) do
+          local worst = (y:float() - expected[i]:float()):abs():amax(1) / expected[i]:float():abs():amax(1)
+          assert.is_true(worst:amax():item() < (i == 1 and 2 ^ -7 or 1e-4))
+        end
+      end
+    end)
+
     hopper("serves large untuned products in compiled functions", function()
       for _, n in ipairs({ 2304, 2312 }) do
         local a, w, bias = matrix(4500, 520, "bfloat16"), matrix(n, 520, "bfloat16"), matrix(1, n, "bfloat16")[1]
