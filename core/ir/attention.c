@@ -40,13 +40,23 @@ double tp_attention_flops(const tp_node *node) {
     return 2 * seen * (double)(q[3] + v[3]) * (settings->pass == TP_FORWARD ? 1 : 2.5);
 }
 
-double tp_tiled_attention_flops(const tp_node *node) {
-    const tp_tiled_settings *settings = (const tp_tiled_settings *)node->settings;
-    int64_t seen = 0, d = node->operands[TP_Q].map.size[3], e = node->operands[TP_V].map.size[3];
+int64_t tp_scores_in_band(const tp_tiled_settings *settings) {
+    int64_t seen = 0;
     for (int64_t query = 0; query < settings->queries; query++)
         seen += tp_max(0, tp_min(query + settings->ahead + 1, settings->keys) - tp_max(query - settings->behind, 0));
-    int64_t depth = tp_is_forward_pass(settings->pass)       ? d + e
-                    : settings->pass == TP_KEY_GRADIENT_PASS ? 2 * (d + e)
-                                                             : 2 * d + e;
-    return 2.0 * settings->batch * settings->heads * (double)seen * (double)depth;
+    return seen;
+}
+
+double tp_tiled_attention_flops(const tp_node *node) {
+    const tp_tiled_settings *settings = (const tp_tiled_settings *)node->settings;
+    int64_t d = node->operands[TP_Q].map.size[3],
+            e = node->operands[TP_V].map.size[settings->pass == TP_FP8_PASS ? 2 : 3];
+    const int64_t depths[] = {[TP_FORWARD_PASS] = d + e,
+                              [TP_FP8_PASS] = d + e,
+                              [TP_DELTA_PASS] = d + e,
+                              [TP_QUERY_GRADIENT_PASS] = 2 * d + e,
+                              [TP_KEY_GRADIENT_PASS] = 2 * (d + e),
+                              [TP_GRADIENT_PASS] = 3 * d + 2 * e};
+    return 2.0 * settings->batch * settings->heads * (double)tp_scores_in_band(settings) *
+           (double)depths[settings->pass];
 }

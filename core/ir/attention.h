@@ -33,14 +33,25 @@ typedef struct {
  *
  *   tiles            -> the kind of each tile, uint8 (batch or 1, heads or 1, query tiles, key tiles), flattened
  *   forward          q, k, v, tiles -> out, lse
- *   rounded          those, then out and lse -> out from rounded probabilities
- *   query gradient   the first four, then out's gradient, lse, delta -> q's gradient; adds to each source's
+ *   FP8              the codes of q, k and v, tiles, factors (see tp_attention_options) -> the same
+ *   delta            q, k, v, tiles, out's gradient, lse -> delta
+ *   query gradient   those and delta -> q's gradient; adds to each source's. See also `finds_delta`
  *   key gradient     the same -> k's gradient, v's
+ *   gradient         the same -> k's gradient, v's; adds q's, unscaled, to a float32 array
  *
  * Without a mask, any tensor stands for the tiles. lse and delta are contiguous float32 (B, H, T), and a
  * source's gradient is float32 too. */
-enum { TP_TILES_PASS, TP_FORWARD_PASS, TP_QUERY_GRADIENT_PASS, TP_KEY_GRADIENT_PASS, TP_ROUNDED_PASS };
+enum {
+    TP_TILES_PASS,
+    TP_FORWARD_PASS,
+    TP_FP8_PASS,
+    TP_DELTA_PASS,
+    TP_QUERY_GRADIENT_PASS,
+    TP_KEY_GRADIENT_PASS,
+    TP_GRADIENT_PASS
+};
 enum { TP_TILED_KINDS = TP_QKV, TP_TILED_D_OUT, TP_TILED_LSE, TP_TILED_DELTA, TP_TILED_INPUTS };
+enum { TP_TILED_FACTORS = TP_TILED_KINDS + 1 };
 enum { TP_ATTENTION_TILE = 128, TP_ATTENTION_LONGEST = 1 << 29 };
 
 typedef struct {
@@ -48,10 +59,12 @@ typedef struct {
     double scale;
     int pass, batch, heads, key_heads, queries, keys;
     int ahead, behind; /* how far from its own position a query may look; at most TP_ATTENTION_LONGEST */
-    int64_t run;       /* the rounded pass's */
+    int run;           /* of rounded weights, in a forward pass; else 0 */
+    int finds_delta;   /* a query gradient pass takes `out` in delta's place, and gives delta after q's gradient */
 } tp_tiled_settings;
 
-static inline bool tp_is_forward_pass(int pass) { return pass == TP_FORWARD_PASS || pass == TP_ROUNDED_PASS; }
+static inline bool tp_is_forward_pass(int pass) { return pass == TP_FORWARD_PASS || pass == TP_FP8_PASS; }
+static inline bool tp_is_pass_by_keys(int pass) { return pass == TP_KEY_GRADIENT_PASS || pass == TP_GRADIENT_PASS; }
 
 tp_extent tp_extent_of(const int64_t *shape, const int64_t *strides);
 /* (B, H, T, width) over memory that is (B, T, H, width). */
@@ -60,6 +73,8 @@ tp_extent tp_extent_by_token(const int64_t *shape, int64_t width);
 tp_attention_problem tp_attention_problem_of(const tp_attention_settings *settings, tp_dtype dtype,
                                              const tp_extent operands[TP_QKV]);
 double tp_attention_flops(const tp_node *node);
+/* Of one head. */
+int64_t tp_scores_in_band(const tp_tiled_settings *settings);
 /* Counts the whole band, whatever the mask hides of it. */
 double tp_tiled_attention_flops(const tp_node *node);
 

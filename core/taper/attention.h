@@ -21,8 +21,12 @@ typedef struct {
     const tp_lambda *functions;
     int read_count, source_count;
     tp_tensor *const *reads, *const *sources; /* from tp_lambda_end and tp_lambda_cut */
-    /* With TP_USER_ROUNDING: 1, 8, 16, 32 or 64 keys. Rounding changes the output, and none of the gradients. */
-    int run;
+    int run;                                  /* with TP_USER_ROUNDING: 1, 8, 16, 32 or 64 keys */
+    /* NULL, or four contiguous tensors with which the forward pass runs on FP8 tensor cores, and rounds the weights to
+     * e4m3. The first three are e4m3, with S padded by zeros to a multiple of 16: q; k, whose key 4c + 2h + e of every
+     * 16 lies at 8h + 2c + e; and v as (B, G, E, S). The last is three float32: a factor of the scores, one of the
+     * output, and the logarithm to base 2 of the weights' scale. D and E are at most 128, and 16 divides D. */
+    tp_tensor *const *fp8;
 } tp_attention_options;
 
 /* Attention as tp_fused_attention has it, in Taper's own kernels for Hopper, with the user's functions inside them.

@@ -2,20 +2,57 @@
  *
  *     P = exp(Q K' - lse)    dP = dO V'    dS = P (dP - delta)    dQ = dS K    dK = dS' Q    dV = P' dO
  *
- * Both passes make P and dP, which costs seven products for five. In return each sum stays in one thread's registers:
- * there are no atomics, and the bits repeat. */
-#include "attention/consumer.h"
+ * As two passes, both make P and dP, which costs seven products for five. In return each sum stays in one thread's
+ * registers, and the bits repeat. With ADDS_QUERIES the pass by keys is the only one; see query_gradient.h. */
+#include "attention/query_gradient.h"
 
 struct Statistics {
     float lse[2], delta[2]; /* of a thread's rows, if those are queries */
 };
 
+/* Of eight pairs of elements. */
+TP_INLINE float dot_product(uint4 a, uint4 b) {
+    const unsigned x[] = {a.x, a.y, a.z, a.w}, y[] = {b.x, b.y, b.z, b.w};
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        asm("{ .reg .b16 a<2>, b<2>; .reg .f32 x, y; mov.b32 {a0, a1}, %1; mov.b32 {b0, b1}, %2;"
+            "  cvt.f32." TP_ELEMENT " x, a0; cvt.f32." TP_ELEMENT " y, b0; fma.rn.f32 %0, x, y, %0;"
+            "  cvt.f32." TP_ELEMENT " x, a1; cvt.f32." TP_ELEMENT " y, b1; fma.rn.f32 %0, x, y, %0; }"
+            : "+f"(sum)
+            : "r"(x[i]), "r"(y[i]));
+    return sum;
+}
+
+/* delta = rowsum(dO O), from the dO that the job keeps. The keys' pass reads it later. */
+TP_INLINE void find_delta(const Consumer &self, float (&delta)[2]) {
+    const char *kept = shared + (kept_at(self.job_number % JOBS, 1) - address_of(shared));
+#pragma unroll
+    for (int which = 0; which < 2; which++) {
+        const uint4 *out = out_row(self.arguments, self.job, self.row(which));
+        int row = self.row(which) - self.job.first;
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < V_SIZE / 32; i++) {
+            int vector = 4 * i + lane() % 4, at = (vector / 8 * TILE + row) * ROW_BYTES + (vector ^ row) % 8 * 16;
+            sum += dot_product(*(const uint4 *)(kept + at), __ldg(out + min(vector, self.arguments.out_vectors - 1)));
+        }
+        delta[which] = row_sum(sum);
+    }
+    self.write_row(self.arguments.delta, 0, delta[0]), self.write_row(self.arguments.delta, 1, delta[1]);
+}
+
 TP_INLINE Statistics statistics_of(const Consumer &self) {
     Statistics rows = {};
-    if (BY_KEYS) return rows;
-    self.read_rows(self.arguments.lse, rows.lse), self.read_rows(self.arguments.delta, rows.delta);
+    if (BY_KEYS || !self.job.steps) return rows;
+    self.read_rows(self.arguments.lse, rows.lse);
+    FINDS_DELTA ? find_delta(self, rows.delta) : self.read_rows(self.arguments.delta, rows.delta);
     rows.lse[0] = binary_lse(rows.lse[0]), rows.lse[1] = binary_lse(rows.lse[1]);
     return rows;
+}
+
+TP_INLINE float lse_of(const Consumer &self, const Statistics &rows, int i) {
+    return BY_KEYS ? mailbox().lse[self.cursor.stage][column_of(i)] : rows.lse[row_of(i)];
 }
 
 /* The gradients of the tensors that the score function reads, which the queries' pass adds up with atomics. Where the
@@ -53,7 +90,7 @@ struct SourceGradients {
     }
 };
 
-/* From the scores and dP to P and dS, rounded for the tensor cores. The forward pass has reported any fault. */
+/* From the scores or P, and dP, to P and dS rounded for the tensor cores. The forward pass has reported any fault. */
 template <bool CUT>
 TP_INLINE void differentiate(const Consumer &self, const Statistics &rows, Visible visible,
                              const float (&scores)[SCORES], const float (&grads)[SCORES],
@@ -64,12 +101,9 @@ TP_INLINE void differentiate(const Consumer &self, const Statistics &rows, Visib
     Faults ignored;
 #pragma unroll
     for (int i = 0; i < SCORES; i++) {
-        float lse = BY_KEYS ? mailbox().lse[self.cursor.stage][column_of(i)] : rows.lse[row_of(i)];
         float delta = BY_KEYS ? mailbox().delta[self.cursor.stage][column_of(i)] : rows.delta[row_of(i)];
         float kept = DROPS ? user_dropout(words, ignored.flags, self.at(i)) : 1;
-        float weight =
-            power_of_two(SCORED ? to_base_2(user_score(words, ignored.flags, self.at(i), scores[i] * scale)) - lse
-                                : fmaf(scores[i], scale * LOG2_E, -lse));
+        float weight = SCORED ? self.probability(i, scores[i], lse_of(self, rows, i)) : scores[i];
         if (CUT && !visible.has(i)) weight = 0;
         float slope = weight * (grads[i] * kept - delta);
         if (!CUT || visible.has(i)) sources.add(self, i, scores[i] * scale, slope);
@@ -80,8 +114,53 @@ TP_INLINE void differentiate(const Consumer &self, const Statistics &rows, Visib
     }
 }
 
+/* Starts S and dP. */
+TP_INLINE void start_products(const Consumer &self, float (&scores)[SCORES], float (&grads)[SCORES]) {
+    mma_begin();
+    self.start_scores<QK_SIZE>(scores, 0);
+    mma_commit();
+    self.await(1);
+    mma_begin();
+    self.start_scores<V_SIZE>(grads, 1);
+    mma_commit();
+}
+
+/* With no score function, P can take the scores' place while dP is made. */
+TP_INLINE void weigh_early(const Consumer &self, const Statistics &rows, float (&scores)[SCORES]) {
+    mma_wait<1>();
+    mma_pin(scores);
+#pragma unroll
+    for (int i = 0; i < SCORES; i++) scores[i] = self.probability(i, scores[i], lse_of(self, rows, i));
+    self.hold_back_wait(scores, 1);
+}
+
+/* dV += P' dO and dK += dS' Q, or dQ += dS K. A share of dQ comes between the two, and leaves under the second. */
+TP_INLINE void add_products(Consumer &self, QueryGradient &queries, unsigned (&weights)[WEIGHTS],
+                            unsigned (&slopes)[WEIGHTS], float (&sums)[QK_SIZE / 2], float (&value_sums)[V_SIZE / 2]) {
+    float share[32];
+    if (ADDS_QUERIES) queries.exchange(self, slopes);
+    mma_pin(slopes), mma_pin(sums);
+    if (BY_KEYS) mma_pin(weights), mma_pin(value_sums);
+    mma_begin();
+    if (BY_KEYS) self.start_sums(value_sums, weights, 1);
+    if (ADDS_QUERIES) mma_commit(), queries.start(self, share);
+    self.start_sums(sums, slopes, 0);
+    mma_commit();
+    if (ADDS_QUERIES) {
+        mma_wait<1>();
+        mma_pin(share), mma_pin(value_sums);
+        self.release(1), self.scores_done();
+        queries.add(self, share);
+    }
+    mma_wait<0>();
+    mma_pin(sums);
+    self.release(0);
+    if (BY_KEYS && !ADDS_QUERIES) mma_pin(value_sums), self.release(1);
+}
+
 TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
     Consumer self = {arguments, warp};
+    QueryGradient queries;
     while (self.next_job()) {
         Statistics rows = statistics_of(self);
         SourceGradients sources;
@@ -89,37 +168,24 @@ TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
         for (; self.job.steps; self.cursor.advance()) {
             float scores[SCORES], grads[SCORES];
             self.begin_step();
-            self.await(1);
-            mma_begin();
-            self.start_scores<QK_SIZE>(scores, 0);
-            self.start_scores<V_SIZE>(grads, 1);
-            mma_commit();
+            start_products(self, scores, grads);
             Visible visible = self.visible();
+            if (!SCORED) weigh_early(self, rows, scores);
             mma_wait<0>();
             mma_pin(scores), mma_pin(grads);
             if (!BY_KEYS) self.release(1);
-            self.scores_done();
+            if (!ADDS_QUERIES) self.scores_done();
 
-            unsigned weights[SCORES / 2], slopes[SCORES / 2];
+            unsigned weights[WEIGHTS], slopes[WEIGHTS];
             if (self.step.kind == VISITED)
                 differentiate<false>(self, rows, visible, scores, grads, weights, slopes, sources);
             else
                 differentiate<true>(self, rows, visible, scores, grads, weights, slopes, sources);
-
-            mma_pin(slopes), mma_pin(sums);
-            if (BY_KEYS) mma_pin(weights), mma_pin(value_sums);
-            mma_begin();
-            self.start_sums(sums, slopes, 0);
-            if (BY_KEYS) self.start_sums(value_sums, weights, 1);
-            mma_commit();
-            mma_wait<0>();
-            mma_pin(sums);
-            self.release(0);
-            if (BY_KEYS) mma_pin(value_sums), self.release(1);
+            add_products(self, queries, weights, slopes, sums, value_sums);
         }
         sources.finish(self);
-        self.store(0, sums, {arguments.scale, arguments.scale});
         if (BY_KEYS) self.store(1, value_sums, {1, 1});
+        self.store(0, sums, {arguments.scale, arguments.scale});
     }
     stores_wait<0>();
 }

@@ -3,10 +3,14 @@
  * Of a step's 64 x STEP scores, a thread holds two rows, 8 apart, and STEP / 4 columns of each (see wgmma.h). */
 #include "attention/pipeline.h"
 
-constexpr int SCORES = STEP / 2;
+constexpr int SCORES = STEP / 2, WEIGHTS = SCORES * ELEMENT_BYTES / 4; /* registers */
+/* A thread's columns come in runs of this many. FP8 keys are stored in an order that makes it four, which is how the
+ * next product wants its weights. */
+constexpr int ADJACENT = FP8 ? 4 : 2;
 
 TP_INLINE int row_of(int i) { return i / 2 % 2; }
-TP_INLINE int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+TP_INLINE int rank_of(int i) { return i / 4 * 2 + i % 2; } /* among the thread's columns */
+TP_INLINE int column_of(int i) { return (rank_of(i) / ADJACENT * 4 + lane() % 4) * ADJACENT + rank_of(i) % ADJACENT; }
 
 /* Over the four lanes that share a row. */
 TP_INLINE float row_sum(float x) {
@@ -32,17 +36,28 @@ TP_INLINE unsigned rounded_pair(float low, float high) {
     return pair;
 }
 
+/* Stores a warp's 16 x 64 elements in swizzled rows. */
+TP_INLINE void store_panel(unsigned to, const unsigned *pairs) {
+#pragma unroll
+    for (int part = 0; part < 4; part++)
+        matrices_store(to + lane() % 16 * ROW_BYTES + ((2 * part + lane() / 16) ^ lane() % 8) * 16, pairs + 4 * part);
+}
+
 /* For each of a thread's two rows, a bit for each of its columns. */
 struct Visible {
     unsigned bits[2] = {~0U, ~0U};
 
-    TP_METHOD static unsigned bit_of(int i) { return 1U << (i / 4 * 2 + i % 2); }
+    TP_METHOD static unsigned bit_of(int i) { return 1U << rank_of(i); }
     TP_METHOD bool has(int i) const { return bits[row_of(i)] & bit_of(i); }
     /* The bits of the thread's columns that are below `end`. */
     TP_METHOD static unsigned below(int end) {
-        end -= lane() % 4 * 2;
-        return __funnelshift_lc(~0U, 0, max(2 * (end >> 3) + min(end & 7, 2), 0));
+        end = max(end - lane() % 4 * ADJACENT, 0);
+        return __funnelshift_lc(~0U, 0, end / (4 * ADJACENT) * ADJACENT + min(end % (4 * ADJACENT), ADJACENT));
     }
+};
+
+struct Nothing {
+    TP_METHOD void operator()(int) const {}
 };
 
 struct Consumer {
@@ -51,25 +66,24 @@ struct Consumer {
     Job job;
     Step step;
     RingCursor<STAGES> cursor;
-    unsigned job_parity = 0, slot = 0;
+    unsigned job_number = ~0U, slot = 0;
 
     /* ---- Jobs and steps ---- */
 
-    TP_METHOD static void release(Channel &channel) {
-        __syncwarp();
-        if (lane() == 0) barrier_arrive(address_of(&channel.empty));
-    }
+    TP_METHOD static void release(Channel &channel) { barrier_arrive_for_warp(address_of(&channel.empty)); }
     TP_METHOD void release(int operand) const { release(mailbox().streamed[cursor.stage][operand]); }
     TP_METHOD void await(int operand) const {
         barrier_wait(address_of(&mailbox().streamed[cursor.stage][operand].full), cursor.parity);
     }
 
+    TP_METHOD Channel &kept() const { return mailbox().kept[job_number % JOBS]; }
+
     TP_METHOD bool next_job() {
-        barrier_wait(address_of(&mailbox().kept.full), job_parity);
-        job_parity ^= 1;
-        job = mailbox().job;
-        job.steps = uniform(job.steps);
-        if (job.steps == 0) release(mailbox().kept);
+        job_number++;
+        barrier_wait(address_of(&kept().full), job_number / JOBS % 2);
+        job = mailbox().jobs[job_number % JOBS];
+        job = {uniform(job.batch), uniform(job.head), uniform(job.first), uniform(job.steps)};
+        if (job.steps == 0) release(kept());
         return job.steps >= 0;
     }
 
@@ -81,27 +95,40 @@ struct Consumer {
 
     /* Once a job's last scores are in registers, the next job's operands can load under the rest of its work. */
     TP_METHOD void scores_done() {
-        if (--job.steps == 0) release(mailbox().kept);
+        if (--job.steps == 0) release(kept());
     }
 
-    /* ---- Products. Each starts one, and the caller commits and waits. ---- */
+    /* Keeps ptxas from lifting the next mma_wait above the work on `x`. The operand has arrived, so it cannot block. */
+    TP_METHOD void hold_back_wait(float (&x)[SCORES], int operand) const { mma_pin(x), await(operand); }
+
+    /* ---- Products. Each starts one, calling `after(k)` after instruction k. The caller commits and waits. ---- */
 
     /* scores = kept streamed', over the SIZE columns of both. */
-    template <int SIZE> TP_METHOD void start_scores(float (&scores)[SCORES], int operand) const {
-        tp_ulong a = mma_descriptor(kept_at(operand) + warp / 4 * 64 * ROW_BYTES, 64 * ROW_BYTES);
+    template <int SIZE, class After = Nothing>
+    TP_METHOD void start_scores(float (&scores)[SCORES], int operand, After after = {}) const {
+        tp_ulong a = mma_descriptor(kept_at(job_number % JOBS, operand) + warp / 4 * 64 * ROW_BYTES, 64 * ROW_BYTES);
         tp_ulong b = mma_descriptor(streamed_at(cursor.stage, operand), 64 * ROW_BYTES);
 #pragma unroll
-        for (int k = 0; k < SIZE / 16; k++)
+        for (int k = 0; k < SIZE * ELEMENT_BYTES / 32; k++) {
             mma(scores, a + (k / 4 * TILE * ROW_BYTES + k % 4 * 32) / 16,
                 b + (k / 4 * STEP * ROW_BYTES + k % 4 * 32) / 16, k);
+            after(k);
+        }
     }
 
     /* sums += weights streamed. */
-    template <int SUMS>
-    TP_METHOD void start_sums(float (&sums)[SUMS], const unsigned (&weights)[SCORES / 2], int operand) const {
+    template <int SUMS, class After = Nothing>
+    TP_METHOD void start_sums(float (&sums)[SUMS], const unsigned (&weights)[WEIGHTS], int operand,
+                              After after = {}) const {
         tp_ulong b = mma_descriptor(streamed_at(cursor.stage, operand), STEP * ROW_BYTES);
 #pragma unroll
-        for (int k = 0; k < STEP / 16; k++) mma_from_registers<1>(sums, weights + 4 * k, b + k * ROW_BYTES, 1);
+        for (int k = 0; k < WEIGHTS / 4; k++) {
+            if constexpr (FP8)
+                mma_fp8_from_registers(sums, weights + 4 * k, b + k * 32 / 16);
+            else
+                mma_from_registers<1>(sums, weights + 4 * k, b + k * ROW_BYTES, 1);
+            after(k);
+        }
     }
 
     /* ---- Positions ---- */
@@ -114,6 +141,12 @@ struct Consumer {
 #pragma unroll
         for (int which = 0; which < 2; which++)
             rows[which] = __ldg(array + row_index(sizes, job.batch, job.head, min(row(which), sizes.queries - 1)));
+    }
+
+    TP_METHOD void write_row(float *array, int which, float value) const {
+        tp_attention_sizes sizes = sizes_of(arguments);
+        if (lane() % 4 == 0 && row(which) < sizes.queries)
+            array[row_index(sizes, job.batch, job.head, row(which))] = value;
     }
 
     TP_METHOD Position at(int i) const {
@@ -145,30 +178,52 @@ struct Consumer {
         return visible;
     }
 
+    /* The probability of score `i` again, from its product and its row's binary_lse. Forward has reported any fault. */
+    TP_METHOD float probability(int i, float product, float lse) const {
+        Faults ignored;
+        if (!SCORED) return power_of_two(fmaf(product, arguments.scale * LOG2_E, -lse));
+        return power_of_two(to_base_2(user_score(arguments.words, ignored.flags, at(i), product * arguments.scale)) -
+                            lse);
+    }
+
     /* ---- Results ---- */
 
-    /* Writes the warp's 16 rows, each times its factor, a panel at a time. The TMA clips them. */
+    /* Fills one or both of the warp's slots by `fill(i, address)`, and has the TMA take them away by `send(i,
+     * address)`. */
+    template <int COUNT, class Fill, class Send> TP_METHOD void through_slots(Fill fill, Send send) {
+        auto at = [&](int i) { return address_of(shared) + SLOTS_AT + (2 * warp + (slot ^ i)) * SLOT_BYTES; };
+        stores_wait<2 - COUNT>();
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) fill(i, at(i));
+        copy_fence();
+        __syncwarp();
+        if (elected()) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) send(i, at(i)), stores_commit();
+        }
+        __syncwarp();
+        slot ^= COUNT % 2;
+    }
+
+    /* Writes the warp's 16 rows, each times its factor, in panels. The TMA clips them. */
     template <int SUMS> TP_METHOD void store(int result, const float (&sums)[SUMS], const float (&factors)[2]) {
+        constexpr int COUNT = SUMS % 64 ? 1 : 2;
 #pragma unroll
-        for (int panel = 0; panel < SUMS / 32; panel++, slot ^= 1) {
-            unsigned from = address_of(shared) + SLOTS_AT + (2 * warp + slot) * SLOT_BYTES;
-            stores_wait<1>();
-            __syncwarp();
+        for (int first = 0; first < SUMS / 32; first += COUNT) {
+            auto fill = [&](int panel, unsigned at) {
+                unsigned pairs[16];
 #pragma unroll
-            for (int part = 0; part < 4; part++) {
-                const float *eight = sums + 32 * panel + 8 * part;
-                unsigned pairs[4];
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    pairs[i] = rounded_pair(eight[2 * i] * factors[i % 2], eight[2 * i + 1] * factors[i % 2]);
-                matrices_store(from + lane() % 16 * ROW_BYTES + ((2 * part + lane() / 16) ^ lane() % 8) * 16, pairs);
-            }
-            copy_fence();
-            __syncwarp();
-            if (elected()) {
-                box_store(arguments.results[result], 64 * panel, job.first + 16 * warp, job.head, job.batch, from);
-                stores_commit();
-            }
+                for (int i = 0; i < 16; i++) {
+                    const float *two = sums + 32 * (first + panel) + 2 * i;
+                    pairs[i] = rounded_pair(two[0] * factors[i % 2], two[1] * factors[i % 2]);
+                }
+                store_panel(at, pairs);
+            };
+            through_slots<COUNT>(fill, [&](int panel, unsigned at) {
+                box_store(arguments.results[result], 64 * (first + panel), job.first + 16 * warp, job.head, job.batch,
+                          at);
+            });
         }
     }
 };

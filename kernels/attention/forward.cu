@@ -1,49 +1,58 @@
-/* Attention's forward pass, with the running softmax of FlashAttention (Dao et al., 2022). One consumer's softmax runs
- * under the other's products.
- *
- * With a RUN it is the second pass, which has each row's log-sum-exp from the first and rounds the probabilities. */
+/* Attention's forward pass, with the running softmax of FlashAttention (Dao et al., 2022). As in FlashAttention-3 (Shah
+ * et al., 2024), a step's softmax runs under the last step's product with V, and under the other consumer's products.
+ */
 #include "attention/consumer.h"
 
-/* Of a thread's two rows: the largest score so far, and the thread's share of the sum of exp(score - that). */
+/* Of a thread's two rows, to base 2: the level that is subtracted from the scores, and the thread's share of the sum of
+ * the weights. The level is the largest score so far. If the weights are to be rounded, it is the next whole number, so
+ * that only their exponents depend on it. */
 struct Softmax {
     float gain; /* takes a score to base 2 */
-    float peak[2] = {-TP_INFINITY, -TP_INFINITY}, total[2] = {0, 0};
+    float lift; /* the logarithm of a factor of all weights */
+    float level[2] = {-TP_INFINITY, -TP_INFINITY}, total[2] = {0, 0}, shrink[2];
 
-    /* Turns scores into weights, and brings the earlier sums to their scale. */
-    TP_METHOD void weigh(float (&scores)[SCORES], float (&sums)[V_SIZE / 2]) {
-        float next[2] = {peak[0], peak[1]}, shift[2], shrink[2];
+    /* Raises the level to the scores, and sets the factors that bring the earlier sums to it. Gives the logarithms of
+     * the weights, perhaps in the scores' place. */
+    TP_METHOD void subtract_level(const float (&scores)[SCORES], float (&logarithms)[SCORES]) {
+        float peaks[4] = {scores[0], scores[1], scores[2], scores[3]}, shift[2];
 #pragma unroll
-        for (int i = 0; i < SCORES; i++) next[row_of(i)] = fmaxf(next[row_of(i)], scores[i]);
+        for (int i = 4; i < SCORES; i++) peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            next[row] = row_maximum(next[row]);
-            float level = next[row] == -TP_INFINITY ? 0 : next[row];
-            shrink[row] = power_of_two((peak[row] - level) * gain);
-            peak[row] = next[row], shift[row] = level * gain, total[row] *= shrink[row];
+            float next = row_maximum(fmaxf(peaks[2 * row], peaks[2 * row + 1])) * gain;
+            next = fmaxf(level[row], RUN ? ceilf(next) : next);
+            shift[row] = next == -TP_INFINITY ? 0 : next;
+            shrink[row] = power_of_two(level[row] - shift[row]);
+            level[row] = next, total[row] *= shrink[row];
+            if (FP8) shift[row] -= lift;
         }
 #pragma unroll
-        for (int i = 0; i < SCORES; i++) {
-            scores[i] = power_of_two(fmaf(scores[i], gain, -shift[row_of(i)]));
-            total[row_of(i)] += scores[i];
-        }
+        for (int i = 0; i < SCORES; i++) logarithms[i] = fmaf(scores[i], gain, -shift[row_of(i)]);
+    }
+
+    TP_METHOD void exponentiate(float (&logarithms)[SCORES], int first = 0, int end = SCORES) {
+#pragma unroll
+        for (int i = 0; i < SCORES; i++)
+            if (i >= first && i < end) total[row_of(i)] += logarithms[i] = power_of_two(logarithms[i]);
+    }
+
+    /* A whole number seldom moves. */
+    TP_METHOD void rescale(float (&sums)[V_SIZE / 2]) const {
+        if (RUN && __all_sync(~0U, shrink[0] == 1 && shrink[1] == 1)) return;
 #pragma unroll
         for (int i = 0; i < V_SIZE / 2; i++) sums[i] *= shrink[row_of(i)];
     }
 };
 
-/* Turns scores into probabilities, and rounds each by the largest of its RUN keys, of which a thread holds a quarter.
- */
-TP_INLINE void weigh_rounded(const Consumer &self, float (&scores)[SCORES], float gain, const float (&lse)[2]) {
+/* Rounds each weight by the largest of its RUN keys, of which a thread holds a quarter. */
+TP_INLINE void round_weights(const Consumer &self, float (&scores)[SCORES]) {
     constexpr int HELD = RUN > 1 ? RUN / 2 : 4;
     Faults ignored;
 #pragma unroll
     for (int first = 0; first < SCORES; first += HELD) {
         float amax[2] = {0, 0};
 #pragma unroll
-        for (int i = first; i < first + HELD; i++) {
-            scores[i] = power_of_two(fmaf(scores[i], gain, -lse[row_of(i)]));
-            amax[row_of(i)] = fmaxf(amax[row_of(i)], scores[i]);
-        }
+        for (int i = first; i < first + HELD; i++) amax[row_of(i)] = fmaxf(amax[row_of(i)], scores[i]);
         if (RUN > 1) amax[0] = row_maximum(amax[0]), amax[1] = row_maximum(amax[1]);
 #pragma unroll
         for (int i = first; i < first + HELD; i++)
@@ -51,75 +60,158 @@ TP_INLINE void weigh_rounded(const Consumer &self, float (&scores)[SCORES], floa
     }
 }
 
-TP_INLINE void adjust(const Consumer &self, float (&scores)[SCORES], Visible visible, Faults &faults) {
+/* From the product of Q and K to the scores that the softmax takes. */
+TP_INLINE void adjust(const Consumer &self, float (&scores)[SCORES], Visible visible, float scale, Faults &faults) {
 #pragma unroll
     for (int i = 0; SCORED && i < SCORES; i++)
-        scores[i] =
-            to_base_2(user_score(self.arguments.words, faults.flags, self.at(i), scores[i] * self.arguments.scale));
+        scores[i] = to_base_2(user_score(self.arguments.words, faults.flags, self.at(i), scores[i] * scale));
     if (self.step.kind == VISITED) return;
 #pragma unroll
     for (int i = 0; i < SCORES; i++) scores[i] = visible.has(i) ? scores[i] : -TP_INFINITY;
 }
 
-TP_INLINE void finish(Consumer &self, const Softmax &softmax, const float (&sums)[V_SIZE / 2]) {
-    tp_attention_sizes sizes = sizes_of(self.arguments);
+TP_INLINE void round_and_drop(const Consumer &self, float (&weights)[SCORES], Faults &faults) {
+    if (RUN) round_weights(self, weights);
+#pragma unroll
+    for (int i = 0; DROPS && i < SCORES; i++)
+        weights[i] *= user_dropout(self.arguments.words, faults.flags, self.at(i));
+}
+
+TP_INLINE unsigned rounded_to_e4m3(float a, float b, float c, float d) {
+    unsigned four;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        "  mov.b32 %0, {low, high}; }"
+        : "=r"(four)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return four;
+}
+
+TP_INLINE void pack(const float (&scores)[SCORES], unsigned (&weights)[WEIGHTS]) {
+#pragma unroll
+    for (int i = 0; i < WEIGHTS; i++) {
+        const float *x = scores + (FP8 ? i / 2 * 8 + i % 2 * 2 : 2 * i);
+        weights[i] = FP8 ? rounded_to_e4m3(x[0], x[1], x[4], x[5]) : rounded_pair(x[0], x[1]);
+    }
+}
+
+TP_INLINE void finish(Consumer &self, const Softmax &softmax, const float (&sums)[V_SIZE / 2], float factor) {
     float factors[2];
 #pragma unroll
     for (int row = 0; row < 2; row++) {
         float total = row_sum(softmax.total[row]);
-        factors[row] = total == 0 ? 0 : __fdividef(1, total);
-        if (lane() % 4 == 0 && self.row(row) < sizes.queries)
-            self.arguments.lse[row_index(sizes, self.job.batch, self.job.head, self.row(row))] =
-                (softmax.peak[row] * softmax.gain + __log2f(total)) * LN_2;
+        factors[row] = total == 0 ? 0 : __fdividef(factor, total);
+        self.write_row(self.arguments.lse, row, (softmax.level[row] + (__log2f(total) - softmax.lift)) * LN_2);
     }
     self.store(0, sums, factors);
 }
 
+/* The consumers take turns to start their products, which keeps them half a step apart. */
+TP_INLINE void take_turn(int warp) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory"); }
+TP_INLINE void pass_turn(int warp) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory"); }
+
+/* A job's steps, in rounds. A round may be `scoring` one step, `weighing` one and `summing` the one before that. */
+struct Rounds {
+    Consumer &self;
+    Softmax &softmax;
+    float (&sums)[V_SIZE / 2];
+    Faults &faults;
+    float scale;
+    RingCursor<STAGES> values = self.cursor; /* the stage of the next step to be summed */
+    float scores[SCORES], logarithms[SCORES];
+    unsigned packed[WEIGHTS];
+
+    TP_METHOD Rounds(Consumer &self, Softmax &softmax, float (&sums)[V_SIZE / 2], Faults &faults, float scale)
+        : self(self), softmax(softmax), sums(sums), faults(faults), scale(scale) {}
+
+    /* Waits for the operands. Gives the consumer as it was at the step to be summed. */
+    TP_METHOD Consumer begin(bool scoring, bool summing) {
+        Consumer behind = self;
+        behind.cursor = values;
+        if (scoring) self.begin_step();
+        if (summing) behind.await(1);
+        return behind;
+    }
+
+    TP_METHOD void take_scores(Visible visible, float (&to)[SCORES]) {
+        mma_pin(scores);
+        self.release(0), self.scores_done(), self.cursor.advance();
+        adjust(self, scores, visible, scale, faults);
+        softmax.subtract_level(scores, to);
+    }
+
+    TP_METHOD void end(const Consumer &behind, const float (&weights)[SCORES], bool weighing, bool summing) {
+        mma_wait<0>();
+        mma_pin(sums), mma_pin(packed);
+        if (summing) behind.release(1), values.advance();
+        if (weighing) softmax.rescale(sums), pack(weights, packed);
+    }
+
+    /* Weighs the step that it scores. */
+    TP_METHOD void in_turn(bool scoring, bool summing) {
+        Consumer behind = begin(scoring, summing);
+        take_turn(self.warp);
+        mma_pin(packed), mma_pin(sums), mma_pin(scores);
+        if (scoring) mma_begin(), self.start_scores<QK_SIZE>(scores, 0), mma_commit();
+        if (summing) mma_begin(), behind.start_sums(sums, packed, 1), mma_commit();
+        pass_turn(self.warp);
+        if (scoring) {
+            Visible visible = self.visible();
+            summing ? mma_wait<1>() : mma_wait<0>();
+            take_scores(visible, scores);
+            softmax.exponentiate(scores);
+            round_and_drop(self, scores, faults);
+            if (summing) behind.hold_back_wait(scores, 1);
+        }
+        end(behind, scores, scoring, summing);
+    }
+
+    /* FP8's products are too short to hide a softmax, so this scores a step ahead of the one that it weighs. A warp
+     * stalls while it starts products: if `mixed`, a part of the exponentials follows each instruction. */
+    TP_METHOD void ahead(bool scoring, bool weighing, bool summing, bool mixed) {
+        constexpr int OF_SCORES = QK_BYTES / 32, PARTS = OF_SCORES + WEIGHTS / 4;
+        auto part = [&](int k) __attribute__((always_inline)) {
+            if (mixed) softmax.exponentiate(logarithms, k * SCORES / PARTS, (k + 1) * SCORES / PARTS);
+        };
+        auto later_part = [&](int k) __attribute__((always_inline)) { part(OF_SCORES + k); };
+        Consumer behind = begin(scoring, summing);
+        mma_pin(packed), mma_pin(sums), mma_pin(scores);
+        if (scoring) mma_begin(), self.start_scores<QK_SIZE>(scores, 0, part), mma_commit();
+        if (summing) mma_begin(), behind.start_sums(sums, packed, 1, later_part), mma_commit();
+        if (mixed) behind.hold_back_wait(logarithms, 1);
+        if (weighing && !mixed) softmax.exponentiate(logarithms);
+        end(behind, logarithms, weighing, summing);
+        if (scoring) take_scores(self.visible(), logarithms);
+    }
+
+    TP_METHOD void run() {
+        int steps = self.job.steps;
+        if (FP8) {
+            for (int i = -1; i <= steps; i++) {
+                for (; i > 0 && i + 1 < steps; i++) ahead(true, true, true, true);
+                ahead(i + 1 < steps, i >= 0 && i<steps, i> 0, false);
+            }
+        } else if (steps) {
+            in_turn(true, false);
+            while (self.job.steps) in_turn(true, true);
+            in_turn(false, true);
+        }
+    }
+};
+
 TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
     Consumer self = {arguments, warp};
     Faults faults;
+    float scale = arguments.scale, factor = 1, lift = 0;
+    if (FP8)
+        scale *= __ldg(arguments.factors), factor = __ldg(arguments.factors + 1), lift = __ldg(arguments.factors + 2);
+    if (!FP8 && warp >= 4) pass_turn(warp);
     while (self.next_job()) {
-        Softmax softmax = {SCORED ? 1 : arguments.scale * LOG2_E};
-        float sums[V_SIZE / 2] = {}, lse[2];
-        if (RUN) self.read_rows(arguments.lse, lse), lse[0] = binary_lse(lse[0]), lse[1] = binary_lse(lse[1]);
-        for (; self.job.steps; self.cursor.advance()) {
-            float scores[SCORES];
-            self.begin_step();
-            mma_begin();
-            self.start_scores<QK_SIZE>(scores, 0);
-            mma_commit();
-            Visible visible = self.visible();
-            mma_wait<0>();
-            mma_pin(scores);
-            self.release(0);
-            self.scores_done();
-
-            adjust(self, scores, visible, faults);
-            if (RUN)
-                weigh_rounded(self, scores, softmax.gain, lse);
-            else
-                softmax.weigh(scores, sums);
-            unsigned weights[SCORES / 2];
-#pragma unroll
-            for (int i = 0; i < SCORES; i++) {
-                if (DROPS) scores[i] *= user_dropout(arguments.words, faults.flags, self.at(i));
-                if (i % 2) weights[i / 2] = rounded_pair(scores[i - 1], scores[i]);
-            }
-
-            self.await(1);
-            mma_pin(weights), mma_pin(sums);
-            mma_begin();
-            self.start_sums(sums, weights, 1);
-            mma_commit();
-            mma_wait<0>();
-            mma_pin(sums);
-            self.release(1);
-        }
-        if (RUN)
-            self.store(0, sums, {1, 1});
-        else
-            finish(self, softmax, sums);
+        Softmax softmax = {SCORED ? 1 : scale * LOG2_E, lift};
+        float sums[V_SIZE / 2] = {};
+        Rounds(self, softmax, sums, faults, scale).run();
+        finish(self, softmax, sums, factor);
     }
+    if (!FP8 && warp < 4) take_turn(warp);
     faults.report(arguments.flags);
     stores_wait<0>();
 }

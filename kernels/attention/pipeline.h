@@ -1,4 +1,4 @@
-/* What attention's three passes share: a persistent block of two consumer warpgroups and one producer warp.
+/* What attention's passes share: a persistent block of two consumer warpgroups and one producer warp.
  *
  * A job is 128 rows of one head. The block keeps those rows' operands in shared memory, 64 rows for each consumer, and
  * streams the columns' operands past them, STEP columns at a time and leaving out the empty tiles:
@@ -6,22 +6,28 @@
  *     pass               rows     kept   streamed  results
  *     forward            queries  Q      K, V      O
  *     queries' gradient  queries  Q, dO  K, V      dQ
+ *     delta              queries  Q, dO  K, V      delta
  *     keys' gradient     keys     K, V   Q, dO     dK, dV     (BY_KEYS; it streams each query head of the group)
+ *     all gradients      keys     K, V   Q, dO     dK, dV, dQ (BY_KEYS and ADDS_QUERIES)
  *
  * The producer alone decides what comes next, and posts a Job with the kept operands and a Step with the first streamed
- * one, so both sides always count the same steps. No result depends on which block took its job.
+ * one, so both sides always count the same steps. No result depends on which block took its job, but for
+ * the order of atomic sums.
  *
  * An operand lies in panels of 64 columns, in swizzled rows of 128 bytes. The first of a pair is QK_SIZE wide and the
- * second V_SIZE; the TMA pads narrower heads with zeros. Shared memory: the kept operands, the stages, two slots a warp
- * for results on their way out, and the Mailbox. */
+ * second V_SIZE; the TMA pads narrower heads with zeros. Shared memory: the kept operands, the stages, with
+ * ADDS_QUERIES two buffers for dS, two slots a warp for results on their way out, and the Mailbox. */
 #include "attention/positions.h"
 #include "tile/barrier.h"
 #include "tile/tma.h"
 #include "tile/wgmma.h"
 
 constexpr int WARPS = 8, ROW_BYTES = 128, SLOT_BYTES = 16 * ROW_BYTES;
-constexpr int KEPT_BYTES = 2 * TILE * (QK_SIZE + (FORWARD ? 0 : V_SIZE)), STAGE_BYTES = 2 * STEP * (QK_SIZE + V_SIZE);
-constexpr int SLOTS_AT = KEPT_BYTES + STAGES * STAGE_BYTES, MAILBOX_AT = SLOTS_AT + 2 * WARPS * SLOT_BYTES;
+constexpr int ELEMENT_BYTES = FP8 ? 1 : 2, QK_BYTES = ELEMENT_BYTES * QK_SIZE, V_BYTES = ELEMENT_BYTES * V_SIZE;
+constexpr int KEPT_BYTES = TILE * (QK_BYTES + (FORWARD ? 0 : V_BYTES)), STAGE_BYTES = STEP * (QK_BYTES + V_BYTES);
+constexpr int SLOPES_BYTES = ADDS_QUERIES ? 2 * TILE * STEP : 0;
+constexpr int STAGES_AT = JOBS * KEPT_BYTES, SLOPES_AT = STAGES_AT + STAGES * STAGE_BYTES;
+constexpr int SLOTS_AT = SLOPES_AT + 2 * SLOPES_BYTES, MAILBOX_AT = SLOTS_AT + 2 * WARPS * SLOT_BYTES;
 constexpr float LOG2_E = 1.44269504F, LN_2 = 0.69314718F;
 
 struct Job {
@@ -41,8 +47,9 @@ struct Channel {
 
 struct Mailbox {
     float lse[STAGES][BY_KEYS ? STEP : 4], delta[STAGES][BY_KEYS ? STEP : 4]; /* of the columns */
-    Channel kept, streamed[STAGES][2];
-    Job job;
+    Channel kept[JOBS], streamed[STAGES][2];
+    tp_ulong slopes; /* the barrier at which every warp has stored its part of a step's dS */
+    Job jobs[JOBS];
     Step steps[STAGES];
 };
 static_assert(MAILBOX_AT + sizeof(Mailbox) <= SHARED_BYTES, "the launch gives too little shared memory");
@@ -51,9 +58,11 @@ extern __shared__ __align__(1024) char shared[];
 
 TP_INLINE unsigned address_of(const void *x) { return (unsigned)__cvta_generic_to_shared(x); }
 TP_INLINE Mailbox &mailbox() { return *(Mailbox *)(shared + MAILBOX_AT); }
-TP_INLINE unsigned kept_at(int operand) { return address_of(shared) + operand * 2 * TILE * QK_SIZE; }
+TP_INLINE unsigned kept_at(int stage, int operand) {
+    return address_of(shared) + stage * KEPT_BYTES + operand * TILE * QK_BYTES;
+}
 TP_INLINE unsigned streamed_at(int stage, int operand) {
-    return address_of(shared) + KEPT_BYTES + stage * STAGE_BYTES + operand * 2 * STEP * QK_SIZE;
+    return address_of(shared) + STAGES_AT + stage * STAGE_BYTES + operand * STEP * QK_BYTES;
 }
 
 /* The same value in every lane, which the compiler then knows. */
@@ -64,6 +73,13 @@ TP_INLINE float binary_lse(float lse) { return lse == -TP_INFINITY ? TP_INFINITY
 
 TP_INLINE tp_long row_index(const tp_attention_sizes &sizes, int batch, int head, int query) {
     return (tp_long)(batch * sizes.heads + head) * sizes.queries + query;
+}
+
+/* O is laid out by token. */
+TP_INLINE const uint4 *out_row(const tp_attention_arguments &arguments, Job job, int query) {
+    tp_attention_sizes sizes = sizes_of(arguments);
+    tp_long token = (tp_long)job.batch * sizes.queries + min(query, sizes.queries - 1);
+    return (const uint4 *)arguments.out + (token * sizes.heads + job.head) * arguments.out_vectors;
 }
 
 /* ---- The producer ---- */
@@ -77,8 +93,10 @@ TP_INLINE bool draw_job(const tp_attention_sizes &sizes, Job &job) {
     unsigned planes = sizes.batch * heads, jobs = planes * tiles;
     unsigned number = uniform(lane() == 0 ? atomicInc(&jobs_drawn, jobs + gridDim.x - 1) : 0);
     if (number >= jobs) return false;
-    unsigned top = number / (sizes.section * tiles) * sizes.section, within = number - top * tiles;
-    unsigned height = min(sizes.section, planes - top), plane = top + within % height, rank = within / height;
+    unsigned last = planes - sizes.last_section;
+    unsigned top = number < last * tiles ? number / (sizes.section * tiles) * sizes.section : last;
+    unsigned height = top < last ? min(sizes.section, last - top) : sizes.last_section;
+    unsigned within = number - top * tiles, plane = top + within % height, rank = within / height;
     job = {int(plane / heads), int(plane % heads), int(BY_KEYS ? rank : tiles - 1 - rank) * TILE, 0};
     return true;
 }
@@ -102,20 +120,32 @@ template <class Visit> TP_INLINE void each_32_tiles(const tp_attention_arguments
 template <int ROWS, int SIZE>
 TP_INLINE void load_rows(unsigned to, const tp_tensor_map &map, int batch, int head, int first, Channel &channel) {
 #pragma unroll
-    for (int x = 0; x < SIZE; x += 64)
-        box_load(to + x / 64 * ROWS * ROW_BYTES, map, x, first, head, batch, address_of(&channel.full));
+    for (int x = 0; x < SIZE; x += ROW_BYTES / ELEMENT_BYTES)
+        box_load(to + x * ELEMENT_BYTES * ROWS, map, x, first, head, batch, address_of(&channel.full));
 }
 
-TP_INLINE void post_job(const tp_attention_arguments &arguments, Job job, unsigned parity) {
-    Channel &channel = mailbox().kept;
-    barrier_wait(address_of(&channel.empty), parity ^ 1);
+/* Brings what the consumers will read of a job's rows into L2. */
+TP_INLINE void prefetch_rows(const tp_attention_arguments &arguments, Job job) {
+    tp_attention_sizes sizes = sizes_of(arguments);
+    auto prefetch = [](const void *x) { asm volatile("prefetch.global.L2 [%0];" ::"l"(x)); };
+    prefetch(arguments.lse + row_index(sizes, job.batch, job.head, min(job.first + 4 * lane(), sizes.queries - 1)));
+#pragma unroll 1
+    for (int query = job.first + lane(); FINDS_DELTA && query < job.first + TILE; query += 32)
+        for (int vector = 0; vector < arguments.out_vectors; vector += 8)
+            prefetch(out_row(arguments, job, query) + vector);
+}
+
+TP_INLINE void post_job(const tp_attention_arguments &arguments, Job job, RingCursor<JOBS> cursor) {
+    Channel &channel = mailbox().kept[cursor.stage];
+    barrier_wait(address_of(&channel.empty), cursor.parity ^ 1);
     __syncwarp();
     if (!elected()) return;
-    mailbox().job = job;
+    mailbox().jobs[cursor.stage] = job;
     if (job.steps <= 0) return barrier_arrive(address_of(&channel.full));
     barrier_expect(address_of(&channel.full), KEPT_BYTES);
-    load_rows<TILE, QK_SIZE>(kept_at(0), arguments.kept[0], job.batch, job.head, job.first, channel);
-    if (!FORWARD) load_rows<TILE, V_SIZE>(kept_at(1), arguments.kept[1], job.batch, job.head, job.first, channel);
+    load_rows<TILE, QK_SIZE>(kept_at(cursor.stage, 0), arguments.kept[0], job.batch, job.head, job.first, channel);
+    if (!FORWARD)
+        load_rows<TILE, V_SIZE>(kept_at(cursor.stage, 1), arguments.kept[1], job.batch, job.head, job.first, channel);
 }
 
 TP_INLINE void post_step(const tp_attention_arguments &arguments, int batch, Step step, RingCursor<STAGES> cursor) {
@@ -137,36 +167,45 @@ TP_INLINE void post_step(const tp_attention_arguments &arguments, int batch, Ste
     __syncwarp();
     if (elected()) {
         mailbox().steps[cursor.stage] = step;
-        barrier_expect(address_of(&channels[0].full), 2 * STEP * QK_SIZE);
+        barrier_expect(address_of(&channels[0].full), STEP * QK_BYTES);
         load_rows<STEP, QK_SIZE>(streamed_at(cursor.stage, 0), arguments.streamed[0], batch, head, step.first,
                                  channels[0]);
         barrier_wait(address_of(&channels[1].empty), cursor.parity ^ 1);
-        barrier_expect(address_of(&channels[1].full), 2 * STEP * V_SIZE);
-        load_rows<STEP, V_SIZE>(streamed_at(cursor.stage, 1), arguments.streamed[1], batch, head, step.first,
-                                channels[1]);
+        barrier_expect(address_of(&channels[1].full), STEP * V_BYTES);
+        if (FP8) /* V is transposed */
+            box_load(streamed_at(cursor.stage, 1), arguments.streamed[1], step.first, 0, head, batch,
+                     address_of(&channels[1].full));
+        else
+            load_rows<STEP, V_SIZE>(streamed_at(cursor.stage, 1), arguments.streamed[1], batch, head, step.first,
+                                    channels[1]);
     }
     __syncwarp();
 }
 
 TP_INLINE void produce(const tp_attention_arguments &arguments) {
     RingCursor<STAGES> cursor;
-    unsigned parity = 0;
-    for (Job job; draw_job(sizes_of(arguments), job); parity ^= 1) {
+    RingCursor<JOBS> job_cursor;
+    for (Job job; draw_job(sizes_of(arguments), job); job_cursor.advance()) {
         each_32_tiles(arguments, job, [&](int, int, int kind) {
             job.steps += __popc(__ballot_sync(~0U, kind != EMPTY)) * (TILE / STEP);
         });
-        post_job(arguments, job, parity);
+        if (!FORWARD && !BY_KEYS) prefetch_rows(arguments, job);
+        /* With room for one job, its first step goes ahead of it, since a stage is free sooner. */
+        bool late = JOBS == 1 && !FORWARD && job.steps;
+        if (!late) post_job(arguments, job, job_cursor);
         each_32_tiles(arguments, job, [&](int head, int first, int kind) {
             for (unsigned left = __ballot_sync(~0U, kind != EMPTY); left; left &= left - 1) {
                 int tile = __ffs(left) - 1;
                 Step step = {head, (first + tile) * TILE, __shfl_sync(~0U, kind, tile)};
 #pragma unroll 1
-                for (int part = 0; part < TILE / STEP; part++, step.first += STEP, cursor.advance())
+                for (int part = 0; part < TILE / STEP; part++, step.first += STEP, cursor.advance()) {
                     post_step(arguments, job.batch, step, cursor);
+                    if (late) post_job(arguments, job, job_cursor), late = false;
+                }
             }
         });
     }
-    post_job(arguments, {0, 0, 0, -1}, parity);
+    post_job(arguments, {0, 0, 0, -1}, job_cursor);
 }
 
 /* ---- The kernel, around the pass's own `consume` ---- */
@@ -182,7 +221,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     TP_ATTENTION_NAME(const __grid_constant__ tp_attention_arguments arguments) {
     int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
-        open_channel(mailbox().kept);
+        for (int i = 0; i < JOBS; i++) open_channel(mailbox().kept[i]);
+        barrier_init(address_of(&mailbox().slopes), WARPS);
         for (int i = 0; i < 2 * STAGES; i++) open_channel(mailbox().streamed[i / 2][i % 2]);
         copy_fence();
     }

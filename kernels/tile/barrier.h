@@ -31,6 +31,15 @@ TP_INLINE void barrier_arrive(unsigned barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/* Arrives once for a whole warp. It takes no branch, after which ptxas might doubt that the warp is converged. */
+TP_INLINE void barrier_arrive_for_warp(unsigned barrier) {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 :
+                 : "r"(barrier)
+                 : "memory");
+}
+
 /* Arrives on the same barrier in another block of the cluster. */
 TP_INLINE void barrier_arrive_at(unsigned barrier, int block) {
     asm volatile("{ .reg .u32 far; mapa.shared::cluster.u32 far, %0, %1;"

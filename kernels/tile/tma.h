@@ -52,6 +52,14 @@ TP_INLINE void box_store(const tp_tensor_map &map, int x, int y, int z, int w, u
                  : "memory");
 }
 
+/* Adds a box of float32 to device memory, each element atomically. It counts as a store. */
+TP_INLINE void box_add(const tp_tensor_map &map, int x, int y, int z, int w, unsigned from) {
+    asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+                 :
+                 : "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(from)
+                 : "memory");
+}
+
 TP_INLINE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /* Waits until all but the latest PENDING groups of this thread's stores have left shared memory. */

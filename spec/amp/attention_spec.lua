@@ -9,17 +9,29 @@ local function under(options, fn, ...)
   return amp.autocast({ dtype = "float32", recipe = amp.recipe(options) }, fn, ...)
 end
 
+local LENGTH, WINDOW = 300, { causal = true, window = 150 }
+local SHAPE = { 1, 2, LENGTH, 32 }
+
 local function operands()
   local leaf = { requires_grad = true }
-  return { tp.randn({ 1, 2, 70, 32 }, leaf), tp.randn({ 1, 2, 70, 32 }, leaf), tp.randn({ 1, 2, 70, 32 }, leaf) }
+  return { tp.randn(SHAPE, leaf), tp.randn(SHAPE, leaf), tp.randn(SHAPE, leaf) }
 end
 
-local function probabilities(q, k)
-  local behind = tp.arange(0, 70):unsqueeze(2) - tp.arange(0, 70)
-  return tp.where(behind:ge(0) * behind:lt(20), q:matmul(k:transpose(3, 4)) * 32 ^ -0.5, -math.huge):softmax(4)
+local function exponentials(q, k)
+  local behind = tp.arange(0, LENGTH):unsqueeze(2) - tp.arange(0, LENGTH)
+  return tp.where(behind:ge(0) * behind:lt(WINDOW.window), (q:matmul(k:transpose(3, 4)) * 32 ^ -0.5):exp(), 0)
 end
 
-local WINDOW = { causal = true, window = 20 }
+---Rounds each tile of 128 keys, scaled by the power of two that the row's largest so far does not exceed.
+local function rounded_weights(e, format)
+  local tiles, seen = e:detach():split(128, 4), 0
+  for i, tile in ipairs(tiles) do
+    seen = seen + tile:size(4)
+    local power = e:detach():narrow(4, 1, seen):amax(4, { keepdim = true }):clamp_min(1e-30):log2():ceil():exp2()
+    tiles[i] = tp.quantize(tile / power, format) * power
+  end
+  return tp.cat(tiles, 4)
+end
 
 describe("a recipe's attention", function()
   local most_scores = composed.most_scores
@@ -28,15 +40,18 @@ describe("a recipe's attention", function()
 
   for _, format in ipairs({ "hif8", "mxfp4" }) do
     it("rounds what the manual says to " .. format .. ", whole and in chunks", function()
-      local x, grad = operands(), tp.randn({ 1, 2, 70, 32 })
+      local x, grad = operands(), tp.randn(SHAPE)
       local function rounded(y, dim) return tp.quantize(y, format, { dim = dim }) end
-      local p, v = probabilities(rounded(x[1]), rounded(x[2])), rounded(x[3], 3)
-      local wanted = tp.grad(p:matmul(v), x, { grad_outputs = rounded(grad) })
+      local e, v = exponentials(rounded(x[1]), rounded(x[2])), rounded(x[3], 3)
+      local product = e:matmul(v)
+      product = product + (rounded_weights(e, format):matmul(v) - product):detach()
+      local result = product / e:sum(4, { keepdim = true })
+      local wanted = tp.grad(result, x, { grad_outputs = rounded(grad) })
       local all = { query = format, key = format, value = format, probabilities = format, grad = format }
-      for _, scores in ipairs({ most_scores, 2 * 70 * 8 }) do
+      for _, scores in ipairs({ most_scores, 2 * LENGTH * 32 }) do
         composed.most_scores = scores
         local y = under({ attention = all }, attention, x[1], x[2], x[3], WINDOW)
-        assert.close(y, rounded(p):matmul(v), { atol = 1e-5 })
+        assert.close(y, result, { atol = 1e-5 })
         for i, got in ipairs(tp.grad(y, x, { grad_outputs = grad })) do
           assert.close(got, wanted[i], { atol = 1e-5 })
         end
@@ -45,7 +60,7 @@ describe("a recipe's attention", function()
   end
 
   it("rounds one probability as it rounds them all", function()
-    local p = probabilities(unpack(operands())):detach():narrow(4, 1, 64):contiguous()
+    local p = (exponentials(unpack(operands())) / 64):detach():clamp_max(1):narrow(4, 1, 64):contiguous()
     local scaled, whole = { format = "e4m3", scale = 448 }, { format = "int8", block = 64 }
     for _, given in ipairs({ "hif8", "mxfp4", "nvfp4", scaled, whole }) do
       local site = amp.recipe({ attention = { probabilities = given } }):attention_site()

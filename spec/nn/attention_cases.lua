@@ -1,9 +1,12 @@
 -- Attention's options, for the specs of each of its forms. A case gets the sizes (n.batch, n.heads, n.queries, n.keys)
 -- and `use`, which puts a tensor on the device; a floating one becomes a leaf whose gradient is compared.
+local core = require "taper.internal.core"
 local modes = require "taper.tensor.modes"
 local tp = require "taper"
 
 local cases = {}
+
+local LEARN = { bias = true, alibi = true, relative = true } -- which `n.constants` leaves out
 
 local function documents(n) return tp.rand({ n.batch, n.keys }):lt(3 / n.keys):long():cumsum(2) end
 
@@ -35,11 +38,18 @@ cases.OPTIONS = {
   lse = function() return { return_lse = true } end,
 }
 
+---A recipe's attention with its four operands in one format.
+function cases.all_in(format) return { query = format, key = format, value = format, probabilities = format } end
+
+---One that runs on FP8 tensor cores.
+cases.FP8 = cases.all_in({ format = "e4m3", scaling = "current" })
+cases.FP8.probabilities = { format = "e4m3", scale = 256 }
+
 ---A random choice of options, by name. Documents and offsets need a key at each query's position.
 function cases.choose(n)
   local names = {}
   for _, name in ipairs(require("taper.internal.arguments").sorted_keys(cases.OPTIONS)) do
-    local fits = n.queries <= n.keys or name ~= "documents" and name ~= "offset"
+    local fits = (n.queries <= n.keys or name ~= "documents" and name ~= "offset") and not (n.constants and LEARN[name])
     if tp.rand({}, { device = "cpu" }):item() < 0.3 and fits then names[#names + 1] = name end
   end
   return names
@@ -59,12 +69,8 @@ local function inputs_for(n, names, device, dtype)
     { n.key_heads, n.keys, n.size },
     { n.key_heads, n.keys, n.value_size or n.size },
   }
-  if n.packed then
-    local joined = use(tp.randn({ n.batch, n.keys, n.heads + 2 * n.key_heads, n.size }), true)
-    operands = joined:transpose(2, 3):split({ n.heads, n.key_heads, n.key_heads }, 2)
-  end
-  for i = #operands + 1, 3 do
-    operands[i] = use(tp.randn({ n.batch, unpack(shapes[i]) }), true)
+  for i, shape in ipairs(n.packed and { { n.keys, n.heads + 2 * n.key_heads, n.size } } or shapes) do
+    operands[i] = use(tp.randn({ n.batch, unpack(shape) }), true)
   end
   for _, name in ipairs(names) do
     for key, value in pairs(cases.OPTIONS[name](n, use)) do
@@ -75,17 +81,18 @@ local function inputs_for(n, names, device, dtype)
   return operands, options, leaves, tp.randn(shape):to(n.dtype or "float32"):to(device)
 end
 
----The results of `attention` with these options, then every gradient, on the CPU in float64. `how` has the `device`,
----the `dtype` to compute in, and perhaps `compiled`. The inputs depend only on the sizes and the names.
-function cases.results(attention, n, names, how)
+---A function that gives the results of `attention` with these options, then every gradient. `how` has the `device` and
+---the `dtype` to compute in. The inputs depend only on the sizes and the names.
+function cases.step(attention, n, names, how)
   local before = tp.get_default_device()
   tp.set_default_device("cpu")
   tp.seed(n.queries + n.keys)
   local operands, options, leaves, weights = inputs_for(n, names, how.device, how.dtype)
   tp.set_default_device(before)
-  local recipe = n.rounded and tp.amp.recipe({ attention = { key = n.rounded, probabilities = n.rounded } })
+  local recipe = n.rounded and tp.amp.recipe({ attention = n.rounded })
   local function run()
-    local output, lse = modes.with("recipe", recipe, attention, operands[1], operands[2], operands[3], options)
+    local qkv = n.packed and operands[1]:transpose(2, 3):split({ n.heads, n.key_heads, n.key_heads }, 2) or operands
+    local output, lse = modes.with("recipe", recipe, attention, qkv[1], qkv[2], qkv[3], options)
     lse = lse and tp.where(lse:eq(-math.huge), 7, lse)
     if n.forward_only then return { output, lse } end
     local loss = (output * weights):sum()
@@ -96,8 +103,15 @@ function cases.results(attention, n, names, how)
     end
     return results
   end
+  return function() return (n.forward_only and tp.no_grad or tp.enable_grad)(run) end
+end
+
+---What that gives, `compiled` if `how` says so, on the CPU in float64.
+function cases.results(attention, n, names, how)
+  local step = cases.step(attention, n, names, how)
   tp.seed(1)
-  local results = (n.forward_only and tp.no_grad or tp.enable_grad)(how.compiled and tp.compile(run) or run)
+  tp.deterministic(n.repeatable or false)
+  local results = core.finally(function() tp.deterministic(false) end, how.compiled and tp.compile(step) or step)
   for i, x in ipairs(results) do
     results[i] = x:cpu():double()
   end

@@ -3,7 +3,6 @@ local attention_functions = require "taper.nn.attention_functions"
 local autocast = require "taper.amp.autocast"
 local composite = require "taper.tensor.composite"
 local core = require "taper.internal.core"
-local rounding = require "taper.amp.attention"
 local tp = require "taper.tensor"
 
 local composed = {}
@@ -11,7 +10,7 @@ local composed = {}
 ---The most scores that exist at once. With more, the queries go in chunks, each recomputed in backward.
 composed.most_scores = 2 ^ 25
 
-local KEEP, MONITORED_QUERIES = { keepdim = true }, 64
+local KEEP, MONITORED_QUERIES, TILE = { keepdim = true }, 64, 128
 
 -- Softmax and the log-sum-exp, but a row of nothing but -inf gives zeros.
 local softmax = tp.custom_op({
@@ -56,13 +55,28 @@ function composed.place(shape, first, device)
   return place
 end
 
-local function weigh(scores, place, functions)
+local function adjusted(scores, place, functions)
   local shape, visible = scores:shape(), attention_functions.visible(functions, place)
   scores = scores * functions.scale
   if functions.score then -- its slope may be NaN where the key is hidden, and must not reach q and k
     scores = functions.score(visible and tp.where(visible, scores, 0) or scores, place):expand(shape)
   end
-  return softmax(visible and tp.where(visible, scores, -math.huge) or scores)
+  return visible and tp.where(visible, scores, -math.huge) or scores
+end
+
+---The weights that a recipe rounds, as a kernel has them while it walks the tiles: exp(score - level), where exp(level)
+---is the least power of two that no exp(score) of the row exceeds up to the end of the tile. Also gives the levels.
+local function running_weights(scores)
+  local keys = scores:size(4)
+  local tiles = scores:pad({ 0, -keys % TILE }, { value = -math.huge }):unflatten(4, { -1, TILE })
+  local levels = (tiles:amax(5, KEEP):cummax(4) / math.log(2)):ceil() * math.log(2)
+  levels = levels:expand(tiles:shape()):flatten(4, 5):narrow(4, 1, keys)
+  return (scores - tp.where(levels:eq(-math.huge), 0, levels)):exp(), levels
+end
+
+local function rounded_probabilities(scores, lse, rounding)
+  local weights, levels = running_weights(scores)
+  return rounding.all(weights) * (levels - lse):exp()
 end
 
 ---(batch, heads, length, n) times (batch, key heads, n, m). The heads that share a key head make one tall product.
@@ -72,25 +86,29 @@ local function by_groups(x, y)
   return tall:matmul(y):view({ batch, heads, length, y:size(4) })
 end
 
----Calls `finish(probabilities, lse, place)` in the kernel that makes them.
-local function with_probabilities(q, k, first, functions, finish)
+---Calls `finish(scores, place)` in the kernel that changes and masks them.
+local function with_scores(q, k, first, functions, finish)
   local scores = by_groups(q, k:transpose(3, 4))
   return tp.fuse(function()
     local place = composed.place(scores:shape(), first, scores:device())
-    local probabilities, lse = weigh(scores, place, functions)
-    return finish(probabilities, lse, place)
+    return finish(adjusted(scores, place, functions), place)
   end)
 end
 
----Rounded probabilities change the result alone: the gradients are those that it would have without.
+---What rounding the weights adds to the result has a gradient only through their sum, by which it is divided.
 local function attend(q, k, v, first, functions)
-  local weights, lse, rounded = with_probabilities(q, k, first, functions, function(probabilities, lse, place)
+  local weights, lse, errors, unit = with_scores(q, k, first, functions, function(scores, place)
+    local probabilities, lse = softmax(scores)
     local kept = functions.dropout and functions.dropout(place)
     local function dropped(p) return kept and tp.where(kept, p * functions.dropout_gain, 0) or p end
-    return dropped(probabilities), lse:squeeze(4), functions.rounding and dropped(functions.rounding.all(probabilities))
+    if not functions.rounding then return dropped(probabilities), lse:squeeze(4) end
+    local finite = tp.where(lse:eq(-math.huge), 0, lse)
+    local rounded = tp.no_grad(rounded_probabilities, scores, finite, functions.rounding)
+    local error = dropped(rounded - probabilities:detach())
+    return dropped(probabilities), lse:squeeze(4), error, (finite:detach() - finite):exp()
   end)
   local output = by_groups(weights, v)
-  return rounded and rounding.straight_through(output, by_groups(rounded, v:detach())) or output, lse
+  return errors and output + by_groups(errors, v:detach()) * unit or output, lse
 end
 
 ---The first key that a chunk of queries may see, and how many from there on; at least one. The band decides, and the
@@ -118,7 +136,7 @@ local function in_chunks(q, k, v, functions)
   for i, queries in ipairs(q:split(rows, 3)) do
     local query = (i - 1) * rows
     local key, count = tp.scope(keys_in_sight, queries, query, keys, functions)
-    local before = functions.rounding and key % functions.rounding.run or 0 -- blocks start at the first key
+    local before = functions.rounding and key % TILE or 0 -- tiles start at the first key
     key, count = key - before, count + before
     local near_k, near_v = k:narrow(3, key + 1, count), v:narrow(3, key + 1, count)
     local first = { query = query, key = key }
@@ -137,16 +155,16 @@ function composed.attention(q, k, v, functions)
   return autocast.without(in_chunks, composite.widen(q), keys, values, functions)
 end
 
----The probabilities of the last few queries, which stand for all in the monitor.
+---The weights of the last few queries, which stand for all in the monitor.
 ---@param q taper.Tensor
 ---@param k taper.Tensor
 ---@param functions taper.nn.AttentionFunctions
 ---@return taper.Tensor
-function composed.last_probabilities(q, k, functions)
+function composed.last_weights(q, k, functions)
   local count = math.min(q:size(3), MONITORED_QUERIES)
   local first = { query = q:size(3) - count, key = 0 }
   local last = composite.widen(q:narrow(3, first.query + 1, count))
-  return autocast.without(with_probabilities, last, composite.widen(k), first, functions, function(p) return p end)
+  return (autocast.without(with_scores, last, composite.widen(k), first, functions, running_weights))
 end
 
 return composed

@@ -16,6 +16,7 @@ local nn = {}
 
 table.insert(modes.replayed, "sdpa_kernel")
 
+local TILE, LONG, MANY_TILES = 128, 512, 256
 local BEYOND_CUDNN =
   { "window", "documents", "lengths", "offset", "mask", "softcap", "bias", "score", "sinks", "return_lse" }
 
@@ -39,9 +40,17 @@ local FORMS = {
   end,
 }
 
+---Whether Taper's kernels are faster even where cuDNN's can serve: their tiles are full, and enough to share out.
+local function outruns_cudnn(q, k, v)
+  local size, tiles = q:size(4), k:size(1) * k:size(2) * k:size(3) / TILE
+  local long = math.min(q:size(3), k:size(3)) >= LONG
+  return (size == 64 or size == 128) and v:size(4) == size and long and tiles >= MANY_TILES
+end
+
 local function by_best_form(q, ...)
   local named, reasons = modes.get("sdpa_kernel") or not arguments.on_gpu(q) and "composed", {}
-  for _, form in ipairs(named and { named } or { "cudnn", "tiled" }) do
+  local fused = outruns_cudnn(q, ...) and { "tiled", "cudnn" } or { "cudnn", "tiled" }
+  for _, form in ipairs(named and { named } or fused) do
     local output, lse_or_why = FORMS[form](q, ...)
     if output then return output, lse_or_why end
     reasons[#reasons + 1] = lse_or_why ~= reasons[1] and lse_or_why or nil
@@ -71,11 +80,14 @@ local function attend(q, k, v, options)
   options = attention_options.checked(q, k, v, options)
   local functions, site = attention_functions.of(q, options), rounding.site()
   if site then
-    q, k, v = rounding.operand(site, "query", q), rounding.operand(site, "key", k), rounding.operand(site, "value", v)
-    functions.rounding = rounding.probabilities(site, q:dtype())
+    local fp8 = {}
+    q, fp8.query = rounding.operand(site, "query", q)
+    k, fp8.key = rounding.operand(site, "key", k)
+    v, fp8.value = rounding.operand(site, "value", v)
+    functions.rounding = rounding.probabilities(site, q:dtype(), fp8)
   end
   local monitor = functions.rounding and modes.get("monitor")
-  if monitor then functions.rounding.all(tp.no_grad(composed.last_probabilities, q, k, functions), monitor) end
+  if monitor then functions.rounding.all(tp.no_grad(composed.last_weights, q, k, functions), monitor) end
   local output, lse = by_best_form(q, k, v, functions, options)
   if options.sinks then
     output, lse = tp.fuse(with_sinks, output, lse, options.sinks, q:dtype())

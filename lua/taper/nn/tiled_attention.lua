@@ -5,6 +5,7 @@ local autocast = require "taper.amp.autocast"
 local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
+local tp = require "taper.tensor"
 
 local C, pointer = core.C, handle.pointer
 
@@ -132,6 +133,25 @@ function tiled.obstacle(q, k, v, functions)
   return "Taper's attention kernels scale probabilities only by the amax of blocks of 8 to 64"
 end
 
+---Rounded operands as FP8 tensor cores take them, and the factors that undo their scales; see tp_attention_options.
+local function fp8_operands(fp8)
+  local q, k, v = fp8.query.codes, fp8.key.codes:view("uint8"), fp8.value.codes:view("uint8")
+  local padding, one = -k:size(3) % 16, tp.ones({}, { device = q:device() })
+  if padding > 0 then
+    k, v = k:pad({ 0, 0, 0, padding }), v:pad({ 0, 0, 0, padding })
+  end
+  local shuffled = k:unflatten(3, { -1, 4, 2, 2 }):transpose(4, 5):contiguous():view(k:shape())
+  local of_scores, of_output = one / (fp8.query.scale or 1) / (fp8.key.scale or 1), one / (fp8.value.scale or 1)
+  local factors = tp.stack({ of_scores, of_output, one * math.log(fp8.scale, 2) })
+  return q:contiguous(), shuffled:view("e4m3"), v:transpose(3, 4):contiguous():view("e4m3"), factors
+end
+
+local function fp8_pointers(q, v, functions)
+  local fp8, size = functions.rounding and functions.rounding.fp8, q:size(4)
+  if not fp8 or functions.dropout or size % 16 ~= 0 or math.max(size, v:size(4)) > 128 then return nil end
+  return (select(2, handle.pointers("attention", { tp.fuse(tp.no_grad, fp8_operands, fp8) })))
+end
+
 ---The output, laid out by token, and the log-sum-exp; or nil and why these kernels cannot serve.
 ---@param q taper.Tensor
 ---@param k taper.Tensor
@@ -142,12 +162,13 @@ function tiled.attention(q, k, v, functions)
   local why = tiled.obstacle(q, k, v, functions)
   if why then return nil, why end
 
+  local fp8 = fp8_pointers(q, v, functions)
   local lambda, reads, sources = traced(functions, q:device(), record)
   local _, read_pointers = handle.pointers("attention", reads)
   local _, source_pointers = handle.pointers("attention", sources)
-  core.anchor({ read_pointers, source_pointers })
+  core.anchor({ read_pointers, source_pointers, fp8 })
   local options = ffi.new("tp_attention_options", functions.causal or false, functions.window or 0, functions.scale,
-    lambda, #reads, #sources, read_pointers, source_pointers, functions.rounding and functions.rounding.run or 0)
+    lambda, #reads, #sources, read_pointers, source_pointers, functions.rounding and functions.rounding.run or 0, fp8)
   local pointers = handle.Pointers(2)
   local q_, k_, v_ = pointer("attention", q), pointer("attention", k), pointer("attention", v)
   why = refusal(C.tp_tiled_attention, q_, k_, v_, options, pointers)

@@ -7,9 +7,12 @@ enum { THREADS = 384, SLOTS_BYTES = 32 << 10, MAILBOX_BYTES = 512 };
 
 int tp_tiled_shared_bytes(const tp_tiled_design *design) {
     if (design->pass == TP_TILES_PASS) return 0;
-    int both = design->qk_size + design->v_size, statistics = design->pass == TP_KEY_GRADIENT_PASS ? 8 : 0;
-    int kept = 2 * TP_ATTENTION_TILE * (tp_is_forward_pass(design->pass) ? design->qk_size : both);
-    return kept + design->stages * design->step * (2 * both + statistics) + SLOTS_BYTES + MAILBOX_BYTES;
+    int both = design->qk_size + design->v_size, statistics = tp_is_pass_by_keys(design->pass) ? 8 : 0;
+    int size = design->pass == TP_FP8_PASS ? 1 : 2;
+    int kept = size * TP_ATTENTION_TILE * (tp_is_forward_pass(design->pass) ? design->qk_size : both);
+    int slopes = design->pass == TP_GRADIENT_PASS ? 4 * TP_ATTENTION_TILE * design->step : 0;
+    return design->jobs * kept + slopes + design->stages * design->step * (size * both + statistics) + SLOTS_BYTES +
+           MAILBOX_BYTES;
 }
 
 static int source_count(const tp_lambda *functions) { return (functions->result_count - TP_USER_SOURCES) / 2; }
@@ -28,7 +31,10 @@ static void print_constants(tp_source *source, const tp_tiled_design *design, co
         int value;
     } constants[] = {
         {"FORWARD", tp_is_forward_pass(design->pass)},
-        {"BY_KEYS", design->pass == TP_KEY_GRADIENT_PASS},
+        {"BY_KEYS", tp_is_pass_by_keys(design->pass)},
+        {"ADDS_QUERIES", design->pass == TP_GRADIENT_PASS},
+        {"FINDS_DELTA", design->finds_delta},
+        {"JOBS", design->jobs},
         {"QK_SIZE", design->qk_size},
         {"V_SIZE", design->v_size},
         {"STEP", design->step},
@@ -42,18 +48,21 @@ static void print_constants(tp_source *source, const tp_tiled_design *design, co
         {"DROPS", tp_lambda_gives(functions, TP_USER_DROPOUT)},
         {"SCORED", tp_lambda_gives(functions, TP_USER_SCORE)},
         {"RUN", design->run},
+        {"FP8", design->pass == TP_FP8_PASS},
         {"SOURCES", design->pass == TP_QUERY_GRADIENT_PASS ? source_count(functions) : 0},
         {"SOURCES_BY_KEY", sources_by_key(functions)},
     };
     for (int i = 0; i < TP_LENGTH(constants); i++)
         tp_line(source, "constexpr int %s = %d;", constants[i].name, constants[i].value);
     tp_line(source, "#define TP_ELEMENT \"%s\"", design->dtype == TP_BFLOAT16 ? "bf16" : "f16");
-    tp_line(source, "#define TP_MMA_TYPES \"k16.f32.\" TP_ELEMENT \".\" TP_ELEMENT");
-    tp_line(source, "#define TP_MMA_MAJORS \", 0, 0\"");
+    bool fp8 = design->pass == TP_FP8_PASS;
+    tp_line(source, "#define TP_MMA_TYPES %s",
+            fp8 ? "\"k32.f32.e4m3.e4m3\"" : "\"k16.f32.\" TP_ELEMENT \".\" TP_ELEMENT");
+    tp_line(source, "#define TP_MMA_MAJORS \"%s\"", fp8 ? "" : ", 0, 0");
     const tp_attention_sizes *n = &design->sizes;
     tp_line(source, "TP_INLINE tp_attention_sizes sizes_of(const tp_attention_arguments &arguments) { return %s; }",
-            design->specialized ? tp_brief("{%d, %d, %d, %d, %d, %d, %d, %d}", n->batch, n->heads, n->key_heads,
-                                           n->queries, n->keys, n->ahead, n->behind, n->section)
+            design->specialized ? tp_brief("{%d, %d, %d, %d, %d, %d, %d, %d, %d}", n->batch, n->heads, n->key_heads,
+                                           n->queries, n->keys, n->ahead, n->behind, n->section, n->last_section)
                                 : "arguments.sizes");
 }
 
@@ -85,9 +94,13 @@ static void print_functions(tp_source *source, const tp_lambda *functions) {
     }
 }
 
+static const char *file_of(int pass) {
+    if (tp_is_forward_pass(pass)) return "forward.cu";
+    return pass == TP_TILES_PASS ? "tiles.cu" : pass == TP_DELTA_PASS ? "delta.cu" : "backward.cu";
+}
+
 tp_status tp_tiled_generate(const tp_tiled_design *design, const tp_lambda *functions, const char *name,
                             tp_module *module) {
-    static const char *const FILES[] = {"tiles.cu", "forward.cu", "backward.cu", "backward.cu", "forward.cu"};
     tp_kernel kernel = functions->kernel;
     kernel.specialized = design->specialized;
     *module = (tp_module){.exact = kernel.exact_ops,
@@ -101,6 +114,6 @@ tp_status tp_tiled_generate(const tp_tiled_design *design, const tp_lambda *func
     tp_line(&source, "#define TP_ATTENTION_NAME %s", name);
     print_constants(&source, design, functions);
     print_functions(&source, functions);
-    tp_line(&source, "#include \"attention/%s\"", FILES[design->pass]);
+    tp_line(&source, "#include \"attention/%s\"", file_of(design->pass));
     return tp_source_end(&source, module);
 }

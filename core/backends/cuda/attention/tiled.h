@@ -12,6 +12,8 @@ typedef struct {
     int pass, dtype;
     int qk_size, v_size; /* the heads' sizes, rounded up to whole panels */
     int step, stages;
+    int jobs; /* whose kept operands have room at once */
+    int finds_delta;
     int ragged; /* a length is not a whole number of tiles */
     int run;    /* of rounded probabilities; 0 in the other passes */
     int specialized;

@@ -6,7 +6,7 @@ tp_status tp_cuda_map_encode(tp_device device, const tp_cuda_boxes *boxes, void 
     int row_bytes = boxes->box_width * boxes->size;
     CUtensorMapDataType type = boxes->size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                : boxes->size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                  : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+                                                  : CU_TENSOR_MAP_DATA_TYPE_FLOAT32; /* as box_add takes them */
     CUtensorMapSwizzle swizzle = row_bytes == 16   ? CU_TENSOR_MAP_SWIZZLE_NONE
                                  : row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                  : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
