@@ -109,17 +109,22 @@ for name in ([[bias_gelu bias_dropout_add lstm_cell residual_layernorm softmax c
   cases[#cases + 1] = { name = name, kind = "kernels", device = "cuda", copy_share = 0.9 }
 end
 
--- The last is plain causal attention on Taper's own kernels against cuDNN's; the others are against FlexAttention.
-local attention = {}
+---The cases of one `list` share a worker on each side. Those with the same `mean` also have a target together.
+local function add_attention(name, list, fields)
+  cases[#cases + 1] = with({ name = "attention_" .. name, kind = "attention", list = list, device = "cuda" }, fields)
+end
+
+local AGAINST_FLEX = { name = "attention_mean", count = 20, speedup = 1.1 }
 for variant in ("window documents prefix alibi softcap"):gmatch("%S+") do
   for _, sizes in ipairs({ "64_2k", "64_8k", "128_2k", "128_8k" }) do
-    attention[#attention + 1] = variant .. "_" .. sizes
+    add_attention(variant .. "_" .. sizes, "attention_" .. variant, { speedup = 0.9, mean = AGAINST_FLEX })
   end
 end
-attention[#attention + 1] = "causal_128_4k"
-for _, name in ipairs(attention) do
-  cases[#cases + 1] = { name = "attention_" .. name, kind = "attention", device = "cuda", speedup = 0.9 }
-end
+add_attention("causal_128_4k", "attention_plain", { speedup = 0.9 }) -- on Taper's own kernels, against cuDNN's
+add_attention("hif8_causal_128_4k", "attention_plain", { near = { "attention_causal_128_4k", 1.4 } })
+add_attention("mxfp4_causal_128_4k", "attention_plain", { near = { "attention_causal_128_4k", 1.4 } })
+add_attention("forward_128_8k", "attention_plain", {})
+add_attention("fp8_forward_128_8k", "attention_plain", { near = { "attention_forward_128_8k", 1 / 1.25 } })
 
 for op in ("cholesky triangular solve inv qr eigh svd"):gmatch("%S+") do
   for _, sizes in ipairs({ "1x1024", "8x256", "512x16", "1x512_cpu", "512x16_cpu" }) do

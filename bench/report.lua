@@ -77,14 +77,32 @@ local function rows_of(case, result, results)
   return time_row(case, result, results), memory
 end
 
+---The geometric mean of some rows' speed-ups. It has a verdict only if all its cases have one.
+local function mean_row(mean, members)
+  local logs, count = 0, 0
+  for _, member in ipairs(members) do
+    if member.speedup then
+      logs, count = logs + math.log(member.speedup), count + 1
+    end
+  end
+  local row = { name = mean.name, figure = ("%d of %d cases"):format(count, mean.count) }
+  row.speedup, row.target = count > 0 and math.exp(logs / count) or nil, ("%gx"):format(mean.speedup)
+  if count == mean.count then row.met = row.speedup >= mean.speedup end
+  return row
+end
+
 ---A row has `name`, `unit`, `taper`, `pytorch` and its `mode`, `speedup`, `target`, and `met` if that can be told; or
 ---the `problem` that kept one side from being timed.
 function report.rows(cases, results)
-  local rows = {}
-  for _, case in ipairs(cases) do
+  local rows, members = {}, {}
+  for i, case in ipairs(cases) do
     for _, row in ipairs({ rows_of(case, results[case.name], results) }) do
       rows[#rows + 1], row.problem = row, row.problem or results[case.name].peer_problem
       if case.aim and row.target then row.target = "aim: " .. row.target end
+    end
+    members[#members + 1] = case.mean and rows[#rows]
+    if members[1] and (cases[i + 1] or {}).mean ~= case.mean then
+      rows[#rows + 1], members = members[2] and mean_row(case.mean, members), {}
     end
   end
   return rows

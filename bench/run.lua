@@ -142,7 +142,7 @@ end
 
 ---Any other kind is a file of its name, and perhaps one in peers/. One worker times all its cases on a device.
 local function listed(self, case)
-  local name, peer = ("%s on %s"):format(case.kind, case.device), {}
+  local name, peer = ("%s on %s"):format(case.list or case.kind, case.device), {}
   local job = self.lists[name] or { kind = case.kind, device = case.device, threads = self.threads, names = {} }
   self.lists[name], job.names[#job.names + 1] = job, case.name
   local own = self:turn(name, { name = name, quiet = self:quiet(case), first = true, copy_on = case.device },

@@ -1,5 +1,7 @@
 """Attention, forward and backward: FlexAttention, or cuDNN where it is plain. The cases are ../attention.lua's."""
 
+import re
+
 import torch
 import torch.nn.functional as F
 from common import median_ms
@@ -7,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 TOKENS, WIDTH = 16384, 2048
+WITH_PEER = re.compile(r"attention_(causal|window|documents|prefix|alibi|softcap)_\d+_\d+k")
 
 
 def functions_for(variant, batch, heads, length):
@@ -41,24 +44,28 @@ def by_flex(variant, batch, heads, length):
     return lambda q, k, v: compiled(q, k, v, score, blocks)
 
 
-def step_for(name):
+def parse(name):
+    """Its variant, and the batch, heads, length and size."""
     _, variant, size, length = name.split("_")
     size, length = int(size), 1024 * int(length[:-1])
-    batch, heads = TOKENS // length, WIDTH // size
+    return variant, TOKENS // length, WIDTH // size, length, size
+
+
+def step_for(name, attend):
+    _, batch, heads, length, size = parse(name)
     shape = (batch, length, heads, size)
     *operands, grad = (torch.randn(shape, device="cuda", dtype=torch.bfloat16).transpose(1, 2) for _ in range(4))
     operands = [x.requires_grad_() for x in operands]
-    attend = by_cudnn if variant == "causal" else by_flex(variant, batch, heads, length)
     return lambda: torch.autograd.grad(attend(*operands), operands, grad)
 
 
 def run(job, ready):
-    """Gives the milliseconds of each case by mode."""
+    """Gives the milliseconds of each case that PyTorch has, by mode."""
     torch._dynamo.config.recompile_limit = len(job["names"]) + 1
-    steps = {}
-    for name in job["names"]:
-        steps[name] = step_for(name)
-        steps[name]()
+    forms = {}
+    for name in filter(WITH_PEER.fullmatch, job["names"]):
+        forms[name] = ("cudnn", by_cudnn) if "causal" in name else ("flex", by_flex(*parse(name)[:4]))
+        step_for(name, forms[name][1])()
         torch.cuda.empty_cache()
     ready()
-    return {"ms": {name: {"cudnn" if "causal" in name else "flex": median_ms(step)} for name, step in steps.items()}}
+    return {"ms": {name: {mode: median_ms(step_for(name, attend))} for name, (mode, attend) in forms.items()}}

@@ -36,6 +36,22 @@ describe("the benchmark's report", function()
     end
   end)
 
+  it("holds the geometric mean of some cases to a target, once it has them all", function()
+    local mean = { name = "mean", count = 3, speedup = 1.1 }
+    local cases, results = {}, {}
+    for i, ms in ipairs({ 15, 60, 120 }) do
+      cases[i], results["case" .. i] = { name = "case" .. i, mean = mean }, { taper = { ms = ms }, peers = peers }
+    end
+    local row = report.rows(cases, results)[4]
+    assert.near(2 ^ (1 / 3), row.speedup, 1e-12)
+    assert.is_true(row.met)
+    results.case1.taper.ms = 30
+    assert.is_false(report.rows(cases, results)[4].met)
+    results.case3 = { problem = "wrong" }
+    row = report.rows(cases, results)[4]
+    assert.same({ "2 of 3 cases" }, { row.figure, row.met })
+  end)
+
   it("never rounds a share of copy up to its target", function()
     local row = row_of({ copy_share = 0.9 }, { taper = { ms = 1, bytes = 899e3 }, peers = {}, bandwidth = 1e9 })
     assert.same({ "89% of copy", false }, { row.figure, row.met })
