@@ -14,6 +14,7 @@
  * each column of b if it is 1; if it is 128, the consumers read the scale of so many columns from memory.
  */
 #include "groups.h"
+#include "overlap.cuh"
 #include "stages.h"
 
 #include "finisher.h"
@@ -80,6 +81,8 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) __cluster_di
         cluster_sync();
     else
         __syncthreads();
+    tp_start_next_kernel();
+    tp_await_last_kernel();
     if (warp >= WARPS) {
         registers_shrink<PRODUCER_REGISTERS>();
         bool drives = warp == WARPS && elected();

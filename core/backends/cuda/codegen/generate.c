@@ -422,10 +422,13 @@ tp_status tp_cuda_begin_source(tp_source *source, const tp_kernel *kernel, tp_mo
     return tp_source_begin(source, kernel, module, tp_brief("%s#include \"%s\"\n", approximate, header));
 }
 
-void tp_cuda_write_entry(tp_source *source, const tp_module *module, const char *bounds) {
+void tp_cuda_write_entry(tp_source *source, tp_module *module, const char *bounds) {
     const tp_kernel *kernel = source->kernel;
     tp_line(source, "extern \"C\" __global__ void __launch_bounds__(%s) %s(const tp_arguments<%d> arguments) {", bounds,
             module->name, kernel->listed ? 2 : kernel->argument_count);
+    tp_line(source, "tp_start_next_kernel();");
+    tp_line(source, "tp_await_last_kernel();");
+    module->overlaps = true;
     if (kernel->listed) {
         tp_line(source, "const tp_long *const table = TP_GLOBAL(const tp_long, arguments.at[0]);");
         tp_line(source, "const int subkernel = tp_list_subkernel(table, (int)arguments.at[1], blockIdx.x);");

@@ -19,7 +19,7 @@ tp_status tp_cuda_generate_blocks(const tp_kernel *kernel, tp_module *module);
 /* What the source of every schedule has: its start, which includes a header of kernels/; the start of its function,
  * with these launch bounds; and the end of a total. */
 tp_status tp_cuda_begin_source(tp_source *source, const tp_kernel *kernel, tp_module *module, const char *header);
-void tp_cuda_write_entry(tp_source *source, const tp_module *module, const char *bounds);
+void tp_cuda_write_entry(tp_source *source, tp_module *module, const char *bounds);
 void tp_cuda_finish_total(tp_source *source, int i);
 
 #endif

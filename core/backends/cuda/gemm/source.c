@@ -89,7 +89,7 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
 
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module) {
     const tp_gemm_config *config = &design->config;
-    *module = (tp_module){.threads = design->threads, .shared_bytes = design->shared_bytes};
+    *module = (tp_module){.overlaps = true, .threads = design->threads, .shared_bytes = design->shared_bytes};
     const char *name =
         tp_brief("%sgemm_%s_%dx%d%s%s%s", design->grouped ? "grouped_" : "", ptx_type(config->a), config->tile[0],
                  config->tile[1], config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong" : "",
