@@ -18,4 +18,10 @@ TP_INLINE void tp_await_last_kernel() {
 #endif
 }
 
+/* The same, once these addresses, which are not null, have been computed. The assembler would move the wait above that
+ * work, unless a branch depends on it. */
+template <class... Pointers> TP_INLINE void tp_await_last_kernel(Pointers... addresses) {
+    if (((unsigned long long)addresses | ...)) tp_await_last_kernel();
+}
+
 #endif

@@ -19,7 +19,7 @@ typedef struct {
 
 enum {
     TP_STREAMS = 4,
-    TP_STORE_THREADS = 128,
+    TP_SMALL_WARPS = 4, /* in a block of store.cu or merge.cu */
     TP_DECODE_THREADS = 256,
     TP_DECODE_ROWS = 8,  /* of queries, in a block */
     TP_DECODE_STEP = 16, /* the keys that a warp takes at once */
@@ -37,7 +37,7 @@ typedef struct {
     const tp_long *position;
     tp_long *flags;
     tp_long capacity;
-    int count, heads, length;
+    int count, batch, heads, length;
     struct {
         tp_rows from;
         char *to;
@@ -66,7 +66,7 @@ typedef struct {
     tp_decode_parts parts;
     unsigned short *output;
     float *lse;
-    int heads, queries, size;
+    int rows, heads, queries, size;
 } tp_merge_arguments;
 
 #endif

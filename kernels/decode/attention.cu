@@ -52,9 +52,7 @@ struct Warp {
         return {batch, (int)(index / QUERIES), (int)(index % QUERIES), 0};
     }
 
-    __device__ __forceinline__ void load_queries(Position mine) {
-        const tp_rows &all = arguments.q;
-        const char *row = all.data + batch * all.by_batch + mine.head * all.by_head + mine.query * all.by_row;
+    __device__ __forceinline__ void load_queries(const char *row) {
         TP_UNROLL for (int run = 0; run < KEY_RUNS; run++) {
             TP_UNROLL for (int i = 0; i < KEY_RUN / 8; i++) {
                 const uint4 x = key_column(run) < KEY_SIZE ? ((const uint4 *)row)[key_column(run) / 8 + i] : uint4{};
@@ -167,9 +165,11 @@ extern "C" __global__ void __launch_bounds__(TP_DECODE_THREADS, BLOCKS_PER_SM)
     tp_start_next_kernel();
     Warp warp(arguments);
     const Position mine = warp.place_of(threadIdx.x % 32 / 4);
-    tp_await_last_kernel();
+    const tp_rows &q = arguments.q;
+    const char *query = q.data + mine.batch * q.by_batch + mine.head * q.by_head + mine.query * q.by_row;
+    tp_await_last_kernel(query);
 
-    warp.load_queries(mine);
+    warp.load_queries(query);
     const int first = HAS_FIRST ? max(user_first(arguments.words, arguments.flags, mine), 0) : 0;
     warp.end = HAS_END ? min(user_end(arguments.words, arguments.flags, mine), arguments.length) : arguments.length;
     const int stride = WARPS * arguments.parts.count * STEP;

@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-enum { WARPS = TP_DECODE_THREADS / 32, MERGE_THREADS = 64, REGISTERS_FOR_TWO_BLOCKS = 80, WAVES = 4 };
+enum { WARPS = TP_DECODE_THREADS / 32, REGISTERS_FOR_TWO_BLOCKS = 80, WAVES = 4 };
 _Static_assert((int)TP_STREAMS == (int)TP_DECODE_STREAMS, "the kernel takes every stream");
 
 /* ---- Choosing ---- */
@@ -143,9 +143,8 @@ static tp_status prepare(tp_call *call) {
     if (call->specialize && !function->loaded) return call->to_load = function, TP_OK;
     call->function = function;
     call->workspace_bytes = rows_of(call) * parts_of(call) * (call->outputs->shape[3] + 2) * (int64_t)sizeof(float);
-    const char *merge = tp_brief("%sconstexpr int MERGE_THREADS = %d;\n#include \"decode/merge.cu\"",
-                                 tp_decode_element(call->inputs->dtype), MERGE_THREADS);
-    call->plan = tp_decode_builtin(call->device, merge, "attention_merge", MERGE_THREADS);
+    const char *merge = tp_brief("%s#include \"decode/merge.cu\"", tp_decode_element(call->inputs->dtype));
+    call->plan = tp_decode_builtin(call->device, merge, "attention_merge", 32 * TP_SMALL_WARPS);
     return call->plan ? tp_functions_load(1, &function) : tp_failure();
 }
 
@@ -166,9 +165,14 @@ static tp_status run(const tp_call *call) {
     tp_lambda_arguments(settings->functions, reads, (int64_t *)arguments.words);
     TP_TRY(TP_DECODE_LAUNCH(call, &call->function->module, jobs_of(call) * parts.count, arguments));
 
-    tp_merge_arguments merge = {
-        parts, (unsigned short *)call->outputs->data, (float *)call->outputs[1].data, (int)q[1], (int)q[2], (int)size};
-    return TP_DECODE_LAUNCH(call, call->plan, rows_of(call) * tp_ceil_div(size, MERGE_THREADS), merge);
+    tp_merge_arguments merge = {.parts = parts,
+                                .output = (unsigned short *)call->outputs->data,
+                                .lse = (float *)call->outputs[1].data,
+                                .rows = (int)rows_of(call),
+                                .heads = (int)q[1],
+                                .queries = (int)q[2],
+                                .size = (int)size};
+    return TP_DECODE_LAUNCH(call, call->plan, tp_ceil_div(rows_of(call) * size / 8, TP_SMALL_WARPS), merge);
 }
 
 static const char *why(const tp_node *node) {
