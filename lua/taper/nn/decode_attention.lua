@@ -86,7 +86,8 @@ function decode.attention(q, k, v, functions, options)
   core.anchor({ read_pointers, reads, streams })
   local pointers = handle.Pointers(2)
   core.attempt(C.tp_decode_attention, pointer("attention", q), request, pointers)
-  return unpack(handle.take(2, pointers))
+  local results = handle.take(2, pointers)
+  return results[1], results[2]
 end
 
 return decode

@@ -89,7 +89,7 @@ local function store(self, stored, ...)
   for i, new in ipairs({ ... }) do
     stored[i] = stored[i] or {}
     if stored[i][cast and "values" or "codes"] then raise("KVCache: its format cannot change once it is in use") end
-    rounded[i] = cast and rounding.round(site, "cache", new, modes.get("monitor"))
+    rounded[i] = site and cast and rounding.round(site, "cache", new, modes.get("monitor"))
     all[i] = cast and packing.pack(cast, rounded[i]) or { values = new:detach() }
     for _, name in ipairs(arguments.sorted_keys(all[i])) do
       if all[i][name]:dim() == 4 then

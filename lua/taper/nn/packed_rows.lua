@@ -104,7 +104,8 @@ function packed_rows.streams(k, v)
   end
   local elements = table_of(cast.format, cast.block ~= nil, device)
   if not cast.block then
-    elements = cast:restore({ elements = elements, parts = { scale = cast.scale } }, true)
+    local scale = cast.scale --[[@as taper.Tensor]] -- with no blocks it is fixed, and a number serves as well
+    elements = cast:restore({ elements = elements, parts = { scale = scale } }, true)
     return { stream("codes", elements, cast.format.bits, 1) }
   end
   local streams = { stream("codes", elements, cast.format.bits, 1) }
