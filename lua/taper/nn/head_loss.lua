@@ -70,7 +70,7 @@ local function forward(saved, x, weight, targets, options)
       others:copy_(sums)
     end)
   end
-  local excess, own = others + (target - shift):expm1(), -others * slope
+  local excess, own = others + (target - shift):expm1(), others:neg() * slope --[[@as taper.Tensor]]
   saved.terms = terms:scatter_(2, labels, own:bfloat16())
   -- The target's term is the largest, so the factor undoes its rounding.
   local rounded = own:bfloat16():float()
