@@ -57,8 +57,19 @@ static void close_items(tp_source *source) {
     tp_line(source, "}");
 }
 
+/* What all rows share, such as a norm's weight, comes from the cache. So each item loads it just before its use, and it
+ * takes no registers from the rows that wait for memory. */
+static bool loads_late(const tp_source *source, const tp_instruction *x) {
+    const tp_kernel *kernel = source->kernel;
+    if (x->kind != TP_DO_LOAD || kernel->schedule.kind != TP_ROW || kernel->schedule.persistent) return false;
+    const tp_access *access = access_of(source, x);
+    return kernel->specialized && kernel->rows > 1 && access->split && !access->by_row.rank &&
+           access->pattern == TP_DENSE && !access->cached;
+}
+
 static bool is_fetched(const tp_source *source, int i) {
-    return source->needed[i] && instruction_at(source, i)->kind == TP_DO_LOAD && !instruction_at(source, i)->carry;
+    const tp_instruction *x = instruction_at(source, i);
+    return source->needed[i] && x->kind == TP_DO_LOAD && !x->carry && !loads_late(source, x);
 }
 
 static void declare_loads(tp_source *source, const char *name) {
@@ -126,6 +137,8 @@ static void write_lane(tp_source *source, int i) {
             element = tp_brief("carry%d.get(j)", i);
         else if (access_of(source, x)->pattern == TP_ACROSS)
             element = tp_brief("*tile%d.at(k * HEIGHT + y, x * VECTOR + j)", x->access);
+        else if (loads_late(source, x))
+            element = tp_brief("in%d.get(j)", i);
         else
             element = tp_brief("in%d[k].get(%s)", i, access_of(source, x)->pattern == TP_SAME ? "0" : "j");
         break;
@@ -175,6 +188,10 @@ static void write_work(tp_source *source) {
     open_items(source);
     for (int i = 0; i < count; i++) {
         const tp_instruction *x = instruction_at(source, i);
+        if (source->needed[i] && loads_late(source, x)) {
+            tp_line(source, "%s in%d;", vector_type(x->dtype, "VECTOR"), i);
+            tp_line(source, "in%d.load(%s);", i, address(source, x->access));
+        }
         if (!source->needed[i] || x->access < 0 || x->kind == TP_DO_LOAD || x->kind == TP_DO_REDUCE) continue;
         if (access_of(source, x)->pattern != TP_ACROSS)
             tp_line(source, "const auto at%d = %s;", x->access, address(source, x->access));
