@@ -38,10 +38,10 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
     if (n % 64 || n > 256) return unbuilt("a tile's n is 64, 128, 192 or 256, not %d", n);
     if (config->tile[2] != k)
         return unbuilt("for %s a tile's k is %d, not %d", tp_dtype_name(config->a), k, config->tile[2]);
-    if (n / design->parts % (config->b_column_major ? 8 * config->cluster[0] : 64))
-        return unbuilt("a tile's n of %d cannot be loaded in %d parts", n, design->parts);
     if (8 % tp_gemm_cluster_size(config))
         return unbuilt("a cluster has 1, 2, 4 or 8 blocks, not %d", tp_gemm_cluster_size(config));
+    if (n / design->parts % (config->b_column_major ? 8 * config->cluster[0] : 64))
+        return unbuilt("a tile's n of %d cannot be loaded in %d parts", n, design->parts);
 
     design->groups = m == 192 ? 3 : 2;
     design->group_m = pingpong ? m : m / design->groups;
