@@ -4,6 +4,7 @@ require "taper.testing"
 
 -- usage: LOG BATCH DROPOUT [STOP_AT [FAULT]]; the checkpoint goes beside the log.
 local JOB = [[
+local tp = require "taper"
 require("ffi").cdef "int raise(int signal);"
 local log, batch, dropout, stop_at, fault = ...
 local out = log .. ".out"
