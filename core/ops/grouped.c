@@ -18,6 +18,10 @@ bool tp_has_grouped_product(tp_tensor *x, tp_tensor *weights, tp_dtype operands)
     return x->layout.rank == 2 && weights->layout.rank == 3 && routine_for(x, weights->layout.shape, &operands);
 }
 
+tp_tensor *tp_check_counts(tp_tensor *valid) {
+    return tp_binary(check_status, tp_cast(tp_unary(logical_not, valid), TP_INT64), tp_integer(TP_FAULT_COUNTS));
+}
+
 /* Row-major, at an address that a GPU's copy engine can take. */
 static tp_tensor *packed(tp_tensor *x) {
     if (!x) return NULL;

@@ -94,6 +94,8 @@ static const char *fault_text(int64_t value, int64_t limit) {
     if (limit >= 0)
         return tp_brief("index %" PRId64 " is out of range for size %" PRId64 " (values in index tensors count from 0)",
                         value, limit);
+    if (limit == TP_FAULT_COUNTS)
+        return "grouped_matmul: a count is negative or not aligned, or the counts sum past the rows";
     int info = (int)(value % TP_FAULT_PLACES);
     const char *why = info == TP_FAULT_NOT_FINITE ? "has an element that is not finite"
                       : limit == TP_FAULT_CHOLESKY

@@ -41,6 +41,7 @@ tp_storage *tp_device_stream(tp_device device);
 /* What else raises the bad-index flag. The detail is TP_FAULT_PLACES times the matrix's place in its batch, plus
  * LAPACK's `info`, or plus TP_FAULT_NOT_FINITE. */
 enum { TP_FAULT_CHOLESKY = -1, TP_FAULT_SOLVE = -2, TP_FAULT_INV = -3, TP_FAULT_EIGH = -4, TP_FAULT_SVD = -5 };
+enum { TP_FAULT_COUNTS = -6 }; /* of a grouped product; it has no detail */
 enum { TP_FAULT_PLACES = 1 << 30, TP_FAULT_NOT_FINITE = TP_FAULT_PLACES - 1 };
 /* Waits, then reports and lowers the bad-index flag. */
 tp_status tp_device_check(tp_device device);

@@ -98,5 +98,7 @@ typedef struct {
  * e4m3 or e5m2, each must be one of those already, and the ends multiples of 128. `scales` may be NULL. No gradient. */
 tp_tensor *tp_grouped_product(tp_tensor *a, tp_tensor *b, tp_tensor *ends, tp_dtype operands, tp_dtype dtype,
                               const tp_grouped_scales *scales);
+/* Passes on the bool `valid`. If it is false, the device's next read reports a grouped product's counts as bad. */
+tp_tensor *tp_check_counts(tp_tensor *valid);
 /* Whether x's device has that op for such rows and such a stack. */
 bool tp_has_grouped_product(tp_tensor *x, tp_tensor *weights, tp_dtype operands);

@@ -86,7 +86,7 @@ testing.each_device(function()
     assert.close((with_gradients(recipe, by_groups, x, weight, grad, counts)), plain, { atol = 0 })
     local function promise(multiple) return by_groups(x:float(), weight, counts, { aligned = multiple }):totable() end
     assert.error_matches(function() promise(7) end, "160 rows are not aligned to 7")
-    assert.error_matches(function() promise(8) end, "index")
+    assert.error_matches(function() promise(8) end, "not aligned")
   end)
 
   for _, name in ipairs({ "fp8", "fp8-block", "nvfp4" }) do

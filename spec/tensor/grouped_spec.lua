@@ -40,7 +40,7 @@ testing.each_device(function()
       for _, counts in ipairs({ { 3, 3, 3, 2 }, { 0, 10, 0, 0 } }) do
         assert.close(tp.grouped_matmul(x, weights, long(counts)), one_by_one(x:float(), weights:float(), counts))
       end
-      assert.error_matches(function() tp.grouped_matmul(x, weights, long({ 13, 0, 0, 0 })):totable() end, "index")
+      assert.error_matches(function() tp.grouped_matmul(x, weights, long({ 13, 0, 0, 0 })):totable() end, "counts sum")
     end)
 
     it("has second derivatives", function()
@@ -66,7 +66,7 @@ testing.each_device(function()
     it("refuses counts that cannot be, and shapes that do not fit", function()
       local x, weights = tp.ones({ 4, 3 }), tp.ones({ 2, 3, 2 })
       for _, counts in ipairs({ { 3, 2 }, { -1, 2 } }) do
-        assert.error_matches(function() tp.grouped_matmul(x, weights, long(counts)):totable() end, "index")
+        assert.error_matches(function() tp.grouped_matmul(x, weights, long(counts)):totable() end, "counts sum")
       end
       assert.error_matches(function() tp.grouped_matmul(x, weights, long({ 4 })) end, "expected %(rows, k%)")
       assert.error_matches(function() tp.grouped_matmul(x, weights, tp.ones({ 2 })) end, "must be integers")

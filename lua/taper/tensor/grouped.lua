@@ -71,8 +71,8 @@ local function plain_matmul(a, b) return modes.with("recipe", nil, modes.with, "
 
 local function multiply(x, weights, counts, options)
   local aligned = check(x, weights, counts, options)
-  if #x == 0 then return plain_matmul(x, weights[1]) end
   local ends, recipe = groups.ends(counts, #x, aligned), recipe_for(x, weights)
+  if #x == 0 then return plain_matmul(x, weights[1]) end
   local rounded = recipe and weights:numel() > 0 and recipe:grouped(x, weights:transpose(2, 3), ends, aligned or 1)
   if rounded then return rounded end
   local operands = operand_dtype(x, weights)

@@ -11,7 +11,7 @@ local groups = {}
 
 local RIGHT = { right = true }
 
----Where each group ends. Bad counts are reported as an index, and leave every group empty.
+---Where each group ends. Bad counts are reported as a bad index is, and leave every group empty.
 ---@param counts taper.Tensor
 ---@param rows integer
 ---@param multiple? integer that each count must be of
@@ -22,9 +22,8 @@ function groups.ends(counts, rows, multiple)
     local ends = sizes:cumsum(1)
     local valid = sizes:ge(0):logical_and(sizes:le(rows)):logical_and(ends:le(rows))
     if multiple then valid = valid:logical_and(sizes:remainder(multiple):eq(0)) end
-    valid = valid:all()
-    local zero = handle.make(core.C.tp_check_index, handle.pointer("grouped_matmul", valid:logical_not():long()), 1)
-    return ops.where(valid, ends, zero):int()
+    valid = handle.make(core.C.tp_check_counts, handle.pointer("grouped_matmul", valid:all()))
+    return ops.where(valid, ends, 0):int()
   end)
 end
 
