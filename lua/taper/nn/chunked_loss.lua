@@ -143,7 +143,9 @@ function nn.linear_cross_entropy(x, weight, targets, options)
   if not width or table.concat(leading, " ") ~= table.concat(targets:shape(), " ") then
     core.raise("%s: the input %s does not fit targets %s", OP, arguments.shape_text(x), arguments.shape_text(targets))
   end
-  if targets:is_floating_point() then core.raise("%s: the targets must be integers, not %s", OP, targets:dtype()) end
+  if targets:is_floating_point() or targets:dtype() == "bool" then
+    core.raise("%s: the targets must be integers, not %s", OP, targets:dtype())
+  end
   local count = targets:numel()
   x, targets = x:reshape({ count, width }), targets:reshape({ count })
   local summed = arguments.pass_on(options, "ignore_index", "label_smoothing", "softcap")
