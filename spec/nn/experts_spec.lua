@@ -120,3 +120,22 @@ compiles("on Hopper, nn.Experts with a user's router gathers and gates inside it
   end
   assert.same({ "400x16x64 nt_gated", "400x64x8 nt" }, products)
 end)
+
+it("nn.Experts refuses a router or a route whose results do not fit", function()
+  local layer, x = nn.Experts(4, 4, { experts = 4, active = 2 }), tp.ones({ 3, 4 })
+  function layer.route(_, scores) return scores, tp.zeros({ 3, 2 }, { dtype = "int64" }) end
+  assert.error_matches(function() layer(x) end, "not %(3, 4%) and %(3, 2%)")
+  function layer.route(_, scores) return scores end
+  assert.error_matches(function() layer(x) end, "two tensors")
+  layer.router = nn.Linear(4, 3)
+  assert.error_matches(function() layer(x) end, "logits %(tokens, 4%)")
+end)
+
+it("nn.Experts in bfloat16 still moves its bias by small steps", function()
+  local layer = nn.Experts(4, 4, { experts = 2, active = 1, balance_bias = true }):clone():to("bfloat16")
+  layer.balance_bias:fill_(1)
+  layer:rebalance(tp.tensor({ 1, 3 }), 2 ^ -10)
+  assert.same({ 1 + 2 ^ -10, 1 - 2 ^ -10 }, layer.balance_bias:totable())
+  assert.equal("bfloat16", layer(tp.ones({ 3, 4 }):bfloat16()):dtype())
+  assert.error_matches(function() layer:rebalance(tp.ones({ 1 }), 1) end, "each of 2 experts")
+end)

@@ -100,7 +100,10 @@ function nn.Experts:init(width, hidden, options)
     self.shared_up = linear.Linear(width, raised * arguments.positive(op, "shared", chosen.shared), unbiased)
     self.shared_down = linear.Linear(hidden * chosen.shared, width, unbiased)
   end
-  if chosen.balance_bias then self.balance_bias = members.Buffer(tp.zeros({ experts }, { device = chosen.device })) end
+  if chosen.balance_bias then
+    self.balance_bias = members.Buffer(tp.zeros({ experts }, { dtype = "float32", device = chosen.device }))
+    members.uncast[self.balance_bias] = true -- in 16 bits, its small steps would be rounded away
+  end
 end
 
 ---Picks each token's experts. A subclass may route in another way.
@@ -111,6 +114,24 @@ function nn.Experts:route(scores)
   local _, chosen = (self.balance_bias and scores + self.balance_bias or scores):detach():topk(self.active, 2)
   local weights = scores:gather(2, chosen)
   return self.normalize and weights / weights:sum(2, { keepdim = true }) or weights, chosen
+end
+
+---The router's logits, their scores, and what `route` makes of those. A user may have replaced either part.
+local function choose(self, tokens)
+  local logits, shape_text = composite.widen(router_logits(self.router, tokens)), arguments.shape_text
+  if logits:dim() ~= 2 or logits:size(2) ~= self.experts then
+    core.raise("Experts: the router must give logits (tokens, %d), not %s", self.experts, shape_text(logits))
+  end
+  local scores = self.scores(logits)
+  local weights, chosen = self:route(scores)
+  if not (tp.is_tensor(weights) and tp.is_tensor(chosen)) then
+    core.raise("Experts: route must return two tensors, the weights and the experts")
+  end
+  if chosen:dim() ~= 2 or #chosen ~= #tokens or shape_text(weights) ~= shape_text(chosen) then
+    core.raise("Experts: route must give weights and experts of one shape (%d, active), not %s and %s",
+      #tokens, shape_text(weights), shape_text(chosen))
+  end
+  return logits, scores, weights, chosen
 end
 
 ---The hidden rows times their factors. Those go in before a gate, or backward would need its result without them too.
@@ -139,10 +160,9 @@ end
 ---@return taper.Tensor y
 ---@return {balance_loss: taper.Tensor, z_loss: taper.Tensor, load: taper.Tensor} routing
 function nn.Experts:forward(x)
-  local tokens = handle.Tensor.reshape(x, { -1, x:size(-1) })
-  local logits = composite.widen(router_logits(self.router, tokens))
-  local scores = self.scores(logits)
-  local weights, chosen = self:route(scores)
+  handle.peek("Experts", x)
+  local tokens = x:reshape({ -1, x:size(-1) })
+  local logits, scores, weights, chosen = choose(self, tokens)
   local y, load = run_experts(self, tokens, weights, chosen)
   if self.shared_up then y = y + self.shared_down(self.activation(self.shared_up(tokens))) end
   local shares = (scores / scores:sum(2, { keepdim = true })):mean(1)
@@ -159,6 +179,9 @@ function nn.Experts:rebalance(load, rate)
   if not self.balance_bias then core.raise("rebalance: the layer was made without balance_bias") end
   arguments.positive_number("rebalance", "the rate", rate)
   load = handle.Tensor.float(load)
+  if load:dim() ~= 1 or #load ~= self.experts then
+    core.raise("rebalance: expected a load for each of %d experts, got %s", self.experts, arguments.shape_text(load))
+  end
   self.balance_bias:add_((load:mean() - load):sign() * rate)
 end
 

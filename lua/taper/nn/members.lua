@@ -28,6 +28,10 @@ local made = 0
 ---@type table<taper.Tensor, boolean>
 members.stacks = setmetatable({}, { __mode = "k" })
 
+---The buffers that keep their dtype when their module is cast.
+---@type table<taper.Tensor, boolean>
+members.uncast = setmetatable({}, { __mode = "k" })
+
 ---Makes `x` a parameter: a module that holds it lists it, trains it and saves it.
 ---@param x taper.Tensor
 ---@param options? {requires_grad?: boolean, stack?: boolean} `stack`: its last two dimensions are separate matrices
@@ -61,6 +65,7 @@ end
 function members.copy(x)
   if shares.is_absent(x) then core.raise("clone: only rank %d holds a weight of this model", shares.of[x].owner) end
   local copy = x:detach():clone()
+  members.uncast[copy] = members.uncast[x]
   if x.role_ == members.BUFFER then return members.Buffer(copy) end
   members.Parameter(copy, { requires_grad = x.requires_grad, stack = members.stacks[x] })
   members.serials[copy] = members.serials[x] -- clones are made in no fixed order, and ranks must agree on one

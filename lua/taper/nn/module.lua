@@ -234,7 +234,7 @@ end
 
 local function convert(x, target)
   local casts = arguments.is_dtype(target)
-  if casts and not x:is_floating_point() then return end
+  if casts and (members.uncast[x] or not x:is_floating_point()) then return end
   local stored = shares.is_absent(x) and x:as_strided({}, {}) or x -- one NaN stands for another rank's weight
   local grad, converted = x.grad, stored:to(target)
   if rawequal(converted, stored) then return end
