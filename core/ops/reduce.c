@@ -1,4 +1,5 @@
 /* Reductions, running sums and sorting. */
+#include "compiler/lambda.h"
 #include "ops/ops.h"
 
 static const char *const NAMES[] = {"sum", "prod", "amax", "amin"};
@@ -96,8 +97,7 @@ static tp_dtype default_dtype(int reducer, tp_dtype dtype) {
     return tp_mode.autocast >= 0 ? tp_dtype_compute(dtype) : dtype;
 }
 
-tp_tensor *tp_reduce(int reducer, tp_tensor *x, unsigned dims, bool keepdim, tp_dtype dtype) {
-    if (reducer < 0 || reducer >= TP_LENGTH(NAMES)) return tp_refuse("%d is not a reducer", reducer);
+static tp_tensor *reduce(int reducer, tp_tensor *x, unsigned dims, bool keepdim, tp_dtype dtype) {
     if (!tp_given(NAMES[reducer], x)) return NULL;
     int64_t shape[TP_MAX_RANK];
     int rank = 0;
@@ -123,6 +123,13 @@ tp_tensor *tp_reduce(int reducer, tp_tensor *x, unsigned dims, bool keepdim, tp_
     return tp_tape_record(&entry) ? NULL : y;
 }
 
+tp_tensor *tp_reduce(int reducer, tp_tensor *x, unsigned dims, bool keepdim, tp_dtype dtype) {
+    if (reducer < 0 || reducer >= TP_LENGTH(NAMES)) return tp_refuse("%d is not a reducer", reducer);
+    /* A lambda's one element stands for many, so reducing it alone would give another result. */
+    if (x && tp_lambda_owns(x->storage)) return tp_refuse("%s is not an op on single elements", NAMES[reducer]);
+    return reduce(reducer, x, dims, keepdim, dtype);
+}
+
 tp_tensor *tp_sum_to(tp_tensor *x, const tp_layout *like) {
     if (!x) return NULL;
     if (tp_layout_same_shape(&x->layout, like)) return tp_cast(x, like->dtype);
@@ -131,7 +138,7 @@ tp_tensor *tp_sum_to(tp_tensor *x, const tp_layout *like) {
     int added = shape.rank - like->rank;
     unsigned dims = 0;
     for (int d = 0; d < shape.rank; d++) dims |= (unsigned)(d < added || like->shape[d - added] != shape.shape[d]) << d;
-    return tp_reshape(tp_reduce(TP_SUM, tp_expand(x, shape.rank, shape.shape), dims, false, like->dtype), like->rank,
+    return tp_reshape(reduce(TP_SUM, tp_expand(x, shape.rank, shape.shape), dims, false, like->dtype), like->rank,
                       like->shape);
 }
 

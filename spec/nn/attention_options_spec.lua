@@ -81,7 +81,7 @@ describe("attention's options", function()
     local q, k, v = operands(32, 32)
     local widest, documents = 0, tp.arange(0, 32):floor_divide(8):unsqueeze(1)
     local function note(s)
-      widest = math.max(widest, s:size(4))
+      widest = math.max(widest, s:shape()[4] or 1)
       return s
     end
     attention(q, k, v, { documents = documents, score = note })
@@ -108,7 +108,11 @@ describe("attention's options", function()
     local outside = tp.zeros({})
     for why, score in pairs({
       ["add gives more than one element"] = function(s) return s + tp.ones({ 3 }) end,
-      ["not an op on single elements"] = function(s) return s:cumsum(4) end,
+      ["cumsum is not an op on single elements"] = function(s) return s:view({ 1 }):cumsum(1) end,
+      ["amax is not an op on single elements"] = function(s, at) return s / at.key:amax() end,
+      ["one position at a time.*flip"] = function(s) return s:flip(4) end,
+      ["one position at a time.*tril"] = function(s) return s:tril() end,
+      ["one position at a time"] = function(s) return s:softmax(-1) end,
       ["it has no values yet"] = function(s, at) return at.key:item() > 0 and s or -s end,
       ["writes into a tensor from outside"] = function(s) return s + outside:copy_(s:view({})) end,
       ["must return a floating tensor"] = function(_, at) return at.key end,

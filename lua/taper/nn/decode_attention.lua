@@ -71,7 +71,6 @@ end
 function decode.attention(q, k, v, functions, options)
   local why = tiled.obstacle(q, k, v, functions)
   if why then return nil, why end
-  if next(functions.users) then tiled.check(functions, q:device()) end
 
   local streams, restore = autocast.without(packed_rows.streams, k, v)
   local lambda, reads = core.finally(function() C.tp_lambda_abandon() end, autocast.without, record, begin(q:device()),

@@ -34,10 +34,7 @@ local FORMS = {
     if decode.suits(q, functions) then return decode.attention(q, k, v, functions, options) end
     return tiled.attention(q, k, v, functions)
   end,
-  composed = function(q, k, v, functions)
-    if next(functions.users) then tp.no_grad(tiled.check, functions, q:device()) end
-    return composed.attention(q, k, v, functions)
-  end,
+  composed = function(q, k, v, functions) return composed.attention(q, k, v, functions) end,
 }
 
 ---Whether Taper's kernels are faster even where cuDNN's can serve: their tiles are full, and enough to share out.
@@ -79,6 +76,7 @@ local function attend(q, k, v, options)
   q, k, v = lowered(q), lowered(k), lowered(v)
   options = attention_options.checked(q, k, v, options)
   local functions, site = attention_functions.of(q, options), rounding.site()
+  if next(functions.users) then tp.no_grad(tiled.check, functions, q:device()) end
   if site then
     local fp8 = {}
     q, fp8.query = rounding.operand(site, "query", q)

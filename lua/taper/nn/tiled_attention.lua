@@ -31,12 +31,12 @@ function tiled.place(...)
 end
 
 ---Opens a lambda, and returns its parameters: the place, the score and the new score's gradient.
-local function begin(device)
+local function begin(device, rank)
   local dtypes, pointers = ffi.new("tp_dtype[?]", #GIVEN), handle.Pointers(#GIVEN)
   for i, name in ipairs(GIVEN) do
     dtypes[i - 1] = arguments.dtype("attention", name)
   end
-  core.attempt(C.tp_lambda_begin, #GIVEN, dtypes, 4, arguments.device("attention", device), pointers)
+  core.attempt(C.tp_lambda_begin, #GIVEN, dtypes, rank, arguments.device("attention", device), pointers)
   local given = handle.take(#GIVEN, pointers)
   return tiled.place(unpack(given, 1, 4)), given[5], given[6]
 end
@@ -91,16 +91,17 @@ local function record(functions, place, s, gradient)
   return lambda[0], handle.take(C.TP_LAMBDA_READS, reads), sources
 end
 
-local function traced(functions, device, fn)
-  local place, s, gradient = begin(device)
+local function traced(functions, device, rank, fn)
+  local place, s, gradient = begin(device, rank)
   return core.finally(function() C.tp_lambda_abandon() end, autocast.without, fn, functions, place, s, gradient)
 end
 
----Raises unless the mask and the score could run inside a kernel. Chunks of the composed form rely on that too.
+---Raises unless the mask and the score could run inside a kernel. Chunks of the composed form rely on that too. They
+---get scalars here, so that whatever works along a dimension, such as a flip, fails.
 ---@param functions taper.nn.AttentionFunctions
 ---@param device string
 function tiled.check(functions, device)
-  traced(functions, device, function(_, place, s)
+  traced(functions, device, 0, function(_, place, s)
     if functions.mask then inside("mask", functions.mask, place) end
     if functions.score then inside("score", functions.score, s, place) end
   end)
@@ -163,7 +164,7 @@ function tiled.attention(q, k, v, functions)
   if why then return nil, why end
 
   local fp8 = fp8_pointers(q, v, functions)
-  local lambda, reads, sources = traced(functions, q:device(), record)
+  local lambda, reads, sources = traced(functions, q:device(), 4, record)
   local _, read_pointers = handle.pointers("attention", reads)
   local _, source_pointers = handle.pointers("attention", sources)
   core.anchor({ read_pointers, source_pointers, fp8 })
