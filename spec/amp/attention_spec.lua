@@ -117,4 +117,19 @@ testing.each_device(function()
       assert.equal(2 * 64 * bytes, held)
     end)
   end
+
+  it("a cache refuses rows that it would read wrongly", function()
+    local function update(cache, format, heads)
+      local rows = tp.randn({ 1, heads, 1, 32 })
+      under({ cache = format }, cache.update, cache, "layer", rows, rows)
+    end
+    local layer, cache = nn.MultiheadAttention(2, 1), nn.KVCache(4)
+    assert.error_matches(function() cache:advance(1) end, "before a layer has stored")
+    assert.error_matches(function() layer(tp.ones({ 1, 1, 2 }), { cache = {} }) end, "must be an nn.KVCache")
+    update(cache, "mxfp8", 2)
+    for _, other in ipairs({ "e4m3", "mxfp4", { format = "mxfp8", block = 16 }, false }) do
+      assert.error_matches(function() update(cache, other or nil, 2) end, "format cannot change")
+    end
+    assert.error_matches(function() update(cache, "mxfp8", 1) end, "heads and their size cannot change")
+  end)
 end)

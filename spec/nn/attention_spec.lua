@@ -78,6 +78,14 @@ testing.each_device(function()
       end
     end)
 
+    it("gives the same where there are no keys", function()
+      local q, none = tp.randn({ 1, 2, 1, 2 }, { requires_grad = true }), tp.zeros({ 1, 1, 0, 2 })
+      local y, lse = attention(q, none, none, { return_lse = true })
+      assert.same({ 0, 0, 0, 0 }, y:flatten():totable())
+      assert.same({ -math.huge, -math.huge }, lse:flatten():totable())
+      assert.same({ 0, 0, 0, 0 }, tp.grad(y:sum(), q)[1]:flatten():totable())
+    end)
+
     it("never holds the whole score matrix", function()
       composed.most_scores = 2 ^ 15
       local inputs = operands(1, 1, 512, 512, 2)

@@ -38,8 +38,10 @@ local function check(options)
   for _, key in ipairs({ "tokens", "top_k" }) do
     if arguments.integer("generate", key, options[key]) < 0 then raise("generate: %s must not be negative", key) end
   end
-  if options.temperature < 0 then raise("generate: the temperature must not be negative") end
-  if options.top_p <= 0 or options.top_p > 1 then raise("generate: top_p must be in (0, 1], not %s", options.top_p) end
+  local temperature, top_p = options.temperature, options.top_p
+  if temperature ~= temperature then raise("generate: the temperature is NaN") end
+  if temperature < 0 then raise("generate: the temperature must not be negative") end
+  if not (top_p > 0 and top_p <= 1) then raise("generate: top_p must be in (0, 1], not %s", top_p) end
   arguments.fraction("generate", "min_p", options.min_p)
   arguments.positive_number("generate", "repetition_penalty", options.repetition_penalty)
   if options.vocab and arguments.integer("generate", "vocab", options.vocab) < 1 then

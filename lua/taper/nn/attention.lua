@@ -140,6 +140,9 @@ function nn.MultiheadAttention:forward(x, context)
   if handle.Tensor.dim(x) ~= 3 then
     raise("MultiheadAttention: expected (batch, length, width), got %s", shape_text(x))
   end
+  if context.cache and not (type(context.cache) == "table" and context.cache.store) then
+    raise("MultiheadAttention: the cache must be an nn.KVCache, not %s", arguments.describe(context.cache))
+  end
   local q, k, v = project(self, x, context)
   local options = { causal = self.causal, window = self.window, scale = self.scale, softcap = self.softcap }
   options = arguments.merged(options, context)

@@ -106,6 +106,7 @@ local function check_offset(options, q, k)
     check_list("offset", offset:dim() == 0 and offset:expand({ q:size(1) }) or offset, false, q:size(1))
   elseif offset then
     if arguments.integer("attention", "the offset", offset) < 0 then raise("attention: the offset is negative") end
+    if offset + q:size(3) > 2 ^ 31 then raise("attention: the offset is too large, since positions are int32") end
   elseif options.documents and q:size(3) ~= k:size(3) then
     raise("attention: documents need as many keys as queries, or an offset")
   end

@@ -126,8 +126,15 @@ local function keys_in_sight(queries, first_query, keys, functions)
   return low:item(), math.max(high:item() - low:item() + 1, 1)
 end
 
+---Zeros and a log-sum-exp of -inf, which keep their history.
+local function attend_to_no_keys(q, k, v)
+  local scores = by_groups(q, k:transpose(3, 4))
+  return by_groups(scores, v), scores:sum(4) - math.huge
+end
+
 local function in_chunks(q, k, v, functions)
   local length, keys = q:size(3), k:size(3)
+  if keys == 0 then return attend_to_no_keys(q, k, v) end
   local rows = math.max(1, math.floor(composed.most_scores / (q:size(1) * q:size(2) * keys)))
   if rows >= length then return attend(q, k, v, { query = 0, key = 0 }, functions) end
   rows = 2 ^ (select(2, math.frexp(rows)) - 1) -- a power of two keeps the rows of a causal chunk aligned

@@ -25,7 +25,7 @@ end
 ---@class taper.nn.KVCache: taper.Class
 ---@field length integer
 ---@field position? taper.Tensor how many positions are filled: an int64 scalar, made on first use
----@field private layers table<taper.nn.Module, table<string, taper.Tensor>[]> what holds its keys, and its values
+---@field private layers table<taper.nn.Module, table> what holds its keys, what holds its values, and their `format`
 ---@overload fun(length: integer): taper.nn.KVCache
 nn.KVCache = class("KVCache", {}, new_cache)
 
@@ -43,6 +43,7 @@ end
 ---@param count integer
 function nn.KVCache:advance(count)
   guards.contents(self)
+  if not self.position then raise("KVCache: it cannot advance before a layer has stored anything") end
   self.position:add_(count)
 end
 
@@ -60,6 +61,9 @@ local function holder(self, stored, name, new)
   local all = stored[name]
   if all:size(1) ~= batch then raise("KVCache: it holds a batch of %d, not %d", all:size(1), batch) end
   if all:size(3) ~= self.length then raise("KVCache: the length cannot change once it is in use") end
+  if all:size(2) ~= heads or all:size(4) ~= width then
+    raise("KVCache: a layer's heads and their size cannot change once it is in use")
+  end
   return all
 end
 
@@ -82,13 +86,29 @@ local function write(self, holders, rows)
   end
 end
 
+---What decides how a cast's codes are read. Two recipes that say the same may share a cache.
+local function format_of(cast)
+  if not cast then return "no format" end
+  local details = { cast.format.name }
+  details[#details + 1] = cast.block and "in blocks of " .. cast.block[2] or nil
+  details[#details + 1] = cast.scale_format and "with scales of " .. cast.scale_format.name or nil
+  details[#details + 1] = cast.zero_point and "and zero points" or nil
+  details[#details + 1] = type(cast.scale) == "number" and "times " .. cast.scale or nil
+  return table.concat(details, " ")
+end
+
 ---In the recipe's format, the rows are codes and scales, and it returns the values that all of those stand for.
 local function store(self, stored, ...)
   local site, holders, rows, all = rounding.site(), {}, {}, {}
   local cast, rounded = site and site.attention.cache, {}
+  local format = format_of(cast)
+  stored.format = stored.format or format
+  if format ~= stored.format then
+    raise("KVCache: its format cannot change once it is in use, from %s to %s", stored.format, format)
+  end
   for i, new in ipairs({ ... }) do
+    if new:dim() ~= 4 then raise("KVCache: expected (batch, heads, count, size), got %s", arguments.shape_text(new)) end
     stored[i] = stored[i] or {}
-    if stored[i][cast and "values" or "codes"] then raise("KVCache: its format cannot change once it is in use") end
     rounded[i] = site and cast and rounding.round(site, "cache", new, modes.get("monitor"))
     all[i] = cast and packing.pack(cast, rounded[i]) or { values = new:detach() }
     for _, name in ipairs(arguments.sorted_keys(all[i])) do
