@@ -106,6 +106,9 @@ function nn.Experts:init(width, hidden, options)
   end
 end
 
+---Each row over its sum. Sigmoid scores can all underflow to 0.
+local function normalized(scores) return scores / scores:sum(2, { keepdim = true }):clamp_min(1e-20) end
+
 ---Picks each token's experts. A subclass may route in another way.
 ---@param scores taper.Tensor (tokens, experts)
 ---@return taper.Tensor weights (tokens, active) by which the experts' outputs are multiplied
@@ -113,7 +116,7 @@ end
 function nn.Experts:route(scores)
   local _, chosen = (self.balance_bias and scores + self.balance_bias or scores):detach():topk(self.active, 2)
   local weights = scores:gather(2, chosen)
-  return self.normalize and weights / weights:sum(2, { keepdim = true }) or weights, chosen
+  return self.normalize and normalized(weights) or weights, chosen
 end
 
 ---The router's logits, their scores, and what `route` makes of those. A user may have replaced either part.
@@ -165,7 +168,7 @@ function nn.Experts:forward(x)
   local logits, scores, weights, chosen = choose(self, tokens)
   local y, load = run_experts(self, tokens, weights, chosen)
   if self.shared_up then y = y + self.shared_down(self.activation(self.shared_up(tokens))) end
-  local shares = (scores / scores:sum(2, { keepdim = true })):mean(1)
+  local shares = normalized(scores):mean(1)
   local routing = { load = load, z_loss = logits:logsumexp(2):square():mean() }
   routing.balance_loss = (shares * load:to(shares:dtype())):sum() * (self.experts / chosen:numel())
   local routed = modes.get("routed")
