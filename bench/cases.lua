@@ -90,6 +90,8 @@ add("shapes", {
   training("other_fp8", "llama", "other", "fp8", FP8),
   with(training("other_muon", "llama", "other", "bf16", GRAPH), { optimizer = "muon", over = { "other" } }),
   training("other_experts", "llama", "other_experts", "bf16", GRAPH),
+  with(training("other_experts_fp8", "llama", "other_experts", "fp8"), { over = { "other_experts" } }),
+  with(training("other_experts_skewed", "llama", "other_skewed", "bf16"), { over = { "other_experts" } }),
 })
 
 -- The bytes of a token are the model's weights, so its share of copy is that of reading them once.

@@ -38,6 +38,7 @@ models.shapes = {
   other =
     llama(16, { vocab = 32000, context = 1024, layers = 4, width = 1536, heads = 12, kv_heads = 4, hidden = 4352 }),
   other_experts = llama(16, OTHER_EXPERTS, spread),
+  other_skewed = llama(16, OTHER_EXPERTS, skew),
 }
 
 ---@param family string
