@@ -13,6 +13,7 @@ local linear = require "taper.amp.linear"
 local ops = require("taper.tensor.pointwise").ops
 local row_map = require "taper.tensor.row_map"
 local scales = require "taper.precision.scales"
+local stats = require "taper.internal.stats"
 
 local merged = arguments.merged
 
@@ -20,15 +21,13 @@ local grouped = {}
 
 local function changed(object, changes) return setmetatable(merged(object, changes), getmetatable(object)) end
 
-local function common_divisor(a, b) return b == 0 and a or common_divisor(b, a % b) end
-
 ---The rows of a tile: a multiple of every block and transform that runs down the rows, and of an FP8 product's step.
 ---@param treatments taper.amp.Treatment[]
 ---@return integer
 function grouped.tile_height(treatments)
   local height = core.C.TP_SCALE_BLOCK
   local function include(size)
-    if size and size < math.huge then height = height * size / common_divisor(height, size) end
+    if size and size < math.huge then height = height * size / stats.common_divisor(height, size) end
   end
   for _, one in ipairs(treatments) do
     include(one.products.weight_grad.hadamard)

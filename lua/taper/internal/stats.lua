@@ -1,4 +1,4 @@
--- Statistics of plain Lua lists, such as measured times. For tensors, see taper.tensor.statistics.
+-- Statistics of plain Lua numbers, such as measured times. For tensors, see taper.tensor.statistics.
 local stats = {}
 
 ---The value below which `share` of a sorted list lies, interpolated between its two neighbours.
@@ -50,5 +50,11 @@ function stats.interval(values)
   end
   return student(count - 1) * math.sqrt(squares / (count - 1) / count)
 end
+
+---The greatest common divisor.
+---@param a integer
+---@param b integer
+---@return integer
+function stats.common_divisor(a, b) return b == 0 and a or stats.common_divisor(b, a % b) end
 
 return stats

@@ -7,6 +7,7 @@ local core = require "taper.internal.core"
 local families = require "taper.models.families"
 local flags = require "taper.lab.flags"
 local members = require "taper.nn.members"
+local stats = require "taper.internal.stats"
 
 local merged, raise = arguments.merged, core.raise
 
@@ -49,8 +50,6 @@ function architectures.preset(name)
   return PRESETS[name] or raise("unknown model %q (known: %s, or a .lua file)", name, known)
 end
 
-local function common_divisor(a, b) return b == 0 and a or common_divisor(b, a % b) end
-
 local function from_preset(options, vocab)
   local chosen = architectures.preset(options.model)
   local config = merged(chosen.config, { context = options.length, dropout = options.dropout })
@@ -60,7 +59,7 @@ local function from_preset(options, vocab)
     local scaled = config.experts and math.ceil(config.hidden * options.width / config.width / 16) * 16
     config.width, config.hidden = options.width, scaled
   end
-  config.kv_heads = config.kv_heads and common_divisor(config.kv_heads, config.heads)
+  config.kv_heads = config.kv_heads and stats.common_divisor(config.kv_heads, config.heads)
   return { model = chosen.class(config) }
 end
 
