@@ -18,12 +18,13 @@ TP_INLINE void scale(Sums &sums, float factor) {
 constexpr bool CLEARS = BY_DEPTH || (BY_ROWS && !B_K_MAJOR);
 
 /* Zeroes the rows of k from `depth` on, in those panels of a stage. Every warpgroup writes all of them, so that it need
- * wait only for itself. */
+ * wait only for itself. A gather has zeroed its own. */
 TP_INLINE void clear_past(int depth, int stage, int group) {
+    constexpr int FIRST = BY_DEPTH && !GATHERS_A ? 0 : A_BYTES, END = GATHERS_B ? A_BYTES : STAGE_BYTES;
 #pragma unroll 1
     for (int at = depth * ROW_BYTES + threadIdx.x % 128 * 16; at < PANEL_BYTES; at += 128 * 16)
 #pragma unroll
-        for (int panel = BY_DEPTH ? 0 : A_BYTES; panel < STAGE_BYTES; panel += PANEL_BYTES)
+        for (int panel = FIRST; panel < END; panel += PANEL_BYTES)
             *(uint4 *)(shared + stage * STAGE_BYTES + panel + at) = make_uint4(0, 0, 0, 0);
     copy_fence();
     warpgroup_sync(group);
