@@ -70,7 +70,7 @@ struct Consumer {
 
     /* ---- Jobs and steps ---- */
 
-    TP_METHOD static void release(Channel &channel) { barrier_arrive_for_warp(address_of(&channel.empty)); }
+    TP_METHOD static void release(Channel &channel) { warp_arrive(channel.empty); }
     TP_METHOD void release(int operand) const { release(mailbox().streamed[cursor.stage][operand]); }
     TP_METHOD void await(int operand) const {
         barrier_wait(address_of(&mailbox().streamed[cursor.stage][operand].full), cursor.parity);

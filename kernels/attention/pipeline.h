@@ -65,6 +65,12 @@ TP_INLINE unsigned streamed_at(int stage, int operand) {
     return address_of(shared) + STAGES_AT + stage * STAGE_BYTES + operand * STEP * QK_BYTES;
 }
 
+/* One lane arrives for its warp, after __syncwarp. racecheck does not follow that order, so for it they all do. */
+constexpr int WARP_ARRIVALS = EVERY_LANE_ARRIVES ? 32 : 1;
+TP_INLINE void warp_arrive(tp_ulong &barrier) {
+    EVERY_LANE_ARRIVES ? barrier_arrive(address_of(&barrier)) : barrier_arrive_for_warp(address_of(&barrier));
+}
+
 /* The same value in every lane, which the compiler then knows. */
 TP_INLINE int uniform(int x) { return __shfl_sync(~0U, x, 0); }
 
@@ -164,6 +170,7 @@ TP_INLINE void post_step(const tp_attention_arguments &arguments, int batch, Ste
         mailbox().lse[cursor.stage][32 * i + lane()] = binary_lse(lse[i]);
         mailbox().delta[cursor.stage][32 * i + lane()] = delta[i];
     }
+    if (EVERY_LANE_ARRIVES) warp_arrive(channels[0].full);
     __syncwarp();
     if (elected()) {
         mailbox().steps[cursor.stage] = step;
@@ -212,9 +219,9 @@ TP_INLINE void produce(const tp_attention_arguments &arguments) {
 
 TP_INLINE void consume(const tp_attention_arguments &arguments, int warp);
 
-TP_INLINE void open_channel(Channel &channel) {
-    barrier_init(address_of(&channel.full), 1);
-    barrier_init(address_of(&channel.empty), WARPS);
+TP_INLINE void open_channel(Channel &channel, bool lanes_post = false) {
+    barrier_init(address_of(&channel.full), 1 + (EVERY_LANE_ARRIVES && lanes_post ? WARP_ARRIVALS : 0));
+    barrier_init(address_of(&channel.empty), WARPS * WARP_ARRIVALS);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
@@ -222,8 +229,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
         for (int i = 0; i < JOBS; i++) open_channel(mailbox().kept[i]);
-        barrier_init(address_of(&mailbox().slopes), WARPS);
-        for (int i = 0; i < 2 * STAGES; i++) open_channel(mailbox().streamed[i / 2][i % 2]);
+        barrier_init(address_of(&mailbox().slopes), WARPS * WARP_ARRIVALS);
+        for (int i = 0; i < 2 * STAGES; i++) open_channel(mailbox().streamed[i / 2][i % 2], i % 2 == 0);
         copy_fence();
     }
     __syncthreads();

@@ -17,7 +17,7 @@ struct QueryGradient {
         for (int panel = 0; panel < STEP / 64; panel++)
             store_panel(buffer() + (panel * TILE + 16 * self.warp) * ROW_BYTES, slopes + 16 * panel);
         copy_fence();
-        barrier_arrive_for_warp(address_of(&mailbox().slopes));
+        warp_arrive(mailbox().slopes);
     }
 
     TP_METHOD void start(const Consumer &self, float (&sums)[32]) const {

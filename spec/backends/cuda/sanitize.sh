@@ -6,6 +6,7 @@ self=$(readlink -f "$0")
 
 # As TAPER_UNDER. A backtrace through code that LuaJIT compiled would abort the process.
 if [ -n "${SANITIZER_TOOL:-}" ]; then
+    [ "$SANITIZER_TOOL" != racecheck ] || export TAPER_RACECHECK=1
     exec env -u TAPER_UNDER compute-sanitizer --tool "$SANITIZER_TOOL" --log-file "$SANITIZER_LOGS/%p" --print-limit 0 \
         --report-api-errors no --require-cuda-init no --show-backtrace no --target-processes application-only "$@"
 fi

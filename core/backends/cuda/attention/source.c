@@ -42,6 +42,7 @@ static void print_constants(tp_source *source, const tp_tiled_design *design, co
         {"SHARED_BYTES", tp_tiled_shared_bytes(design)},
         {"RAGGED", design->ragged},
         {"WATCHDOG", getenv("TAPER_WATCHDOG") != NULL},
+        {"EVERY_LANE_ARRIVES", getenv("TAPER_RACECHECK") != NULL},
         {"MASKED", tp_lambda_gives(functions, TP_USER_MASK)},
         {"MASK_BY_BATCH", (int)(functions->uses[TP_USER_MASK] >> TP_GIVEN_BATCH & 1)},
         {"MASK_BY_HEAD", (int)(functions->uses[TP_USER_MASK] >> TP_GIVEN_HEAD & 1)},
