@@ -2,6 +2,7 @@
 local Process = require "bench.process"
 local core = require "taper.internal.core"
 local fs = require "taper.io.fs"
+local merged = require("taper.internal.arguments").merged
 local report = require "bench.report"
 local training = require "bench.training"
 local tp = require "taper"
@@ -62,7 +63,8 @@ function Run:training_job(case, precision, mode)
   local stem = ("%s/%s-%s-%s"):format(self.folder, case.model, case.preset, case.device)
   local job = { kind = "training", model = case.model, preset = case.preset, device = case.device, mode = mode,
     precision = precision, variant = case.variant, optimizer = case.optimizer, threads = self.threads,
-    weights = stem .. ".safetensors", batches = stem .. "-batches.safetensors", adamw = ADAMW, clip = 1 }
+    weights = stem .. ".safetensors", batches = stem .. "-batches.safetensors", clip = 1,
+    adamw = merged(ADAMW, { lr = case.lr }) }
   self.configs[stem] = self.configs[stem] or tp.scope(training.write_batches, job)
   tp.empty_cache()
   job.config = self.configs[stem]
