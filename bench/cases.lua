@@ -6,6 +6,7 @@
 ---beyond another's. An `aim` is a target that Taper does not promise. `group` names the case's groups, with spaces
 ---between them; by default that is its kind. A group holds the cases that its own are compared with.
 ---A `short` step is one in which the host's time may count, and a `large` one takes over half of the GPU's memory.
+---`lr` replaces AdamW's usual rate on both sides.
 local function training(name, model, preset, precision, peer, speedup)
   return { name = name, kind = "training", device = "cuda", model = model, preset = preset, precision = precision,
     peer = peer, speedup = speedup, tolerance = 0.01, short = preset == "tiny" or preset == "small",
