@@ -98,7 +98,6 @@ end
 local problem = ffi.new("tp_json_error")
 
 ---Like json.decode, but a fault gives nil, its description and its line.
----@nodoc
 ---@param text string
 ---@param options? {unique_keys?: boolean, keep_nulls?: boolean}
 ---@return any, string?, integer?

@@ -69,7 +69,6 @@ local function new_norm(op, width, options)
 end
 
 ---The norm that a block's `norm` option names.
----@nodoc
 ---@param width integer
 ---@param options taper.nn.BlockOptions
 ---@return taper.nn.Module
