@@ -80,6 +80,9 @@ typedef struct {
     TP_ARRAY(tp_step) first_copies, last_copies;
 } tp_fusion;
 
+/* Frees every array of `fusion`, but not its plan. */
+void tp_fusion_free(tp_fusion *fusion);
+
 tp_status tp_materialize_nodes(tp_fusion *fusion);
 tp_status tp_assign_buffers(tp_fusion *fusion);
 tp_status tp_find_groups(tp_fusion *fusion);

@@ -111,6 +111,16 @@ tp_status tp_plan_load(tp_plan *plan, bool specialize) {
     return TP_OK;
 }
 
+void tp_fusion_free(tp_fusion *fusion) {
+    free(fusion->nodes);
+    free(fusion->groups);
+    free(fusion->wanted);
+    free(fusion->reads.at);
+    free(fusion->links.at);
+    free(fusion->first_copies.at);
+    free(fusion->last_copies.at);
+}
+
 static tp_status run_passes(tp_fusion *fusion) {
     tp_plan *plan = fusion->plan;
     plan->slot_used = tp_plan_allocate(plan, (size_t)plan->graph->slots.count, sizeof *plan->slot_used);
@@ -138,13 +148,7 @@ tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options) {
                         .groups = tp_calloc((size_t)graph->nodes.count, sizeof *fusion.groups),
                         .wanted = tp_calloc((size_t)graph->values.count, sizeof *fusion.wanted)};
     tp_status status = run_passes(&fusion);
-    free(fusion.nodes);
-    free(fusion.groups);
-    free(fusion.wanted);
-    free(fusion.reads.at);
-    free(fusion.links.at);
-    free(fusion.first_copies.at);
-    free(fusion.last_copies.at);
+    tp_fusion_free(&fusion);
     if (!status) return plan;
     tp_plan_free(plan);
     return NULL;

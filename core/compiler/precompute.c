@@ -247,10 +247,7 @@ tp_status tp_precompute(tp_program *program) {
     pass.uses = tp_calloc(values, sizeof *pass.uses);
     pass.held = tp_calloc(nodes + 1, sizeof *pass.held);
     tp_status status = fusion.nodes && fusion.wanted && pass.uses && pass.held ? run(&pass, &fusion) : TP_OUT_OF_MEMORY;
-    free(fusion.nodes);
-    free(fusion.wanted);
-    free(fusion.reads.at);
-    free(fusion.links.at);
+    tp_fusion_free(&fusion);
     free(pass.uses);
     free(pass.held);
     free(pass.chosen.at);

@@ -317,10 +317,7 @@ tp_status tp_graph_recompute(tp_graph *graph, double share) {
                            ? tp_materialize_nodes(&fusion)
                            : TP_OUT_OF_MEMORY;
     if (!status) status = run(&pass, change, share);
-    free(fusion.nodes);
-    free(fusion.wanted);
-    free(fusion.reads.at);
-    free(fusion.links.at);
+    tp_fusion_free(&fusion);
     free(pass.lives);
     free(pass.flag_reads);
     free(pass.offers.at);
