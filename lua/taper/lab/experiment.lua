@@ -1,4 +1,5 @@
 -- From the options of `taper train` to what tp.train.fit needs: a model, loaders and an optimiser.
+local Step = require "taper.train.step"
 local architectures = require "taper.lab.architectures"
 local completions = require "taper.data.completions"
 local core = require "taper.internal.core"
@@ -8,7 +9,6 @@ local flags = require "taper.lab.flags"
 local json = require "taper.io.json"
 local models = require "taper.models"
 local modes = require "taper.tensor.modes"
-local nn = require "taper.nn"
 local optimizers = require "taper.lab.optimizers"
 local sampling = require "taper.lab.sampling"
 local saved = require "taper.lab.saved"
@@ -245,11 +245,7 @@ end
 ---@return fun(model: table, ...): taper.Tensor
 function Experiment.objective(parts)
   if parts.objective and parts.loss then raise("a model's file gives loss or objective, not both") end
-  local loss = parts.loss or nn.cross_entropy
-  return parts.objective or function(model, inputs, ...)
-    if not parts.loss and select("#", ...) == 1 then return models.cross_entropy(model, inputs, ...) end
-    return loss(model(inputs), ...)
-  end
+  return Step.objective(parts)
 end
 
 ---The same for batches with documents and positions, which the model gets as tp.models' decoders take them.

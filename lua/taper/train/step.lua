@@ -53,6 +53,16 @@ end
 ---@field count taper.Tensor
 ---@field unit taper.Tensor the first batch's count if it ignored nothing
 
+---The function from a model and a batch to the loss: `objective`, or `loss` of the model's output, or cross-entropy.
+---@param given { objective?: function, loss?: function }
+---@return fun(model: table, ...): taper.Tensor
+function Step.objective(given)
+  return given.objective or function(model, inputs, ...)
+    if not given.loss and select("#", ...) == 1 then return models.cross_entropy(model, inputs, ...) end
+    return (given.loss or nn.cross_entropy)(model(inputs), ...)
+  end
+end
+
 ---@param settings table
 ---@param precision table
 ---@return taper.train.Step
@@ -60,15 +70,10 @@ function Step.new(settings, precision)
   local model, optimizer, scaler = settings.model, settings.optimizer, precision.scaler
   local sharing = { scaler = scaler, shard = settings.shard, gradient_dtype = settings.gradient_dtype }
   local parallel, balance = dist.parallel(model, sharing), Balance.new(settings)
-
-  local function objective(inputs, ...)
-    if settings.objective then return settings.objective(model, inputs, ...) end
-    if not settings.loss and select("#", ...) == 1 then return models.cross_entropy(model, inputs, ...) end
-    return (settings.loss or nn.cross_entropy)(model(inputs), ...)
-  end
+  local objective = Step.objective(settings)
 
   local function loss_of(...)
-    local loss = amp.autocast(precision.autocast or { enabled = false }, objective, ...)
+    local loss = amp.autocast(precision.autocast or { enabled = false }, objective, model, ...)
     if tp.is_tensor(loss) and loss:numel() == 1 then return loss end
     local given = tp.is_tensor(loss) and ("shape (%s)"):format(table.concat(loss:shape(), ", "))
     core.raise("fit: the loss must be a tensor of one element, not %s", given or arguments.describe(loss))
