@@ -40,8 +40,10 @@ static const Launcher *launcher(void) {
 
 /* A variable that shows a job of several ranks, or NULL. PMIx gives no size, so only srun's can show a job of one. */
 static const char *sign_of_job(void) {
-    static const char *const SIZES[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
-    static const char *const RANKS[] = {"PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"};
+    static const char *const SIZES[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS",
+                                        "MV2_COMM_WORLD_SIZE"};
+    static const char *const RANKS[] = {"PMIX_RANK", "PMI_RANK",    "OMPI_COMM_WORLD_RANK",
+                                        "PMI_ID",    "PALS_RANKID", "ALPS_APP_PE"};
     bool alone = false;
     for (int i = 0; i < TP_LENGTH(SIZES); i++) {
         if (count_in(SIZES[i]) > 1) return SIZES[i];
@@ -49,7 +51,8 @@ static const char *sign_of_job(void) {
     }
     for (int i = 0; i < TP_LENGTH(RANKS); i++)
         if (getenv(RANKS[i]) && !(alone && count_in(RANKS[i]) == 0)) return RANKS[i];
-    return getenv("TORCHELASTIC_RUN_ID") && count_in("WORLD_SIZE") > 1 ? "WORLD_SIZE" : NULL; /* torchrun has no MPI */
+    /* PyTorch's convention, which torchrun, DeepSpeed and Kubeflow follow. They start no MPI. */
+    return count_in("WORLD_SIZE") > 1 && count_in("RANK") >= 0 ? "WORLD_SIZE" : NULL;
 }
 
 tp_status tp_dist_check_launcher(void) {

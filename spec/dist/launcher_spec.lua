@@ -14,6 +14,7 @@ describe("a launcher's variables", function()
       ["PMIX_RANK=3 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1"] = "3 of 4, local 1",
       ["PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 SLURM_LOCALID=0"] = "0 of 1, local 0",
       ["SLURM_PROCID=0 SLURM_LOCALID=0"] = "0 of 1, local 0",
+      ["WORLD_SIZE=1 RANK=0"] = "0 of 1, local 0",
     }) do
       assert.equal(expected, under(variables))
     end
@@ -27,7 +28,11 @@ describe("a launcher's variables", function()
       ["PMI_SIZE=2"] = "PMI_SIZE",
       ["PMI_SIZE=2 PMI_RANK=2"] = "PMI_SIZE",
       ["OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=x"] = "OMPI_COMM_WORLD_SIZE",
-      ["TORCHELASTIC_RUN_ID=none WORLD_SIZE=2 RANK=1"] = "WORLD_SIZE",
+      ["WORLD_SIZE=2 RANK=0"] = "WORLD_SIZE",
+      ["MV2_COMM_WORLD_SIZE=2"] = "MV2_COMM_WORLD_SIZE",
+      ["PMI_ID=0"] = "PMI_ID",
+      ["PALS_RANKID=1"] = "PALS_RANKID",
+      ["ALPS_APP_PE=1"] = "ALPS_APP_PE",
     }) do
       assert.matches(named .. " says that a launcher started this process", under(variables))
     end
