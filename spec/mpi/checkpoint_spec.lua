@@ -34,7 +34,8 @@ describe("taper train --shard", function()
     local out = folder .. "/weights"
     start(3, out, "--shard", "weights", "--stop-at", 5)
     assert.equal("file", fs.kind(out .. "/checkpoint-5-rank-2-of-3.safetensors"))
-    train(2, "--resume", out, "--sample", 4)
+    local _, warnings = train(2, "--resume", out, "--sample", 4):gsub("of 3 ranks, not 2", "")
+    assert.equal(1, warnings)
     assert.is_nil(fs.kind(out .. "/checkpoint-5-rank-2-of-3.safetensors"))
     assert_follows(out)
 

@@ -92,7 +92,9 @@ local function restore_streams(saved, device)
   local rank, ranks = dist.rank(), dist.size()
   for name, stream in pairs(streams(device)) do
     local rows = saved[name] or raise("the random state is missing")
-    if #rows ~= ranks then core.warn("the checkpoint is of %d ranks, not %d; random streams differ", #rows, ranks) end
+    if #rows ~= ranks and rank == 0 then
+      core.warn("the checkpoint is of %d ranks, not %d; random streams differ", #rows, ranks)
+    end
     if rank < #rows and (name == "device" or device ~= "cpu") then stream:copy_(rows[rank + 1]) end
   end
 end
