@@ -34,6 +34,16 @@ local function share(owner, split, ranks)
   return { owner = owner, mine = owner == collectives.rank(), split = split, ranks = ranks }
 end
 
+---A write to another rank's matrix fails as one to any expanded tensor, so the message needs the cause.
+local function explained(built, ...)
+  if built then return ... end
+  local why = ...
+  if type(why) == "string" and why:find("elements overlap", 1, true) then
+    why = why .. ". In tp.dist.build only one rank holds each matrix, so write to it only through nn.init"
+  end
+  error(why, 0)
+end
+
 ---Calls `make(...)`, a model's class or a function that makes or loads a model, with each matrix of the built-in layers
 ---getting memory on one rank only. Give the model to tp.dist.parallel or tp.train.fit with `shard = "weights"` next.
 ---Until then, write to its parameters only through nn.init, and read none.
@@ -41,6 +51,7 @@ end
 ---@param ... any
 ---@return any ...
 function owners.build(make, ...)
+  if collectives.size() == 1 then return make(...) end
   local deal = dealer()
   local function new_matrix(shape, options, allocate)
     local x = nothing(shape, options)
@@ -49,7 +60,7 @@ function owners.build(make, ...)
     shares.of[p] = own
     return p
   end
-  return modes.with("new_matrix", collectives.size() > 1 and new_matrix or nil, make, ...)
+  return explained(pcall(modes.with, "new_matrix", new_matrix, make, ...))
 end
 
 -- ---- An optimiser's step ----

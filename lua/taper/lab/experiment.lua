@@ -12,6 +12,7 @@ local modes = require "taper.tensor.modes"
 local optimizers = require "taper.lab.optimizers"
 local sampling = require "taper.lab.sampling"
 local saved = require "taper.lab.saved"
+local shares = require "taper.internal.shares"
 local tp = require "taper.tensor"
 local tuning = require "taper.lab.tuning"
 
@@ -176,6 +177,27 @@ function Experiment:new_model()
   return parts, preset
 end
 
+local function is_split(model)
+  for _, p in ipairs(model:parameters()) do
+    if shares.of[p] then return true end
+  end
+  return false
+end
+
+---@private
+function Experiment:make_model()
+  local options = self.options
+  local make = options.init and self.load_model or self.new_model
+  if options.shard ~= "weights" or dist.size() == 1 then return make(self) end
+  if not flags.is_file(options.model) then return dist.build(make, self) end
+  -- A model's file may read its own weights as it makes them, so it decides for itself whether to call tp.dist.build.
+  local parts, suited = make(self)
+  if dist.rank() == 0 and not is_split(parts.model) then
+    core.warn("every rank has built the whole model; to avoid that, make it in %s with tp.dist.build", options.model)
+  end
+  return parts, suited
+end
+
 ---Refuses an option that only the model's file could use, and that it has not read.
 ---@private
 function Experiment:refuse_unread()
@@ -213,11 +235,7 @@ function Experiment.new(options, given, shared)
   self.tokenizer = self:once({ options.init or false, options.tokenizer or false }, function()
     return saved.tokenizer(options.init, options.tokenizer)
   end)
-  local make = options.init and self.load_model or self.new_model
-  -- A model's file may read its own weights as it makes them, so it decides for itself whether to call tp.dist.build.
-  local split = options.shard == "weights" and not flags.is_file(options.model)
-  local parts, suited
-  if split then parts, suited = dist.build(make, self) else parts, suited = make(self) end
+  local parts, suited = self:make_model()
   self.parts = parts
   if parts.data then self:check_own_data() else self:make_loaders() end
   options.warmup = options.warmup or suited.warmup

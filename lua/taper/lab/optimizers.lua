@@ -5,6 +5,7 @@ local flags = require "taper.lab.flags"
 local nn = require "taper.nn"
 local optim = require "taper.optim"
 local serials = require("taper.nn.members").serials
+local shares = require "taper.internal.shares"
 
 local raise = core.raise
 
@@ -88,7 +89,8 @@ local function narrow(model, options, settings)
     raise("--no-master keeps the weights in bfloat16, so it needs a --precision such as bf16, not fp32")
   end
   for _, p in ipairs(model:parameters()) do
-    p.data = p:detach():bfloat16()
+    local absent = shares.is_absent(p) -- then it is one element, and must stay so
+    p.data = absent and p:detach():as_strided({}, {}):bfloat16():expand(p:shape()) or p:detach():bfloat16()
   end
   settings.master = false
 end

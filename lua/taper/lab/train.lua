@@ -84,11 +84,18 @@ local function keep_page(options, settings, notes)
   end
 end
 
+---Merges the adapters. Packed layers become plain ones for that, which a run with split weights splits too.
+local function merge_adapters(model, shard)
+  if shard ~= "weights" then return models.merge_lora(model) end
+  dist.parallel(dist.build(models.merge_lora, model), { shard = shard })
+end
+
 ---Writes the families that transformers knows as a Hugging Face folder. Other models are opened from the checkpoint.
 local function export(experiment, recipe)
   local options, model, tokenizer = experiment.options, experiment.parts.model, experiment.tokenizer
   if not (flags.is_file(options.model) or model:is_a(models.Modern)) then
-    models.save(options.out, options.lora and models.merge_lora(model) or model, { tokenizer = tokenizer })
+    if options.lora then merge_adapters(model, options.shard) end
+    models.save(options.out, model, { tokenizer = tokenizer })
     if team.leads() then tuning.export(experiment, recipe) end
   elseif tokenizer and team.leads() then
     tokenizer:save(options.out)

@@ -2,6 +2,7 @@
 -- model that was trained under a recipe.
 local completions = require "taper.data.completions"
 local core = require "taper.internal.core"
+local dist = require "taper.dist"
 local fs = require "taper.io.fs"
 local models = require "taper.models"
 local quantization = require "taper.quantization"
@@ -99,7 +100,7 @@ function tuning.export(experiment, recipe)
   local folder = options.out:gsub("/+$", "") .. "/" .. tuning.PACKED
   if options.resume and fs.kind(folder .. "/config.json") then fs.remove(folder) end -- of an earlier step
   if not recipe or options.lora then return end
-  if options.shard == "weights" then
+  if options.shard == "weights" and dist.size() > 1 then
     return core.warn("%s has no packed weights, since one rank would need the whole model to make them", options.out)
   end
   local written, result = pcall(whole_folder, folder, function(partial)
