@@ -54,8 +54,7 @@ template <class T, int COUNT> TP_INLINE void tp_fill_float16(tp_vector<tp_float1
 
 /* Floats on their way to FP8 codes, which one instruction makes for two. */
 #if __CUDA_ARCH__ >= 890
-#define TP_FP8_PAIR(format, pair, low, high)                                                                           \
-    asm("cvt.rn.satfinite." #format "x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low))
+#define TP_FP8_PAIR(format, pair, low, high) TP_SATURATE_PAIR(#format, pair, low, high)
 #else
 #define TP_FP8_PAIR(format, pair, low, high) pair = tp_saturate_##format(low) | tp_saturate_##format(high) << 8
 #endif

@@ -6,6 +6,7 @@
 
 #include "formats.h"
 #include "overlap.cuh"
+#include "pairs.cuh"
 
 /* Addresses arrive as integers, so the compiler is told which memory they are in. */
 #ifdef __CUDA_ARCH__
@@ -67,8 +68,7 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) 
 
 /* One instruction rounds and packs two 16-bit floats. */
 #ifdef __CUDA_ARCH__
-#define TP_PAIR(name, format, word, low, high)                                                                         \
-    asm("cvt.rn." format "x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low))
+#define TP_PAIR(name, format, word, low, high) TP_ROUND_PAIR(format, word, low, high)
 #else
 #define TP_PAIR(name, format, word, low, high) word = tp_encode_##name(low) | (unsigned)tp_encode_##name(high) << 16
 #endif

@@ -3,7 +3,8 @@
  *     P = exp(Q K' - lse)    dP = dO V'    dS = P (dP - delta)    dQ = dS K    dK = dS' Q    dV = P' dO
  *
  * As two passes, both make P and dP, which costs seven products for five. In return each sum stays in one thread's
- * registers, and the bits repeat. With ADDS_QUERIES the pass by keys is the only one; see query_gradient.h. */
+ * registers, and the bits repeat. With ADDS_QUERIES the pass by keys is the only one; see query_gradient.h.
+ * Its consumers then take turns, or the exchange of dS would leave both off the tensor cores at once. */
 #include "attention/query_gradient.h"
 
 struct Statistics {
@@ -116,6 +117,7 @@ TP_INLINE void differentiate(const Consumer &self, const Statistics &rows, Visib
 
 /* Starts S and dP. */
 TP_INLINE void start_products(const Consumer &self, float (&scores)[SCORES], float (&grads)[SCORES]) {
+    if (ADDS_QUERIES) take_turn(self.warp);
     mma_begin();
     self.start_scores<QK_SIZE>(scores, 0);
     mma_commit();
@@ -123,6 +125,7 @@ TP_INLINE void start_products(const Consumer &self, float (&scores)[SCORES], flo
     mma_begin();
     self.start_scores<V_SIZE>(grads, 1);
     mma_commit();
+    if (ADDS_QUERIES) pass_turn(self.warp);
 }
 
 /* With no score function, P can take the scores' place while dP is made. */
@@ -141,12 +144,14 @@ TP_INLINE void add_products(Consumer &self, QueryGradient &queries, unsigned (&w
     if (ADDS_QUERIES) queries.exchange(self, slopes);
     mma_pin(slopes), mma_pin(sums);
     if (BY_KEYS) mma_pin(weights), mma_pin(value_sums);
+    if (ADDS_QUERIES) take_turn(self.warp);
     mma_begin();
     if (BY_KEYS) self.start_sums(value_sums, weights, 1);
     if (ADDS_QUERIES) mma_commit(), queries.start(self, share);
     self.start_sums(sums, slopes, 0);
     mma_commit();
     if (ADDS_QUERIES) {
+        pass_turn(self.warp);
         mma_wait<1>();
         mma_pin(share), mma_pin(value_sums);
         self.release(1), self.scores_done();
@@ -161,6 +166,7 @@ TP_INLINE void add_products(Consumer &self, QueryGradient &queries, unsigned (&w
 TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
     Consumer self = {arguments, warp};
     QueryGradient queries;
+    if (ADDS_QUERIES && warp >= 4) pass_turn(warp);
     while (self.next_job()) {
         Statistics rows = statistics_of(self);
         SourceGradients sources;
@@ -187,5 +193,6 @@ TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
         if (BY_KEYS) self.store(1, value_sums, {1, 1});
         self.store(0, sums, {arguments.scale, arguments.scale});
     }
+    if (ADDS_QUERIES && warp < 4) take_turn(warp);
     stores_wait<0>();
 }

@@ -32,7 +32,7 @@ TP_INLINE float to_base_2(float score) { return __fmul_rn(score, LOG2_E); }
 
 TP_INLINE unsigned rounded_pair(float low, float high) {
     unsigned pair;
-    asm("cvt.rn." TP_ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    TP_ROUND_PAIR(TP_ELEMENT, pair, low, high);
     return pair;
 }
 
@@ -55,6 +55,10 @@ struct Visible {
         return __funnelshift_lc(~0U, 0, end / (4 * ADJACENT) * ADJACENT + min(end % (4 * ADJACENT), ADJACENT));
     }
 };
+
+/* The consumers take turns to start their products, which keeps them half a step apart. */
+TP_INLINE void take_turn(int warp) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory"); }
+TP_INLINE void pass_turn(int warp) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory"); }
 
 struct Nothing {
     TP_METHOD void operator()(int) const {}

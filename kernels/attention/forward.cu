@@ -78,11 +78,11 @@ TP_INLINE void round_and_drop(const Consumer &self, float (&weights)[SCORES], Fa
 }
 
 TP_INLINE unsigned rounded_to_e4m3(float a, float b, float c, float d) {
+    unsigned short low, high;
+    TP_SATURATE_PAIR("e4m3", low, a, b);
+    TP_SATURATE_PAIR("e4m3", high, c, d);
     unsigned four;
-    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-        "  mov.b32 %0, {low, high}; }"
-        : "=r"(four)
-        : "f"(a), "f"(b), "f"(c), "f"(d));
+    asm("mov.b32 %0, {%1, %2};" : "=r"(four) : "h"(low), "h"(high));
     return four;
 }
 
@@ -104,10 +104,6 @@ TP_INLINE void finish(Consumer &self, const Softmax &softmax, const float (&sums
     }
     self.store(0, sums, factors);
 }
-
-/* The consumers take turns to start their products, which keeps them half a step apart. */
-TP_INLINE void take_turn(int warp) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory"); }
-TP_INLINE void pass_turn(int warp) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory"); }
 
 /* A job's steps, in rounds. A round may be `scoring` one step, `weighing` one and `summing` the one before that. */
 struct Rounds {

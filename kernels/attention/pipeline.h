@@ -93,7 +93,8 @@ TP_INLINE const uint4 *out_row(const tp_attention_arguments &arguments, Job job,
 /* Each block draws until it gets a number past the jobs, and the last draw wraps this to 0 for the next launch. */
 __device__ unsigned jobs_drawn;
 
-/* Within a section of heads, the jobs that are longest under a causal mask go first. */
+/* Within a section of heads, the jobs that are longest under a causal mask go first. By keys, a few of one head start
+ * together, since the streamed operands of many heads and their dQ would not stay in L2. */
 TP_INLINE bool draw_job(const tp_attention_sizes &sizes, Job &job) {
     unsigned heads = BY_KEYS ? sizes.key_heads : sizes.heads, tiles = tiles_in(BY_KEYS ? sizes.keys : sizes.queries);
     unsigned planes = sizes.batch * heads, jobs = planes * tiles;
@@ -102,25 +103,31 @@ TP_INLINE bool draw_job(const tp_attention_sizes &sizes, Job &job) {
     unsigned last = planes - sizes.last_section;
     unsigned top = number < last * tiles ? number / (sizes.section * tiles) * sizes.section : last;
     unsigned height = top < last ? min(sizes.section, last - top) : sizes.last_section;
-    unsigned within = number - top * tiles, plane = top + within % height, rank = within / height;
+    constexpr unsigned RUN_OF_JOBS = BY_KEYS ? 4 : 1;
+    unsigned within = number - top * tiles, first = within / (height * RUN_OF_JOBS) * RUN_OF_JOBS;
+    unsigned run = min(RUN_OF_JOBS, tiles - first), place = within - first * height;
+    unsigned plane = top + place / run, rank = first + place % run;
     job = {int(plane / heads), int(plane % heads), int(BY_KEYS ? rank : tiles - 1 - rank) * TILE, 0};
     return true;
 }
 
-/* Calls visit(query head, first, kind) for each 32 of a job's tiles, with the kind of tile `first + lane()`. */
-template <class Visit> TP_INLINE void each_32_tiles(const tp_attention_arguments &arguments, Job job, Visit visit) {
+/* A job's tile number `index`, or an empty one past its last. By keys, they run back from the last queries through all
+ * the heads of the group, so that jobs which start together find the same operands in L2. */
+TP_INLINE Step tile_of(const tp_attention_arguments &arguments, Job job, int index) {
     tp_attention_sizes sizes = sizes_of(arguments);
     int group = BY_KEYS ? sizes.heads / sizes.key_heads : 1, count = tiles_in(BY_KEYS ? sizes.queries : sizes.keys);
+    int head = job.head * group + index % group, row = job.first / TILE;
+    int column = BY_KEYS ? count - 1 - index / group : index;
+    if (index >= group * count) return {head, 0, EMPTY};
+    return {head, column * TILE, kind_of(arguments, job.batch, head, BY_KEYS ? column : row, BY_KEYS ? row : column)};
+}
+
+/* Calls visit(tile) for each 32 of a job's tiles, one to a lane. */
+template <class Visit> TP_INLINE void each_32_tiles(const tp_attention_arguments &arguments, Job job, Visit visit) {
+    tp_attention_sizes sizes = sizes_of(arguments);
+    int count = BY_KEYS ? sizes.heads / sizes.key_heads * tiles_in(sizes.queries) : tiles_in(sizes.keys);
 #pragma unroll 1
-    for (int head = job.head * group; head < (job.head + 1) * group; head++) {
-#pragma unroll 1
-        for (int first = 0; first < count; first += 32) {
-            int row = job.first / TILE, column = first + lane(), kind = EMPTY;
-            if (column < count)
-                kind = kind_of(arguments, job.batch, head, BY_KEYS ? column : row, BY_KEYS ? row : column);
-            visit(head, first, kind);
-        }
-    }
+    for (int first = 0; first < count; first += 32) visit(tile_of(arguments, job, first + lane()));
 }
 
 template <int ROWS, int SIZE>
@@ -193,17 +200,16 @@ TP_INLINE void produce(const tp_attention_arguments &arguments) {
     RingCursor<STAGES> cursor;
     RingCursor<JOBS> job_cursor;
     for (Job job; draw_job(sizes_of(arguments), job); job_cursor.advance()) {
-        each_32_tiles(arguments, job, [&](int, int, int kind) {
-            job.steps += __popc(__ballot_sync(~0U, kind != EMPTY)) * (TILE / STEP);
-        });
+        each_32_tiles(arguments, job,
+                      [&](Step tile) { job.steps += __popc(__ballot_sync(~0U, tile.kind != EMPTY)) * (TILE / STEP); });
         if (!FORWARD && !BY_KEYS) prefetch_rows(arguments, job);
         /* With room for one job, its first step goes ahead of it, since a stage is free sooner. */
         bool late = JOBS == 1 && !FORWARD && job.steps;
         if (!late) post_job(arguments, job, job_cursor);
-        each_32_tiles(arguments, job, [&](int head, int first, int kind) {
-            for (unsigned left = __ballot_sync(~0U, kind != EMPTY); left; left &= left - 1) {
-                int tile = __ffs(left) - 1;
-                Step step = {head, (first + tile) * TILE, __shfl_sync(~0U, kind, tile)};
+        each_32_tiles(arguments, job, [&](Step tile) {
+            for (unsigned left = __ballot_sync(~0U, tile.kind != EMPTY); left; left &= left - 1) {
+                auto next = [&](int field) { return __shfl_sync(~0U, field, __ffs(left) - 1); };
+                Step step = {next(tile.head), next(tile.first), next(tile.kind)};
 #pragma unroll 1
                 for (int part = 0; part < TILE / STEP; part++, step.first += STEP, cursor.advance()) {
                     post_step(arguments, job.batch, step, cursor);

@@ -17,12 +17,6 @@ TP_INLINE void tp_mma(float (&sums)[4], uint4 a, uint2 b) {
 /* Two floats as TP_ELEMENTs, the first in the low half. */
 TP_INLINE unsigned tp_element_pair(float first, float second) {
     unsigned pair;
-    TP_PAIR(unused, TP_ELEMENT, pair, first, second);
-    return pair;
-}
-
-/* Of an 8 x 8 matrix of 16-bit elements, of which lane 4 g + t holds row g at the columns 2 t and 2 t + 1. */
-TP_INLINE unsigned tp_transpose_matrix(unsigned pair) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    TP_ROUND_PAIR(TP_ELEMENT, pair, first, second);
     return pair;
 }
