@@ -59,9 +59,8 @@ static tp_status check_streams(tp_tensor *q, const tp_decode_options *options) {
         return tp_tiled_attention_check(q, first->keys, first->values, options->scale);
     TP_TRY(tp_tiled_attention_check(q, q, q, options->scale));
     for (const tp_decode_stream *stream = first; stream < first + options->stream_count; stream++) {
-        const tp_tensor *tensors[] = {stream->keys, stream->values, stream->table ? stream->table : q};
-        for (int i = 0; i < TP_LENGTH(tensors); i++)
-            if (!tp_given("attention", tensors[i]) || !tp_same_device("attention", q, tensors[i])) return tp_failure();
+        tp_tensor *tensors[] = {stream->keys, stream->values, stream->table ? stream->table : q};
+        TP_TRY(tp_attention_check_beside(q, TP_LENGTH(tensors), tensors));
         const int64_t *shape = q->layout.shape, *keys = first->keys->layout.shape;
         if (!is_packed_stream(stream, stream == first) || !holds_fields(stream->keys, stream, first->keys, shape[3]) ||
             !holds_fields(stream->values, stream, first->keys, shape[3]) || keys[0] != shape[0] || !keys[1] ||
@@ -72,8 +71,6 @@ static tp_status check_streams(tp_tensor *q, const tp_decode_options *options) {
     return TP_OK;
 }
 
-static tp_tensor *readable(tp_tensor *x) { return tp_attention_can_read(x) ? x : tp_attention_copy(x); }
-
 tp_status tp_decode_attention(tp_tensor *q, const tp_decode_options *options, tp_tensor **results) {
     const tp_lambda *functions = options->functions;
     if (!functions || functions->parameter_count != TP_DECODE_PARAMETERS ||
@@ -81,8 +78,9 @@ tp_status tp_decode_attention(tp_tensor *q, const tp_decode_options *options, tp
         options->stream_count > TP_DECODE_STREAMS)
         return tp_fail(TP_INVALID, "attention: the lambda or the streams do not fit the options");
     TP_TRY(check_streams(q, options));
+    TP_TRY(tp_attention_check_beside(q, options->read_count, options->reads));
 
-    tp_tensor *inputs[1 + TP_DECODE_STREAMS * TP_STREAM_INPUTS + TP_LAMBDA_READS] = {readable(q)};
+    tp_tensor *inputs[1 + TP_DECODE_STREAMS * TP_STREAM_INPUTS + TP_LAMBDA_READS] = {tp_attention_readable(q)};
     tp_decode_settings settings;
     memset(&settings, 0, sizeof settings);
     settings.functions = functions, settings.scale = options->scale;
@@ -92,15 +90,11 @@ tp_status tp_decode_attention(tp_tensor *q, const tp_decode_options *options, tp
         const tp_decode_stream *stream = &options->streams[i];
         settings.bits[i] = packed ? stream->bits : 16, settings.spans[i] = packed ? stream->span : 1;
         settings.tabled[i] = stream->table != NULL;
-        inputs[count++] = packed ? stream->keys : readable(stream->keys);
-        inputs[count++] = packed ? stream->values : readable(stream->values);
+        inputs[count++] = packed ? stream->keys : tp_attention_readable(stream->keys);
+        inputs[count++] = packed ? stream->values : tp_attention_readable(stream->values);
         inputs[count++] = stream->table ? stream->table : inputs[0];
     }
-    for (int i = 0; i < options->read_count; i++) {
-        if (!tp_given("attention", options->reads[i]) || !tp_same_device("attention", q, options->reads[i]))
-            return tp_failure();
-        inputs[count++] = options->reads[i];
-    }
+    for (int i = 0; i < options->read_count; i++) inputs[count++] = options->reads[i];
     for (int i = 0; i < count; i++) TP_TRY(tp_made(inputs[i]));
 
     tp_extent extent = tp_extent_by_token(q->layout.shape, (packed ? q : options->streams->values)->layout.shape[3]);

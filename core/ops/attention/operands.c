@@ -26,6 +26,8 @@ tp_tensor *tp_attention_copy(tp_tensor *x) {
     return copy && !tp_write(copy, x, false) ? copy : NULL;
 }
 
+tp_tensor *tp_attention_readable(tp_tensor *x) { return !x || tp_attention_can_read(x) ? x : tp_attention_copy(x); }
+
 /* ---- Operands that are packed in one tensor ---- */
 
 /* Whether the history of `x` is nothing but views of `base`, with no hook that must see a gradient on the way. */
@@ -70,10 +72,14 @@ tp_tensor *tp_attention_packed_base(tp_tensor *const *operands) {
 
 /* ---- Checks ---- */
 
+tp_status tp_attention_check_beside(const tp_tensor *q, int count, tp_tensor *const *tensors) {
+    for (int i = 0; i < count; i++)
+        if (!tp_given("attention", tensors[i]) || !tp_same_device("attention", q, tensors[i])) return tp_failure();
+    return TP_OK;
+}
+
 tp_status tp_attention_check(tp_tensor *const *operands, double scale) {
-    for (int i = 0; i < TP_QKV; i++)
-        if (!tp_given("attention", operands[i]) || !tp_same_device("attention", operands[0], operands[i]))
-            return tp_failure();
+    TP_TRY(tp_attention_check_beside(operands[0], TP_QKV, operands));
     const tp_layout *q = &operands[TP_Q]->layout, *k = &operands[TP_K]->layout, *v = &operands[TP_V]->layout;
     bool fit = q->rank == 4 && k->rank == 4 && v->rank == 4 && q->shape[0] == k->shape[0] &&
                q->shape[3] == k->shape[3] && !memcmp(k->shape, v->shape, 3 * sizeof *k->shape) && k->shape[1] &&

@@ -15,5 +15,9 @@ bool tp_attention_can_read(const tp_tensor *x);
 tp_tensor *tp_attention_copy(tp_tensor *x);
 /* The contiguous tensor that q, k and v cover exactly once, or NULL. */
 tp_tensor *tp_attention_packed_base(tp_tensor *const *operands);
+/* `x` itself if kernels can read it, and else a copy. */
+tp_tensor *tp_attention_readable(tp_tensor *x);
+/* Fails unless all these are there, and on the device of `q`. */
+tp_status tp_attention_check_beside(const tp_tensor *q, int count, tp_tensor *const *tensors);
 
 #endif

@@ -46,8 +46,6 @@ static tp_tensor *result_by_token(const tp_tensor *like, int64_t width) {
     return tp_attention_result(&extent, like->layout.dtype, like->layout.device);
 }
 
-static tp_tensor *readable(tp_tensor *x) { return !x || tp_attention_can_read(x) ? x : tp_attention_copy(x); }
-
 /* ---- The gradient ---- */
 
 /* What softmax's gradient subtracts from each weight's: rowsum(g out), less the gradient of the log-sum-exp. */
@@ -136,7 +134,7 @@ static tp_status gradient(const tp_tape_node *node, tp_tensor *const *grads, tp_
     for (int i = 0; i < SAVED_READS; i++) given[i] = tp_saved(node, i);
     for (int i = SAVED_READS; i < node->saved_count; i++) reads[i - SAVED_READS] = tp_saved(node, i);
     tp_tensor *g = grads[0] ? grads[0] : tp_full_like(&out->layout, 0, out->layout.dtype);
-    TP_TRY(tp_made(given[TP_TILED_D_OUT] = readable(g)));
+    TP_TRY(tp_made(given[TP_TILED_D_OUT] = tp_attention_readable(g)));
     tp_tiled_settings settings = settings_for(given, &node->notes);
 
     tp_tensor *places[TP_QKV], *outputs[1 + TP_LAMBDA_SOURCES];
@@ -191,9 +189,7 @@ static tp_status check_options(const tp_attention_options *options, const tp_ten
     if (tp_lambda_gives(functions, TP_USER_ROUNDING) && run != 1 && (run < 8 || run > 64 || run & (run - 1)))
         return tp_fail(TP_INVALID, "attention: a run of probabilities cannot be %d long", run);
     if (options->window < 0) return tp_fail(TP_INVALID, "attention: the window must not be negative");
-    for (int i = 0; i < options->read_count; i++)
-        if (!tp_given("attention", options->reads[i]) || !tp_same_device("attention", q, options->reads[i]))
-            return tp_failure();
+    TP_TRY(tp_attention_check_beside(q, options->read_count, options->reads));
     if (options->source_count && tp_mode.repeatable)
         return tp_fail(TP_UNAVAILABLE, "Taper's attention kernels add up the gradient of a tensor that the scores read "
                                        "in no fixed order, which tp.deterministic forbids");
@@ -233,7 +229,7 @@ tp_status tp_tiled_attention(tp_tensor *q, tp_tensor *k, tp_tensor *v, const tp_
     TP_TRY(check_fits(inputs, options->scale, taped));
     TP_TRY(check_options(options, q));
     if (options->fp8) TP_TRY(check_fp8(options, inputs));
-    for (int i = 0; i < TP_QKV; i++) TP_TRY(tp_made(saved[i] = readable(inputs[i])));
+    for (int i = 0; i < TP_QKV; i++) TP_TRY(tp_made(saved[i] = tp_attention_readable(inputs[i])));
     for (int i = 0; i < options->read_count; i++) saved[SAVED_READS + i] = options->reads[i];
     tp_tensor *base = taped ? tp_attention_packed_base(inputs) : NULL;
     tp_tape_notes notes = {.op = options->causal,

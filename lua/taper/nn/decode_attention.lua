@@ -1,8 +1,8 @@
 -- Attention of a few queries with no gradient, as in generation: traces the mask, the score, the range of keys and the
 -- cache's format into a lambda for kernels/decode/attention.cu.
 local ffi = require "ffi"
-local arguments = require "taper.internal.arguments"
 local attention_functions = require "taper.nn.attention_functions"
+local attention_lambda = require "taper.nn.attention_lambda"
 local autocast = require "taper.amp.autocast"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -23,17 +23,6 @@ function decode.suits(q, functions)
   return not (core.modes.grad or functions.rounding or functions.dropout) and q:size(3) <= MOST_QUERIES
 end
 
----Opens a lambda, and returns its parameters.
-local function begin(device)
-  local count = C.TP_DECODE_PARAMETERS
-  local dtypes, pointers = ffi.new("tp_dtype[?]", count), handle.Pointers(count)
-  for i = 0, count - 1 do
-    dtypes[i] = i < 4 and C.TP_INT32 or C.TP_FLOAT32
-  end
-  core.attempt(C.tp_lambda_begin, count, dtypes, 4, arguments.device("attention", device), pointers)
-  return handle.take(count, pointers)
-end
-
 ---The first key that any query of the place's batch may see, and the one after the last; nil for the ends.
 local function range(place, options, queries, keys)
   local function by_batch(x)
@@ -43,22 +32,6 @@ local function range(place, options, queries, keys)
   local last = options.causal and by_batch(options.offset) + queries or nil
   if options.lengths then last = last and last:minimum(by_batch(options.lengths)) or by_batch(options.lengths) end
   return first and first:clamp(0, keys):int(), last and last:clamp(0, keys):int()
-end
-
-local function record(given, q, k, functions, options, restore)
-  local place, results = tiled.place(unpack(given, 1, 4)), {}
-  results[C.TP_DECODE_MASK] = attention_functions.visible(functions, place)
-  results[C.TP_DECODE_SCORE] = functions.score and functions.score(given[5], place)
-  results[C.TP_DECODE_FIRST], results[C.TP_DECODE_END] = range(place, options, q:size(3), k:size(3))
-  results[C.TP_DECODE_RESTORE] = restore and restore(unpack(given, C.TP_DECODE_FIELDS + 1))
-
-  local pointers, reads = handle.Pointers(C.TP_DECODE_RESULTS), handle.Pointers(C.TP_LAMBDA_READS)
-  for index, result in pairs(results) do
-    pointers[index] = pointer("attention", result)
-  end
-  local lambda = ffi.new("const tp_lambda *[1]")
-  core.attempt(C.tp_lambda_end, C.TP_DECODE_RESULTS, pointers, lambda, reads)
-  return lambda[0], handle.take(C.TP_LAMBDA_READS, reads)
 end
 
 ---As tiled.attention.
@@ -73,8 +46,14 @@ function decode.attention(q, k, v, functions, options)
   if why then return nil, why end
 
   local streams, restore = autocast.without(packed_rows.streams, k, v)
-  local lambda, reads = core.finally(function() C.tp_lambda_abandon() end, autocast.without, record, begin(q:device()),
-    q, k, functions, options, restore)
+  local lambda, reads = attention_lambda.trace(C.TP_DECODE_PARAMETERS, 4, q:device(), function(place, score, ...)
+    local results = {}
+    results[C.TP_DECODE_MASK] = attention_functions.visible(functions, place)
+    results[C.TP_DECODE_SCORE] = functions.score and functions.score(score, place)
+    results[C.TP_DECODE_FIRST], results[C.TP_DECODE_END] = range(place, options, q:size(3), k:size(3))
+    results[C.TP_DECODE_RESTORE] = restore and restore(...)
+    return attention_lambda.finish(C.TP_DECODE_RESULTS, results)
+  end)
   local _, read_pointers = handle.pointers("attention", reads)
   local request = ffi.new("tp_decode_options", functions.scale, lambda, #reads, #streams, read_pointers)
   for i, stream in ipairs(streams) do

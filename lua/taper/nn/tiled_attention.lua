@@ -1,7 +1,7 @@
 -- Attention in Taper's own kernels: traces the mask, the score and the dropout into a lambda, which runs inside them.
 local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
-local autocast = require "taper.amp.autocast"
+local attention_lambda = require "taper.nn.attention_lambda"
 local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
@@ -11,35 +11,8 @@ local C, pointer = core.C, handle.pointer
 
 local tiled = {}
 
-local GIVEN = { "int32", "int32", "int32", "int32", "float32", "float32" }
+local GIVEN = 6 -- the place, the score and the new score's gradient
 local RUNS = { [1] = true, [8] = true, [16] = true, [32] = true, [64] = true }
-
----The place of one score, from its batch, head, query and key.
----@param ... taper.Tensor
----@return taper.nn.AttentionPlace
-function tiled.place(...)
-  local indices = { ... }
-  local function read(x)
-    local key = {}
-    for d = 1, x:dim() do
-      local repeats = x:size(d) == 1 or x:stride(d) == 0 and not x.requires_grad
-      key[d] = repeats and 1 or indices[4 - x:dim() + d]
-    end
-    return x[key]
-  end
-  return { batch = indices[1], head = indices[2], query = indices[3], key = indices[4], read = read }
-end
-
----Opens a lambda, and returns its parameters: the place, the score and the new score's gradient.
-local function begin(device, rank)
-  local dtypes, pointers = ffi.new("tp_dtype[?]", #GIVEN), handle.Pointers(#GIVEN)
-  for i, name in ipairs(GIVEN) do
-    dtypes[i - 1] = arguments.dtype("attention", name)
-  end
-  core.attempt(C.tp_lambda_begin, #GIVEN, dtypes, rank, arguments.device("attention", device), pointers)
-  local given = handle.take(#GIVEN, pointers)
-  return tiled.place(unpack(given, 1, 4)), given[5], given[6]
-end
 
 ---Calls `fn(...)`, and names the function in its errors.
 local function inside(name, fn, ...)
@@ -80,20 +53,8 @@ local function record(functions, place, s, gradient)
   if functions.dropout then results[C.TP_USER_DROPOUT] = functions.dropout(place):float() * functions.dropout_gain end
   if functions.rounding then results[C.TP_USER_ROUNDING] = functions.rounding.one(s:detach(), gradient) end
   local sources = functions.score and trace_score(results, functions.score, place, s, gradient) or {}
-
-  local count = C.TP_USER_SOURCES + 2 * #sources
-  local pointers, reads = handle.Pointers(count), handle.Pointers(C.TP_LAMBDA_READS)
-  for index, result in pairs(results) do
-    pointers[index] = pointer("attention", result)
-  end
-  local lambda = ffi.new("const tp_lambda *[1]")
-  core.attempt(C.tp_lambda_end, count, pointers, lambda, reads)
-  return lambda[0], handle.take(C.TP_LAMBDA_READS, reads), sources
-end
-
-local function traced(functions, device, rank, fn)
-  local place, s, gradient = begin(device, rank)
-  return core.finally(function() C.tp_lambda_abandon() end, autocast.without, fn, functions, place, s, gradient)
+  local lambda, reads = attention_lambda.finish(C.TP_USER_SOURCES + 2 * #sources, results)
+  return lambda, reads, sources
 end
 
 ---Raises unless the mask and the score could run inside a kernel. Chunks of the composed form rely on that too. They
@@ -101,7 +62,7 @@ end
 ---@param functions taper.nn.AttentionFunctions
 ---@param device string
 function tiled.check(functions, device)
-  traced(functions, device, 0, function(_, place, s)
+  attention_lambda.trace(GIVEN, 0, device, function(place, s)
     if functions.mask then inside("mask", functions.mask, place) end
     if functions.score then inside("score", functions.score, s, place) end
   end)
@@ -164,7 +125,9 @@ function tiled.attention(q, k, v, functions)
   if why then return nil, why end
 
   local fp8 = fp8_pointers(q, v, functions)
-  local lambda, reads, sources = traced(functions, q:device(), 4, record)
+  local lambda, reads, sources = attention_lambda.trace(GIVEN, 4, q:device(), function(...)
+    return record(functions, ...)
+  end)
   local _, read_pointers = handle.pointers("attention", reads)
   local _, source_pointers = handle.pointers("attention", sources)
   core.anchor({ read_pointers, source_pointers, fp8 })
