@@ -11,8 +11,5 @@ void tp_node_batch(tp_node *node, int64_t count, const int64_t *strides);
 
 /* Rewrites a finished graph so that equal products under a condition, as an optimiser's are, run as batches. */
 tp_status tp_graph_batch(tp_graph *graph);
-/* Then lets such a batch take the sum that follows it, if the options allow other bits than eager code's (addends.c).
- */
-tp_status tp_graph_fold_addends(tp_graph *graph, const tp_compile_options *options);
 
 #endif

@@ -71,11 +71,33 @@ static bool may_advance(const tp_fusion *fusion, int call, int group) {
     return true;
 }
 
+static bool is_symmetric_product(const tp_fusion *fusion, const tp_node *node) {
+    return node->kind == TP_CALL && node->routine == tp_backend_of(fusion->plan->device)->matmul &&
+           ((const tp_matmul_settings *)node->settings)->symmetric;
+}
+
+/* Whether the call's result is symmetric, and the kernel works element by element on others like it and on scalars. */
+static bool keeps_symmetry(const tp_fusion *fusion, const tp_node *call, const tp_kernel *kernel) {
+    const tp_graph *graph = fusion->graph;
+    const tp_operand *result = tp_node_output(call);
+    bool keeps = is_symmetric_product(fusion, call);
+    for (const tp_access *x = kernel->accesses.at; keeps && x < kernel->accesses.at + kernel->accesses.count; x++) {
+        if (!x->indirect && !x->written && tp_map_distinct(&x->map) == 1) continue;
+        keeps = x->value >= 0 && !x->indirect && x->dtype == result->dtype && tp_map_is_identity(&x->map);
+        if (!keeps || x->written) continue;
+        int n = graph->values.at[x->value].producer;
+        keeps = n >= 0 && is_symmetric_product(fusion, &graph->nodes.at[n]) &&
+                tp_map_equal(&tp_node_output(&graph->nodes.at[n])->map, &result->map);
+    }
+    return keeps;
+}
+
 static tp_status offer(tp_fusion *fusion, int group, int call, tp_subkernel *subkernel, tp_kernel *kernel) {
     const tp_node *node = &fusion->graph->nodes.at[call];
     tp_epilogue epilogue = {.kernel = kernel};
     if (!find_accesses(fusion, node, &epilogue) || !may_wait(fusion, call, group, &epilogue.keeps)) return TP_OK;
     epilogue.advances = epilogue.parts == 1 && may_advance(fusion, call, group);
+    epilogue.symmetric = keeps_symmetry(fusion, node, kernel);
     if (!epilogue.advances && node->epoch != fusion->graph->nodes.at[group].epoch) return TP_OK;
     tp_call described;
     TP_TRY(tp_plan_describe_call(fusion->plan, node, &described));

@@ -42,14 +42,13 @@ tp_status tp_record_report(tp_device device) {
     return device == TP_CPU && tp_device_flags(device)[TP_FLAG_BAD_INDEX] ? tp_device_check(device) : TP_OK;
 }
 
-tp_status tp_rewrite_conditions(tp_graph *graph, const tp_compile_options *options) {
+tp_status tp_rewrite_conditions(tp_graph *graph) {
     bool calls = false;
     for (int n = 0; graph->has_conditions && n < graph->nodes.count; n++)
         calls |= graph->nodes.at[n].kind == TP_CALL && graph->nodes.at[n].input_count;
     graph->has_conditions = false;
     if (!calls) return TP_OK;
     TP_TRY(tp_graph_batch(graph));
-    if (options) TP_TRY(tp_graph_fold_addends(graph, options));
     return tp_graph_branch(graph);
 }
 
@@ -64,7 +63,7 @@ tp_status tp_record_flush(void) {
         if (slot->wanted) TP_TRY(tp_storage_allocate(slot->storage));
     }
     tp_device device = graph->device;
-    tp_status status = tp_rewrite_conditions(graph, NULL);
+    tp_status status = tp_rewrite_conditions(graph);
     if (!status) status = tp_run_region(graph);
     if (status == TP_OUT_OF_MEMORY) return status;
     tp_graph_clear(graph);

@@ -63,7 +63,7 @@ void tp_record_unnest(const tp_recording *outer);
 void tp_record_condition(const tp_tensor *flag);
 /* For a finished graph: batches the library calls that only such writes need, and puts them in branches. A fused
  * region has no options. */
-tp_status tp_rewrite_conditions(tp_graph *graph, const tp_compile_options *options);
+tp_status tp_rewrite_conditions(tp_graph *graph);
 /* The graph that ops go to, or NULL. */
 tp_graph *tp_open_graph(void);
 /* The trace that ops go to, or NULL. */

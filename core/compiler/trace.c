@@ -383,7 +383,7 @@ tp_program *tp_trace_end(int count, tp_tensor *const *results, const tp_compile_
     if (!status) status = bind_slots(trace);
     if (!status) status = tp_graph_follow_layouts(&program->graph);
     if (!status) status = tp_graph_fold_gathers(&program->graph);
-    if (!status) status = tp_rewrite_conditions(&program->graph, options);
+    if (!status) status = tp_rewrite_conditions(&program->graph);
     if (!status && trace->recompute > 0) status = tp_graph_recompute(&program->graph, trace->recompute);
     if (!status) status = tp_precompute(program);
     close_trace(trace);

@@ -31,6 +31,7 @@ typedef struct {
     int parts, accesses[2];   /* the kernel's loads of the result: all of it, or the two halves of its rows */
     bool keeps;               /* others read the product too, so it goes to the call's output as well */
     bool advances;            /* the kernel only takes totals, and runs where the product would */
+    bool symmetric;           /* so is the product, and all that the kernel reads and writes */
     tp_function *function;    /* set by fuse_epilogue; permanent */
     int64_t blocks;           /* set by prepare: the grid */
     const int64_t *arguments; /* the kernel's, for this run */
@@ -68,8 +69,8 @@ struct tp_routine {
     tp_status (*fuse_epilogue)(tp_call *call);
     bool sets_layout; /* what is computed from its output had better lie like it; see tp_graph_follow_layouts */
     double (*flops)(const tp_node *node); /* optional, for probes */
-    /* Optional, for probes, and they need no prepare: the kernel that the call launches, with its grid; and why this
-     * routine serves. */
+    /* Optional, for probes, and they need no prepare: the kernel that the call launches, with its grid, which is empty
+     * if a library does the work; and why this routine serves. */
     tp_function *(*kernel)(const tp_call *call, int64_t *blocks);
     const char *(*why)(const tp_node *node);
     bool gathers_rows; /* it is a grouped_matmul that takes the setting `gathered` */
@@ -147,7 +148,7 @@ typedef struct {
     /* The routine for a kind of factorisation or solve. NULL, with the reason, if the device has none that suits. */
     const tp_routine *(*linalg)(tp_linalg_kind kind);
     /* Optional: faster forms of what the ops otherwise compose. */
-    const tp_routine *matmul_add, *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
+    const tp_routine *scaled_matmul, *fp8_matmul, *attention, *attention_gradient;
     const tp_routine *store_rows, *decode_attention; /* see decode.h */
     /* NULL if there is no kernel for `rows` rows and a stack of (groups, k, n). */
     const tp_routine *(*grouped_matmul)(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);

@@ -10,13 +10,8 @@
  * Output: (batch, m, n), row-major. Each input matrix has one stride of 1 and another that spans it. */
 typedef struct {
     bool tf32;
+    bool symmetric; /* b is the transpose of a, so half of the result gives the rest */
 } tp_matmul_settings;
-
-/* matmul_add: alpha * a x b + beta * c. Inputs: a and b as for matmul, and c, which lies as the output does. */
-typedef struct {
-    bool tf32;
-    double alpha, beta;
-} tp_matmul_add_settings;
 
 /* grouped_matmul. Inputs: a, b, and the int32 ends (groups) of the groups of rows, which never fall or pass the rows.
  * With a (1, rows, k) and b (groups, k, n), the output is (1, rows, n), and 0 past the last group. With `by_depth`, a

@@ -1,12 +1,10 @@
 /* Products of groups of rows. Their gradients, and the composed form, are in lua/taper/tensor/grouped.lua. */
 #include "ops/ops.h"
 
-static bool is_fp8(tp_dtype dtype) { return dtype == TP_E4M3 || dtype == TP_E5M2; }
-
 /* Leaves the dtype that the routine takes in `operands`. */
 static const tp_routine *routine_for(const tp_tensor *x, const int64_t stack[3], tp_dtype *operands) {
     const tp_backend *backend = tp_backend_for(x);
-    bool known = is_fp8(*operands) ? backend->has_fp8 != NULL : backend->matmul_dtypes >> *operands & 1;
+    bool known = tp_dtype_is_fp8(*operands) ? backend->has_fp8 != NULL : backend->matmul_dtypes >> *operands & 1;
     if (!known) *operands = tp_dtype_compute(*operands);
     if (!backend->grouped_matmul || !tp_dtype_is_float(*operands) || !tp_numel(x) || !stack[0] || !stack[1] ||
         !stack[2])
@@ -35,8 +33,8 @@ static tp_tensor *packed(tp_tensor *x) {
 static tp_tensor *batch_of(tp_tensor *x, bool column_major, tp_dtype operands, tp_dtype computed) {
     x = x->layout.rank == 2 ? tp_unsqueeze(tp_detach(x), 0) : tp_detach(x);
     if (column_major) x = tp_transpose(x, 1, 2);
-    x = packed(is_fp8(operands) ? (is_fp8(computed) ? x : tp_cast(x, computed))
-                                : tp_cast(tp_cast(x, operands), computed));
+    x = packed(tp_dtype_is_fp8(operands) ? (tp_dtype_is_fp8(computed) ? x : tp_cast(x, computed))
+                                         : tp_cast(tp_cast(x, operands), computed));
     return column_major ? tp_transpose(x, 1, 2) : x;
 }
 
@@ -49,7 +47,7 @@ static tp_status add_scales(tp_call_request *request, tp_tensor **inputs, tp_gro
     const int64_t counts[] = {tp_numel(inputs[2]), blocks * a[1], blocks * b[0] * b[2]};
     settings->fast = scales->fast && !given[1];
     settings->scales = given[0] ? TP_GROUP_SCALES : given[1] ? TP_BLOCK_SCALES : 0;
-    if (!given[1] != !given[2] || (given[1] && (given[0] || !is_fp8(inputs[0]->layout.stored))))
+    if (!given[1] != !given[2] || (given[1] && (given[0] || !tp_dtype_is_fp8(inputs[0]->layout.stored))))
         return tp_fail(TP_INVALID, "grouped_product: block scales are for both of two FP8 operands, with no others");
     if (settings->scales && !tp_backend_for(inputs[0])->has_fp8)
         return tp_fail(TP_INVALID, "grouped_product: this device takes no scales");
@@ -74,7 +72,7 @@ static tp_tensor *multiply(tp_tensor *a, tp_tensor *b, tp_tensor *ends, tp_dtype
                          TP_SHAPE_TEXT(ends));
     tp_dtype computed = operands;
     const tp_routine *routine = routine_for(a, stack, &computed);
-    bool fp8 = is_fp8(computed);
+    bool fp8 = tp_dtype_is_fp8(computed);
     if (!routine || (fp8 && rows % TP_SCALE_BLOCK))
         return tp_refuse("grouped_product: this device has no kernel for %s of these sizes", tp_dtype_name(operands));
     bool transposed = !by_depth && b->layout.strides[1] == 1 && b->layout.strides[2] != 1;
@@ -102,7 +100,7 @@ tp_tensor *tp_grouped_product(tp_tensor *a, tp_tensor *b, tp_tensor *ends, tp_dt
         return NULL;
     if (a->layout.rank != 2 || b->layout.rank < 2 || b->layout.rank > 3 || ends->layout.stored != TP_INT32)
         return tp_refuse("%s: needs a matrix, a matrix or a stack, and int32 ends", op);
-    if (is_fp8(operands) && !(is_fp8(a->layout.stored) && is_fp8(b->layout.stored)))
+    if (tp_dtype_is_fp8(operands) && !(tp_dtype_is_fp8(a->layout.stored) && tp_dtype_is_fp8(b->layout.stored)))
         return tp_refuse("%s: FP8 operands must be rounded already", op);
     tp_mode_set modes = tp_mode;
     tp_mode.grad = false;

@@ -25,6 +25,13 @@ static tp_tensor *sum_of_products(tp_tensor *a, tp_tensor *b, tp_dtype dtype) {
         scope, tp_reduce(TP_SUM, tp_binary(mul, tp_unsqueeze(a, 3), tp_unsqueeze(b, 1)), 1U << 2, false, dtype));
 }
 
+static bool is_transpose(const tp_tensor *a, const tp_tensor *b) {
+    const tp_layout *x = &a->layout, *y = &b->layout;
+    return a->storage == b->storage && x->stored == y->stored && x->dtype == y->dtype && x->offset == y->offset &&
+           x->shape[1] == y->shape[2] && (x->shape[0] == 1 || x->strides[0] == y->strides[0]) &&
+           x->strides[1] == y->strides[2] && x->strides[2] == y->strides[1];
+}
+
 tp_tensor *tp_product(tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype dtype) {
     if (!a || !b) return NULL;
     const tp_backend *backend = tp_backend_for(a);
@@ -45,7 +52,7 @@ tp_tensor *tp_product(tp_tensor *a, tp_tensor *b, tp_tensor *bias, tp_dtype dtyp
         tp_tensor *inputs[] = {tp_as_matrix(tp_cast(a, operands)), tp_as_matrix(tp_cast(b, operands)),
                                fused ? tp_contiguous(tp_cast(bias, layout.dtype)) : NULL};
         y = inputs[0] && inputs[1] && (inputs[2] || !fused) ? tp_result(&layout) : NULL;
-        tp_matmul_settings settings = {tp_mode.tf32};
+        tp_matmul_settings settings = {tp_mode.tf32, !fused && is_transpose(a, b)};
         if (!y ||
             tp_emit_call(&(tp_call_request){backend->matmul, 2 + fused, 1, inputs, &y, &settings, sizeof settings, 0}))
             return NULL;

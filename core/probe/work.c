@@ -147,6 +147,7 @@ static tp_status describe_function(json_t *work, size_t position, const tp_funct
 static tp_status describe_own_kernel(json_t *work, size_t position, const tp_call *call, tp_table *seen) {
     int64_t blocks = 0;
     const tp_function *function = call->routine->kernel(call, &blocks);
+    if (!blocks) return TP_OK;
     tp_json_set_integer(work, "blocks", blocks);
     return function ? describe_function(work, position, function, seen) : tp_failure();
 }

@@ -142,6 +142,7 @@ tp_layout tp_layout_permuted(const tp_layout *layout, const int *order);
 
 /* The dtype that kernels hold such values in: int32, int64, float32 or float64. */
 tp_dtype tp_dtype_compute(tp_dtype dtype);
+static inline bool tp_dtype_is_fp8(tp_dtype dtype) { return dtype == TP_E4M3 || dtype == TP_E5M2; }
 
 /* tp_dtype_check without the error. Fractions count as held by integer dtypes, which truncate them. */
 bool tp_dtype_holds(tp_dtype dtype, double number);

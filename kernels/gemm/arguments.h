@@ -6,7 +6,10 @@
 #include "tile/tensor_map.h"
 
 enum { TP_GEMM_MAPS = 8, TP_GEMM_ARGS = 96 };
-enum { TP_GEMM_BY_ROWS = 1, TP_GEMM_BY_DEPTH = 2, TP_GEMM_GATHERS_A = 4, TP_GEMM_GATHERS_B = 8 }; /* see groups.h */
+/* How a product is grouped; see groups.h. */
+enum { TP_GEMM_BY_ROWS = 1, TP_GEMM_BY_DEPTH = 2, TP_GEMM_BATCHED = 4, TP_GEMM_SYMMETRIC = 8 };
+enum { TP_GEMM_GATHERS_A = 16, TP_GEMM_GATHERS_B = 32 };
+enum { TP_GEMM_STACKS_RESULTS = TP_GEMM_BY_DEPTH | TP_GEMM_BATCHED };
 
 /* The kernel's one argument. */
 typedef struct __attribute__((aligned(128))) {
@@ -18,6 +21,7 @@ typedef struct __attribute__((aligned(128))) {
     tp_long args[TP_GEMM_ARGS];       /* the epilogue's */
     const int *ends;                  /* of a grouped product's groups */
     int groups, k;
+    int a_pitch, b_pitch;      /* of stacked operands: the rows in memory from one matrix to the next */
     const float *group_scales; /* or null: what each group's sums are multiplied by */
     struct {
         const char *source;

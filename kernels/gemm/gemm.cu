@@ -22,6 +22,7 @@
 #include "loads.h"
 #include "multiply.h"
 #include "producer.h"
+#include "promote.h"
 #include "stream_k.h"
 
 TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {

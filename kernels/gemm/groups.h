@@ -6,6 +6,8 @@
  *   BY_ROWS   a group is rows of a and of the result, and has its own b. The rows past the last are one more group,
  *             which loads from outside both operands, where the TMA gives zeros.
  *   BY_DEPTH  a group is a run of k, and has its own result. The last step's rows past the group are cleared.
+ *   BATCHED   a group has its own a, b and result, of one size. If it is SYMMETRIC, only the tiles up to the diagonal
+ *             are computed, and each is also stored transposed.
  *
  * Tiles BY_DEPTH are as long as their groups, so they are shared out by their steps. A team of `work.split` workers
  * takes that many tiles of one group side by side, which find their operands in L2. All such rounds lie end to end,
@@ -16,6 +18,7 @@
  *
  * A team that starts inside a round posts its partial sums for the team that began it, as in Stream-K. */
 constexpr bool BY_ROWS = GROUPED & TP_GEMM_BY_ROWS, BY_DEPTH = GROUPED & TP_GEMM_BY_DEPTH;
+constexpr bool BATCHED = GROUPED & TP_GEMM_BATCHED, SYMMETRIC = GROUPED & TP_GEMM_SYMMETRIC;
 constexpr bool GATHERS_A = GROUPED & TP_GEMM_GATHERS_A, GATHERS_B = GROUPED & TP_GEMM_GATHERS_B;
 
 constexpr int STORE_STEPS = 4;     /* about what a tile's epilogue costs */
@@ -49,7 +52,6 @@ struct Tiles {
             share = max((line + teams - 1) / teams, SHORTEST_SHARE);
             at = -(teams - 1 - worker / work.split) * share - length(0, 0);
             round = work.whole;
-            rows = work.rows;
         }
         do {
             at += length(start, end);
@@ -70,6 +72,10 @@ struct Tiles {
         if (!GROUPED) return tp_tile_next(&work, STREAM_K, worker, index, &piece);
         if (BY_DEPTH) return next_by_depth(arguments, worker, piece);
         piece = {worker + index * work.workers, 0, work.steps, -1};
+        if (BATCHED) {
+            group = piece.tile / work.whole, first_tile = group * work.whole;
+            return group < arguments.groups;
+        }
         while (piece.tile >= first_tile + rows * work.columns) {
             if (++group > arguments.groups) return false;
             first_tile += rows * work.columns;
@@ -90,8 +96,11 @@ struct Tiles {
     /* The first row of a and column of b for the block of this rank in its cluster. */
     TP_METHOD void locate(const tp_gemm_arguments &arguments, int tile, int rank, int &row, int &column) const {
         tp_tile_schedule work = arguments.work;
-        if (GROUPED) work.rows = rows;
-        tp_tile_locate(&work, tile - first_tile, &row, &column);
+        if (BY_ROWS) work.rows = rows;
+        if (SYMMETRIC)
+            tp_tile_locate_in_triangle(tile - first_tile, &row, &column);
+        else
+            tp_tile_locate(&work, tile - first_tile, &row, &column);
         row = (row * CLUSTER_M + rank % CLUSTER_M) * TILE_M + (BY_ROWS ? start : 0);
         column = (column * CLUSTER_N + rank / CLUSTER_M) * WIDTH;
     }
@@ -104,18 +113,23 @@ struct Tiles {
         return BY_DEPTH ? end - start - piece.first * TILE_K : arguments.k;
     }
 
-    /* What the group adds to k in a, to k and the column in b, and to the result's row; and that row's end. */
+    /* What the group adds to the row and k in a, to k and the column in b, and to the result's row; and that row's end.
+     */
+    TP_METHOD int a_row(const tp_gemm_arguments &arguments) const {
+        return BATCHED && A_K_MAJOR ? group * arguments.a_pitch : 0;
+    }
     TP_METHOD int a_k(const tp_gemm_arguments &arguments) const {
+        if (BATCHED) return A_K_MAJOR ? 0 : group * arguments.a_pitch;
         return BY_DEPTH ? start : is_rest(arguments) ? arguments.work.steps * TILE_K : 0;
     }
     TP_METHOD int b_k(const tp_gemm_arguments &arguments) const {
-        return BY_DEPTH ? start : BY_ROWS && !B_K_MAJOR ? group * arguments.k : 0;
+        return BY_DEPTH ? start : GROUPED && !B_K_MAJOR ? group * arguments.b_pitch : 0;
     }
     TP_METHOD int b_column(const tp_gemm_arguments &arguments) const {
-        return BY_ROWS && B_K_MAJOR ? group * arguments.work.n : 0;
+        return GROUPED && !BY_DEPTH && B_K_MAJOR ? group * arguments.b_pitch : 0;
     }
     TP_METHOD int result_row(const tp_gemm_arguments &arguments) const {
-        return BY_DEPTH ? group * arguments.work.m : 0;
+        return GROUPED & TP_GEMM_STACKS_RESULTS ? group * arguments.work.m : 0;
     }
     TP_METHOD int result_end(const tp_gemm_arguments &arguments) const {
         return BY_ROWS ? end : result_row(arguments) + arguments.work.m;
@@ -123,7 +137,7 @@ struct Tiles {
 
     /* Where any group's rows of the result start. The rest comes after the last, and then the result's end. */
     TP_METHOD static int result_start(const tp_gemm_arguments &arguments, int group) {
-        if (BY_DEPTH) return min(group, arguments.groups) * arguments.work.m;
+        if (GROUPED & TP_GEMM_STACKS_RESULTS) return min(group, arguments.groups) * arguments.work.m;
         return group > arguments.groups ? arguments.work.m : group ? __ldg(arguments.ends + group - 1) : 0;
     }
 };

@@ -14,6 +14,7 @@
 #include "dtypes.h"
 
 #include "arguments.h"
+#include "pairs.cuh"
 #include "tile/barrier.h"
 #include "tile/tma.h"
 #include "tile/wgmma.h"
@@ -181,8 +182,8 @@ template <bool BRAIN> struct Rounded : Pairs<unsigned short> {
     using Value = float;
     TP_METHOD static unsigned pack(float low, float high) {
         unsigned pair;
-        if (BRAIN) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-        if (!BRAIN) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+        if (BRAIN) TP_ROUND_PAIR("bf16", pair, low, high);
+        if (!BRAIN) TP_ROUND_PAIR("f16", pair, low, high);
         return pair;
     }
     /* The paired instruction runs at several times the rate of the single one. */
@@ -245,8 +246,7 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
 #pragma unroll
         for (int j = 0; j < PATCH_SUMS / 4; j++) {
             /* The lane now has one column: rows 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, where q is lane % 4. */
-            unsigned four;
-            asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(four) : "r"(fours[j]));
+            unsigned four = tp_transpose_matrix(fours[j]);
             auto *to = (unsigned short *)(shared + at.slot + OFFSET + (8 * j + lane() / 4) * 16) + lane() % 4;
             to[0] = __byte_perm(four, 0, 0x20);
             to[4] = __byte_perm(four, 0, 0x31);
@@ -261,6 +261,29 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
             ((char *)at.arguments.args[ARG])[(at.column + column) * at.arguments.args[ARG + 1] + at.row + row] =
                 shared[at.slot + OFFSET + 16 * column + row];
         });
+    }
+};
+
+/* A symmetric matrix of 16 bits, which is also stored transposed, through the next map and the next part of the slot.
+ * That has a row of 32 bytes, swizzled, for each column of the patch. A tile below the diagonal has all its columns, so
+ * only its rows need clipping, and the TMA does that. */
+template <class P, int ARG, int MAP, int OFFSET> struct Mirrored : Output<P, ARG, MAP, OFFSET> {
+    using Plain = Output<P, ARG, MAP, OFFSET>;
+
+    TP_METHOD static unsigned mirror(const Patch &at) { return shared_address(at.slot + OFFSET + 16 * P::ROW_BYTES); }
+    TP_METHOD void write(const Patch &at) {
+        Plain::write(at);
+#pragma unroll
+        for (int p = 0; p < PATCH_PAIRS; p += 4) {
+            int column = 4 * p + lane() / 16 * 8 + lane() % 8, half = (lane() / 8 ^ column / 4) % 2;
+            matrices_store_transposed(mirror(at) + 32 * column + 16 * half, this->pairs + p);
+        }
+    }
+    TP_METHOD void send(const Patch &at) {
+        Plain::send(at);
+        int top = at.group * at.arguments.work.m;
+        if (at.row - top >= at.column - at.across + TILE_N)
+            box_store(at.arguments.maps[MAP + 1], at.row - top, top + at.column, mirror(at));
     }
 };
 
@@ -362,7 +385,7 @@ template <class Fold, int ARG> struct Rows : Operand {
         into = Fold::fold(into, value);
     }
     TP_METHOD void end_tile(const Patch &at, int, int) {
-        tp_long height = at.arguments.work.m * (GROUPED & TP_GEMM_BY_DEPTH ? at.arguments.groups : 1);
+        tp_long height = at.arguments.work.m * (GROUPED & TP_GEMM_STACKS_RESULTS ? at.arguments.groups : 1);
         float *partial = (float *)at.arguments.args[ARG] + at.column / WIDTH * height;
 #pragma unroll
         for (int j = 0; j < GROUP_M / 32; j++) {

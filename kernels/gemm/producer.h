@@ -23,7 +23,7 @@ TP_INLINE void produce(const tp_gemm_arguments &arguments, bool drives) {
     for (int index = 0; tiles.next(arguments, worker(), index, piece); index++) {
         int row, column, a_k = tiles.a_k(arguments), b_k = tiles.b_k(arguments);
         tiles.locate(arguments, piece.tile, cluster_rank(), row, column);
-        column += tiles.b_column(arguments);
+        row += tiles.a_row(arguments), column += tiles.b_column(arguments);
         const Scales<TILE_M> a_scales = {arguments.a_scales, row, arguments.work.m};
         const int b_count = B_BLOCK_ROWS > 1 ? 0 : arguments.work.n * (BY_ROWS ? arguments.groups : 1);
         const Scales<TILE_N> b_scales = {arguments.b_scales, column, b_count};

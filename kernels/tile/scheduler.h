@@ -37,6 +37,14 @@ TP_INLINE void tp_tile_locate(const tp_tile_schedule *work, int tile, int *row, 
     *column = (int)(band & 1 ? work->columns - 1 - across : across);
 }
 
+/* Row by row, up to the diagonal. */
+TP_INLINE void tp_tile_locate_in_triangle(int tile, int *row, int *column) {
+    int down = 0;
+    while (tile > down) tile -= ++down;
+    *row = down;
+    *column = tile;
+}
+
 TP_INLINE int tp_tile_tail_slot(const tp_tile_schedule *work, int helper, int split_tile) {
     return (work->slices - 1) * work->split + helper + split_tile;
 }

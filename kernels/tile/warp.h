@@ -43,3 +43,10 @@ TP_INLINE void matrices_store(unsigned row, const unsigned *pairs) {
                  "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
 }
+
+/* A lane then names a row of its matrix's transpose. */
+TP_INLINE void matrices_store_transposed(unsigned row, const unsigned *pairs) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+}

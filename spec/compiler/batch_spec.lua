@@ -36,15 +36,6 @@ end
 
 local SHAPES = { { 8, 16 }, { 24, 8 }, { 8, 16 }, { 7, 5 }, { 24, 8 }, { 8, 16 }, { 7, 5 }, { 8, 8 } }
 
-local SUMS = {
-  folded = function(product, c) return 0.5 * c + product end,
-  folded_difference = function(product, c) return 3 * (c - product * 2) end,
-  read_twice = function(product, c) return (product + c) * product end,
-  transposed = function(product, c) return product + c:transpose(2, 3) end,
-  broadcast = function(product, c) return product + c[1] end,
-  shifted = function(product, c) return (product + 1) + c end,
-}
-
 testing.each_device(function()
   for name, case in pairs({ Muon = { optim.Muon, 15, 2e-3 }, ["a user's optimiser"] = { Whitening, 4, 1e-5 } }) do
     it(name .. " runs each shape as a batch, with the result of one matrix at a time", function()
@@ -97,17 +88,6 @@ testing.each_device(function()
     assert.close(b, tp.eye(4) * 12)
   end)
 
-  it("adds to a batch of products as eager code does", function()
-    local a, b, c = tp.randn({ 3, 8, 16 }), tp.randn({ 3, 16, 8 }), tp.randn({ 3, 8, 8 })
-    for _, sum in pairs(SUMS) do
-      local function step(out) tp.when(tp.tensor(true), function() out:copy_(sum(a:matmul(b), c:exp())) end) end
-      local eager, compiled = tp.zeros_like(c), tp.zeros_like(c)
-      step(eager)
-      tp.compile(step)(compiled)
-      assert.close(compiled, eager, { atol = 1e-4 })
-    end
-  end)
-
   it("an optimiser's products are hidden from recipes and from the monitor", function()
     local plain, watched, monitor = parameters(SHAPES), parameters(SHAPES), require("taper.amp.monitor").new()
     local optimizer = optim.Muon(watched)
@@ -118,27 +98,5 @@ testing.each_device(function()
     monitor:watch(tp.amp.autocast, { recipe = "mxfp4" }, optimizer.step, optimizer)
     assert.same({}, monitor:rows())
     assert.identical(watched[1], plain[1])
-  end)
-end)
-
-describe("on a GPU, a batch of products", function()
-  if not tp.cuda.version("nvrtc") then return pending("NVRTC is missing") end
-
-  local function sums_in(fn)
-    return select(2, tostring(tp.explain(fn, { target = "sm_90" })):gsub("matmul_add", ""))
-  end
-
-  it("takes the sum that follows it, unless the product is needed alone", function()
-    local a, c = tp.ones({ 3, 8, 8 }), tp.ones({ 3, 8, 8 })
-    for name, sum in pairs(SUMS) do
-      local function write() c:copy_(sum(a:matmul(a), c:exp())) end
-      local count = sums_in(function() tp.when(tp.indices_valid(), write) end)
-      assert.equal(name:find("^folded") and 1 or 0, count, name)
-    end
-  end)
-
-  it("takes all of Muon's sums but the last, which joins the update", function()
-    local optimizer = optim.Muon(parameters({ { 8, 16 }, { 16, 8 }, { 8, 16 }, { 16, 8 } }))
-    assert.equal(2 * 9, sums_in(function() optimizer:step() end))
   end)
 end)

@@ -2,6 +2,9 @@
 #include "backends/cuda/driver/toolkit.h"
 #include "backends/cuda/routines.h"
 
+#include "dtypes.h"
+#include "gemm/arguments.h"
+
 static bool has_cublaslt(int major, int minor, int patch) {
     int found[3];
     return !tp_cublas_version(found) &&
@@ -19,7 +22,12 @@ static tp_cuda_product product_of(const tp_call *call) {
     int bias_at = call->routine == &tp_cuda_fp8_matmul ? 4 : call->routine == &tp_cuda_scaled_matmul ? 3 : 2;
     tp_cuda_product product = {inputs, inputs + 1, call->outputs,
                                .bias = call->input_count > bias_at ? inputs + bias_at : NULL};
-    if (call->routine == &tp_cuda_matmul) product.tf32 = ((const tp_matmul_settings *)call->settings)->tf32;
+    if (call->outputs->shape[0] > 1) product.grouped = TP_GEMM_BATCHED;
+    if (call->routine == &tp_cuda_matmul) {
+        const tp_matmul_settings *settings = call->settings;
+        product.tf32 = settings->tf32;
+        product.symmetric = settings->symmetric;
+    }
     if (call->routine == &tp_cuda_scaled_matmul) product.factors = inputs + 2;
     if (call->routine != &tp_cuda_fp8_matmul) return product;
     const tp_fp8_settings *fp8 = call->settings;
@@ -43,11 +51,18 @@ static tp_status run(const tp_call *call) {
     return tp_gemm_product_run(call, &product);
 }
 
-static tp_status take(tp_call *call) {
+static tp_status fuse_epilogue(tp_call *call) {
     tp_cuda_product product = product_of(call);
     return tp_matvec_suits(call->device, &product) ? TP_OK : tp_gemm_fuse_epilogue(call, &product);
 }
 
-const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run, .fuse_epilogue = take};
-const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare, .run = run, .fuse_epilogue = take};
-const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare, .run = run, .fuse_epilogue = take};
+static tp_function *kernel_of(const tp_call *call, int64_t *blocks) {
+    tp_cuda_product product = product_of(call);
+    return tp_matvec_suits(call->device, &product) ? NULL : tp_gemm_product_kernel(call, &product, blocks);
+}
+
+const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run, .fuse_epilogue = fuse_epilogue, .kernel = kernel_of};
+const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare, .run = run, .fuse_epilogue = fuse_epilogue,
+                                          .kernel = kernel_of};
+const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare, .run = run, .fuse_epilogue = fuse_epilogue,
+                                       .kernel = kernel_of};

@@ -18,7 +18,7 @@
 #include "backends/cuda/gemm/product.h"
 
 extern const tp_routine tp_cuda_matmul, tp_cuda_scaled_matmul, tp_cuda_fp8_matmul, tp_cuda_argsort, tp_cuda_cumsum;
-extern const tp_routine tp_cuda_convolutions[], tp_cuda_matmul_add;
+extern const tp_routine tp_cuda_convolutions[];
 tp_status tp_cuda_check_convolution(tp_device device, const tp_convolution_settings *settings);
 const tp_routine *tp_cuda_linalg(tp_linalg_kind kind);
 bool tp_cuda_has_fp8(tp_device device, bool blocks);
@@ -33,6 +33,6 @@ bool tp_cuda_has_fp8(tp_device device, bool blocks);
     .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg,           \
     .convolutions = tp_cuda_convolutions, .check_convolution = tp_cuda_check_convolution,                              \
     .store_rows = &tp_cuda_store_rows, .decode_attention = &tp_cuda_decode_attention,                                  \
-    .matmul_add = &tp_cuda_matmul_add, .tiled_attention = tp_cuda_tiled_attention
+    .tiled_attention = tp_cuda_tiled_attention
 
 #endif

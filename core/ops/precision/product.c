@@ -6,7 +6,7 @@ bool tp_has_fp8_products(tp_device device, bool blocks) {
     return !tp_device_ready(device) && tp_backend_of(target)->has_fp8 && tp_backend_of(target)->has_fp8(target, blocks);
 }
 
-static bool is_fp8(const tp_tensor *x) { return x->layout.stored == TP_E4M3 || x->layout.stored == TP_E5M2; }
+static bool is_fp8(const tp_tensor *x) { return tp_dtype_is_fp8(x->layout.stored); }
 
 static tp_tensor *scale_of(const tp_factor *factor) {
     if (factor->scale) return tp_reshape(tp_detach(factor->scale), 0, NULL);

@@ -5,9 +5,11 @@ enum {
     ELEMENTS_PER_SM = 1 << 16, /* of a result that keeps both consumers of every block busy */
     SHORTEST_SIDE = 256,
     SHORT_K = 1024,
-    LONGEST_FUSED_K = 4096,
+    LONG_K = 4096, /* past which an epilogue is not worth hiding */
+    LONGEST_FUSED_K = 8192,
     FEWEST_TOTALLED = 1 << 20, /* elements, for which a pass of their own costs more than a few launches */
     LEAST_BUSY_PERCENT = 85,
+    MOST_WASTED_PERCENT = 4,
     COSTLY_OP = 8,
     MOST_FUSED_COST = 64 /* an epilogue is unrolled over a hundred times, and has few warps to run on */
 };
@@ -29,13 +31,18 @@ tp_status tp_gemm_set_epilogues(int mode, const tp_gemm_config *config) {
     return TP_OK;
 }
 
-/* Whether the result has enough tiles to keep every multiprocessor busy. */
+/* ---- What a product is like ---- */
+
+/* Whether the result has enough tiles to keep every multiprocessor busy. A batch needs a quarter of them: cuBLASLt
+ * is slower on those. */
 static bool fills_device(tp_device device, const tp_cuda_product *product) {
-    int64_t m = product->out->shape[1], n = product->out->shape[2];
-    return m * n >= (int64_t)ELEMENTS_PER_SM * tp_cuda_target_of(device)->sm_count && tp_min(m, n) >= SHORTEST_SIDE;
+    const int64_t *shape = product->out->shape;
+    int64_t elements = shape[1] * shape[2] * (product->grouped & TP_GEMM_BATCHED ? 4 * shape[0] : 1);
+    return elements >= (int64_t)ELEMENTS_PER_SM * tp_cuda_target_of(device)->sm_count &&
+           tp_min(shape[1], shape[2]) >= SHORTEST_SIDE;
 }
 
-/* Whether FP8 sums are added up in float32, which doubles the registers that they take. */
+/* Whether FP8 sums are added up in float32, which takes more registers. */
 static bool promotes(const tp_cuda_product *product) {
     return tp_dtype_size(product->a->dtype) == 1 && !product->fast_accumulation;
 }
@@ -45,21 +52,102 @@ static int64_t depth_in_time(const tp_cuda_product *product) {
     return tp_gemm_depth(product) / (product->fast_accumulation && !product->grouped ? 2 : 1);
 }
 
+/* ---- Configs ---- */
+
 static tp_gemm_config adapted_to(tp_gemm_config config, const tp_cuda_product *product) {
     config = tp_gemm_config_for(config, product);
     config.tile[2] = 128 / tp_dtype_size(config.a);
     return config;
 }
 
-/* Ping-pong hides the epilogue under the next product. The wide tile is faster, but leaves few registers for operands.
+/* A tile of m x n, in a cluster of `down` x `across`. */
+static tp_gemm_config config_of(const tp_cuda_product *product, int schedule, int m, int n, int down, int across) {
+    tp_gemm_config config = {.tile = {m, n}, .cluster = {down, across, 1}, .schedule = schedule};
+    config.epilogue_schedule = TP_GEMM_EPILOGUE_TMA;
+    return adapted_to(config, product);
+}
+
+static tp_gemm_config with_stream_k(tp_gemm_config config) {
+    config.tile_scheduler = TP_GEMM_STREAM_K;
+    return config;
+}
+
+/* Blocks pair up along a side if its tiles do so evenly. */
+static int pairs(int64_t side, int tile) { return 2 - (int)(tp_ceil_div(side, tile) % 2); }
+
+/* Whether tiles of this width waste little of a side. */
+static bool covers(int64_t side, int tile) {
+    return 100 * tp_round_up(side, tile) <= (100 + MOST_WASTED_PERCENT) * side;
+}
+
+/* Ping-pong hides the epilogue under the next product. The wide tile takes less from L2, which at the power limit makes
+ * it up to a tenth faster, but leaves few registers for operands. */
+static tp_gemm_config pingpong(const tp_cuda_product *product, bool light_epilogue, bool whole_tiles) {
+    int64_t n = product->out->shape[2];
+    int down = product->grouped ? pairs(product->out->shape[1], 128) : 2;
+    if (promotes(product)) return config_of(product, TP_GEMM_TMA_PINGPONG, 64, 128, down, 1);
+    if (light_epilogue && n % (2L * 192) == 0) return config_of(product, TP_GEMM_TMA_PINGPONG, 128, 192, 1, 2);
+    bool wide = light_epilogue && !whole_tiles && covers(n, 192);
+    return config_of(product, TP_GEMM_TMA_PINGPONG, 128, wide ? 192 : 128, down, 1);
+}
+
+static tp_gemm_config stream_k(const tp_cuda_product *product) {
+    return with_stream_k(config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, product->a_block_rows ? 128 : 256, 2, 1));
+}
+
+/* The time of a symmetric product's tiles up to the diagonal, in elements for each multiprocessor at full speed. They
+ * have no cluster, so L2 holds back the smaller ones. */
+static int64_t triangle_cost(tp_device device, const tp_cuda_product *product, int tile) {
+    const int64_t *shape = product->out->shape, side = tp_ceil_div(shape[1], tile);
+    int64_t waves = tp_ceil_div(shape[0] * side * (side + 1) / 2, tp_cuda_target_of(device)->sm_count);
+    return waves * tile * tile * (tile == 128 ? 13 : 11) / 10;
+}
+
+static tp_gemm_config triangle(tp_device device, const tp_cuda_product *product) {
+    if (triangle_cost(device, product, 192) <= triangle_cost(device, product, 128))
+        return config_of(product, TP_GEMM_TMA_COOPERATIVE, 192, 192, 1, 1);
+    return config_of(product, TP_GEMM_TMA_PINGPONG, 128, 128, 1, 1);
+}
+
+/* Ping-pong hides the stores of a short product. Clusters share a, which pads the groups least, unless it is gathered.
  */
-static tp_gemm_config pingpong(const tp_cuda_product *product, bool light_epilogue) {
-    bool wide = !promotes(product) && product->out->shape[2] % (2L * 192) == 0 && light_epilogue;
-    return adapted_to((tp_gemm_config){.tile = {promotes(product) ? 64 : 128, wide ? 192 : 128},
-                                       .cluster = {wide ? 1 : 2, wide ? 2 : 1, 1},
-                                       .schedule = TP_GEMM_TMA_PINGPONG,
-                                       .epilogue_schedule = TP_GEMM_EPILOGUE_TMA},
-                      product);
+static tp_gemm_config by_rows(const tp_cuda_product *product, bool fused) {
+    bool gathers = product->grouped & TP_GEMM_GATHERS_A, widest = !fused && !product->a_block_rows;
+    int64_t n = product->out->shape[2];
+    int width = !promotes(product) ? 128 : widest && n % 256 == 0 ? 256 : n % 192 == 0 ? 192 : 128;
+    return config_of(product, promotes(product) ? TP_GEMM_TMA_COOPERATIVE : TP_GEMM_TMA_PINGPONG, 128, width,
+                     gathers ? 2 : 1, gathers ? 1 : pairs(n, width));
+}
+
+/* Clusters share the operand with the long side of the tile, so a gathered one gets the short side. */
+static tp_gemm_config by_depth(const tp_cuda_product *product) {
+    int64_t m = product->out->shape[1], n = product->out->shape[2];
+    bool tall = product->grouped & TP_GEMM_GATHERS_B;
+    int length = product->a_block_rows || (tall ? m : n) <= 128 ? 128 : 256;
+    if (!tall && length == 256 && tp_round_up(n, 192) < tp_round_up(n, 256)) length = 192;
+    return with_stream_k(tall ? config_of(product, TP_GEMM_TMA_COOPERATIVE, length, 128, 1, pairs(n, 128))
+                              : config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, length, pairs(m, 128), 1));
+}
+
+tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product, bool fused) {
+    return product->grouped & TP_GEMM_BY_DEPTH ? by_depth(product) : by_rows(product, fused);
+}
+
+/* ---- Products with no epilogue ---- */
+
+static bool stores_aligned(const tp_array *out) {
+    return (out->alignment | out->strides[1] * tp_dtype_size(out->dtype)) % 16 == 0;
+}
+
+tp_cuda_product tp_gemm_halved(tp_device device, const tp_cuda_product *product) {
+    const tp_array *out = product->out;
+    tp_cuda_product own = *product;
+    if (!product->symmetric || settings.only_tuned || tp_dtype_size(out->dtype) != 2 || !stores_aligned(out))
+        return own;
+    int64_t cost = tp_min(triangle_cost(device, product, 128), triangle_cost(device, product, 192));
+    if (cost * tp_cuda_target_of(device)->sm_count < out->shape[0] * out->shape[1] * out->shape[2])
+        own.grouped = TP_GEMM_BATCHED | TP_GEMM_SYMMETRIC;
+    return own;
 }
 
 /* Whether cuBLASLt would leave many multiprocessors idle. With block scales it gives each a whole tile of 128 x 128,
@@ -67,15 +155,6 @@ static tp_gemm_config pingpong(const tp_cuda_product *product, bool light_epilog
 static bool leaves_idle(tp_device device, const tp_cuda_product *product) {
     int64_t tiles = tp_ceil_div(product->out->shape[1], 128) * tp_ceil_div(product->out->shape[2], 128);
     return 100 * tiles < LEAST_BUSY_PERCENT * tp_round_up(tiles, tp_cuda_target_of(device)->sm_count);
-}
-
-static tp_gemm_config stream_k(const tp_cuda_product *product) {
-    return adapted_to((tp_gemm_config){.tile = {128, promotes(product) ? 128 : 256},
-                                       .cluster = {2, 1, 1},
-                                       .schedule = TP_GEMM_TMA_COOPERATIVE,
-                                       .epilogue_schedule = TP_GEMM_EPILOGUE_TMA,
-                                       .tile_scheduler = TP_GEMM_STREAM_K},
-                      product);
 }
 
 /* Returns whether ours is the faster for a product with block scales. */
@@ -87,27 +166,38 @@ static bool choose_block_scaled(tp_device device, const tp_cuda_product *product
     return product->b_block_rows > 1 && fills_device(device, product);
 }
 
-/* With a short k, writing the result is a large part of the work, and cuBLASLt hides less of it. */
+/* With a short k, writing the result is a large part of the work, and cuBLASLt hides less of it. Where it promotes, its
+ * tiles are smaller than ours. */
+static bool known_faster(tp_device device, const tp_cuda_product *product) {
+    if (!stores_aligned(product->out) || !fills_device(device, product)) return false;
+    if (promotes(product)) return tp_gemm_depth(product) > SHORT_K && covers(product->out->shape[2], 256);
+    return depth_in_time(product) <= SHORT_K && tp_dtype_size(product->out->dtype) == 2;
+}
+
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config,
                                bool *ours) {
     const tp_array *out = product->out;
     int64_t sizes[] = {out->shape[1], out->shape[2], product->a->shape[2]};
-    bool aligned = (out->alignment | out->strides[1] * tp_dtype_size(out->dtype)) % 16 == 0;
+    bool aligned = stores_aligned(out);
+    if (product->grouped & TP_GEMM_SYMMETRIC) {
+        *config = triangle(call->device, product);
+        return *ours = true, TP_OK;
+    }
     if (product->a_block_rows) {
         *ours =
             choose_block_scaled(call->device, product, config) && aligned && call->specialize && !settings.only_tuned;
         return TP_OK;
     }
     int winner = TP_GEMM_UNTUNED;
-    *config = pingpong(product, true);
-    TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
-    bool known_faster = aligned && depth_in_time(product) <= SHORT_K && fills_device(call->device, product) &&
-                        !promotes(product) && tp_dtype_size(out->dtype) == 2;
-    *ours = winner == TP_GEMM_UNTUNED ? known_faster && call->specialize && !settings.only_tuned
+    *config = promotes(product) ? stream_k(product) : pingpong(product, true, false);
+    if (!product->grouped) TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
+    *ours = winner == TP_GEMM_UNTUNED ? known_faster(call->device, product) && call->specialize && !settings.only_tuned
                                       : winner == TP_GEMM_OURS_WON;
     if (config->epilogue_schedule && !aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
     return TP_OK;
 }
+
+/* ---- Epilogues ---- */
 
 static int cost_of(const tp_kernel *kernel) {
     int cost = 0;
@@ -118,10 +208,20 @@ static int cost_of(const tp_kernel *kernel) {
     return cost;
 }
 
-/* Whether the epilogue only takes totals of a long product, such as the norm of a weight's gradient. In 16 bits,
- * Stream-K is then as fast as cuBLASLt; in FP8 it loses as much as fusing gains. */
+/* Whether the epilogue only takes totals of a long product, such as the norm of a weight's gradient. Stream-K is then
+ * as fast as cuBLASLt. */
 static bool totals_long_product(const tp_call *call, const tp_cuda_product *product) {
-    return call->epilogue->advances && tp_gemm_depth(product) > SHORT_K && tp_dtype_size(product->a->dtype) == 2;
+    return call->epilogue->advances && tp_gemm_depth(product) > SHORT_K && !(product->grouped & TP_GEMM_BATCHED);
+}
+
+/* Whether the epilogue's operands fit beside the sums of a wide tile. */
+static bool is_light(const tp_gemm_epilogue *epilogue) {
+    bool heavy = false;
+    for (int i = 0; i < epilogue->count; i++) {
+        tp_gemm_operand_kind kind = epilogue->operands[i].kind;
+        heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
+    }
+    return epilogue->count <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
 }
 
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
@@ -130,16 +230,17 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (settings.epilogues != TP_GEMM_EPILOGUES_AUTO) return settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS;
     const int64_t *shape = product->out->shape;
     if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
-    return fills_device(call->device, product) &&
-           depth_in_time(product) <= LONGEST_FUSED_K / (call->epilogue->keeps ? 2 : 1) &&
+    int64_t longest = call->epilogue->keeps ? LONG_K / 2 : product->grouped ? LONG_K : LONGEST_FUSED_K;
+    return fills_device(call->device, product) && depth_in_time(product) <= longest &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
 tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
                                     const tp_gemm_epilogue *epilogue) {
+    if (product->grouped & TP_GEMM_SYMMETRIC) return triangle(call->device, product);
     bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS && !(product->grouped & TP_GEMM_BY_DEPTH);
     if (given) return adapted_to(settings.epilogue_config, product);
-    if (product->grouped) return tp_gemm_choose_grouped(product);
-    bool light = epilogue->count <= 3 && epilogue->parts == 1;
-    return totals_long_product(call, product) ? stream_k(product) : pingpong(product, light);
+    if (product->ends) return tp_gemm_choose_grouped(product, true);
+    bool is_long = totals_long_product(call, product) || depth_in_time(product) > LONG_K;
+    return is_long ? stream_k(product) : pingpong(product, is_light(epilogue), epilogue->whole_tiles);
 }

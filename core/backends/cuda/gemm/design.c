@@ -5,14 +5,13 @@ enum { STEP_BYTES = 128, SLOT_ALIGNMENT = 1024, MOST_STAGES = 12, MOST_SLOTS = 4
 
 #define unbuilt(format, ...) tp_fail(TP_INVALID, "this config is valid, but we do not build it: " format, __VA_ARGS__)
 
-static bool is_fp8(tp_dtype dtype) { return dtype == TP_E4M3 || dtype == TP_E5M2; }
 static bool is_half(tp_dtype dtype) { return dtype == TP_BFLOAT16 || dtype == TP_FLOAT16; }
 
 static tp_status check_operands(const tp_gemm_config *config) {
     if (tp_gemm_kernel_arch(config) != 90 || config->arch != 90)
         return unbuilt("our kernel is for 90 alone, not a kernel of %d on %d; cuBLASLt serves other cards",
                        tp_gemm_kernel_arch(config), config->arch);
-    bool fp8 = is_fp8(config->a) && is_fp8(config->b);
+    bool fp8 = tp_dtype_is_fp8(config->a) && tp_dtype_is_fp8(config->b);
     if (!fp8 && !(is_half(config->a) && config->a == config->b))
         return unbuilt("the operands are both bfloat16, both float16 or both FP8, not %s and %s",
                        tp_dtype_name(config->a), tp_dtype_name(config->b));
@@ -46,11 +45,12 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
     design->groups = m == 192 ? 3 : 2;
     design->group_m = pingpong ? m : m / design->groups;
     design->threads = 128 * (design->groups + 1);
-    design->promote = is_fp8(config->a) && !config->fast_accumulation;
-    int sums = design->group_m * n / 128 * (design->promote ? 2 : 1), room = design->groups == 3 ? 128 : 192;
+    design->promote = tp_dtype_is_fp8(config->a) && !config->fast_accumulation;
+    int rough = design->promote ? (n == 256 ? 128 : n) / 2 : 0; /* see kernels/gemm/promote.h */
+    int sums = design->group_m * n / 128 + rough, room = design->groups == 3 ? 128 : 192;
     if (sums > room)
         return unbuilt("with %s a tile of %d x %d needs %d registers a thread for its sums%s, and there is room for %d",
-                       schedule, m, n, sums, design->promote ? " (half as many with fast_accumulation)" : "", room);
+                       schedule, m, n, sums, design->promote ? " (fewer with fast_accumulation)" : "", room);
     design->producer_registers = design->groups == 3 ? 32 : sums > 128 ? 24 : 40;
     design->consumer_registers = (512 - design->producer_registers) / design->groups / 8 * 8;
     return TP_OK;
@@ -61,11 +61,11 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
     int widest = 2, matrices = 0;
     for (int i = 0; i < epilogue->count; i++) {
         int size = design->operands[i].size = tp_dtype_size(epilogue->operands[i].dtype);
-        design->operands[i].transposed = epilogue->operands[i].kind == TP_OPERAND_TRANSPOSED;
+        design->operands[i].kind = epilogue->operands[i].kind;
         design->folds_columns |= epilogue->operands[i].kind == TP_OPERAND_COLUMNS;
         if (!tp_gemm_is_matrix(epilogue->operands[i].kind)) continue;
         widest = (int)tp_max(widest, size);
-        matrices++;
+        matrices += tp_gemm_copies(epilogue->operands[i].kind);
     }
     int *schedule = &design->config.epilogue_schedule;
     bool stageable = epilogue->stageable && matrices <= TP_GEMM_MAPS;
@@ -75,16 +75,19 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
     design->operand_count = epilogue->count;
     design->paired = epilogue->paired;
     /* Many matrices take narrow patches, which leave more registers and more stages. */
-    design->patch_n = matrices > 3 || design->config.tile[1] / design->parts % 64 ? 32 : 128 / widest;
+    design->patch_n =
+        matrices > (design->parts > 1 ? 2 : 3) || design->config.tile[1] / design->parts % 64 ? 32 : 128 / widest;
     for (int i = 0, maps = 0; i < epilogue->count; i++) {
         bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(epilogue->operands[i].kind);
-        design->operands[i].map = staged ? maps++ : -1;
+        design->operands[i].map = staged ? maps : -1;
         if (!staged) continue;
+        int copies = tp_gemm_copies(epilogue->operands[i].kind);
+        maps += copies;
         bool input = epilogue->operands[i].kind == TP_OPERAND_INPUT;
         int *slot = input ? &design->input_slot_bytes : &design->output_slot_bytes;
         int bytes = PATCH_M * design->patch_n * design->operands[i].size;
         design->operands[i].offset = *slot;
-        *slot += (int)tp_round_up(bytes, SLOT_ALIGNMENT);
+        *slot += (int)tp_round_up((int64_t)copies * bytes, SLOT_ALIGNMENT);
         if (input) design->input_bytes += bytes;
     }
     return TP_OK;

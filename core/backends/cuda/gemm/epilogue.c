@@ -5,6 +5,7 @@
 
 int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment) {
     if (epilogue->count == TP_GEMM_OPERANDS) return -1;
+    if (kind == TP_OPERAND_OUTPUT && epilogue->grouped & TP_GEMM_SYMMETRIC) kind = TP_OPERAND_MIRRORED;
     if (tp_gemm_is_matrix(kind)) epilogue->stageable &= alignment % 16 == 0;
     epilogue->paired &= alignment % (2LL * tp_dtype_size(dtype)) == 0;
     epilogue->operands[epilogue->count] = (struct tp_gemm_operand){kind, dtype};

@@ -187,12 +187,12 @@ static bool raises_by_column(const tp_kernel *kernel) {
 }
 
 /* A side output must come in parts; and a flag must not be raised for the zeros past the matrix's edge. */
-static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
+static bool suits(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, const tp_kernel *kernel) {
     const tp_gemm_config *config = &design->config;
     int64_t height = (int64_t)config->tile[0] * config->cluster[0],
             width = (int64_t)config->tile[1] / design->parts * config->cluster[1];
     bool ragged = design->grouped || kernel->rows % height || kernel->cols % width;
-    return !(ragged && raises_by_column(kernel)) &&
+    return !(ragged && epilogue->whole_tiles) &&
            (kernel->rows > design->group_m || !(kernel->col_results || kernel->totals));
 }
 
@@ -200,13 +200,14 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     tp_kernel *kernel = call->epilogue->kernel;
     int first_operand = epilogue->count;
     if (kernel->argument_count > TP_MAX_ARGUMENTS || !add_operands(epilogue, call->epilogue)) return TP_OK;
+    epilogue->whole_tiles = raises_by_column(kernel);
     tp_gemm_config config = tp_gemm_choose_fused(call, product, epilogue);
     tp_gemm_design design;
-    if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, kernel)) return TP_OK;
+    if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, epilogue, kernel)) return TP_OK;
     kernel->specialized = true;
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);
-    if (product->grouped) kernel->row_blocks = kernel->rows / design.group_m + product->ends->shape[0] + 1;
+    if (product->grouped) kernel->row_blocks = kernel->rows / design.group_m + tp_gemm_groups(product) + 1;
     kernel->row_parts = tp_ceil_div(kernel->cols, config.tile[1] / design.parts);
     kernel->col_blocks = 4 * kernel->row_parts;
     TP_TRY(print_kernel(epilogue, call->epilogue, first_operand));
@@ -223,8 +224,9 @@ tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
         return TP_OK;
     int64_t cols = kernel->cols;
     tp_kernel_shape(kernel, n);
-    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, call->epilogue);
-    tp_status status = fuse(call, product, &epilogue);
+    tp_cuda_product own = call->epilogue->symmetric ? tp_gemm_halved(call->device, product) : *product;
+    tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&own, call->epilogue);
+    tp_status status = fuse(call, &own, &epilogue);
     tp_gemm_epilogue_free(&epilogue);
     if (!call->epilogue->function) tp_kernel_shape(kernel, cols);
     return status;

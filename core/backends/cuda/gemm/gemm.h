@@ -23,13 +23,16 @@ typedef enum {
     TP_OPERAND_VECTOR,
     TP_OPERAND_OUTPUT,
     TP_OPERAND_TRANSPOSED,
+    TP_OPERAND_MIRRORED,
     TP_OPERAND_ROWS,
     TP_OPERAND_COLUMNS,
     TP_OPERAND_TOTAL
 } tp_gemm_operand_kind;
 
+/* How many tensor maps, and places in a slot, a staged matrix takes. */
+static inline int tp_gemm_copies(tp_gemm_operand_kind kind) { return kind == TP_OPERAND_MIRRORED ? 2 : 1; }
 static inline bool tp_gemm_is_matrix(tp_gemm_operand_kind kind) {
-    return kind == TP_OPERAND_INPUT || kind == TP_OPERAND_OUTPUT || kind == TP_OPERAND_TRANSPOSED;
+    return kind != TP_OPERAND_VECTOR && kind < TP_OPERAND_ROWS;
 }
 
 /* Operand i is the member operand<i> of the generated struct. Its address is arg 2 i and its row stride arg 2 i + 1.
@@ -50,6 +53,7 @@ typedef struct {
     } operands[TP_GEMM_OPERANDS];
     bool stageable;   /* the rows of every matrix start at multiples of 16 bytes */
     bool paired;      /* n is even, and every operand's pairs of elements are aligned */
+    bool whole_tiles; /* it may raise a flag, and must not for the zeros past the matrix's edge */
     int grouped;      /* as in the product */
     int b_block_rows; /* if not 0, the product has block scales, which its main loop applies */
     char name[40];    /* ends the kernel's name */
@@ -86,7 +90,7 @@ typedef struct {
     int operand_count; /* as in the epilogue */
     struct {
         int size; /* of an element */
-        bool transposed;
+        tp_gemm_operand_kind kind;
         int map, offset; /* a staged matrix's tensor map and place in its slot; else -1 and 0 */
     } operands[TP_GEMM_OPERANDS];
 } tp_gemm_design;
@@ -108,12 +112,17 @@ static inline int64_t tp_gemm_depth(const tp_cuda_product *product) {
     return product->grouped & TP_GEMM_GATHERS_A ? product->b->shape[1] : product->a->shape[2];
 }
 
+static inline int tp_gemm_groups(const tp_cuda_product *product) {
+    return (int)(product->ends ? product->ends : product->out)->shape[0];
+}
+
 typedef struct {
     tp_device device;
     int64_t m, n, k;
     char *a, *b;
     int64_t a_stride, b_stride; /* the ones that are not 1 */
     int grouped, groups;        /* as in the product, and how many it has */
+    int64_t a_pitch, b_pitch;   /* as in the kernel's argument */
 } tp_gemm_problem;
 
 /* Shares a problem out among at most `workers` clusters. */
@@ -125,22 +134,25 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
 
 /* ---- Choices (choose.c) ---- */
 
+/* The product, marked as symmetric where computing half of it is the faster. tp_gemm_can_read must hold. */
+tp_cuda_product tp_gemm_halved(tp_device device, const tp_cuda_product *product);
 /* Whether our kernel runs a product with no epilogue, and with which config. tp_gemm_can_read must hold. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
 tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
                                     const tp_gemm_epilogue *epilogue);
-tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product); /* grouped.c */
+tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product, bool fused);
 
 /* ---- Kernels (launch.c) ---- */
 
-/* Whether the TMA can read both operands of this one product where they lie, on a device that has one. */
+/* Whether the TMA can read both operands where they lie, on a device that has one. */
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product);
 /* `config` with the architecture, dtypes and layouts of the product. */
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product);
 
 /* A function that lasts as long as the process, and may not be loaded yet. */
 tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue);
+const tp_gemm_design *tp_gemm_design_of(const tp_function *function);
 /* The two halves of a routine. The function becomes the call's, and `arguments` comes with its args set. */
 tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product);
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments);

@@ -18,49 +18,12 @@ static tp_cuda_product product_of(const tp_call *call) {
     return product;
 }
 
-static tp_gemm_config config_of(int m, int n, int down, int across, int schedule) {
-    return (tp_gemm_config){
-        .tile = {m, n}, .cluster = {down, across, 1}, .schedule = schedule, .epilogue_schedule = TP_GEMM_EPILOGUE_TMA};
-}
-
-/* Blocks pair up along a side if its tiles do so evenly. */
-static int pairs(int64_t side, int tile) { return 2 - (int)(tp_ceil_div(side, tile) % 2); }
-
-/* Ping-pong hides the stores of a short product. Clusters share a, which pads the groups least, unless it is gathered.
- */
-static tp_gemm_config by_rows(const tp_cuda_product *product, bool promotes) {
-    bool gathers = product->grouped & TP_GEMM_GATHERS_A;
-    int width = promotes && product->out->shape[2] % 192 == 0 ? 192 : 128;
-    return config_of(128, width, gathers ? 2 : 1, gathers ? 1 : pairs(product->out->shape[2], width),
-                     promotes ? TP_GEMM_TMA_COOPERATIVE : TP_GEMM_TMA_PINGPONG);
-}
-
-/* Clusters share the operand with the long side of the tile, so a gathered one gets the short side. */
-static tp_gemm_config by_depth(const tp_cuda_product *product, bool promotes) {
-    int64_t m = product->out->shape[1], n = product->out->shape[2];
-    bool tall = product->grouped & TP_GEMM_GATHERS_B;
-    int length = promotes || (tall ? m : n) <= 128 ? 128 : 256;
-    if (!tall && length == 256 && tp_round_up(n, 192) < tp_round_up(n, 256)) length = 192;
-    tp_gemm_config config = tall ? config_of(length, 128, 1, pairs(n, 128), TP_GEMM_TMA_COOPERATIVE)
-                                 : config_of(128, length, pairs(m, 128), 1, TP_GEMM_TMA_COOPERATIVE);
-    config.tile_scheduler = TP_GEMM_STREAM_K;
-    return config;
-}
-
-tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product) {
-    int size = tp_dtype_size(product->a->dtype);
-    bool promotes = size == 1 && !product->fast_accumulation;
-    tp_gemm_config config = (product->grouped & TP_GEMM_BY_DEPTH ? by_depth : by_rows)(product, promotes);
-    config.tile[2] = 128 / size;
-    return tp_gemm_config_for(config, product);
-}
-
 static tp_function *function_of(const tp_call *call, int64_t *blocks) {
     *blocks = tp_cuda_target_of(call->device)->sm_count;
     if (call->epilogue) return call->epilogue->function;
     tp_cuda_product product = product_of(call);
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&product, NULL);
-    tp_gemm_config config = tp_gemm_choose_grouped(&product);
+    tp_gemm_config config = tp_gemm_choose_grouped(&product, false);
     tp_gemm_design design;
     tp_status status = tp_gemm_design_make(&config, &epilogue, &design);
     tp_function *function = status ? NULL : tp_gemm_function_for(call->device, &design, &epilogue);
@@ -94,7 +57,7 @@ const tp_routine *tp_gemm_grouped(tp_device device, tp_dtype dtype, int64_t rows
     static const tp_routine routine = {
         "grouped_matmul",    prepare, .run = run, .fuse_epilogue = fuse_epilogue, .kernel = function_of,
         .gathers_rows = true};
-    bool known = dtype == TP_BFLOAT16 || dtype == TP_FLOAT16 || dtype == TP_E4M3 || dtype == TP_E5M2;
+    bool known = dtype == TP_BFLOAT16 || dtype == TP_FLOAT16 || tp_dtype_is_fp8(dtype);
     bool aligned = (stack[1] | stack[2]) * tp_dtype_size(dtype) % 16 == 0;
     bool fits = tp_max(rows, (stack[0] + 1) * tp_max(stack[1], stack[2])) < 1 << 30;
     return tp_cuda_target_of(device)->arch == 90 && known && aligned && fits ? &routine : NULL;

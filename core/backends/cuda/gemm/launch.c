@@ -17,16 +17,22 @@ static void *posted[TP_DEVICES_PER_TYPE];
 static bool is_column_major(const tp_array *x) { return x->strides[2] != 1 || x->strides[1] < x->shape[2]; }
 static int64_t leading_stride(const tp_array *x) { return x->strides[is_column_major(x) ? 2 : 1]; }
 
+/* A stack is read as one tall matrix, with so many rows from each of its matrices to the next. */
+static int64_t pitch_of(const tp_array *x) {
+    return x->shape[0] > 1 ? x->strides[0] / leading_stride(x) : x->shape[is_column_major(x) ? 2 : 1];
+}
+
 static bool is_readable(const tp_array *x) {
     int size = tp_dtype_size(x->dtype);
-    return size <= 2 && x->shape[1] < LARGEST_SIZE && x->shape[2] < LARGEST_SIZE &&
+    bool stacked = x->shape[0] == 1 || (x->strides[0] >= 0 && x->strides[0] % leading_stride(x) == 0);
+    int64_t longest = tp_max(tp_max(x->shape[1], x->shape[2]), pitch_of(x));
+    return size <= 2 && stacked && x->shape[0] * longest < LARGEST_SIZE &&
            (x->alignment | leading_stride(x) * size) % 16 == 0;
 }
 
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product) {
     bool hopper = device >= TP_CUDA && tp_cuda_target_of(device)->arch == 90;
-    bool batched = !product->grouped && (product->a->shape[0] != 1 || product->b->shape[0] != 1);
-    return hopper && !batched && product->a_block_rows <= 1 && is_readable(product->a) && is_readable(product->b);
+    return hopper && product->a_block_rows <= 1 && is_readable(product->a) && is_readable(product->b);
 }
 
 tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *product) {
@@ -42,10 +48,18 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
 
 static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *product) {
     const tp_array *a = product->a, *b = product->b;
-    tp_gemm_problem problem = {device,  product->out->shape[1], b->shape[2],       tp_gemm_depth(product),     a->data,
-                               b->data, leading_stride(a),      leading_stride(b), .grouped = product->grouped};
-    if (product->grouped) problem.groups = (int)product->ends->shape[0];
-    return problem;
+    return (tp_gemm_problem){.device = device,
+                             .m = product->out->shape[1],
+                             .n = b->shape[2],
+                             .k = tp_gemm_depth(product),
+                             .a = a->data,
+                             .b = b->data,
+                             .a_stride = leading_stride(a),
+                             .b_stride = leading_stride(b),
+                             .grouped = product->grouped,
+                             .groups = tp_gemm_groups(product),
+                             .a_pitch = product->ends ? 0 : pitch_of(a),
+                             .b_pitch = product->grouped & TP_GEMM_BY_DEPTH ? 0 : pitch_of(b)};
 }
 
 /* ---- Kernels ---- */
@@ -74,6 +88,8 @@ tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design
     return tp_function_cached(device, kernel_key(design, epilogue), sizeof(Kernel), generate,
                               &(Request){design, epilogue});
 }
+
+const tp_gemm_design *tp_gemm_design_of(const tp_function *function) { return &((const Kernel *)function)->design; }
 
 static tp_status make_flags(tp_device device) {
     const tp_device_api *api = tp_device_api_of(device);
@@ -111,8 +127,19 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
     return work.split && !posted[call->device - TP_CUDA] ? make_flags(call->device) : TP_OK;
 }
 
+tp_function *tp_gemm_product_kernel(const tp_call *call, const tp_cuda_product *product, int64_t *blocks) {
+    const Kernel *kernel = (const Kernel *)call->function;
+    if (!kernel) return NULL;
+    tp_gemm_problem problem = problem_of(call->device, product);
+    *blocks = (int64_t)tp_gemm_share(&kernel->design.config, &problem, kernel->workers).workers *
+              tp_gemm_cluster_size(&kernel->design.config);
+    return call->function;
+}
+
 static void set_groups(const tp_cuda_product *product, const tp_gemm_problem *problem, tp_gemm_arguments *arguments) {
-    arguments->ends = (const int *)product->ends->data;
+    if (product->ends) arguments->ends = (const int *)product->ends->data;
+    arguments->a_pitch = (int)problem->a_pitch;
+    arguments->b_pitch = (int)problem->b_pitch;
     arguments->groups = problem->groups;
     arguments->k = (int)problem->k;
     if (product->group_scales) arguments->group_scales = (const float *)product->group_scales->data;

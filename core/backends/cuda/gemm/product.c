@@ -14,19 +14,24 @@ static tp_status prepare_config(tp_call *call, const tp_cuda_product *product, c
 
 tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product) {
     if (call->epilogue) return tp_gemm_kernel_prepare(call, call->epilogue->function, product);
+    tp_cuda_product own = *product;
     tp_gemm_config config;
     bool ours = false;
-    if (call->device != TP_CUDA_OFFLINE && tp_gemm_can_read(call->device, product))
-        TP_TRY(tp_gemm_choose_plain(call, product, &config, &ours));
-    return ours ? prepare_config(call, product, &config) : tp_cuda_product_prepare(call, product);
+    if (call->device != TP_CUDA_OFFLINE && tp_gemm_can_read(call->device, product)) {
+        if (call->specialize) own = tp_gemm_halved(call->device, product);
+        TP_TRY(tp_gemm_choose_plain(call, &own, &config, &ours));
+    }
+    return ours ? prepare_config(call, &own, &config) : tp_cuda_product_prepare(call, product);
 }
 
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product) {
     if (!call->function) return tp_cuda_product_run(call, product);
+    tp_cuda_product own = *product;
+    own.grouped = tp_gemm_design_of(call->function)->grouped;
     tp_gemm_arguments arguments = {0};
-    int operands = tp_gemm_epilogue_args(product, call->epilogue, arguments.args);
+    int operands = tp_gemm_epilogue_args(&own, call->epilogue, arguments.args);
     if (call->epilogue) tp_gemm_fused_args(call->epilogue, operands, arguments.args);
-    return tp_gemm_kernel_run(call, product, &arguments);
+    return tp_gemm_kernel_run(call, &own, &arguments);
 }
 
 /* The settings of these two routines are a config. */

@@ -60,6 +60,7 @@ static const char *operand_type(const tp_gemm_design *design, const struct tp_ge
     case TP_OPERAND_INPUT: return tp_brief("Input<tp_%s, %s>", dtype, place);
     case TP_OPERAND_VECTOR: return tp_brief("Vector<tp_%s, %d>", dtype, 2 * index);
     case TP_OPERAND_TRANSPOSED: return tp_brief("Transposed<%s>", place);
+    case TP_OPERAND_MIRRORED: return tp_brief("Mirrored<%s, %s>", tp_gemm_rounding(operand->dtype), place);
     case TP_OPERAND_ROWS: return tp_brief("Rows<Fold%d, %d>", index, 2 * index);
     case TP_OPERAND_COLUMNS: return tp_brief("Columns<Fold%d, %d>", index, 2 * index);
     case TP_OPERAND_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
@@ -87,11 +88,16 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
         epilogue->prelude.failed || epilogue->members.failed || epilogue->begin_row.failed || epilogue->apply.failed;
 }
 
+static const char *prefix_of(int grouped) {
+    if (grouped & TP_GEMM_BATCHED) return grouped & TP_GEMM_SYMMETRIC ? "symmetric_" : "batched_";
+    return grouped ? "grouped_" : "";
+}
+
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module) {
     const tp_gemm_config *config = &design->config;
     *module = (tp_module){.overlaps = true, .threads = design->threads, .shared_bytes = design->shared_bytes};
     const char *name =
-        tp_brief("%sgemm_%s_%dx%d%s%s%s", design->grouped ? "grouped_" : "", ptx_type(config->a), config->tile[0],
+        tp_brief("%sgemm_%s_%dx%d%s%s%s", prefix_of(design->grouped), ptx_type(config->a), config->tile[0],
                  config->tile[1], config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong" : "",
                  config->tile_scheduler == TP_GEMM_STREAM_K ? "_stream_k" : "", epilogue->name);
     snprintf(module->name, sizeof module->name, "%.63s", name);

@@ -51,7 +51,7 @@ tp_tile_schedule tp_gemm_share(const tp_gemm_config *config, const tp_gemm_probl
                              .rows = (int)tp_ceil_div(problem->m, height),
                              .columns = (int)tp_ceil_div(problem->n, width),
                              .band = (int)tp_ceil_div(BAND_ROWS, height)};
-    work.whole = work.rows * work.columns;
+    work.whole = problem->grouped & TP_GEMM_SYMMETRIC ? work.rows * (work.rows + 1) / 2 : work.rows * work.columns;
     work.workers = problem->grouped ? workers : (int)tp_min(workers, work.whole);
     if (problem->grouped & TP_GEMM_BY_DEPTH) form_teams(&work, workers);
     if (!problem->grouped && config->tile_scheduler == TP_GEMM_STREAM_K) split_last_wave(&work, workers);
@@ -82,8 +82,9 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     a = operand_boxes(a, !config->a_column_major, problem->m, problem->k, config->tile[0], config->cluster[1]);
     b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1] / design->parts,
                       config->cluster[0]);
-    int64_t result_rows = problem->m;
-    if (problem->grouped) *(problem->grouped & TP_GEMM_BY_ROWS ? &b.height : &result_rows) *= problem->groups;
+    a.height += (problem->groups - 1) * problem->a_pitch;
+    b.height += (problem->groups - 1) * problem->b_pitch;
+    int64_t result_rows = problem->m * (problem->grouped & TP_GEMM_STACKS_RESULTS ? problem->groups : 1);
     TP_TRY(tp_cuda_map_encode(problem->device, &a, &arguments->a));
     TP_TRY(tp_cuda_map_encode(problem->device, &b, &arguments->b));
     const tp_long *args = arguments->args;
@@ -97,10 +98,13 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
                                  args[1],
                                  design->patch_n,
                                  .box_height = 16};
-        if (design->operands[i].transposed)
-            patches = (tp_cuda_boxes){
-                data, 1, patches.height, patches.width, args[1], patches.box_height, .box_height = patches.box_width};
-        TP_TRY(tp_cuda_map_encode(problem->device, &patches, &arguments->maps[design->operands[i].map]));
+        tp_gemm_operand_kind kind = design->operands[i].kind;
+        tp_tensor_map *map = &arguments->maps[design->operands[i].map];
+        if (kind == TP_OPERAND_MIRRORED) TP_TRY(tp_cuda_map_encode(problem->device, &patches, map++));
+        if (kind == TP_OPERAND_TRANSPOSED) patches.height = patches.width, patches.width = result_rows;
+        if (kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_MIRRORED)
+            patches.box_width = patches.box_height, patches.box_height = design->patch_n;
+        TP_TRY(tp_cuda_map_encode(problem->device, &patches, map));
     }
     return TP_OK;
 }

@@ -215,13 +215,11 @@ typedef struct {
     const float *factors;
     void *out;
     bool wide;
-    const void *addend;
-    double alpha, beta; /* with an addend */
 } Operands;
 
 static tp_status multiply(tp_device device, const Plan *plan, const Operands *at) {
-    const double wide[] = {at->addend ? at->alpha : 1, at->addend ? at->beta : 0};
-    const float narrow[] = {(float)wide[0], (float)wide[1]};
+    static const double wide[] = {1, 0};
+    static const float narrow[] = {1, 0};
     void *workspace = NULL;
     TP_TRY(find_workspace(device, &workspace));
     TP_TRY(set_pointers(plan, at->bias, at->a_scale, at->b_scale));
@@ -229,8 +227,8 @@ static tp_status multiply(tp_device device, const Plan *plan, const Operands *at
     const void *alpha = at->wide ? (const void *)wide : factors,
                *beta = at->wide ? (const void *)(wide + 1) : factors + 1;
     return LT(Matmul, states[device - TP_CUDA].handle, plan->operation, alpha, at->b, plan->layouts[A], at->a,
-              plan->layouts[B], beta, at->addend ? at->addend : at->out, plan->layouts[D], at->out, plan->layouts[D],
-              &plan->algorithm, workspace, workspace_bytes(device), tp_gpu_of(device)->stream);
+              plan->layouts[B], beta, at->out, plan->layouts[D], at->out, plan->layouts[D], &plan->algorithm, workspace,
+              workspace_bytes(device), tp_gpu_of(device)->stream);
 }
 
 /* ---- Tuning ---- */
@@ -374,17 +372,10 @@ static const void *data_of(const tp_array *x) { return x ? x->data : NULL; }
 
 tp_status tp_cuda_product_run(const tp_call *call, const tp_cuda_product *product) {
     TP_ON_DEVICE(call->device);
-    Operands at = {product->a->data,
-                   product->b->data,
-                   data_of(product->bias),
-                   data_of(product->a_scale),
-                   data_of(product->b_scale),
-                   data_of(product->factors),
-                   product->out->data,
-                   product->out->dtype == TP_FLOAT64,
-                   data_of(product->addend),
-                   product->alpha,
-                   product->beta};
+    Operands at = {product->a->data,          product->b->data,
+                   data_of(product->bias),    data_of(product->a_scale),
+                   data_of(product->b_scale), data_of(product->factors),
+                   product->out->data,        product->out->dtype == TP_FLOAT64};
     if (staged_bias_bytes(product)) {
         TP_TRY(tp_cuda_copy(call->device, call->workspace, at.bias, staged_bias_bytes(product)));
         at.bias = call->workspace;

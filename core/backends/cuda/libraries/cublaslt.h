@@ -13,14 +13,12 @@ typedef struct {
     const tp_array *a, *b, *out;
     const tp_array *bias;              /* or NULL */
     const tp_array *a_scale, *b_scale; /* or NULL: one float32 each, aligned to 16 bytes, read when the kernel runs */
-    bool tf32;
+    bool tf32, symmetric;
     bool fast_accumulation;         /* of 8-bit operands */
     int a_block_rows, b_block_rows; /* if not 0, that operand has a scale for each block of so many rows x 128 */
     const tp_array *factors;        /* or NULL: the float32 pair {a further factor, 0}, read when the kernel runs */
-    const tp_array *addend;         /* or NULL; it lies as `out` does, which becomes alpha * a x b + beta * addend */
-    double alpha, beta;
-    /* A grouped product, which only our kernel runs, has the bits of kernels/gemm/arguments.h and its groups' ends. It
-     * may have a scale for each group, and the index of a gathered operand's rows. */
+    /* For our kernel: the bits of kernels/gemm/arguments.h. A grouped product, which no other runs, has its groups'
+     * ends. It may have a scale for each group, and the index of a gathered operand's rows. */
     int grouped;
     const tp_array *ends, *group_scales, *index;
 } tp_cuda_product;

@@ -18,7 +18,7 @@ describe("building a GEMM", function()
       ["n is .*not 96"] = { tile = { 128, 96, 64 } },
       ["m is 64 or 128, not 256"] = { tile = { 256, 64, 64 }, schedule = "tma_pingpong" },
       ["needs 256 registers"] = { tile = { 256, 256, 64 } },
-      ["fast_accumulation"] = { a = "e4m3", tile = { 128, 256, 128 } },
+      ["fast_accumulation"] = { a = "e4m3", tile = { 256, 192, 128 } },
       ["8 blocks, not 6"] = { cluster = { 3, 2, 1 } },
       ["2 stages or more"] = { stages = 1 },
       ["7 stages take 229600 bytes.*epilogue 16384"] = { tile = { 128, 128, 64 }, stages = 7 },

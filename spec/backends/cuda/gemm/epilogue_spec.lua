@@ -171,6 +171,31 @@ describe("fused epilogues", function()
       compare(clipped, true, { coarse(4200, 1032), coarse(4200, 2504) }, 0)
     end)
 
+    hopper("take a wide tile past the edge, and a long product's residual #nosanitize", function()
+      compare(CASES["SwiGLU with a bias, with both stored"], true, operands(4200, 4096, 72), 0)
+      compare(function(a, w) return tp.nn.swiglu(tp.linear(a, w)) end, true, operands(4200, 4096, 72), 0)
+      compare(function(a, w, x) return x + tp.linear(a, w) end, true, operands(4200, 2304, 4168), 0)
+    end)
+
+    hopper("take FP8's gradients, promoted, with their norm #nosanitize", function()
+      local function gradients(a, w, x)
+        a, w = a:detach():requires_grad_(), w:float():detach():requires_grad_()
+        tp.amp.autocast({ recipe = "fp8" }, tp.linear, a, w):backward(x)
+        return a.grad, w.grad, w.grad:square():sum():sqrt()
+      end
+      local inputs = operands(4224, 1280, 2304)
+      gemm.set_automatic(true)
+      local expected, fused = { gradients(unpack(inputs)) }, tp.compile(gradients)
+      for i, actual in ipairs({ fused(unpack(inputs)) }) do
+        assert.close(actual, expected[i], { rtol = 2 ^ -7, atol = 2 ^ -7 })
+      end
+      local ours = 0
+      for _, step in ipairs(tp.explain(fused, unpack(inputs)).steps) do
+        ours = ours + ((step.source or ""):find("gemm_e5m2_128x256") and 1 or 0)
+      end
+      assert.equal(2, ours)
+    end)
+
     for _, recipe in ipairs({ "fp8", "hif8" }) do
       hopper("apply the scales of the recipe " .. recipe, function()
         local function scaled(a, w, x, bias)
