@@ -37,13 +37,20 @@ TP_INLINE float tp_divide(float a, float b) {
     return a;
 }
 
+/* a / b for a b of at least 1, which need not be scaled into range. Past 2^126 it counts as infinite. */
+TP_INLINE float tp_shrinkf(float a, float b) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+    return a * b;
+}
+
 /* In a function that starts with TP_EXACTLY, these hide the approximate ones. */
 namespace exact {
 TP_INLINE float tp_expf(float x) { return expf(x); }
 TP_INLINE float tp_tanhf(float x) { return tanhf(x); }
 TP_INLINE float tp_divide(float a, float b) { return a / b; }
+TP_INLINE float tp_shrinkf(float a, float b) { return a / b; }
 } // namespace exact
-#define TP_EXACTLY using exact::tp_expf, exact::tp_tanhf, exact::tp_divide;
+#define TP_EXACTLY using exact::tp_expf, exact::tp_tanhf, exact::tp_divide, exact::tp_shrinkf;
 
 #elif defined(__CUDACC__)
 
@@ -91,13 +98,15 @@ TP_INLINE float tp_divide(float a, float b) { return a / b; }
 
 #ifndef TP_EXACTLY
 #define TP_EXACTLY
+#define tp_shrinkf tp_divide
 #endif
 
 #define tp_exp(x) (TP_IS_SINGLE ? (T)tp_expf((float)(x)) : (T)exp((double)(x)))
 #define tp_log(x) (TP_IS_SINGLE ? (T)tp_logf((float)(x)) : (T)log((double)(x)))
 #define tp_tanh(x) (TP_IS_SINGLE ? (T)tp_tanhf((float)(x)) : (T)tanh((double)(x)))
 #define tp_div(a, b) (TP_IS_SINGLE ? (T)tp_divide((float)(a), (float)(b)) : (T)((a) / (b)))
-#define tp_sigmoid(x) tp_div((T)1, (T)1 + tp_exp(-(x)))
+#define tp_shrink(a, b) (TP_IS_SINGLE ? (T)tp_shrinkf((float)(a), (float)(b)) : (T)((a) / (b)))
+#define tp_sigmoid(x) tp_shrink((T)1, (T)1 + tp_exp(-(x)))
 
 /* ---- Maxima that propagate NaN ---- */
 

@@ -75,7 +75,7 @@ OP(erf,          1, REAL, SAME, COSTLY, TP_MATH(erf, a),         "g * 1.12837916
 
 OP(relu,         1, ANY,  SAME, 0,      tp_maximum(a, (T)0),     "where(le(y, 0), 0, g)",   "max(a, 0)")
 OP(sigmoid,      1, REAL, SAME, COSTLY, tp_sigmoid(a),           "g * y * (1 - y)",         "1 / (1 + exp(-a))")
-OP(silu,         1, REAL, SAME, COSTLY, tp_div(a, 1 + tp_exp(-a)), "g * sigmoid(a) * (1 + a * (1 - sigmoid(a)))", "a * sigmoid(a)")
+OP(silu,         1, REAL, SAME, COSTLY, tp_shrink(a, 1 + tp_exp(-a)), "g * sigmoid(a) * (1 + a * (1 - sigmoid(a)))", "a * sigmoid(a)")
 OP(gelu_erf,     1, REAL, SAME, COSTLY, tp_normal_cdf(a) * a,    "g * gelu_erf_slope(a)",   NULL)
 OP(gelu_erf_slope, 1, REAL, SAME, COSTLY, tp_normal_cdf(a) + a * (T)0.3989422804014327 * tp_exp((T)-0.5 * a * a),
                  "g * 0.3989422804014327 * exp(-0.5 * a * a) * (2 - a * a)", NULL)
