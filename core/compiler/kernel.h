@@ -109,6 +109,7 @@ typedef struct {
     int height;        /* threads down a column */
     int cached_cols;   /* room in shared memory for each cached access */
     int across_vector; /* rows that a thread moves at once in a TP_ACROSS access */
+    int slab;          /* if not 0, blocks go down so many columns of blocks before they move across */
     int narrow;        /* positions fit 32 bits */
     int persistent;    /* as many blocks as the device runs at once share the rows, to keep partial results few */
     int long_sums;     /* a thread adds so many terms to a side output that it compensates for rounding */

@@ -264,3 +264,25 @@ testing.each_device(function()
     assert.close(x:to("int8"):flip(1):long(), x:flip(1))
   end)
 end)
+
+testing.on_device("cuda", function()
+  it("gathers many wide rows slab by slab, also transposed #nosanitize", function()
+    local source, rows = tp.randn({ 5000, 768 }):bfloat16(), tp.randint(0, 5000, { 44001 })
+    local function plain() return source[rows] * 2 end
+    local function both()
+      local y = source[rows]:to("e4m3")
+      return y, y:t():contiguous()
+    end
+    for _, fn in ipairs({ plain, both }) do
+      local compiled, expected, sources = tp.compile(fn), { fn() }, {}
+      for i, actual in ipairs({ compiled() }) do
+        assert.is_true(actual:float():equal(expected[i]:float()))
+      end
+      for i, kernel in ipairs(tp.explain(compiled).kernels) do
+        sources[i] = kernel.source
+      end
+      assert.matches("SLAB", table.concat(sources))
+    end
+    assert.is_true(plain():narrow(1, 43990, 12):cpu():equal(source:cpu()[rows:narrow(1, 43990, 12):cpu()] * 2))
+  end)
+end)

@@ -112,6 +112,16 @@ static bool gathers_vectors(const tp_source *source, const tp_instruction *x) {
     return x->kind == TP_DO_GATHER && access_of(source, x)->pattern == TP_DENSE && !varies(source, x->args[0]);
 }
 
+/* Each item would wait for its gather after the stores of the last, so all are issued first. In a row, none are stored
+ * before its reductions. */
+static bool gathers_early(const tp_source *source, const tp_instruction *x) {
+    return gathers_vectors(source, x) && source->kernel->schedule.kind != TP_ROW && !source->kernel->scans;
+}
+
+static const char *indexed_element(const tp_source *source, const tp_instruction *x) {
+    return tp_brief("at%d[%s + j * %s]", x->access, tp_source_pitch(source, x), tp_source_step(source, x->access));
+}
+
 static bool packs(const tp_source *source, const tp_instruction *x) {
     bool half = x->dtype == TP_BFLOAT16 || x->dtype == TP_FLOAT16;
     return half && source->kernel->schedule.vector > 1 && tp_source_encodes(source, x);
@@ -128,9 +138,7 @@ static const char *index_at_lane(const tp_source *source, int access) {
 static void write_lane(tp_source *source, int i) {
     const tp_instruction *x = instruction_at(source, i);
     const char *element = NULL, *live = source->kernel->schedule.kind == TP_ROW ? "if (live) " : "";
-    if (x->kind == TP_DO_GATHER || x->kind == TP_DO_SCATTER)
-        element =
-            tp_brief("at%d[%s + j * %s]", x->access, tp_source_pitch(source, x), tp_source_step(source, x->access));
+    if (x->kind == TP_DO_GATHER || x->kind == TP_DO_SCATTER) element = indexed_element(source, x);
     switch (x->kind) {
     case TP_DO_LOAD:
         if (x->carry)
@@ -145,8 +153,8 @@ static void write_lane(tp_source *source, int i) {
     case TP_DO_INDEX: element = index_at_lane(source, x->access); break;
     case TP_DO_GATHER:
         if (!gathers_vectors(source, x)) break;
-        tp_line(source, "if (j == 0) in%d.load(&%s);", i, element);
-        element = tp_brief("in%d.get(j)", i);
+        if (!gathers_early(source, x)) tp_line(source, "if (j == 0) in%d.load(&%s);", i, element);
+        element = tp_brief("in%d%s.get(j)", i, gathers_early(source, x) ? "[k]" : "");
         break;
     case TP_DO_REDUCE:
         element = x->axis != TP_PER_COLUMN ? tp_brief("v%d", i)
@@ -183,6 +191,34 @@ static void write_store(tp_source *source, int i) {
                 x->access, stepping(source, x->access));
 }
 
+/* Issues the early gathers, each after the instructions that find its index. */
+static void write_gathers(tp_source *source) {
+    int count = source->kernel->instructions.count, gathers = 0;
+    bool *wanted = tp_calloc((size_t)count, sizeof *wanted);
+    source->text.failed |= !wanted;
+    for (int i = count - 1; wanted && i >= 0; i--) {
+        const tp_instruction *x = instruction_at(source, i);
+        if (source->needed[i] && gathers_early(source, x)) {
+            tp_line(source, "%s in%d[ITEMS];", vector_type(x->dtype, "VECTOR"), i);
+            wanted[i] = ++gathers;
+        }
+        for (int k = 0; wanted[i] && k < x->arg_count; k++) wanted[x->args[k]] = source->needed[x->args[k]];
+    }
+    if (gathers) open_items(source), tp_line(source, "constexpr int j = 0;");
+    for (int i = 0; gathers && i < count; i++) {
+        const tp_instruction *x = instruction_at(source, i);
+        if (!wanted[i]) continue;
+        if (x->access >= 0 && x->kind != TP_DO_LOAD)
+            tp_line(source, "const auto at%d = %s;", x->access, address(source, x->access));
+        if (gathers_early(source, x))
+            tp_line(source, "in%d[k].load(&%s);", i, indexed_element(source, x));
+        else
+            write_lane(source, i);
+    }
+    if (gathers) close_items(source);
+    free(wanted);
+}
+
 static void write_work(tp_source *source) {
     int count = source->kernel->instructions.count;
     open_items(source);
@@ -195,7 +231,8 @@ static void write_work(tp_source *source) {
         if (!source->needed[i] || x->access < 0 || x->kind == TP_DO_LOAD || x->kind == TP_DO_REDUCE) continue;
         if (access_of(source, x)->pattern != TP_ACROSS)
             tp_line(source, "const auto at%d = %s;", x->access, address(source, x->access));
-        if (gathers_vectors(source, x)) tp_line(source, "%s in%d;", vector_type(x->dtype, "VECTOR"), i);
+        if (gathers_vectors(source, x) && !gathers_early(source, x))
+            tp_line(source, "%s in%d;", vector_type(x->dtype, "VECTOR"), i);
         if (x->kind == TP_DO_STORE) tp_line(source, "%s out%d;", vector_type(x->dtype, "VECTOR"), i);
         if (x->kind == TP_DO_STORE && packs(source, x)) tp_line(source, "float wide%d[VECTOR];", i);
     }
@@ -354,6 +391,7 @@ static void write_pass(tp_source *source) {
     if (loops) tp_line(source, "for (index_t col0 = 0; col0 < cols; col0 += ITEMS * WIDTH * VECTOR) {");
     if (loops || source->kernel->schedule.kind != TP_ROW) write_loads(source);
     move_tiles(source, false);
+    write_gathers(source);
     write_work(source);
     carry_long_sums(source);
     move_tiles(source, true);
@@ -454,9 +492,27 @@ void tp_cuda_write_entry(tp_source *source, tp_module *module, const char *bound
     } else {
         tp_line(source, "const auto &w = arguments.at;");
     }
-    tp_line(source, "const index_t block = blockIdx.x%s;", kernel->listed ? " - table[subkernel]" : "");
+    /* Products run forwards. A kernel between two that runs backwards starts on what the first has left in L2, and
+     * leaves there what the second starts on. */
+    tp_line(source, "const index_t block = %s;",
+            kernel->listed        ? "blockIdx.x - table[subkernel]"
+            : kernel->specialized ? "gridDim.x - 1 - blockIdx.x"
+                                  : "blockIdx.x");
     tp_source_declare(source);
     if (kernel->raises) tp_line(source, "tp_long *const flags = TP_GLOBAL(tp_long, w[%d]);", TP_ARG_FLAGS);
+}
+
+/* Declares the first column and row of a block that takes `sweep` rows at a time. */
+static void place_block(tp_source *source, const char *sweep) {
+    const tp_schedule *schedule = &source->kernel->schedule;
+    const char *across = "block % col_blocks", *down = "block / col_blocks";
+    if (schedule->kind == TP_ROW) across = "0", down = "block";
+    if (schedule->slab) {
+        tp_line(source, "constexpr int SLAB = %d;", schedule->slab);
+        across = "(block / SLAB / row_blocks * SLAB + block % SLAB)", down = "block / SLAB % row_blocks";
+    }
+    tp_line(source, "const index_t col0 = %s * (WIDTH * VECTOR);", across);
+    tp_line(source, "index_t row0 = %s * (%s);", down, sweep);
 }
 
 tp_status tp_cuda_generate(const tp_kernel *kernel, tp_module *module) {
@@ -482,9 +538,7 @@ tp_status tp_cuda_generate(const tp_kernel *kernel, tp_module *module) {
         tp_line(source, "const index_t row = 0, col0 = block * (ITEMS * WIDTH * VECTOR);");
         tp_line(source, "{");
     } else {
-        tp_line(source, "const index_t col0 = %s;",
-                schedule->kind == TP_ROW ? "0" : "block % col_blocks * (WIDTH * VECTOR)");
-        tp_line(source, "index_t row0 = block%s * (%s);", schedule->kind == TP_ROW ? "" : " / col_blocks", sweep);
+        place_block(source, sweep);
         if (schedule->persistent || kernel->in_order || kernel->col_results)
             tp_line(source, "for (; row0 < rows; row0 += row_blocks * (%s)) {", sweep);
         else

@@ -15,7 +15,9 @@ enum {
     CACHE_STEP = 4096,     /* columns: rows of about one length share a function */
     LONG_SUM = 256,        /* terms that a thread adds to a side output without compensation */
     TILE_BYTES = 128,      /* along each side of a tile: one cache line */
-    MOST_TILE_BYTES = 40 << 10
+    MOST_TILE_BYTES = 40 << 10,
+    SLAB_BYTES = 512,       /* of each gathered row */
+    MANY_GATHERED = 1 << 25 /* elements, whose source may outgrow L2 */
 };
 
 /* Whether the access moves a different element at every position. */
@@ -175,13 +177,29 @@ static void schedule_columns(tp_kernel *kernel, Traffic traffic) {
     bool serial = kernel->scatters && kernel->in_order; /* one thread's atomics to one address keep their order */
     int narrowest = kernel->scatters ? 0 : find_transposed(kernel);
     schedule->kind = TP_COLUMN;
-    schedule->width = serial ? WARP : kernel->in_order ? 8 : power_of_two_from(kernel->cols / schedule->vector, WARP);
+    int beside = THREADS / power_of_two_from(kernel->rows, WARP); /* when one block walks all the rows */
+    schedule->width = serial             ? WARP
+                      : kernel->in_order ? beside
+                                         : power_of_two_from(kernel->cols / schedule->vector, WARP);
     schedule->height = serial ? 1 : THREADS / schedule->width;
     schedule->items = items_in_flight(kernel, traffic);
     if (narrowest) schedule_tiles(kernel, narrowest);
     kernel->col_blocks = tp_ceil_div(kernel->cols, (int64_t)schedule->width * schedule->vector);
     int64_t sweeps = tp_ceil_div(kernel->rows, (int64_t)schedule->height * schedule->items);
     kernel->row_blocks = kernel->in_order ? 1 : kernel->col_results ? tp_ceil_div(sweeps, 4) : sweeps;
+}
+
+/* A gather may take each row several times, far apart, as routing to experts does. A narrow slab of all the source's
+ * rows stays in L2 where the whole would not. Gives the access of such a gather, or NULL. */
+static const tp_access *gathered_rows(const tp_kernel *kernel) {
+    for (int i = 0; i < kernel->instructions.count && kernel->rows * kernel->cols >= MANY_GATHERED; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        const tp_access *access = x->kind == TP_DO_GATHER ? &kernel->accesses.at[x->access] : NULL;
+        if (!access || access->map.rank != 2 || access->map.stride[0] || access->map.stride[1] != 1) continue;
+        int64_t bytes = access->map.size[1] * tp_dtype_size(access->dtype);
+        if (bytes > SLAB_BYTES && bytes % SLAB_BYTES == 0) return access;
+    }
+    return NULL;
 }
 
 /* ---- Scans ---- */
@@ -243,15 +261,18 @@ void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
     }
     bool fixed = kernel->folds_rows || kernel->col_results || kernel->scatters || kernel->scans;
     int64_t transposed = fixed ? 0 : tp_kernel_transposed_cols(kernel);
-    tp_kernel_shape(kernel, transposed ? transposed : kernel->cols);
+    const tp_access *gathered = fixed || kernel->totals ? NULL : gathered_rows(kernel);
+    tp_kernel_shape(kernel, transposed ? transposed : gathered ? gathered->map.size[1] : kernel->cols);
     Traffic traffic = traffic_of(kernel);
     choose_vector(kernel, traffic);
     if (kernel->folds_rows) {
         schedule_rows(kernel, traffic, tp_cuda_target_of(device));
     } else if (kernel->scans) {
         schedule_scan(kernel, traffic, tp_cuda_target_of(device));
-    } else if (fixed || transposed) {
+    } else if (fixed || transposed || gathered) {
         schedule_columns(kernel, traffic);
+        int slab = gathered ? SLAB_BYTES / (schedule->width * schedule->vector * tp_dtype_size(gathered->dtype)) : 0;
+        schedule->slab = slab && kernel->col_blocks % slab == 0 ? slab : 0;
     } else {
         schedule->width = THREADS;
         schedule->height = 1;
