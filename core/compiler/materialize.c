@@ -109,6 +109,11 @@ static bool add_leaf(Usage *use, Leaf leaf) {
     return true;
 }
 
+static bool widens(const tp_node *node) {
+    return node->kind == TP_MAP && node->op == TP_OP_copy &&
+           tp_dtype_size(tp_node_output(node)->dtype) > tp_dtype_size(node->operands->dtype);
+}
+
 static void weigh(tp_fusion *fusion, Usage *usage, int n) {
     const tp_node *node = &fusion->graph->nodes.at[n];
     tp_node_info *info = &fusion->nodes[n];
@@ -135,9 +140,13 @@ static void weigh(tp_fusion *fusion, Usage *usage, int n) {
     for (int k = 0; k < use->leaf_count; k++) read += use->leaves[k].bytes;
     bool worth_repeating =
         info->cost <= (use->compared ? 1 : MOST_REPEATED) && (read <= own + own / 8 || node->count == 1);
-    info->materialized |= !fits || info->cost > MOST_INLINED ||
-                          ((use->readers > 1 || use->fenced) && !worth_repeating) ||
-                          (use->broadcast && info->cost > MOST_BROADCAST);
+    bool held = !fits || info->cost > MOST_INLINED || ((use->readers > 1 || use->fenced) && !worth_repeating) ||
+                (use->broadcast && info->cost > MOST_BROADCAST);
+    int narrower = held && !info->materialized && widens(node) ? tp_inlined(fusion, node->operands) : -1;
+    if (narrower < 0) return (void)(info->materialized |= held);
+    fusion->nodes[narrower].materialized = true; /* which takes less memory */
+    use->leaf_count = 0;
+    weigh(fusion, usage, n);
 }
 
 /* ---- Following maps down to memory ---- */

@@ -50,7 +50,7 @@ static bool is_weight(const Precomputing *pass, int s) {
 
 /* Whether the node gives the same bits in any kernel, and does nothing else. */
 static bool is_repeatable(const tp_node *node) {
-    if (node->kind == TP_REDUCE) return node->axis == TP_TOTAL && node->op >= TP_MAX;
+    if (node->kind == TP_REDUCE) return node->axis != TP_PER_COLUMN && node->op >= TP_MAX && !tp_node_run(node);
     return node->kind == TP_MAP && !tp_node_flags_raised(node) &&
            (node->exact || node->op == TP_OP_copy || node->op == TP_OP_as_float32 || node->op == TP_OP_abs);
 }
@@ -121,7 +121,7 @@ static bool hold(const Precomputing *pass, int v, int64_t limit) {
     return true;
 }
 
-/* Takes what has to be in memory anyway: the operands of calls, and totals. The margin is for the latter. */
+/* Takes what has to be in memory anyway: the operands of calls, and maxima. The margin is for the latter. */
 static tp_status choose(Precomputing *pass) {
     int64_t peak = find_peak(pass), limit = peak + peak / 4096;
     for (int v = 0; v < pass->graph->values.count; v++) {

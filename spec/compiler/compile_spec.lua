@@ -121,6 +121,15 @@ testing.each_device(function(device)
       assert.is_true(tp.memory().live - before < 2 ^ 20)
     end)
 
+    it("holds a value before it is widened for several readers", function()
+      local function normalized(a, b)
+        local wide = (a * b):bfloat16():float()
+        return wide / wide:square():sum()
+      end
+      local a = tp.randn({ 1024, 1024 })
+      assert.is_true(tp.explain(normalized, a, a:clone()).arena_bytes < 3 * a:numel())
+    end)
+
     it("reads old contents after writing new ones", function()
       local a, b = tp.tensor({ 1, 2, 3 }), tp.tensor({ 4, 5, 6 })
       local f = tp.compile(function()

@@ -48,6 +48,23 @@ testing.each_device(function()
     end)
   end
 
+  it("a step leaves the next one the amaxes of a weight's rows", function()
+    local weight = tp.randn({ 200, 384 })
+    local step = tp.compile(function(x)
+      local scaled = x * weight:abs():amax(2)
+      weight:mul_(scaled:unsqueeze(2))
+      return scaled
+    end)
+    local x = tp.full({ 200 }, 0.3)
+    for _ = 1, 3 do
+      local expected = x * weight:abs():amax(2)
+      assert.identical(step(x), expected)
+    end
+    local steps = tp.explain(step, x).steps
+    assert.equal(2, #steps)
+    assert.equal("200", steps[1].shape)
+  end)
+
   it("a step follows every way of changing its weights", function()
     local run = setup()
     local saved, halve = {}, function(w) w:mul_(0.5) end
