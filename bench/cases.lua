@@ -81,12 +81,13 @@ add("workloads", {
 add_recipes("large", training("billion", "llama", "billion", "bf16", GRAPH, 1.12),
   { { "fp8_block", "fp8-block", 0.88, 1 } })
 -- At the usual rate this model's loss climbs for several steps, and two FP8 runs that round differently drift apart.
-local function billion8(name, speedup, fields)
-  return with(with(training(name, "llama", "billion", "fp8", FP8, speedup), { lr = 1e-4 }), fields)
+local function billion8(name, against, speedup, fields)
+  return with(with(training(name, "llama", "billion", "fp8", against, speedup), { lr = 1e-4 }), fields)
 end
 add("large", {
-  billion8("billion8", 1.28, { memory = 0.95 }),
-  billion8("billion8_state", nil, { variant = "state", aim = true, memory = 0.6 }),
+  billion8("billion8", FP8, 1.28, { memory = 0.95 }),
+  billion8("billion8_torchao", peer("torchao", "graph"), 1.28, { memory = 0.95 }),
+  billion8("billion8_state", FP8, nil, { variant = "state", aim = true, memory = 0.6 }),
 })
 
 -- No target: these show whether the gains hold at other sizes.

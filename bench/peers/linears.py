@@ -87,4 +87,8 @@ class Hif8Linear(nn.Linear):
         return Hif8Matmul.apply(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16())
 
 
-LINEARS = {"fp32": nn.Linear, "bf16": nn.Linear, "fp8": Fp8Linear, "hif8": Hif8Linear, "mxfp4": Mxfp4Linear}
+LINEARS = dict.fromkeys(("fp32", "bf16", "torchao"), nn.Linear) | {
+    "fp8": Fp8Linear,
+    "hif8": Hif8Linear,
+    "mxfp4": Mxfp4Linear,
+}

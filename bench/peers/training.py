@@ -38,6 +38,10 @@ def once_compiled(action, now: bool):
 
 def new_model(job):
     config = SimpleNamespace(**job["config"], precision=job["precision"], preset=job["preset"])
+    if job["precision"] == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        return convert_to_float8_training(Decoder(config), module_filter_fn=lambda _, path: path.startswith("blocks"))
     if job["model"] != "resnet":
         return Decoder(config)
     torch.backends.cudnn.benchmark = True
