@@ -4,10 +4,18 @@
 
 #include "ir/backend.h"
 
-/* Whether the map is `rows` x `cols` with these strides. */
-static bool is_matrix(const tp_map *map, int64_t rows, int64_t cols, int64_t down, int64_t across) {
-    return map->rank == 2 && map->size[0] == rows && map->size[1] == cols && map->stride[0] == down &&
-           map->stride[1] == across;
+bool tp_gathers_rows(const tp_node *node, int64_t rows, int64_t cols) {
+    if (node->kind != TP_GATHER) return false;
+    const tp_operand *source = node->operands, *index = source + 1, *made = tp_node_output(node);
+    return tp_map_is_identity(&made->map) && made->dtype == source->dtype && node->pitch >= cols &&
+           tp_map_is_matrix(&source->map, rows, cols, 0, 1) && tp_map_is_matrix(&index->map, rows, cols, 1, 0) &&
+           index->kind == TP_BUFFER && index->dtype == TP_INT64;
+}
+
+int64_t tp_gather_source_rows(const tp_graph *graph, const tp_node *gather, int64_t cols) {
+    const tp_operand *source = gather->operands;
+    int64_t elements = graph->values.at[source->value].bytes / tp_dtype_size(source->dtype) - source->map.offset;
+    return (elements - cols) / gather->pitch + 1;
 }
 
 /* The dimension of a grouped product's input along which its groups lie. */
@@ -25,19 +33,15 @@ static const tp_node *foldable(const tp_graph *graph, const tp_node *call, int i
     const tp_node *gather = value->producer < 0 ? NULL : &graph->nodes.at[value->producer];
     if (!gather || gather->kind != TP_GATHER || value->base >= 0) return NULL;
 
-    const tp_operand *source = gather->operands, *index = source + 1, *made = tp_node_output(gather);
+    const tp_operand *source = gather->operands;
     int axis = row_axis(call, input), size = tp_dtype_size(operand->dtype), slot = graph->values.at[source->value].slot;
     int64_t rows = operand->map.size[axis], cols = operand->map.size[3 - axis];
-    bool whole = tp_map_is_identity(&made->map) && made->dtype == source->dtype && tp_dtype_size(made->dtype) == size &&
-                 !made->map.offset && !operand->map.offset && operand->map.stride[axis] == cols &&
+    bool whole = tp_dtype_size(source->dtype) == size && !operand->map.offset && operand->map.stride[axis] == cols &&
                  operand->map.stride[3 - axis] == 1;
-    bool by_rows = is_matrix(&source->map, rows, cols, 0, 1) && is_matrix(&index->map, rows, cols, 1, 0) &&
-                   index->kind == TP_BUFFER && index->dtype == TP_INT64;
     bool aligned =
         (source->map.offset | gather->pitch) * size % 16 == 0 && (slot < 0 || graph->slots.at[slot].alignment == 16);
-    bool fits = gather->pitch >= cols && gather->pitch * size <= INT32_MAX &&
-                graph->values.at[source->value].bytes / size / gather->pitch < 1 << 30;
-    return whole && by_rows && aligned && fits ? gather : NULL;
+    if (!whole || !aligned || !tp_gathers_rows(gather, rows, cols)) return NULL;
+    return gather->pitch * size <= INT32_MAX && tp_gather_source_rows(graph, gather, cols) < 1 << 30 ? gather : NULL;
 }
 
 /* The input becomes all the rows that the source has room for, and the index a further input. */
@@ -55,10 +59,9 @@ static tp_status fold(const tp_graph *graph, tp_node *call, int input, const tp_
     *index = gather->operands[1];
     index->map.rank = 1;
     int axis = row_axis(call, input);
-    int64_t elements = graph->values.at[source->value].bytes / tp_dtype_size(source->dtype) - source->map.offset;
     matrix->value = source->value;
     matrix->map.offset = source->map.offset;
-    matrix->map.size[axis] = (elements - matrix->map.size[3 - axis]) / gather->pitch + 1;
+    matrix->map.size[axis] = tp_gather_source_rows(graph, gather, matrix->map.size[3 - axis]);
     matrix->map.stride[axis] = gather->pitch;
     ((tp_grouped_settings *)call->settings)->gathered = (char)(input + 1);
     return TP_OK;

@@ -45,4 +45,10 @@ bool tp_map_invert(const tp_map *map, tp_map *inverse);
 /* map(row * cols + col) = by_row(row) + by_col(col); false if `cols` cuts a dimension unevenly. */
 bool tp_map_split(const tp_map *map, int64_t cols, tp_map *by_row, tp_map *by_col);
 
+/* Whether the map is `rows` x `cols` with these strides. */
+static inline bool tp_map_is_matrix(const tp_map *map, int64_t rows, int64_t cols, int64_t down, int64_t across) {
+    return map->rank == 2 && map->size[0] == rows && map->size[1] == cols && map->stride[0] == down &&
+           map->stride[1] == across;
+}
+
 #endif

@@ -50,6 +50,9 @@ tp_tensor *tp_permuted_copy(tp_tensor *x, const int *order);
  * computed from them can share the kernels that make them. `*count` is the room in `parts`, and becomes their number or
  * 0. */
 tp_status tp_column_parts(tp_tensor *x, int *count, tp_tensor **parts);
+/* If that graph made the matrix `x` by copying rows of a shorter one, gives that one, the row that each copy is of, and
+ * perhaps a flag for each that is false where zeros took its place. Otherwise it leaves the three places alone. */
+tp_status tp_row_origin(tp_tensor *x, tp_tensor **origin);
 /* Uniform float32 multiples of 2^-16 below 1, at half the cost of tp_random. */
 tp_tensor *tp_random_dither(int rank, const int64_t *shape, tp_device device);
 

@@ -121,6 +121,23 @@ compiles("on Hopper, nn.Experts with a user's router gathers and gates inside it
   assert.same({ "400x16x64 nt_gated", "400x64x8 nt" }, products)
 end)
 
+compiles("in FP8, nn.Experts finds the amaxes of its routed rows among the tokens", function()
+  local layer, gathers = nn.Experts(64, 32, { experts = 4, active = 2 }), 0
+  local function run(x)
+    local y = tp.amp.autocast({ recipe = "fp8" }, layer, x)
+    return unpack(tp.grad(y:float():square():sum(), { layer.up.weight, layer.down.weight }))
+  end
+  local x = tp.zeros({ 200, 64 }, { dtype = "bfloat16" })
+  for _, step in ipairs(tp.explain(run, x, { target = "sm_90" }).steps) do
+    local ops = table.concat(step.ops, " ")
+    if (step.shape == "896x64" or step.shape == "57344") and ops:find("gather") then
+      gathers = gathers + 1
+      assert.not_matches("amax", ops)
+    end
+  end
+  assert.is_true(gathers >= 2)
+end)
+
 it("nn.Experts refuses a router or a route whose results do not fit", function()
   local layer, x = nn.Experts(4, 4, { experts = 4, active = 2 }), tp.ones({ 3, 4 })
   function layer.route(_, scores) return scores, tp.zeros({ 3, 2 }, { dtype = "int64" }) end

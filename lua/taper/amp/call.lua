@@ -142,7 +142,7 @@ end
 
 -- A compiled step rounds backward's factors in backward, if that moves at most so many bytes for each that it spares.
 -- Current scaling pays for a second read of the source; blocks wait only where backward's next kernel reads it anyway.
-local LATE_PRICES = { current = 5, block = 0.25 }
+Call.LATE_PRICES = { current = 5, block = 0.25 }
 
 ---@protected
 function Call:observe(use, seen)
@@ -166,16 +166,26 @@ function Call:by_function(use, x, dim)
   return y
 end
 
----Each of the parts, rounded.
+---The options for rounding a use, with its scale if that is for the whole of it.
 ---@protected
-function Call:by_cast(use, parts)
+function Call:round_options(use)
   local policy = use.policy
-  local options = { amax = use.amax, coded = self.native[use.products[1]], stored = policy.stored }
+  local options = { coded = self.native[use.products[1]], stored = policy.stored }
   if policy.scaling == "delayed" then
     local store, key = self.site.recipe.store, self.site.name .. "." .. policy.key
     local function take() return delayed.scale(store, key, policy, use.amax, self.learning):keep() end
     options.scale = use.role == "grad" and take() or autograd.remember(take)
+  elseif policy.cast.scale == "current" then
+    options.scale, options.current = policy.cast:current_scale(use.amax, options), true
   end
+  return options
+end
+
+---Each of the parts, rounded.
+---@protected
+function Call:by_cast(use, parts)
+  local policy, options = use.policy, self:round_options(use)
+  options.amax = use.amax
   return map(parts, function(part)
     local x = arranged(use, part)
     local rounded = policy.cast:round(x, options)
@@ -232,7 +242,7 @@ function Call:factors(use, parts, given)
     else
       factors[product] = self:factor(use, rounded, product, flip)
       local may_wait = product ~= first and use.role ~= "grad" and not self.site.products[product].folds
-      local price = may_wait and LATE_PRICES[policy.scaling]
+      local price = may_wait and self.LATE_PRICES[policy.scaling]
       if price then core.C.tp_trace_make_late(handle.pointer("linear", factors[product].data), price) end
     end
   end

@@ -2,10 +2,8 @@
 -- scales, and no block spans two groups, since each is padded with zeros to whole tiles of rows.
 local Call = require "taper.amp.call"
 local arguments = require "taper.internal.arguments"
-local autograd = require "taper.tensor.autograd"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
-local delayed = require "taper.amp.delayed"
 local fp8 = require "taper.amp.fp8"
 local grouped_product = require "taper.amp.grouped_product"
 local groups = require "taper.tensor.groups"
@@ -47,18 +45,28 @@ end
 ---@class taper.amp.GroupedCall: taper.amp.Call
 ---@field ends taper.Tensor
 ---@field height integer of a tile
+---@field owners taper.Tensor the group of each tile, as from groups.of_tiles
 local GroupedCall = setmetatable({}, Call)
 GroupedCall.__index = GroupedCall
+
+-- Routed rows are several times the tokens, and a second pass over them would cost most of what FP8 gains.
+GroupedCall.LATE_PRICES = { block = Call.LATE_PRICES.block }
 
 ---The largest of each group's tiles: from (tiles, count) to (groups, count).
 ---@private
 function GroupedCall:largest(of_tiles)
   local numbers = create.arange(0, #self.ends, { device = of_tiles:device() }):unsqueeze(2)
-  local owned = groups.of_tiles(self.ends, self.height, #of_tiles):eq(numbers)
+  local owned = self.owners:eq(numbers)
   return ops.where(owned:unsqueeze(2), of_tiles:t(), 0):amax(3)
 end
 
 local function rows_dim(use) return use.transposed and 2 or 1 end
+
+---The amax of each row. Those of copied rows are copies of the originals'.
+local function row_amaxes(x)
+  local original, map = row_map.origin(x)
+  return original and row_map.spread(scales.amax(original, 2), map) or scales.amax(x, 2)
+end
 
 ---The amax of each group, (groups, 1). It starts from those of rows, which the kernel that makes `x` can take.
 ---@protected
@@ -66,7 +74,8 @@ function GroupedCall:amax(use, x)
   local dim = 1
   if use.hadamard then x, dim = Call.arranged(use, x), rows_dim(use) end
   if x:dim() == 3 then return scales.amax(scales.amax(x, 3), 2):view({ -1, 1 }) end
-  return self:largest(scales.amax(scales.amax(x, 3 - dim):view({ -1, self.height }), 2))
+  local of_rows = dim == 1 and row_amaxes(x) or scales.amax(x, 1)
+  return self:largest(scales.amax(of_rows:view({ -1, self.height }), 2))
 end
 
 ---Each group's values, laid out to broadcast over `x` when that is cut into blocks of `size` along `dim`.
@@ -77,7 +86,7 @@ end
 ---@return taper.Tensor
 function GroupedCall:over(values, x, dim, size)
   if x:dim() == 3 then return values:unsqueeze(3) end
-  local owners = groups.of_tiles(self.ends, self.height, x:size(dim) / self.height):clamp_max(#self.ends - 1)
+  local owners = self.owners:clamp_max(#self.ends - 1)
   local each = values:index_select(1, owners):unsqueeze(2):expand({ -1, self.height / size, -1 }):flatten(1, 2)
   return dim == 1 and each or each:t()
 end
@@ -100,27 +109,18 @@ local function within_groups(self, cast, x, dim)
   return changed(cast, { block = block, rule = merged(cast.rule, { measure = measure }) })
 end
 
-local function scale_of(self, use)
-  local policy, cast = use.policy, use.policy.cast
-  if policy.scaling ~= "delayed" then return scales.from_amax(use.amax, cast.target, cast.current_rule) end
-  local store, key = self.site.recipe.store, self.site.name .. "." .. policy.key
-  local function take() return delayed.scale(store, key, policy, use.amax, self.learning):keep() end
-  return use.role == "grad" and take() or autograd.remember(take)
-end
-
 ---Leaves what each group's sums must be multiplied by in `use.group_scale`.
 ---@protected
 function GroupedCall:by_cast(use, parts)
   local cast, dim, first = use.policy.cast, rows_dim(use), Call.arranged(use, parts[1])
-  local options, results = { coded = self.native[use.products[1]], stored = use.policy.stored }, {}
+  local options, results = self:round_options(use), {}
   if spans_groups(use) then
     cast = within_groups(self, cast, first, dim)
   elseif cast.tensor_scale then
     options.amax = self:over(use.amax, first, dim, math.min(cast.block[dim], self.height)):unsqueeze(-1)
     use.group_scale = cast:tensor_multiplier({ amax = use.amax })
-  elseif use.amax then
-    local scale = scale_of(self, use)
-    options.scale, use.group_scale = self:over(scale, first, dim, 1), scale:reciprocal()
+  elseif options.scale then
+    options.scale, use.group_scale = self:over(options.scale, first, dim, 1), options.scale:reciprocal()
   end
   for i, part in ipairs(parts) do
     local x = i == 1 and first or Call.arranged(use, part)
@@ -180,7 +180,7 @@ local function new_call(site, x, weight, ends, height)
     if native then core.warn("FP8 products are emulated in bfloat16, which is slower: %s", objection) end
     call.native[name] = false
   end
-  call.ends, call.height = ends, height
+  call.ends, call.height, call.owners = ends, height, groups.of_tiles(ends, height, #x / height):keep()
   function call.multiply(product, a, b, dtype)
     if folds[product] then a, b = folded(call, a), folded(call, b) end
     return grouped_product.multiply(a, b, ends, dtype, product == "forward" and site.fast_accumulation)

@@ -47,6 +47,7 @@ Cast.__index = Cast
 ---@field dither? taper.Dither it rounds stochastically by these numbers, whatever the cast's rounding
 ---@field unwatched? boolean a block that is not finite leaves the overflow status alone
 ---@field scale? taper.Operand in place of the cast's own
+---@field current? boolean that is from Cast:current_scale, for the same options
 ---@field stored? boolean `x` has been multiplied by its scale already
 ---@field amax? taper.Tensor for its one scale or its tensor scale, if that is known
 ---@field coded? boolean the elements come in the format's own dtype
@@ -189,6 +190,20 @@ local function round_blocks(self, x, options)
   }
 end
 
+---Whether a current scale can set the overflow status from its amax, which spares each element a test.
+local function watches_amax(self, options)
+  return options.coded and self.element.saturate and not (self.element.nan_to_zero or options.dither or options.stored)
+end
+
+---The scale of a tensor with this amax, for a cast with no block.
+---@param amax taper.Tensor
+---@param options taper.RoundOptions
+---@return taper.Tensor
+function Cast:current_scale(amax, options)
+  if watches_amax(self, options) then amax = ops.watch_overflow(amax, math.huge) end
+  return ops.as_float32(scales.from_amax(amax, self.target, self.current_rule))
+end
+
 ---Rounds `x`, which with a block is a matrix or a batch of them, with no gradient.
 ---@param x taper.Tensor
 ---@param options taper.RoundOptions
@@ -196,12 +211,11 @@ end
 function Cast:round(x, options)
   if self.block then return modes.with("exact", true, round_blocks, self, x, options) end
   local scale = options.scale or self.scale
-  if scale == "current" then
-    scale = scales.from_amax(options.amax or scales.amax(x), self.target, self.current_rule)
-  end
+  local checked = (scale == "current" or options.current) and watches_amax(self, options)
+  if scale == "current" then scale = self:current_scale(options.amax or scales.amax(x), options) end
   local round, applied = options.coded and self.format.encode or self.format.round, not options.stored and scale or nil
   return {
-    elements = elements_of(self, round, x, applied, options),
+    elements = elements_of(self, checked and self.format.encode_checked or round, x, applied, options),
     parts = { scale = type(scale) == "number" and create.full({}, scale, { device = x:device() }) or scale },
     source = x,
     stored = options.stored,

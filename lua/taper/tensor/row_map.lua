@@ -2,6 +2,8 @@
 -- nothing is added atomically, and results repeat.
 local autograd = require "taper.tensor.autograd"
 local composite = require "taper.tensor.composite"
+local core = require "taper.internal.core"
+local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
 local scope = require "taper.tensor.scope"
 
@@ -42,5 +44,15 @@ row_map.spread = direction(copied, "combine")
 ---From (copies, width) to (rows, width).
 ---@type fun(copies: taper.Tensor, map: taper.RowMap): taper.Tensor
 row_map.combine = direction(summed, "spread")
+
+---The shorter matrix whose rows the graph being recorded copied to make `x`, if any, and a map to spread it by.
+---@param x taper.Tensor
+---@return taper.Tensor? original, taper.RowMap map with no `places`
+function row_map.origin(x)
+  local pointers = handle.Pointers(3)
+  core.attempt(core.C.tp_row_origin, handle.pointer("rows", x), pointers)
+  local original, sources, filled = unpack(handle.take(3, pointers))
+  return original, { sources = sources, filled = filled }
+end
 
 return row_map
