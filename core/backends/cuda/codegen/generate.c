@@ -492,12 +492,7 @@ void tp_cuda_write_entry(tp_source *source, tp_module *module, const char *bound
     } else {
         tp_line(source, "const auto &w = arguments.at;");
     }
-    /* Products run forwards. A kernel between two that runs backwards starts on what the first has left in L2, and
-     * leaves there what the second starts on. */
-    tp_line(source, "const index_t block = %s;",
-            kernel->listed        ? "blockIdx.x - table[subkernel]"
-            : kernel->specialized ? "gridDim.x - 1 - blockIdx.x"
-                                  : "blockIdx.x");
+    tp_line(source, "const index_t block = blockIdx.x%s;", kernel->listed ? " - table[subkernel]" : "");
     tp_source_declare(source);
     if (kernel->raises) tp_line(source, "tp_long *const flags = TP_GLOBAL(tp_long, w[%d]);", TP_ARG_FLAGS);
 }
