@@ -122,6 +122,21 @@ testing.each_device(function()
       end
     end)
 
+    it("resumes on the program of later steps, whose kernels may sum in another order than the first's", function()
+      local weight, x = tp.ones({ 1, 1 }, { requires_grad = true }), tp.ones({ 1, 1 })
+      local function traces(recipe)
+        local step = tp.compile(function() return under(recipe, tp.linear, x, weight):detach() end)
+        for _ = 1, 3 do
+          step()
+        end
+        return step:stats().traces
+      end
+      local first, resumed = amp.recipe("fp8-delayed"), amp.recipe("fp8-delayed")
+      assert.equal(2, traces(first))
+      resumed:load_state_dict(first:state_dict())
+      assert.equal(1, traces(resumed))
+    end)
+
     it("loads its state before the first step, and is left alone by evaluation", function()
       local fresh, precision = train(false, false, 1)
       local saved = precision:state_dict()

@@ -61,6 +61,10 @@ testing.each_device(function(device)
       assert.identical(launch.losses(killed .. ".log"), launch.losses(whole .. ".log"))
       for rank = 0, ranks - 1 do
         local name = ("/checkpoint-22-rank-%d-of-%d.safetensors"):format(rank, ranks)
+        local got = tp.load(killed .. name)
+        for key, want in pairs(tp.load(whole .. name)) do
+          assert.identical(got[key], want, key)
+        end
         assert.is_true(fs.read(killed .. name) == fs.read(whole .. name))
       end
       assert.same(fs.list(whole), fs.list(killed))

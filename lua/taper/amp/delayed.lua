@@ -8,7 +8,6 @@ local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local ops = require("taper.tensor.pointwise").ops
 local scales = require "taper.precision.scales"
-local scope = require "taper.tensor.scope"
 
 local delayed = {}
 
@@ -31,17 +30,6 @@ end
 ---@return taper.amp.Fields
 function delayed.fields_for(policy, amax)
   return delayed.fields(assert(policy.fields).history.shape[2], handle.is_tensor(amax) and amax:shape()[1] or nil)
-end
-
----Marks the histories as primed once they all hold an amax, so that the step is traced again only once.
-local function look_for_amaxes(store)
-  for key, state in pairs(store.histories) do
-    local function holds() return scales.usable(state.history:amax()):logical_or(scales.usable(state.latest)):any() end
-    if not store.primed[key] and not scope.fuse(holds):item() then return end
-  end
-  for key in pairs(store.histories) do
-    store.primed[key] = true
-  end
 end
 
 ---The scale for a tensor, from its own `amax` while the history has none. A cast that may need that amax must wait for
@@ -67,7 +55,7 @@ function delayed.scale(store, key, policy, amax, learning)
   end
   if not guards.get(store.primed, key) then
     peak = ops.where(peak:eq(0), amax, peak)
-    if learning and core.C.tp_tracing() then guards.before_replay(store, look_for_amaxes) end
+    if learning and core.C.tp_tracing() then guards.before_replay(store, store.prime) end
   end
   if #peak > 1 then peak = ops.where(peak:eq(0), peak:amax(), peak) end -- a group that has had no rows yet
   return scales.from_amax(peak, policy.cast.target, policy.cast.current_rule)

@@ -7,6 +7,8 @@ local create = require "taper.tensor.create"
 local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
 local modes = require "taper.tensor.modes"
+local scales = require "taper.precision.scales"
+local scope = require "taper.tensor.scope"
 local state = require "taper.amp.state"
 
 ---@nodoc
@@ -34,6 +36,17 @@ end
 function Store:history(key, fields, device)
   self.histories[key] = self.histories[key] or state.new(fields, device)
   return device and state.follow(self.histories[key], device) or self.histories[key]
+end
+
+---Marks the histories as primed once they all hold an amax, so that the step is traced again only once.
+function Store:prime()
+  for key, own in pairs(self.histories) do
+    local function holds() return scales.usable(own.history:amax()):logical_or(scales.usable(own.latest)):any() end
+    if not self.primed[key] and not scope.fuse(holds):item() then return end
+  end
+  for key in pairs(self.histories) do
+    self.primed[key] = true
+  end
 end
 
 ---Drops the amaxes that the last step left, because it was skipped.
@@ -168,6 +181,7 @@ function Store:load(dict, fields)
       self.initialized[key] = true
     end
   end
+  self:prime() -- a first step's kernels sum in another order, so a resumed run must not take them
 end
 
 return Store
