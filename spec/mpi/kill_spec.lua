@@ -63,7 +63,8 @@ testing.each_device(function(device)
         local name = ("/checkpoint-22-rank-%d-of-%d.safetensors"):format(rank, ranks)
         local got = tp.load(killed .. name)
         for key, want in pairs(tp.load(whole .. name)) do
-          assert.identical(got[key], want, key)
+          local same, difference = pcall(testing.identical, got[key], want)
+          assert(same, ("%s: %s"):format(key, difference))
         end
         assert.is_true(fs.read(killed .. name) == fs.read(whole .. name))
       end
