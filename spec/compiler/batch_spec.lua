@@ -100,3 +100,15 @@ testing.each_device(function()
     assert.identical(watched[1], plain[1])
   end)
 end)
+
+local compiles = tp.cuda.version("nvrtc") and it or pending
+
+compiles("on Hopper, Muon shares the norms of a few large matrices among all the multiprocessors", function()
+  local stack = nn.Parameter(tp.zeros({ 4, 1024, 512 }), { stack = true })
+  stack.grad = tp.zeros_like(stack)
+  local optimizer, blocks = optim.Muon({ stack }, { ns_steps = 1 }), nil
+  for _, step in ipairs(tp.explain(function() optimizer:step() end, { target = "sm_90" }).steps) do
+    if table.concat(step.ops, " "):find("square") then blocks = step.blocks end
+  end
+  assert.is_true(blocks >= 132)
+end)

@@ -60,7 +60,9 @@ end
 local function orthogonalized(matrix, steps, eps)
   local a, b, c = 3.4445, -4.775, 2.0315
   local tall, x = matrix:size(-2) > matrix:size(-1), matrix:bfloat16()
-  x = (x:float() / x:float():square():sum({ -2, -1 }, { keepdim = true }):sqrt():clamp_min(eps)):bfloat16()
+  local squares = x:float():square()
+  if x:dim() > 2 then squares = squares:sum(-1, { keepdim = true }) end -- or a GPU gives each matrix to one block
+  x = (x:float() / squares:sum({ -2, -1 }, { keepdim = true }):sqrt():clamp_min(eps)):bfloat16()
   for _ = 1, steps do
     local gram = tall and x:transpose(-2, -1):matmul(x) or x:matmul(x:transpose(-2, -1))
     local mix = (c * (gram:matmul(gram:transpose(-2, -1)) + b / c * gram:float())):bfloat16()
