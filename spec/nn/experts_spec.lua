@@ -107,6 +107,15 @@ it("nn.Experts refuses settings that cannot be", function()
   assert.error_matches(function() plain:rebalance(tp.ones({ 2 }), 1) end, "without balance_bias")
 end)
 
+it("nn.Experts takes a function or a module as its activation, and refuses other values", function()
+  local function run(activation)
+    return (nn.Experts(6, 4, { experts = 3, active = 2, activation = activation })(tp.ones({ 5, 6 })))
+  end
+  assert.same({ 5, 6 }, run(nn.ReLU()):shape())
+  assert.same({ 5, 6 }, run(tp.compile(nn.relu)):shape())
+  assert.error_matches(function() run(3) end, "Experts: unknown activation 3")
+end)
+
 local compiles = tp.cuda.version("nvrtc") and it or pending
 
 compiles("on Hopper, nn.Experts with a user's router gathers and gates inside its first product", function()

@@ -32,6 +32,7 @@ local GATES = {
 ---@param choice string|function
 ---@return function activation, function? gate
 return function(op, choice)
-  local chosen = type(choice) == "string" and arguments.choice(op, "activation", choice, ACTIVATIONS) or choice
+  local is_own = type(choice) == "function" or type(choice) == "table" and (getmetatable(choice) or {}).__call
+  local chosen = is_own and choice or arguments.choice(op, "activation", choice, ACTIVATIONS)
   return chosen --[[@as function]], GATES[chosen]
 end
