@@ -1,3 +1,5 @@
+local Cast = require "taper.precision.cast"
+local formats = require "taper.precision.formats"
 local reference = require "spec.precision.reference"
 local testing = require "taper.testing"
 local tp = require "taper"
@@ -154,6 +156,19 @@ testing.each_device(function()
         assert.is_false(sets(1e9, { saturate = true }))
         assert.is_true(sets(1e9, { saturate = true, report_clipping = true }))
         assert.is_false(sets(-1, { saturate = true, report_clipping = true }))
+      end
+    end)
+
+    it("sets that status from the amax when it makes codes under a current scale", function()
+      local cast = Cast.new("quantize", formats.get("quantize", "e5m2"), { scale = "current" })
+      local function codes(x) return cast:round(x, { coded = true }).elements:float() end
+      for _, encode in ipairs({ codes, tp.compile(codes) }) do
+        for _, value in ipairs({ inf, -inf, nan }) do
+          encode(tp.tensor({ 1, value }))
+          assert.is_true(reference.overflowed())
+        end
+        assert.same({ 0, -57344 }, encode(tp.tensor({ 1, -3e38 })):totable())
+        assert.is_false(reference.overflowed())
       end
     end)
   end)
