@@ -61,8 +61,7 @@ tp_status tp_record_nest(tp_graph *graph, tp_recording *outer);
 void tp_record_unnest(const tp_recording *outer);
 /* Tells the open graph, if it has `flag`, that writes depend on it. See branch.c. */
 void tp_record_condition(const tp_tensor *flag);
-/* For a finished graph: batches the library calls that only such writes need, and puts them in branches. A fused
- * region has no options. */
+/* For a finished graph: batches the library calls that only such writes need, and puts them in branches. */
 tp_status tp_rewrite_conditions(tp_graph *graph);
 /* The graph that ops go to, or NULL. */
 tp_graph *tp_open_graph(void);
