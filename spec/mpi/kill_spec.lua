@@ -38,6 +38,15 @@ tp.train.fit({
 })
 ]]
 
+-- A kill just before a file takes its name leaves a draft, which stays for a minute.
+local function files_in(folder)
+  local names = {}
+  for _, name in ipairs(fs.list(folder)) do
+    if not name:find("^%.taper%-.*%.tmp$") then names[#names + 1] = name end
+  end
+  return names
+end
+
 testing.each_device(function(device)
   for ranks = 2, device == "cpu" and 4 or 2 do
     it(("a sharded run of %d ranks that are killed at random moments loses nothing"):format(ranks), function()
@@ -52,7 +61,7 @@ testing.each_device(function(device)
         step = saved
       end
       kill(1)
-      assert.is_true(#fs.list(killed) > #fs.list(whole), "no save was cut short")
+      assert.is_true(#files_in(killed) > #files_in(whole), "no save was cut short")
       math.randomseed(ranks)
       for _, victim in ipairs({ ranks - 1, 0, 1 }) do
         kill(victim, math.random())
@@ -68,7 +77,7 @@ testing.each_device(function(device)
         end
         assert.is_true(fs.read(killed .. name) == fs.read(whole .. name))
       end
-      assert.same(fs.list(whole), fs.list(killed))
+      assert.same(files_in(whole), files_in(killed))
     end)
   end
 end)
