@@ -1,3 +1,4 @@
+local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
 
@@ -72,4 +73,16 @@ testing.each_device(function()
       assert.error_matches(function() tp.grouped_matmul(x, weights, tp.ones({ 2 })) end, "must be integers")
     end)
   end)
+end)
+
+local compiles = tp.cuda.version("nvrtc") and it or pending
+
+compiles("on Hopper, tp.grouped_matmul warns of sizes that its kernel cannot take", function()
+  local function printed(n)
+    return support.succeed({ support.command, "-e", ([[
+      local x, weights = tp.ones({ 4, 8 }):bfloat16(), tp.ones({ 2, 8, %d }):bfloat16()
+      tp.explain(tp.grouped_matmul, x, weights, tp.tensor({ 1, 3 }):long(), { target = "sm_90" })]]):format(n) })
+  end
+  assert.equal("", printed(16))
+  assert.matches("composed of ordinary ops.*multiples of 8", printed(12))
 end)

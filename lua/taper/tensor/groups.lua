@@ -1,5 +1,6 @@
 -- Groups of rows whose sizes are on the device, so that no shape may depend on them: their ends, their padding to whole
 -- tiles, and their products composed of ordinary ops.
+local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local handle = require "taper.tensor.handle"
@@ -83,6 +84,10 @@ end
 ---@param multiply fun(a: taper.Tensor, b: taper.Tensor): taper.Tensor of two batches
 ---@return taper.Tensor
 function groups.composed_product(a, b, ends, multiply)
+  if arguments.on_gpu(a) and b:numel() > 0 then
+    core.warn("grouped products are composed of ordinary ops, which is slower: Taper's kernel needs compute "
+      .. "capability 9.0, 16 bits or fewer, and matrices whose sizes are multiples of 8")
+  end
   local height = math.ceil(#a / #ends)
   return scope.scope(function()
     local padding = groups.padding(ends, #a, height)
