@@ -25,15 +25,20 @@ local SETTINGS = {
 
 -- NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own.
 local AS_A_HOST = 'NCCL_HOSTID="rank$OMPI_COMM_WORLD_RANK$PMI_RANK" exec "$0" "$@"'
+-- mpirun may return while a rank that it killed still holds the run's folder, so each also holds a lock to wait for.
+local ALIVE = 'exec 9<"$RANKS_ALIVE"; flock --shared 9; '
 
 ---Runs `taper` with these arguments on `ranks` ranks. Gives the output and the exit status, which is 124 after a hang.
 function launch.taper(ranks, ...)
-  local words = { "env", unpack(SETTINGS) }
-  local mpirun = os.getenv("MPIRUN") or "mpirun"
-  for _, word in ipairs({ "timeout", 120, mpirun, "-n", ranks, "sh", "-c", AS_A_HOST, support.command, ... }) do
+  local alive = support.file("alive", "")
+  local words = { "env", "RANKS_ALIVE=" .. alive, unpack(SETTINGS) }
+  local mpirun, wrapper = os.getenv("MPIRUN") or "mpirun", ALIVE .. AS_A_HOST
+  for _, word in ipairs({ "timeout", 120, mpirun, "-n", ranks, "sh", "-c", wrapper, support.command, ... }) do
     words[#words + 1] = word
   end
-  return support.run(words)
+  local output, status = support.run(words)
+  support.succeed({ "flock", "--wait", 60, alive, "true" })
+  return output, status
 end
 
 ---Runs Lua source on `ranks` ranks, and fails unless all succeed. Gives the output.
