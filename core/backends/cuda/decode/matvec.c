@@ -11,6 +11,7 @@ static bool has_aligned_rows(const tp_array *x, int rows, int depth) {
 bool tp_matvec_suits(tp_device device, const tp_cuda_product *product) {
     const tp_array *a = product->a, *b = product->b, *out = product->out;
     int64_t m = out->shape[1], n = out->shape[2], k = a->shape[2];
+    if (device == TP_CPU) return false; /* such a trace can be explained */
     if (m > MOST_ROWS || tp_cuda_target_of(device)->arch != 90) return false;
     return !product->factors && tp_dtype_size(a->dtype) == 2 && out->dtype == a->dtype && out->shape[0] == 1 &&
            n >= FEWEST_COLUMNS && n < 1 << 26 && k <= MOST_K_PER_COLUMN * n && k % VECTOR == 0 &&
