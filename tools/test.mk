@@ -17,6 +17,7 @@ test-browser: all
 
 # Builds again with sanitizers, in a folder that mirrors the checkout. ASan is preloaded into LuaJIT, but not into the
 # programs that it starts. Leaks are not looked for, since the registries of devices and kernels last until the exit.
+# ASan looks for the C++ library as it starts, and DuckDB throws through that.
 SANITIZED := $(BUILD)/sanitized/build
 LOADER = $(shell ldd /bin/sh | grep -o '/[^ ]*/ld-linux[^ ]*' | tail -1)
 sanitize: $(DEPS)/.ready
@@ -25,7 +26,7 @@ sanitize: $(DEPS)/.ready
 		CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
 	@sed -e '2i export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:protect_shadow_gap=0:verify_asan_link_order=0' \
 		-e '2i export UBSAN_OPTIONS=print_stacktrace=1' \
-		-e "2i TAPER_UNDER='$(LOADER) --preload $$($(CC) -print-file-name=libasan.so)'" \
+		-e "2i TAPER_UNDER='$(LOADER) --preload $$($(CC) -print-file-name=libasan.so):libstdc++.so.6'" \
 		tools/taper.sh > $(SANITIZED)/bin/taper
 	@$(SANITIZED)/bin/taper spec/run.lua $(or $(SPEC),spec) --exclude-tags=install
 
