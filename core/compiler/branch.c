@@ -44,8 +44,7 @@ static bool reads_flag(const tp_node *node) { return node->flags_read && !node->
 
 /* The condition around this one, or ALWAYS. */
 static int enclosing(const tp_graph *graph, int condition) {
-    int producer = graph->values.at[condition].producer;
-    const tp_node *node = producer < 0 ? NULL : &graph->nodes.at[producer];
+    const tp_node *node = tp_producer_of(graph, condition);
     bool nested =
         node && node->kind == TP_MAP && node->op == TP_OP_logical_and && is_condition(graph, node->operands + 1);
     return nested ? node->operands[1].value : ALWAYS;

@@ -29,9 +29,8 @@ static const tp_node *foldable(const tp_graph *graph, const tp_node *call, int i
     const tp_grouped_settings *settings = (const tp_grouped_settings *)call->settings;
     const tp_operand *operand = &call->operands[input];
     if (settings->gathered || input > settings->by_depth) return NULL;
-    const tp_value *value = &graph->values.at[operand->value];
-    const tp_node *gather = value->producer < 0 ? NULL : &graph->nodes.at[value->producer];
-    if (!gather || gather->kind != TP_GATHER || value->base >= 0) return NULL;
+    const tp_node *gather = tp_producer_of(graph, operand->value);
+    if (!gather || gather->kind != TP_GATHER || graph->values.at[operand->value].base >= 0) return NULL;
 
     const tp_operand *source = gather->operands;
     int axis = row_axis(call, input), size = tp_dtype_size(operand->dtype), slot = graph->values.at[source->value].slot;

@@ -43,8 +43,7 @@ static bool is_weight(const Precomputing *pass, int s) {
     const tp_graph *graph = pass->graph;
     const tp_binding *binding = &pass->program->bindings[s];
     if (binding->kind != TP_BIND_CAPTURED || !binding->written || binding->storage->exposed) return false;
-    int n = graph->values.at[graph->slots.at[s].last].producer;
-    const tp_node *writer = n < 0 ? NULL : &graph->nodes.at[n];
+    const tp_node *writer = tp_producer_of(graph, graph->slots.at[s].last);
     return writer && writer->kind == TP_MAP && writer->count >= FEWEST_ELEMENTS && tp_writes_whole(graph, writer);
 }
 

@@ -120,6 +120,12 @@ static inline bool tp_is_short_run(int64_t length) {
     return length > 1 && length <= TP_LONGEST_RUN && !(length & (length - 1));
 }
 
+/* The node that makes `value`; NULL if none does, or if `value` is -1. */
+static inline const tp_node *tp_producer_of(const tp_graph *graph, int value) {
+    int producer = value < 0 ? -1 : graph->values.at[value].producer;
+    return producer < 0 ? NULL : &graph->nodes.at[producer];
+}
+
 static inline tp_operand *tp_node_output(const tp_node *node) { return &node->operands[node->input_count]; }
 /* The value that a node reads as operand `i`: an input, or the base of an output. Else -1. */
 static inline int tp_node_source(const tp_graph *graph, const tp_node *node, int i) {

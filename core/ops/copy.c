@@ -33,7 +33,7 @@ void tp_when_end(void) {
 
 /* ---- Writes ---- */
 
-static tp_status emit_copy(tp_tensor *target, const tp_layout *layout, tp_operand source, bool disjoint) {
+tp_status tp_emit_copy(tp_tensor *target, const tp_layout *layout, tp_operand source, bool disjoint) {
     tp_operand operands[] = {source, tp_operand_of(target, layout)};
     tp_node node = {TP_MAP,
                     TP_OP_copy,
@@ -63,7 +63,7 @@ tp_status tp_write(tp_tensor *target, tp_tensor *source, bool disjoint) {
     tp_layout_order(&target->layout, order);
     from = tp_layout_permuted(&from, order);
     tp_layout to = tp_layout_permuted(&target->layout, order);
-    return emit_copy(target, &to, tp_operand_of(source, &from), disjoint);
+    return tp_emit_copy(target, &to, tp_operand_of(source, &from), disjoint);
 }
 
 static tp_status write_values(tp_tensor *target, tp_tensor *source) {
@@ -142,7 +142,7 @@ tp_tensor *tp_flip(tp_tensor *x, unsigned dims) {
         from.strides[d] = -from.strides[d];
     }
     tp_tensor *y = tp_result(&to);
-    if (!y || emit_copy(y, &to, tp_operand_of(x, &from), false)) return NULL;
+    if (!y || tp_emit_copy(y, &to, tp_operand_of(x, &from), false)) return NULL;
     return tp_tape_simple("flip", flip_gradient, x, y, &(tp_tape_notes){.dims = dims});
 }
 

@@ -19,6 +19,8 @@ static inline const tp_backend *tp_backend_for(const tp_tensor *x) {
 tp_tensor *tp_full_like(const tp_layout *like, double value, tp_dtype dtype);
 /* Sums away what broadcasting to x's shape added to `like`'s, and gives `like`'s dtype. */
 tp_tensor *tp_sum_to(tp_tensor *x, const tp_layout *like);
+/* Emits the node that copies `source`, element by element, to all of `target` seen as `layout`. */
+tp_status tp_emit_copy(tp_tensor *target, const tp_layout *layout, tp_operand source, bool disjoint);
 /* Copies `source`, broadcast, into `target` with no check, condition or history. */
 tp_status tp_write(tp_tensor *target, tp_tensor *source, bool disjoint);
 

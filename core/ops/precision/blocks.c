@@ -37,13 +37,5 @@ tp_tensor *tp_permuted_copy(tp_tensor *x, const int *order) {
     int inverse[TP_MAX_RANK];
     for (int d = 0; d < layout.rank; d++) inverse[order[d]] = d;
     layout = tp_layout_permuted(&layout, inverse);
-    tp_operand operands[] = {tp_operand_of(x, &x->layout), tp_operand_of(y, &layout)};
-    tp_node node = {TP_MAP,
-                    TP_OP_copy,
-                    tp_dtype_compute(layout.stored),
-                    tp_numel(x),
-                    .input_count = 1,
-                    .output_count = 1,
-                    .operands = operands};
-    return node.count && tp_emit(layout.device, &node) ? NULL : y;
+    return tp_emit_copy(y, &layout, tp_operand_of(x, &x->layout), false) ? NULL : y;
 }

@@ -10,11 +10,6 @@ static int value_of(const tp_graph *graph, const tp_tensor *x) {
     return slot >= 0 && plain ? graph->slots.at[slot].last : -1;
 }
 
-static const tp_node *producer_of(const tp_graph *graph, int value) {
-    return value < 0 || graph->values.at[value].producer < 0 ? NULL
-                                                             : &graph->nodes.at[graph->values.at[value].producer];
-}
-
 /* What a node reads as `source`, as a tensor of this shape. The storage that held it may be gone, so a new one stands
  * for its value. */
 static tp_tensor *tensor_of(tp_graph *graph, tp_operand source, int rank, const int64_t *shape, tp_device device) {
@@ -24,21 +19,14 @@ static tp_tensor *tensor_of(tp_graph *graph, tp_operand source, int rank, const 
     if (!y) return NULL;
     graph->slots.at[tp_graph_find(graph, held->storage)].last = source.value;
     source.storage = held->storage;
-    tp_node copy = {TP_MAP,
-                    TP_OP_copy,
-                    tp_dtype_compute(source.dtype),
-                    tp_numel(y),
-                    .input_count = 1,
-                    .output_count = 1,
-                    .operands = (tp_operand[]){source, tp_operand_of(y, &y->layout)}};
-    return tp_emit(device, &copy) ? NULL : y;
+    return tp_emit_copy(y, &y->layout, source, false) ? NULL : y;
 }
 
 /* ---- The parts of a concatenation ---- */
 
 /* The node that made `value` by copying into the columns of the matrix that end at `end`; else NULL. */
 static const tp_node *last_part(const tp_graph *graph, int value, const tp_layout *matrix, int64_t end) {
-    const tp_node *node = producer_of(graph, value);
+    const tp_node *node = tp_producer_of(graph, value);
     if (!node || !node->disjoint || node->cast || node->input_count != 1 || node->operands->kind != TP_BUFFER)
         return NULL;
     tp_layout part = *matrix;
@@ -62,7 +50,7 @@ tp_status tp_column_parts(tp_tensor *x, int *count, tp_tensor **parts) {
         end -= node->count / matrix->shape[0];
     }
     for (int i = found - 1, value = whole; i >= 0; i--, value = graph->values.at[value].base) {
-        const tp_node *node = producer_of(graph, value);
+        const tp_node *node = tp_producer_of(graph, value);
         int64_t shape[] = {matrix->shape[0], node->count / matrix->shape[0]};
         TP_TRY(tp_made(parts[i] = tensor_of(graph, node->operands[0], 2, shape, matrix->device)));
     }
@@ -90,9 +78,9 @@ tp_status tp_row_origin(tp_tensor *x, tp_tensor **origin) {
     if (!tp_given("rows", x)) return tp_failure();
     const tp_layout *matrix = &x->layout;
     tp_graph *graph = tp_open_graph();
-    const tp_node *last = tp_is_contiguous(x) ? producer_of(graph, value_of(graph, x)) : NULL;
+    const tp_node *last = tp_is_contiguous(x) ? tp_producer_of(graph, value_of(graph, x)) : NULL;
     bool masked = last && masks_rows(last, matrix);
-    const tp_node *gather = masked ? producer_of(graph, last->operands[1].value) : last;
+    const tp_node *gather = masked ? tp_producer_of(graph, last->operands[1].value) : last;
     if (!gather || !tp_gathers_rows(gather, matrix->shape[0], matrix->shape[1]) ||
         gather->operands->dtype != matrix->dtype)
         return TP_OK;

@@ -254,13 +254,10 @@ end
 ---@return taper.Compiled
 function compile.compile(fn, options)
   local callable = fn
-  if type(fn) ~= "function" then
-    local meta = type(fn) == "table" and getmetatable(fn)
-    if not (meta and meta.__call) then
-      core.raise("compile: expected a function or a module, got %s", arguments.describe(fn))
-    end
-    fn = function(...) return callable(...) end
+  if not arguments.is_callable(fn) then
+    core.raise("compile: expected a function or a module, got %s", arguments.describe(fn))
   end
+  if type(fn) ~= "function" then fn = function(...) return callable(...) end end
   options = arguments.options("compile", options, { exact = false, fuse = true, recompute = arguments.OPTIONAL })
   local share = options.recompute
   if share ~= nil and not (type(share) == "number" and share >= 0) then

@@ -390,6 +390,13 @@ function arguments.device(op, name)
   return device_codes[name]
 end
 
+---Whether `value` is a function, or a table that can be called, such as a module.
+---@param value any
+---@return boolean
+function arguments.is_callable(value)
+  return type(value) == "function" or type(value) == "table" and (getmetatable(value) or {}).__call ~= nil
+end
+
 ---Whether `x` is on a GPU, or is being traced as if it were, for tp.explain.
 ---@param x taper.Tensor
 ---@return boolean

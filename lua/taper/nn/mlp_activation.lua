@@ -32,7 +32,6 @@ local GATES = {
 ---@param choice string|function
 ---@return function activation, function? gate
 return function(op, choice)
-  local is_own = type(choice) == "function" or type(choice) == "table" and (getmetatable(choice) or {}).__call
-  local chosen = is_own and choice or arguments.choice(op, "activation", choice, ACTIVATIONS)
+  local chosen = arguments.is_callable(choice) and choice or arguments.choice(op, "activation", choice, ACTIVATIONS)
   return chosen --[[@as function]], GATES[chosen]
 end
