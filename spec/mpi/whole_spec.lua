@@ -1,14 +1,14 @@
 local fs = require "taper.io.fs"
 local launch = require "spec.mpi.launch"
 local support = require "spec.support"
+local testing = require "taper.testing"
 local tp = require "taper"
-require "taper.testing"
 
 local PRELUDE = [[
 local Experiment, flags = require "taper.lab.experiment", require "taper.lab.flags"
 local function options(more)
-  local given = { data = "docs/layers.md", length = 4, batch = 1, steps = 1, device = "cpu", shard = "weights" }
-  given.quiet, given.val_fraction, given.warmup = true, 0, 0
+  local given = { data = "docs/layers.md", length = 4, batch = 1, steps = 1, precision = "fp32", shard = "weights" }
+  given.device, given.quiet, given.val_fraction, given.warmup = tp.get_default_device(), true, 0, 0
   return require("taper.internal.arguments").merged(given, more)
 end
 
@@ -21,14 +21,14 @@ local function held(more)
 end
 ]]
 
-local function check(source, ...) return launch.check(4, "cpu", PRELUDE .. source:format(...)) end
+testing.each_device(function(device)
+  local function check(source, ...) return launch.check(4, device, PRELUDE .. source:format(...)) end
 
-describe("taper train --shard weights keeps the model split", function()
-  it("when it narrows it for --no-master", function()
+  it("taper train keeps the weights split when it narrows them for --no-master", function()
     check([[assert(held({ layers = 8, width = 128, precision = "bf16", no_master = true }) < 2 * 0.35)]])
   end)
 
-  describe("when it unpacks it", function()
+  describe("taper train keeps the weights split when it unpacks them", function()
     local folder
     setup(function()
       local model = tp.models.Llama("tiny", { layers = 12, width = 128, context = 8 })
@@ -36,7 +36,7 @@ describe("taper train --shard weights keeps the model split", function()
       tp.models.save(folder .. "/packed", tp.models.pack(model, "nvfp4"))
     end)
 
-    it("to train all of it", function() check("assert(held({ init = %q }) < 4 * 0.35)", folder .. "/packed") end)
+    it("to train them all", function() check("assert(held({ init = %q }) < 4 * 0.35)", folder .. "/packed") end)
 
     it("to merge adapters", function()
       check([[
@@ -58,7 +58,7 @@ describe("taper train --shard weights keeps the model split", function()
     end)
   end)
 
-  it("when a model's file calls tp.dist.build, and warns once if it does not", function()
+  it("taper train keeps the weights split if a model's file calls tp.dist.build, and else warns once", function()
     local source = "return function(options) return %s(dofile('examples/lab/model.lua'), options) end"
     local function output(caller, most)
       local path = support.file("model.lua", source:format(caller))
