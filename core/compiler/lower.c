@@ -86,6 +86,17 @@ static int finish(Lowering *lowering, int x, tp_dtype dtype, bool rounds) {
     return fits ? x : unary(lowering, TP_DO_ROUND, x, dtype, 0);
 }
 
+/* A `where` between constants and values that have its dtype needs only the constants rounded. */
+static void round_choices(Lowering *lowering, tp_instruction *where, tp_dtype dtype) {
+    bool spared = tp_dtype_is_float(dtype) && tp_dtype_size(dtype) == 2 && where->type == TP_FLOAT32;
+    for (int i = 1; i <= 2; i++) {
+        tp_instruction choice = instruction_at(lowering, where->args[i]);
+        spared &= choice.kind == TP_DO_CONSTANT || (choice.dtype == dtype && choice.kind != TP_DO_CONVERT);
+    }
+    for (int i = 1; spared && i <= 2; i++) where->args[i] = finish(lowering, where->args[i], dtype, true);
+    if (spared) where->dtype = dtype;
+}
+
 /* ---- Nodes ---- */
 
 static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *map, bool rounds);
@@ -161,6 +172,7 @@ static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *ma
         made.type = tp_op_yields(node->op, node->compute);
         made.dtype = tp_op_table[node->op].result == TP_BOOL ? TP_BOOL : made.type;
         lowering->kernel->raises |= (tp_op_table[node->op].traits & TP_TRAIT_RAISES) != 0;
+        if (node->op == TP_OP_where && rounds) round_choices(lowering, &made, dtype);
     }
     return finish(lowering, add(lowering, made), dtype, rounds);
 }

@@ -20,6 +20,7 @@ typedef struct {
     int order, epoch, place;
     int waiting, reached, first_edge;
     int priority;
+    int due; /* the place in the order at which it is first needed, + 1; 0 until that is known */
     bool finishes, defers, listable, done;
     bool sends;     /* it starts a collective, or leads to one from the program's inputs alone */
     int next_ready; /* of the same signature, + 1 */
@@ -278,12 +279,22 @@ static tp_status emit_prioritized(Ordering *ordering) {
     return TP_OK;
 }
 
-/* Until no deferred task up to `epoch`, and no prioritized one, is ready. A later recompute's would bring its list. */
-static tp_status emit_deferred(Ordering *ordering, int epoch) {
+static int due_of(const Ordering *ordering, int t) {
+    Task *task = &ordering->tasks.at[t];
+    if (task->due) return task->due;
+    task->due = task->priority ? 1 : INT_MAX;
+    for (int e = task->first_edge; e >= 0; e = ordering->edges.at[e].next)
+        task->due = (int)tp_min(task->due, due_of(ordering, ordering->edges.at[e].to));
+    return task->due;
+}
+
+/* Until no deferred task up to `epoch`, and no prioritized one, is ready. A later recompute's would bring its list.
+ * Side outputs that nothing needs by `due` stay in parts, so that many are finished in one launch. */
+static tp_status emit_deferred(Ordering *ordering, int epoch, int due) {
     int kept = 0;
     for (int i = 0; i < ordering->deferred.count; i++) {
         int t = ordering->deferred.at[i];
-        if (ordering->tasks.at[t].epoch > epoch)
+        if (ordering->tasks.at[t].epoch > epoch || (ordering->tasks.at[t].finishes && due_of(ordering, t) > due))
             ordering->deferred.at[kept++] = t;
         else
             TP_TRY(emit(ordering, t));
@@ -383,16 +394,18 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
     TP_TRY(link_tasks(ordering));
     for (int i = 0; i < fusion->first_copies.count; i++)
         if (!TP_PUSH(plan->steps, fusion->first_copies.at[i])) return TP_OUT_OF_MEMORY;
+    for (int at = fusion->graph->nodes.count - 1; at >= 0; at--)
+        if (by_order[at] && !ordering->tasks.at[by_order[at] - 1].defers) ordering->tasks.at[by_order[at] - 1].due = at + 1;
     for (int at = 0; at < fusion->graph->nodes.count; at++) {
         int t = by_order[at] - 1;
         if (t < 0 || ordering->tasks.at[t].defers) continue;
         TP_TRY(emit_prioritized(ordering));
-        if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering, ordering->tasks.at[t].epoch));
-        if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering, INT_MAX));
+        if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering, ordering->tasks.at[t].epoch, at + 1));
+        if (ordering->tasks.at[t].waiting) TP_TRY(emit_deferred(ordering, INT_MAX, INT_MAX));
         TP_TRY(emit(ordering, t));
     }
     TP_TRY(emit_prioritized(ordering));
-    TP_TRY(emit_deferred(ordering, INT_MAX));
+    TP_TRY(emit_deferred(ordering, INT_MAX, INT_MAX));
     for (int i = 0; i < fusion->last_copies.count; i++)
         if (!TP_PUSH(plan->steps, fusion->last_copies.at[i])) return TP_OUT_OF_MEMORY;
     return tp_plan_load(plan, fusion->options.specialize);

@@ -7,6 +7,7 @@
 enum {
     WARP = 32,
     THREADS = 256,
+    MOST_THREADS = 1024,
     BYTES_IN_FLIGHT = 64,
     MOST_ITEMS = 8,
     POINTWISE_ITEMS = 2,   /* with no sum to finish, short-lived blocks reach 1% to 2% more of the bandwidth */
@@ -103,7 +104,7 @@ static void cache_long_row(tp_kernel *kernel, const tp_cuda_target *target) {
         bytes += cols * size;
     }
     schedule->width =
-        bytes && 2 * (bytes + 2048) <= target->shared_per_sm ? 512 : 1024; /* two blocks overlap loads and arithmetic */
+        bytes && 2 * (bytes + 2048) <= target->shared_per_sm ? 512 : MOST_THREADS; /* two blocks overlap loads and arithmetic */
     schedule->height = 1;
 }
 
@@ -274,7 +275,7 @@ void tp_cuda_schedule(tp_device device, tp_kernel *kernel) {
         int slab = gathered ? SLAB_BYTES / (schedule->width * schedule->vector * tp_dtype_size(gathered->dtype)) : 0;
         schedule->slab = slab && kernel->col_blocks % slab == 0 ? slab : 0;
     } else {
-        schedule->width = THREADS;
+        schedule->width = kernel->in_order ? MOST_THREADS : THREADS; /* one block finishes a total */
         schedule->height = 1;
         schedule->items = kernel->in_order ? 0 : items_in_flight(kernel, traffic);
         if (schedule->vector > 1 && !kernel->totals) schedule->items = (int)tp_min(schedule->items, POINTWISE_ITEMS);
