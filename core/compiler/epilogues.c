@@ -152,13 +152,29 @@ tp_status tp_offer_epilogue(tp_fusion *fusion, tp_subkernel *subkernel, tp_kerne
     return TP_OK;
 }
 
-/* Whether a row reduction reads the node, and something else reads it after `next_call`: it is then stored in any case.
+/* Whether a row's statistic may come back to a loop of `count` positions, as a norm's does. One that also waits for a
+ * later product, as the norm's gradient does, could not share the statistic's kernel in any case. */
+static bool comes_back(const tp_fusion *fusion, int n, int64_t count, int depth) {
+    bool back = !depth;
+    for (int l = fusion->groups[n].first_out; l >= 0 && !back; l = fusion->links.at[l].next_out) {
+        const tp_link *link = &fusion->links.at[l];
+        const tp_node *to = &fusion->graph->nodes.at[link->to];
+        back =
+            (to->count == count && last_product(fusion, link->to, link->to) < n) ||
+            (to->kind == TP_MAP && to->count == fusion->graph->nodes.at[n].count / tp_max(fusion->groups[n].cols, 1) &&
+             comes_back(fusion, link->to, count, depth - 1));
+    }
+    return back;
+}
+
+/* Whether a norm reads the node, and something else reads it after `next_call`: it is then stored in any case.
  */
 static bool is_residual(const tp_fusion *fusion, int n, int next_call) {
     bool folded = false, stored = false;
     for (int l = fusion->groups[n].first_out; l >= 0; l = fusion->links.at[l].next_out) {
         const tp_link *link = &fusion->links.at[l];
-        folded |= link->kind == TP_DATA && link->to < next_call && fusion->groups[link->to].folds_rows;
+        folded |= link->kind == TP_DATA && link->to < next_call && fusion->groups[link->to].folds_rows &&
+                  comes_back(fusion, link->to, fusion->groups[link->to].count, FARTHEST);
         stored |= link->kind == TP_DATA && link->to >= next_call;
     }
     return fusion->graph->nodes.at[n].kind == TP_MAP && folded && stored;
@@ -183,20 +199,6 @@ static bool follows_product(const tp_fusion *fusion, int n, int depth) {
         if (from->kind == TP_MAP && link->repeat == 1) follows = follows_product(fusion, link->from, depth - 1);
     }
     return follows;
-}
-
-/* Whether a row's statistic may come back to a loop of `count` positions, as a norm's does. */
-static bool comes_back(const tp_fusion *fusion, int n, int64_t count, int depth) {
-    bool back = !depth;
-    for (int l = fusion->groups[n].first_out; l >= 0 && !back; l = fusion->links.at[l].next_out) {
-        const tp_link *link = &fusion->links.at[l];
-        const tp_node *to = &fusion->graph->nodes.at[link->to];
-        back =
-            to->count == count ||
-            (to->kind == TP_MAP && to->count == fusion->graph->nodes.at[n].count / tp_max(fusion->groups[n].cols, 1) &&
-             comes_back(fusion, link->to, count, depth - 1));
-    }
-    return back;
 }
 
 /* A row reduction is finished after its product, so none of its readers may join it. */

@@ -395,7 +395,8 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
     for (int i = 0; i < fusion->first_copies.count; i++)
         if (!TP_PUSH(plan->steps, fusion->first_copies.at[i])) return TP_OUT_OF_MEMORY;
     for (int at = fusion->graph->nodes.count - 1; at >= 0; at--)
-        if (by_order[at] && !ordering->tasks.at[by_order[at] - 1].defers) ordering->tasks.at[by_order[at] - 1].due = at + 1;
+        if (by_order[at] && !ordering->tasks.at[by_order[at] - 1].defers)
+            ordering->tasks.at[by_order[at] - 1].due = at + 1;
     for (int at = 0; at < fusion->graph->nodes.count; at++) {
         int t = by_order[at] - 1;
         if (t < 0 || ordering->tasks.at[t].defers) continue;

@@ -1,4 +1,4 @@
-/* Precomputed values. A training step begins by casting each weight, or by finding its amax, and ends by writing the
+/* Precomputed values. A training step begins by rounding each weight, or by finding its amax, and ends by writing the
  * weight. This pass moves such work to the end of the run before, where it joins the kernel that writes the weight and
  * so costs no read. The values wait at the start of the arena.
  *
@@ -11,6 +11,8 @@
 
 /* A smaller weight's cast costs less than the launch that a second kind of update would take. */
 enum { FEWEST_ELEMENTS = 1 << 16, ALIGNMENT = 512 };
+/* That `watch_amax` adds to the graph. */
+enum { VALUES_PER_WATCH = 2 };
 
 struct tp_precomputed {
     tp_subgraph *subgraph;
@@ -23,7 +25,8 @@ struct tp_precomputed {
 typedef struct {
     int weight; /* the slot that it is a function of, + 1; 0 if there is none */
     int last;   /* the last materialized node that reads it */
-    bool called, based;
+    int readers;
+    bool called, based, cut;
 } Use;
 
 typedef struct {
@@ -33,6 +36,7 @@ typedef struct {
     Use *uses;                      /* per value */
     int64_t *held;                  /* per node: the bytes of temporaries while it runs */
     TP_ARRAY(int) chosen, nodes;    /* values; the nodes that make them, in order */
+    TP_ARRAY(int) watched;          /* the results of the checks that were turned to amaxes */
     TP_ARRAY(tp_slot_values) slots; /* of the subgraph */
 } Precomputing;
 
@@ -47,11 +51,15 @@ static bool is_weight(const Precomputing *pass, int s) {
     return writer && writer->kind == TP_MAP && writer->count >= FEWEST_ELEMENTS && tp_writes_whole(graph, writer);
 }
 
-/* Whether the node gives the same bits in any kernel, and does nothing else. */
+static bool is_watch(const tp_node *node) { return node && node->kind == TP_MAP && node->op == TP_OP_watch_overflow; }
+
+/* Whether the node gives the same bits in any kernel, and does nothing else but check for overflow. */
 static bool is_repeatable(const tp_node *node) {
     if (node->kind == TP_REDUCE) return node->axis != TP_PER_COLUMN && node->op >= TP_MAX && !tp_node_run(node);
+    if (is_watch(node)) return node->operands->dtype == TP_FLOAT32 && tp_node_output(node)->dtype == TP_FLOAT32;
     return node->kind == TP_MAP && !tp_node_flags_raised(node) &&
-           (node->exact || node->op == TP_OP_copy || node->op == TP_OP_as_float32 || node->op == TP_OP_abs);
+           (node->exact || node->op == TP_OP_copy || node->op == TP_OP_abs ||
+            tp_op_table[node->op].traits == TP_TRAIT_STEPS);
 }
 
 /* The slot + 1 of the weight that the node's first input comes from, element for element, if its others are numbers. */
@@ -63,8 +71,11 @@ static int weight_of(const Precomputing *pass, const tp_node *node) {
         return 0;
     for (int i = 1; i < node->input_count; i++)
         if (node->operands[i].kind != TP_CONSTANT) return 0;
-    bool in_one_loop = pass->graph->values.at[input->value].producer < 0 || tp_inlined(pass->fusion, input) >= 0;
-    return in_one_loop ? pass->uses[input->value].weight : 0;
+    const tp_node *producer = tp_producer_of(pass->graph, input->value);
+    const Use *use = &pass->uses[input->value];
+    if (is_watch(producer))
+        return use->readers == 1 && !pass->fusion->wanted[input->value] && !is_watch(node) ? use->weight : 0;
+    return !producer || tp_inlined(pass->fusion, input) >= 0 ? use->weight : 0;
 }
 
 static void find_uses(const Precomputing *pass) {
@@ -72,6 +83,8 @@ static void find_uses(const Precomputing *pass) {
     const tp_fusion *fusion = pass->fusion;
     for (int s = 0; s < graph->slots.count; s++)
         if (is_weight(pass, s)) pass->uses[graph->slots.at[s].first].weight = s + 1;
+    for (int n = 0; n < graph->nodes.count; n++)
+        TP_EACH_SOURCE(graph, &graph->nodes.at[n], source) pass->uses[source].readers += fusion->nodes[n].live;
     for (int n = 0; n < graph->nodes.count; n++) {
         const tp_node *node = &graph->nodes.at[n];
         if (!fusion->nodes[n].live) continue;
@@ -82,7 +95,8 @@ static void find_uses(const Precomputing *pass) {
         }
         for (int i = 0; i < node->output_count; i++) {
             int base = graph->values.at[tp_node_output(node)[i].value].base;
-            if (base >= 0) pass->uses[base] = (Use){pass->uses[base].weight, n, .based = true};
+            if (base >= 0)
+                pass->uses[base] = (Use){pass->uses[base].weight, n, pass->uses[base].readers, .based = true};
         }
         pass->uses[tp_node_output(node)->value].weight = weight_of(pass, node);
     }
@@ -126,7 +140,8 @@ static tp_status choose(Precomputing *pass) {
     for (int v = 0; v < pass->graph->values.count; v++) {
         const Use *use = &pass->uses[v];
         int n = pass->graph->values.at[v].producer;
-        if (!use->weight || n < 0 || use->based || pass->fusion->wanted[v]) continue;
+        if (!use->weight || n < 0 || use->based || pass->fusion->wanted[v] || is_watch(&pass->graph->nodes.at[n]))
+            continue;
         bool stored = use->called || pass->graph->nodes.at[n].kind == TP_REDUCE;
         if (stored && hold(pass, v, limit) && !TP_PUSH(pass->chosen, v)) return TP_OUT_OF_MEMORY;
     }
@@ -135,11 +150,76 @@ static tp_status choose(Precomputing *pass) {
 
 /* ---- Rewriting ---- */
 
-static tp_status list_nodes(Precomputing *pass, int v) {
+/* Appends a copy of `node` that reads `*value`, and leaves its result, of so many bytes, there. */
+static tp_status append(tp_graph *graph, tp_node node, int *value, int64_t bytes) {
+    bool room = TP_RESERVE(graph->nodes, 1) && TP_RESERVE(graph->values, 1);
+    tp_operand *operands = room ? tp_calloc((size_t)node.input_count + 1, sizeof *operands) : NULL;
+    if (!operands) return TP_OUT_OF_MEMORY;
+    node.operands = memcpy(operands, node.operands, ((size_t)node.input_count + 1) * sizeof *operands);
+    operands->value = *value;
+    *value = tp_node_output(&node)->value = graph->values.count++;
+    graph->values.at[*value] = (tp_value){bytes, graph->nodes.count, -1, -1, false};
+    graph->nodes.at[graph->nodes.count++] = node;
+    return TP_OK;
+}
+
+/* A check for overflow must stay where it is, since the flag may be reset between two runs. So the rounding goes round
+ * it, and it checks only the amax of what it saw, which is chosen too. */
+static tp_status watch_amax(Precomputing *pass, int n) {
+    tp_graph *graph = pass->graph;
+    tp_node *watch = &graph->nodes.at[n];
+    int64_t count = watch->count;
+    int amax = watch->operands->value, weight = pass->uses[amax].weight;
+    tp_operand all = *watch->operands, one = {TP_BUFFER, TP_FLOAT32, .map = tp_map_identity(1)};
+    tp_node magnitudes = {TP_MAP, TP_OP_abs, TP_FLOAT32, count, .input_count = 1, 1, (tp_operand[]){all, all}};
+    tp_node largest = {
+        TP_REDUCE, TP_MAX, TP_FLOAT32, count, count, .axis = TP_TOTAL, .input_count = 1, 1, (tp_operand[]){all, one}};
+    TP_TRY(append(graph, magnitudes, &amax, count * (int64_t)sizeof(float)));
+    TP_TRY(append(graph, largest, &amax, sizeof(float)));
+    pass->uses[amax].weight = weight;
+
+    watch = &graph->nodes.at[n];
+    watch->count = 1;
+    for (int i = 0; i <= watch->input_count; i++) watch->operands[i].map = one.map;
+    watch->operands->value = amax;
+    graph->values.at[tp_node_output(watch)->value].bytes = sizeof(float);
+    return TP_PUSH(pass->chosen, amax) && TP_PUSH(pass->watched, tp_node_output(watch)->value) ? TP_OK
+                                                                                               : TP_OUT_OF_MEMORY;
+}
+
+/* Takes the checks for overflow out of the nodes that make `v`. */
+static tp_status bypass_watches(Precomputing *pass, int v) {
+    for (int n; (n = pass->graph->values.at[v].producer) >= 0;) {
+        tp_operand *input = pass->graph->nodes.at[n].operands;
+        const tp_node *watch = tp_producer_of(pass->graph, input->value);
+        if (is_watch(watch)) {
+            input->value = watch->operands->value;
+            TP_TRY(watch_amax(pass, (int)(watch - pass->graph->nodes.at)));
+        }
+        v = input->value;
+    }
+    return TP_OK;
+}
+
+/* Lists the nodes that make `v`, but for those that the subgraph has already if it is `cutting`. */
+static tp_status list_nodes(Precomputing *pass, int v, bool cutting) {
     int n = pass->graph->values.at[v].producer;
-    if (n < 0) return TP_OK;
-    TP_TRY(list_nodes(pass, pass->graph->nodes.at[n].operands->value));
+    if (n < 0 || (cutting && pass->uses[v].cut)) return TP_OK;
+    pass->uses[v].cut = true;
+    TP_TRY(list_nodes(pass, pass->graph->nodes.at[n].operands->value, cutting));
     return TP_PUSH(pass->nodes, n) ? TP_OK : TP_OUT_OF_MEMORY;
+}
+
+/* Gives the values a wanted slot at the start of the arena. The bindings have room for it. */
+static tp_status add_arena_slot(Precomputing *pass, int first, int last) {
+    tp_program *program = pass->program;
+    int64_t bytes = pass->graph->values.at[last].bytes;
+    program->bindings[pass->graph->slots.count] =
+        (tp_binding){TP_BIND_ARENA, .bytes = bytes, .staged_at = -1, .start = program->precomputed_bytes};
+    program->precomputed_bytes += tp_round_up(bytes, ALIGNMENT);
+    return TP_PUSH(pass->graph->slots, (tp_slot){NULL, first, last, .wanted = true, .alignment = 16})
+               ? TP_OK
+               : TP_OUT_OF_MEMORY;
 }
 
 /* Appends the listed nodes, which make `v`, applied to the weight's last value. Then `v` is the first value of a new
@@ -147,26 +227,16 @@ static tp_status list_nodes(Precomputing *pass, int v) {
 static tp_status move_to_end(Precomputing *pass, int v) {
     tp_graph *graph = pass->graph;
     int made = graph->slots.at[pass->uses[v].weight - 1].last;
-    int writer = graph->values.at[made].producer, count = pass->nodes.count;
-    if (!TP_RESERVE(graph->nodes, count) || !TP_RESERVE(graph->values, count) || !TP_RESERVE(graph->slots, 1))
-        return TP_OUT_OF_MEMORY;
-    for (int k = 0; k < count; k++) {
+    int writer = graph->values.at[made].producer;
+    for (int k = 0; k < pass->nodes.count; k++) {
         tp_node node = graph->nodes.at[pass->nodes.at[k]];
-        tp_operand *operands = tp_calloc((size_t)node.input_count + 1, sizeof *operands);
-        if (!operands) return TP_OUT_OF_MEMORY;
-        node.operands = memcpy(operands, node.operands, ((size_t)node.input_count + 1) * sizeof *operands);
         node.place = graph->nodes.at[writer].place;
         node.epoch = graph->nodes.at[writer].epoch;
-        int64_t bytes = graph->values.at[tp_node_output(&node)->value].bytes;
-        operands->value = made;
-        made = tp_node_output(&node)->value = graph->values.count++;
-        graph->values.at[made] = (tp_value){bytes, graph->nodes.count, -1, -1, false};
-        graph->nodes.at[graph->nodes.count++] = node;
+        TP_TRY(append(graph, node, &made, graph->values.at[tp_node_output(&node)->value].bytes));
     }
     graph->values.at[v].producer = -1;
     graph->values.at[v].slot = graph->slots.count;
-    graph->slots.at[graph->slots.count++] = (tp_slot){NULL, v, made, .wanted = true, .alignment = 16};
-    return TP_OK;
+    return add_arena_slot(pass, v, made);
 }
 
 static bool regrow(void *array, int count, int more, size_t size) {
@@ -183,7 +253,7 @@ static tp_status cut_subgraph(Precomputing *pass, tp_precomputed *precomputed) {
     const tp_graph *graph = pass->graph;
     for (int i = 0; i < pass->chosen.count; i++) {
         int v = pass->chosen.at[i], s = pass->uses[v].weight - 1;
-        TP_TRY(list_nodes(pass, v));
+        TP_TRY(list_nodes(pass, v, true));
         if (!TP_PUSH(pass->slots, (tp_slot_values){graph->slots.at[s].first, -1}) ||
             !TP_PUSH(pass->slots, (tp_slot_values){-1, v}) || !TP_PUSH(precomputed->slots, s) ||
             !TP_PUSH(precomputed->slots, graph->slots.count + i))
@@ -207,22 +277,20 @@ static tp_status cut_subgraph(Precomputing *pass, tp_precomputed *precomputed) {
 
 static tp_status rewrite(Precomputing *pass) {
     tp_program *program = pass->program;
-    int slots = pass->graph->slots.count, more = pass->chosen.count;
+    for (int i = 0; i < pass->chosen.count; i++) TP_TRY(bypass_watches(pass, pass->chosen.at[i]));
+    int slots = pass->graph->slots.count, more = pass->chosen.count + pass->watched.count;
     program->precomputed = tp_calloc(1, sizeof *program->precomputed);
     if (!program->precomputed || !regrow(&program->bindings, slots, more, sizeof *program->bindings) ||
         !regrow((void *)&program->addresses, slots, more, sizeof *program->addresses))
         return TP_OUT_OF_MEMORY;
     TP_TRY(cut_subgraph(pass, program->precomputed));
-    for (int i = 0; i < more; i++) {
-        int v = pass->chosen.at[i];
-        int64_t bytes = pass->graph->values.at[v].bytes;
-        program->bindings[slots + i] =
-            (tp_binding){TP_BIND_ARENA, .bytes = bytes, .staged_at = -1, .start = program->precomputed_bytes};
-        program->precomputed_bytes += tp_round_up(bytes, ALIGNMENT);
+    for (int i = 0; i < pass->chosen.count; i++) {
         pass->nodes.count = 0;
-        TP_TRY(list_nodes(pass, v));
-        TP_TRY(move_to_end(pass, v));
+        TP_TRY(list_nodes(pass, pass->chosen.at[i], false));
+        TP_TRY(move_to_end(pass, pass->chosen.at[i]));
     }
+    /* Nothing reads a check's result now, so this keeps it. */
+    for (int i = 0; i < pass->watched.count; i++) TP_TRY(add_arena_slot(pass, -1, pass->watched.at[i]));
     return TP_OK;
 }
 
@@ -243,13 +311,14 @@ tp_status tp_precompute(tp_program *program) {
     size_t nodes = (size_t)graph->nodes.count, values = (size_t)graph->values.count;
     fusion.nodes = tp_calloc(nodes, sizeof *fusion.nodes);
     fusion.wanted = tp_calloc(values, sizeof *fusion.wanted);
-    pass.uses = tp_calloc(values, sizeof *pass.uses);
+    pass.uses = tp_calloc(values + VALUES_PER_WATCH * nodes, sizeof *pass.uses);
     pass.held = tp_calloc(nodes + 1, sizeof *pass.held);
     tp_status status = fusion.nodes && fusion.wanted && pass.uses && pass.held ? run(&pass, &fusion) : TP_OUT_OF_MEMORY;
     tp_fusion_free(&fusion);
     free(pass.uses);
     free(pass.held);
     free(pass.chosen.at);
+    free(pass.watched.at);
     free(pass.nodes.at);
     free(pass.slots.at);
     return status;

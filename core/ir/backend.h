@@ -153,6 +153,7 @@ typedef struct {
     /* NULL if there is no kernel for `rows` rows and a stack of (groups, k, n). */
     const tp_routine *(*grouped_matmul)(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);
     bool (*has_fp8)(tp_device device, bool blocks);
+    bool (*transposes_fp8)(tp_device device); /* see routines.h */
     /* TP_UNAVAILABLE, with the reason, if there is no kernel for the problem. */
     tp_status (*check_attention)(tp_device device, const tp_attention_problem *problem);
     tp_status (*check_convolution)(tp_device device, const tp_convolution_settings *settings); /* NULL: it has all */

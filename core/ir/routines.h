@@ -18,9 +18,10 @@ typedef struct {
  * is (1, m, rows) and column-major, b is (1, rows, n), and the output is (groups, m, n). All are dense, and row-major
  * otherwise, except that a stack b may be column-major.
  *
- * FP8 operands have a unit stride along the sum, and their groups are multiples of TP_SCALE_BLOCK rows. Scales are
- * further float32 inputs: (groups) for the sums; or with blocks, a's and b's as (blocks along the sum, all the rest).
- * The rows of a gathered operand are those of its input that a last input names, which is int64 (rows). */
+ * FP8 operands have a unit stride along the sum, though with `by_depth` and neither blocks nor `fast`, a may stay
+ * column-major. Their groups are multiples of TP_SCALE_BLOCK rows. Scales are further float32 inputs: (groups) for the
+ * sums; or with blocks, a's and b's as (blocks along the sum, all the rest). The rows of a gathered operand are those
+ * of its input that a last input names, which is int64 (rows). */
 enum { TP_GROUP_SCALES = 1, TP_BLOCK_SCALES };
 typedef struct {
     bool by_depth, fast;
@@ -40,7 +41,8 @@ typedef struct {
 
 /* fp8_matmul. Inputs: a (1, m, k) and b (1, k, n), each with a unit stride along k, their two scales, and perhaps a
  * bias. Every size is a multiple of TP_FP8_MULTIPLE. Blocks of one row have their scales as (k / 128, rows), and square
- * ones as (rows / 128, k / 128) with each row padded to a multiple of 4. */
+ * ones as (rows / 128, k / 128) with each row padded to a multiple of 4. Where the backend `transposes_fp8`, a may be
+ * column-major if there are neither blocks nor `fast`. */
 typedef struct {
     int a_block_rows, b_block_rows; /* 0: one scale for the matrix */
     bool fast;

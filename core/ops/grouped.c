@@ -76,7 +76,8 @@ static tp_tensor *multiply(tp_tensor *a, tp_tensor *b, tp_tensor *ends, tp_dtype
     if (!routine || (fp8 && rows % TP_SCALE_BLOCK))
         return tp_refuse("grouped_product: this device has no kernel for %s of these sizes", tp_dtype_name(operands));
     bool transposed = !by_depth && b->layout.strides[1] == 1 && b->layout.strides[2] != 1;
-    a = batch_of(a, fp8 && by_depth, operands, computed);
+    bool in_place = a->layout.strides[1] == 1 && !(scales && (scales->a_blocks || scales->fast));
+    a = batch_of(a, fp8 && by_depth && !in_place, operands, computed);
     tp_tensor *inputs[5] = {tp_as_matrix(by_depth ? tp_transpose(a, 1, 2) : a),
                             tp_as_matrix(batch_of(b, fp8 || transposed, operands, computed)), tp_contiguous(ends)};
     bool direct = dtype == computed || (fp8 && (dtype == TP_BFLOAT16 || dtype == TP_FLOAT16));

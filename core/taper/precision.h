@@ -69,6 +69,8 @@ typedef struct {
 
 /* Whether the device multiplies e4m3 and e5m2 on its tensor cores, with `blocks` under block scales. */
 bool tp_has_fp8_products(tp_device device, bool blocks);
+/* Whether it reads a column-major `a` of such a product where that lies, if there are no block scales and no `fast`. */
+bool tp_transposes_fp8(tp_device device);
 /* `a` times the transpose of `b`, plus `bias` unless that is NULL, as `dtype`. Any sizes and strides will do. With
  * `fast`, FP8 tensor cores may accumulate with fewer bits. Has no gradient. */
 tp_tensor *tp_scaled_product(const tp_factor *a, const tp_factor *b, tp_tensor *bias, tp_dtype dtype, bool fast);

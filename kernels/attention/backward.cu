@@ -52,9 +52,21 @@ TP_INLINE Statistics statistics_of(const Consumer &self) {
     return rows;
 }
 
-TP_INLINE float lse_of(const Consumer &self, const Statistics &rows, int i) {
-    return BY_KEYS ? mailbox().lse[self.cursor.stage][column_of(i)] : rows.lse[row_of(i)];
-}
+/* The lse or the delta of each of a thread's scores. Shared memory answers slowly while products run, so by keys those
+ * of the first columns are read ahead of their use. */
+struct Statistic {
+    static constexpr int AHEAD = BY_KEYS && !SCORED ? 16 : 0; /* a score function needs the registers */
+    const float (&of_rows)[2], *of_columns;
+    float ahead[AHEAD + 1];
+
+    TP_METHOD Statistic(const float (&of_rows)[2], const float *of_columns) : of_rows(of_rows), of_columns(of_columns) {
+#pragma unroll
+        for (int i = 0; i < 2 * AHEAD; i++) ahead[rank_of(i)] = of_columns[column_of(i)];
+    }
+    TP_METHOD float operator[](int i) const {
+        return !BY_KEYS ? of_rows[row_of(i)] : rank_of(i) < AHEAD ? ahead[rank_of(i)] : of_columns[column_of(i)];
+    }
+};
 
 /* The gradients of the tensors that the score function reads, which the queries' pass adds up with atomics. Where the
  * element does not depend on the key, a row is summed in registers first. */
@@ -93,7 +105,7 @@ struct SourceGradients {
 
 /* From the scores or P, and dP, to P and dS rounded for the tensor cores. The forward pass has reported any fault. */
 template <bool CUT>
-TP_INLINE void differentiate(const Consumer &self, const Statistics &rows, Visible visible,
+TP_INLINE void differentiate(const Consumer &self, const Statistic &lse, const Statistic &delta, Visible visible,
                              const float (&scores)[SCORES], const float (&grads)[SCORES],
                              unsigned (&weights)[SCORES / 2], unsigned (&slopes)[SCORES / 2],
                              SourceGradients &sources) {
@@ -102,11 +114,10 @@ TP_INLINE void differentiate(const Consumer &self, const Statistics &rows, Visib
     Faults ignored;
 #pragma unroll
     for (int i = 0; i < SCORES; i++) {
-        float delta = BY_KEYS ? mailbox().delta[self.cursor.stage][column_of(i)] : rows.delta[row_of(i)];
         float kept = DROPS ? user_dropout(words, ignored.flags, self.at(i)) : 1;
-        float weight = SCORED ? self.probability(i, scores[i], lse_of(self, rows, i)) : scores[i];
+        float weight = SCORED ? self.probability(i, scores[i], lse[i]) : scores[i];
         if (CUT && !visible.has(i)) weight = 0;
-        float slope = weight * (grads[i] * kept - delta);
+        float slope = weight * (grads[i] * kept - delta[i]);
         if (!CUT || visible.has(i)) sources.add(self, i, scores[i] * scale, slope);
         if (SCORED) slope = user_score_gradient(words, ignored.flags, self.at(i), scores[i] * scale, slope);
         if (SCORED && CUT && !visible.has(i)) slope = 0;
@@ -129,15 +140,14 @@ TP_INLINE void start_products(const Consumer &self, float (&scores)[SCORES], flo
 }
 
 /* With no score function, P can take the scores' place while dP is made. */
-TP_INLINE void weigh_early(const Consumer &self, const Statistics &rows, float (&scores)[SCORES]) {
+TP_INLINE void weigh_early(const Consumer &self, const Statistic &lse, float (&scores)[SCORES]) {
     mma_wait<1>();
     mma_pin(scores);
 #pragma unroll
-    for (int i = 0; i < SCORES; i++) scores[i] = self.probability(i, scores[i], lse_of(self, rows, i));
-    self.hold_back_wait(scores, 1);
+    for (int i = 0; i < SCORES; i++) scores[i] = self.probability(i, scores[i], lse[i]);
 }
 
-/* dV += P' dO and dK += dS' Q, or dQ += dS K. A share of dQ comes between the two, and leaves under the second. */
+/* dV += P' dO and dK += dS' Q, or dQ += dS K. A share of dQ comes last, when the other consumer has its dS. */
 TP_INLINE void add_products(Consumer &self, QueryGradient &queries, unsigned (&weights)[WEIGHTS],
                             unsigned (&slopes)[WEIGHTS], float (&sums)[QK_SIZE / 2], float (&value_sums)[V_SIZE / 2]) {
     float share[32];
@@ -147,20 +157,16 @@ TP_INLINE void add_products(Consumer &self, QueryGradient &queries, unsigned (&w
     if (ADDS_QUERIES) take_turn(self.warp);
     mma_begin();
     if (BY_KEYS) self.start_sums(value_sums, weights, 1);
-    if (ADDS_QUERIES) mma_commit(), queries.start(self, share);
     self.start_sums(sums, slopes, 0);
     mma_commit();
-    if (ADDS_QUERIES) {
-        pass_turn(self.warp);
-        mma_wait<1>();
-        mma_pin(share), mma_pin(value_sums);
-        self.release(1), self.scores_done();
-        queries.add(self, share);
-    }
+    if (ADDS_QUERIES) queries.start(self, share), pass_turn(self.warp);
+    mma_wait<ADDS_QUERIES>();
+    mma_pin(sums), self.release(0);
+    if (BY_KEYS) mma_pin(value_sums), self.release(1);
+    if (!ADDS_QUERIES) return;
     mma_wait<0>();
-    mma_pin(sums);
-    self.release(0);
-    if (BY_KEYS && !ADDS_QUERIES) mma_pin(value_sums), self.release(1);
+    mma_pin(share), self.scores_done();
+    queries.add(self, share);
 }
 
 TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
@@ -176,7 +182,10 @@ TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
             self.begin_step();
             start_products(self, scores, grads);
             Visible visible = self.visible();
-            if (!SCORED) weigh_early(self, rows, scores);
+            Statistic lse(rows.lse, mailbox().lse[self.cursor.stage]);
+            if (!SCORED) weigh_early(self, lse, scores);
+            Statistic delta(rows.delta, mailbox().delta[self.cursor.stage]);
+            if (!SCORED) self.hold_back_wait(scores, 1);
             mma_wait<0>();
             mma_pin(scores), mma_pin(grads);
             if (!BY_KEYS) self.release(1);
@@ -184,15 +193,17 @@ TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
 
             unsigned weights[WEIGHTS], slopes[WEIGHTS];
             if (self.step.kind == VISITED)
-                differentiate<false>(self, rows, visible, scores, grads, weights, slopes, sources);
+                differentiate<false>(self, lse, delta, visible, scores, grads, weights, slopes, sources);
             else
-                differentiate<true>(self, rows, visible, scores, grads, weights, slopes, sources);
+                differentiate<true>(self, lse, delta, visible, scores, grads, weights, slopes, sources);
             add_products(self, queries, weights, slopes, sums, value_sums);
         }
         sources.finish(self);
+        if (ADDS_QUERIES) queries.await_sender(self);
         if (BY_KEYS) self.store(1, value_sums, {1, 1});
         self.store(0, sums, {arguments.scale, arguments.scale});
     }
     if (ADDS_QUERIES && warp < 4) take_turn(warp);
+    if (ADDS_QUERIES) queries.dismiss_sender(self);
     stores_wait<0>();
 }

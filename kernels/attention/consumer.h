@@ -1,7 +1,7 @@
 /* A consumer warp's side of pipeline.h: taking jobs and steps, the two kinds of product, masks, and results.
  *
  * Of a step's 64 x STEP scores, a thread holds two rows, 8 apart, and STEP / 4 columns of each (see wgmma.h). */
-#include "attention/pipeline.h"
+#include "attention/kernel.h"
 
 constexpr int SCORES = STEP / 2, WEIGHTS = SCORES * ELEMENT_BYTES / 4; /* registers */
 /* A thread's columns come in runs of this many. FP8 keys are stored in an order that makes it four, which is how the
@@ -61,7 +61,7 @@ TP_INLINE void take_turn(int warp) { asm volatile("bar.sync %0, 256;" ::"r"(1 + 
 TP_INLINE void pass_turn(int warp) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory"); }
 
 struct Nothing {
-    TP_METHOD void operator()(int) const {}
+    TP_METHOD void operator()(int = 0) const {}
 };
 
 struct Consumer {
@@ -128,7 +128,7 @@ struct Consumer {
 #pragma unroll
         for (int k = 0; k < WEIGHTS / 4; k++) {
             if constexpr (FP8)
-                mma_fp8_from_registers(sums, weights + 4 * k, b + k * 32 / 16);
+                mma_fp8_from_registers(sums, weights + 4 * k, b + k * 32 / 16, 1);
             else
                 mma_from_registers<1>(sums, weights + 4 * k, b + k * ROW_BYTES, 1);
             after(k);
@@ -192,42 +192,34 @@ struct Consumer {
 
     /* ---- Results ---- */
 
-    /* Fills one or both of the warp's slots by `fill(i, address)`, and has the TMA take them away by `send(i,
-     * address)`. */
-    template <int COUNT, class Fill, class Send> TP_METHOD void through_slots(Fill fill, Send send) {
-        auto at = [&](int i) { return address_of(shared) + SLOTS_AT + (2 * warp + (slot ^ i)) * SLOT_BYTES; };
-        stores_wait<2 - COUNT>();
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) fill(i, at(i));
-        copy_fence();
-        __syncwarp();
-        if (elected()) {
-#pragma unroll
-            for (int i = 0; i < COUNT; i++) send(i, at(i)), stores_commit();
-        }
-        __syncwarp();
-        slot ^= COUNT % 2;
-    }
-
-    /* Writes the warp's 16 rows, each times its factor, in panels. The TMA clips them. */
+    /* Writes the warp's 16 rows, each times its factor, in panels that pass through its slots. The TMA clips them. */
     template <int SUMS> TP_METHOD void store(int result, const float (&sums)[SUMS], const float (&factors)[2]) {
-        constexpr int COUNT = SUMS % 64 ? 1 : 2;
+        constexpr int COUNT = SUMS % 64 ? 1 : 2; /* at a time */
 #pragma unroll
-        for (int first = 0; first < SUMS / 32; first += COUNT) {
-            auto fill = [&](int panel, unsigned at) {
+        for (int first = 0; first < SUMS / 32; first += COUNT, slot ^= COUNT % 2) {
+            stores_wait<2 - COUNT>();
+            __syncwarp();
+#pragma unroll
+            for (int panel = 0; panel < COUNT; panel++) {
                 unsigned pairs[16];
 #pragma unroll
                 for (int i = 0; i < 16; i++) {
                     const float *two = sums + 32 * (first + panel) + 2 * i;
                     pairs[i] = rounded_pair(two[0] * factors[i % 2], two[1] * factors[i % 2]);
                 }
-                store_panel(at, pairs);
-            };
-            through_slots<COUNT>(fill, [&](int panel, unsigned at) {
-                box_store(arguments.results[result], 64 * (first + panel), job.first + 16 * warp, job.head, job.batch,
-                          at);
-            });
+                store_panel(slot_at(warp, slot ^ panel), pairs);
+            }
+            copy_fence();
+            __syncwarp();
+            if (elected()) {
+#pragma unroll
+                for (int panel = 0; panel < COUNT; panel++) {
+                    box_store(arguments.results[result], 64 * (first + panel), job.first + 16 * warp, job.head,
+                              job.batch, slot_at(warp, slot ^ panel));
+                    stores_commit();
+                }
+            }
+            __syncwarp();
         }
     }
 };

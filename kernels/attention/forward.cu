@@ -1,6 +1,6 @@
 /* Attention's forward pass, with the running softmax of FlashAttention (Dao et al., 2022). As in FlashAttention-3 (Shah
  * et al., 2024), a step's softmax runs under the last step's product with V, and under the other consumer's products.
- */
+ * That step may be the last job's. */
 #include "attention/consumer.h"
 
 /* Of a thread's two rows, to base 2: the level that is subtracted from the scores, and the thread's share of the sum of
@@ -94,30 +94,19 @@ TP_INLINE void pack(const float (&scores)[SCORES], unsigned (&weights)[WEIGHTS])
     }
 }
 
-TP_INLINE void finish(Consumer &self, const Softmax &softmax, const float (&sums)[V_SIZE / 2], float factor) {
-    float factors[2];
-#pragma unroll
-    for (int row = 0; row < 2; row++) {
-        float total = row_sum(softmax.total[row]);
-        factors[row] = total == 0 ? 0 : __fdividef(factor, total);
-        self.write_row(self.arguments.lse, row, (softmax.level[row] + (__log2f(total) - softmax.lift)) * LN_2);
-    }
-    self.store(0, sums, factors);
-}
-
-/* A job's steps, in rounds. A round may be `scoring` one step, `weighing` one and `summing` the one before that. */
+/* Steps, in rounds. A round may be `scoring` one step, `weighing` one and `summing` the one before that. */
 struct Rounds {
     Consumer &self;
-    Softmax &softmax;
-    float (&sums)[V_SIZE / 2];
     Faults &faults;
-    float scale;
+    float scale, factor; /* of the scores, and of the result */
+    Softmax softmax;
+    float sums[V_SIZE / 2] = {};
     RingCursor<STAGES> values = self.cursor; /* the stage of the next step to be summed */
     float scores[SCORES], logarithms[SCORES];
     unsigned packed[WEIGHTS];
 
-    TP_METHOD Rounds(Consumer &self, Softmax &softmax, float (&sums)[V_SIZE / 2], Faults &faults, float scale)
-        : self(self), softmax(softmax), sums(sums), faults(faults), scale(scale) {}
+    TP_METHOD Rounds(Consumer &self, Faults &faults, float scale, float factor, float lift)
+        : self(self), faults(faults), scale(scale), factor(factor), softmax{SCORED ? 1 : scale * LOG2_E, lift} {}
 
     /* Waits for the operands. Gives the consumer as it was at the step to be summed. */
     TP_METHOD Consumer begin(bool scoring, bool summing) {
@@ -135,15 +124,17 @@ struct Rounds {
         softmax.subtract_level(scores, to);
     }
 
-    TP_METHOD void end(const Consumer &behind, const float (&weights)[SCORES], bool weighing, bool summing) {
+    template <class Task = Nothing>
+    TP_METHOD void end(const Consumer &behind, const float (&weights)[SCORES], bool weighing, bool summing,
+                       Task summed = {}) {
         mma_wait<0>();
         mma_pin(sums), mma_pin(packed);
-        if (summing) behind.release(1), values.advance();
+        if (summing) behind.release(1), values.advance(), summed();
         if (weighing) softmax.rescale(sums), pack(weights, packed);
     }
 
-    /* Weighs the step that it scores. */
-    TP_METHOD void in_turn(bool scoring, bool summing) {
+    /* Weighs the step that it scores. `summed` runs once the sums have the step before. */
+    template <class Task = Nothing> TP_METHOD void in_turn(bool scoring, bool summing, Task summed = {}) {
         Consumer behind = begin(scoring, summing);
         take_turn(self.warp);
         mma_pin(packed), mma_pin(sums), mma_pin(scores);
@@ -158,7 +149,7 @@ struct Rounds {
             round_and_drop(self, scores, faults);
             if (summing) behind.hold_back_wait(scores, 1);
         }
-        end(behind, scores, scoring, summing);
+        end(behind, scores, scoring, summing, summed);
     }
 
     /* FP8's products are too short to hide a softmax, so this scores a step ahead of the one that it weighs. A warp
@@ -179,18 +170,48 @@ struct Rounds {
         if (scoring) take_scores(self.visible(), logarithms);
     }
 
-    TP_METHOD void run() {
-        int steps = self.job.steps;
-        if (FP8) {
-            for (int i = -1; i <= steps; i++) {
-                for (; i > 0 && i + 1 < steps; i++) ahead(true, true, true, true);
-                ahead(i + 1 < steps, i >= 0 && i<steps, i> 0, false);
-            }
-        } else if (steps) {
-            in_turn(true, false);
-            while (self.job.steps) in_turn(true, true);
-            in_turn(false, true);
+    /* Writes a job's results, and clears the sums. */
+    TP_METHOD void finish(Job job, const Softmax &softmax) {
+        Consumer done = self;
+        done.job = job;
+        float factors[2];
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            float total = row_sum(softmax.total[row]);
+            factors[row] = total == 0 ? 0 : __fdividef(factor, total);
+            done.write_row(self.arguments.lse, row, (softmax.level[row] + (__log2f(total) - softmax.lift)) * LN_2);
         }
+        done.store(0, sums, factors);
+        self.slot = done.slot;
+#pragma unroll
+        for (float &sum : sums) sum = 0;
+    }
+
+    /* Runs the consumer's job, and those after it until one has no steps. Returns whether there is such a one. */
+    TP_METHOD bool run_in_turns() {
+        in_turn(true, false);
+        for (;;) {
+            while (self.job.steps) in_turn(true, true);
+            auto finish_last = [&, job = self.job, last = softmax ]() __attribute__((always_inline)) {
+                finish(job, last);
+            };
+            softmax = {softmax.gain, softmax.lift};
+            bool more = self.next_job();
+            if (self.job.steps <= 0) return in_turn(false, true, finish_last), more;
+            in_turn(true, true, finish_last);
+        }
+    }
+
+    /* Runs at least the consumer's job, and returns whether it has another. */
+    TP_METHOD bool run() {
+        int steps = self.job.steps;
+        if (!FP8 && steps) return run_in_turns();
+        for (int i = -1; FP8 && i <= steps; i++) {
+            for (; i > 0 && i + 1 < steps; i++) ahead(true, true, true, true);
+            ahead(i + 1 < steps, i >= 0 && i<steps, i> 0, false);
+        }
+        finish(self.job, softmax);
+        return self.next_job();
     }
 };
 
@@ -201,12 +222,7 @@ TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
     if (FP8)
         scale *= __ldg(arguments.factors), factor = __ldg(arguments.factors + 1), lift = __ldg(arguments.factors + 2);
     if (!FP8 && warp >= 4) pass_turn(warp);
-    while (self.next_job()) {
-        Softmax softmax = {SCORED ? 1 : scale * LOG2_E, lift};
-        float sums[V_SIZE / 2] = {};
-        Rounds(self, softmax, sums, faults, scale).run();
-        finish(self, softmax, sums, factor);
-    }
+    for (bool more = self.next_job(); more;) more = Rounds(self, faults, scale, factor, lift).run();
     if (!FP8 && warp < 4) take_turn(warp);
     faults.report(arguments.flags);
     stores_wait<0>();

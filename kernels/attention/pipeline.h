@@ -1,4 +1,4 @@
-/* What attention's passes share: a persistent block of two consumer warpgroups and one producer warp.
+/* What attention's passes share: a persistent block of two consumer warpgroups and one producer warp (kernel.h).
  *
  * A job is 128 rows of one head. The block keeps those rows' operands in shared memory, 64 rows for each consumer, and
  * streams the columns' operands past them, STEP columns at a time and leaving out the empty tiles:
@@ -40,6 +40,12 @@ struct Step {
     int kind;
 };
 
+/* Where a consumer's 64 x 64 share of dQ belongs. */
+struct Share {
+    int batch; /* negative: there are no more */
+    int head, query, column;
+};
+
 /* The barriers of one operand's place in shared memory. */
 struct Channel {
     tp_ulong full, empty;
@@ -48,7 +54,9 @@ struct Channel {
 struct Mailbox {
     float lse[STAGES][BY_KEYS ? STEP : 4], delta[STAGES][BY_KEYS ? STEP : 4]; /* of the columns */
     Channel kept[JOBS], streamed[STAGES][2];
-    tp_ulong slopes; /* the barrier at which every warp has stored its part of a step's dS */
+    tp_ulong slopes;  /* the barrier at which every warp has stored its part of a step's dS */
+    Channel slots[2]; /* between each consumer and its sender */
+    Share shares[2];
     Job jobs[JOBS];
     Step steps[STAGES];
 };
@@ -63,6 +71,9 @@ TP_INLINE unsigned kept_at(int stage, int operand) {
 }
 TP_INLINE unsigned streamed_at(int stage, int operand) {
     return address_of(shared) + STAGES_AT + stage * STAGE_BYTES + operand * STEP * QK_BYTES;
+}
+TP_INLINE unsigned slot_at(int warp, int slot) {
+    return address_of(shared) + SLOTS_AT + (2 * warp + slot) * SLOT_BYTES;
 }
 
 /* One lane arrives for its warp, after __syncwarp. racecheck does not follow that order, so for it they all do. */
@@ -219,32 +230,4 @@ TP_INLINE void produce(const tp_attention_arguments &arguments) {
         });
     }
     post_job(arguments, {0, 0, 0, -1}, job_cursor);
-}
-
-/* ---- The kernel, around the pass's own `consume` ---- */
-
-TP_INLINE void consume(const tp_attention_arguments &arguments, int warp);
-
-TP_INLINE void open_channel(Channel &channel, bool lanes_post = false) {
-    barrier_init(address_of(&channel.full), 1 + (EVERY_LANE_ARRIVES && lanes_post ? WARP_ARRIVALS : 0));
-    barrier_init(address_of(&channel.empty), WARPS * WARP_ARRIVALS);
-}
-
-extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
-    TP_ATTENTION_NAME(const __grid_constant__ tp_attention_arguments arguments) {
-    int warp = uniform(threadIdx.x / 32);
-    if (threadIdx.x == 0) {
-        for (int i = 0; i < JOBS; i++) open_channel(mailbox().kept[i]);
-        barrier_init(address_of(&mailbox().slopes), WARPS * WARP_ARRIVALS);
-        for (int i = 0; i < 2 * STAGES; i++) open_channel(mailbox().streamed[i / 2][i % 2], i % 2 == 0);
-        copy_fence();
-    }
-    __syncthreads();
-    if (warp >= WARPS) {
-        registers_shrink<40>();
-        if (warp == WARPS) produce(arguments);
-    } else {
-        registers_grow<232>();
-        consume(arguments, warp);
-    }
 }

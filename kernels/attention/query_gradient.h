@@ -2,7 +2,7 @@
  *
  * The consumers exchange dS' through two buffers, and each then makes 64 x 64 of the share from all 128 keys. A warp
  * writes a buffer again only after it has waited for the next step's dS, which the others store after they have
- * finished with this one's. */
+ * finished with this one's. The share leaves through the consumer's slots and its sender (kernel.h). */
 #include "attention/consumer.h"
 
 struct QueryGradient {
@@ -16,7 +16,6 @@ struct QueryGradient {
 #pragma unroll
         for (int panel = 0; panel < STEP / 64; panel++)
             store_panel(buffer() + (panel * TILE + 16 * self.warp) * ROW_BYTES, slopes + 16 * panel);
-        copy_fence();
         warp_arrive(mailbox().slopes);
     }
 
@@ -25,6 +24,7 @@ struct QueryGradient {
         tp_ulong a = mma_descriptor(buffer() + (BY_COLUMNS ? 0 : own), TILE * ROW_BYTES);
         tp_ulong b = mma_descriptor(kept_at(self.job_number % JOBS, 0) + (BY_COLUMNS ? own : 0), TILE * ROW_BYTES);
         barrier_wait(address_of(&mailbox().slopes), parity);
+        copy_fence(); /* here, and not after the stores, since other products are running by now */
         mma_begin();
 #pragma unroll
         for (int k = 0; k < TILE / 16; k++) mma_transposed(sums, a + k * ROW_BYTES, b + k * ROW_BYTES, k);
@@ -42,13 +42,24 @@ struct QueryGradient {
                          : "memory");
     }
 
-    TP_METHOD static void add(Consumer &self, const float (&sums)[32]) {
-        int column = BY_COLUMNS ? self.warp / 4 * 64 : 0;
-        int query = self.step.first + 16 * (BY_COLUMNS ? self.warp % 4 : self.warp);
-        self.through_slots<2>([&](int half, unsigned at) { fill(at, sums + 16 * half); },
-                              [&](int half, unsigned at) {
-                                  box_add(self.arguments.results[2], column + 32 * half, query, self.step.head,
-                                          self.job.batch, at);
-                              });
+    TP_METHOD static void post(const Consumer &self, Share share) {
+        if (threadIdx.x % 128 == 0) mailbox().shares[self.warp / 4] = share;
+        warp_arrive(mailbox().slots[self.warp / 4].full);
     }
+
+    /* Waits until the share of this step has left the slots, or that of one step `ago`. */
+    TP_METHOD void await_sender(const Consumer &self, unsigned ago = 0) const {
+        barrier_wait(address_of(&mailbox().slots[self.warp / 4].empty), parity ^ ago);
+    }
+
+    TP_METHOD void add(const Consumer &self, const float (&sums)[32]) const {
+        await_sender(self, 1);
+        stores_wait<0>(); /* the last job's results */
+        __syncwarp();
+        fill(slot_at(self.warp, 0), sums), fill(slot_at(self.warp, 1), sums + 16);
+        int own = self.warp / 4 * 64;
+        post(self, {self.job.batch, self.step.head, self.step.first + (BY_COLUMNS ? 0 : own), BY_COLUMNS ? own : 0});
+    }
+
+    TP_METHOD static void dismiss_sender(const Consumer &self) { post(self, {-1}); }
 };

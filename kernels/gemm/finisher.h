@@ -25,7 +25,7 @@ struct Finisher {
         TP_EACH_OPERAND(epilogue, request(input_patch(number), barrier));
     }
 
-    /* The product hides the wait for these: the first patches come to their slots and the rest to L2. */
+    /* The product hides the wait for these, and for the first patches, which come to their slots. */
     TP_METHOD void begin(const Tiles &tiles, int tile) {
         tiles.locate(arguments, tile, cluster_rank(), row, column);
         group = tiles.group;
@@ -39,10 +39,18 @@ struct Finisher {
         }
         if (STAGED_INPUTS && elected()) {
 #pragma unroll
-            for (int number = 0; number < PATCHES; number++) {
-                if (number < INPUT_DEPTH) request(number);
-                if (number >= INPUT_DEPTH) TP_EACH_OPERAND(epilogue, prefetch(patch(number)));
-            }
+            for (int number = 0; number < INPUT_DEPTH; number++) request(number);
+        }
+        __syncwarp();
+    }
+
+    /* Brings the other patches to L2. Before the product would be too soon: its operands evict them. Narrow patches
+     * go without, as they already keep the TMA busy. */
+    TP_METHOD void prefetch() {
+        if (STAGED_INPUTS && PATCH_N == 64 && elected()) {
+#pragma unroll
+            for (int number = INPUT_DEPTH; number < PATCHES; number++)
+                TP_EACH_OPERAND(epilogue, prefetch(patch(number)));
         }
         __syncwarp();
     }
@@ -90,11 +98,13 @@ struct Finisher {
     }
 
     TP_METHOD void finish(const Sums &sums) {
+        prefetch();
         finish_from<0>(sums);
         /* Column folds borrow the start of the slots, which is an output's if there is no input. */
         if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();
         __syncwarp();
         TP_EACH_OPERAND(epilogue, end_tile(patch(0), warp / 4, warp % 4));
+        __syncwarp(); /* as in post_partial */
     }
 
     /* A group's tiles may not reach its last row block, which must then change no fold. */

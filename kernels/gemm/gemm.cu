@@ -5,10 +5,10 @@
  *
  * A block is GROUPS consumer warpgroups and then one producer warpgroup, in which one lane feeds a ring of STAGES
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is
- * contiguous has a row for each m or n; the others come in panels of 64 m or n with a row for each k. Cooperative
- * consumers divide each tile's rows; ping-pong consumers take tiles in turn, so that one's epilogue runs under the
- * other's product. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a
- * share of it for all.
+ * contiguous has a row for each m or n; the others come in panels of 128 bytes of m or n, with a row for each k.
+ * Cooperative consumers divide each tile's rows; ping-pong consumers take tiles in turn, so that one's epilogue runs
+ * under the other's product. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand
+ * each load a share of it for all.
  *
  * Unless B_BLOCK_ROWS is 0, each row of a has a float32 scale for every step of k, which comes with the stage. So has
  * each column of b if it is 1; if it is 128, the consumers read the scale of so many columns from memory.
@@ -24,6 +24,7 @@
 #include "producer.h"
 #include "promote.h"
 #include "stream_k.h"
+#include "transpose.h"
 
 TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
     const tp_tile_schedule &work = arguments.work;
@@ -41,7 +42,9 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
         if (PINGPONG) barrier_wait(turn_barrier(group), (index / 2 ^ group ^ 1) & 1);
         int row, column = 0;
         if (B_BLOCK_ROWS > 1) tiles.locate(arguments, piece.tile, cluster_rank(), row, column);
-        if constexpr (PROMOTE)
+        if constexpr (TRANSPOSES_A)
+            multiply_transposing(sums, cursor, warp, piece.count);
+        else if constexpr (PROMOTE)
             multiply_promoting(arguments, sums, cursor, group, piece, column);
         else
             multiply(sums, cursor, group, piece.count, tiles.depth(arguments, piece), [&] {

@@ -3,11 +3,11 @@
 template <bool K_MAJOR, int EXTENT, int SHARES>
 TP_INLINE void load_share(const tp_tensor_map &map, unsigned to, int first, int k, int share, unsigned blocks,
                           unsigned barrier) {
-    constexpr int ROWS = (K_MAJOR ? EXTENT : 64) / SHARES;
+    constexpr int ROWS = (K_MAJOR ? EXTENT : TILE_K) / SHARES;
 #pragma unroll
-    for (int panel = 0; panel < (K_MAJOR ? 1 : EXTENT / 64); panel++) {
-        unsigned at = to + panel * PANEL_BYTES + share * ROWS * ROW_BYTES;
-        int x = K_MAJOR ? k : first + 64 * panel, y = (K_MAJOR ? first : k) + share * ROWS;
+    for (int panel = 0; panel < (K_MAJOR ? 1 : EXTENT / TILE_K); panel++) {
+        unsigned at = to + (panel * TILE_K + share * ROWS) * ROW_BYTES;
+        int x = K_MAJOR ? k : first + TILE_K * panel, y = (K_MAJOR ? first : k) + share * ROWS;
         if (SHARES > 1)
             box_multicast(at, map, x, y, barrier, blocks);
         else

@@ -20,6 +20,7 @@
 #include "tile/wgmma.h"
 
 constexpr int PATCH_SUMS = PATCH_N / 2, PATCH_PAIRS = PATCH_N / 4, WIDTH = TILE_N / PARTS;
+constexpr bool TRANSPOSES_A = TILE_K == 128 && !A_K_MAJOR; /* see transpose.h */
 
 extern __shared__ __align__(1024) char shared[];
 
@@ -34,7 +35,9 @@ struct Patch {
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
     int group, end;  /* of a grouped product, and the end of that group's rows */
 
-    TP_METHOD static int lane_row(int i) { return lane() / 4 + i / 2 % 2 * 8; }
+    /* The row of the patch that is row `number` of mma's. */
+    TP_METHOD static int true_row(int number) { return TRANSPOSES_A ? number % 8 * 2 + number / 8 : number; }
+    TP_METHOD static int lane_row(int i) { return true_row(lane() / 4 + i / 2 % 2 * 8); }
     TP_METHOD static int lane_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
     TP_METHOD int row_of(int i) const { return row + lane_row(i); }
     TP_METHOD int column_of(int i) const { return column + lane_column(i); }
@@ -62,8 +65,8 @@ struct Patch {
 /* Every event in an operand's life, in order. Those that take an mbarrier, and `send`, run in one lane. */
 struct Operand {
     TP_METHOD void begin_tile(const Patch &) {}
-    TP_METHOD void prefetch(const Patch &) {}
     TP_METHOD void request(const Patch &, unsigned) {}
+    TP_METHOD void prefetch(const Patch &) {}
     TP_METHOD void begin_columns(const Patch &) {}
     TP_METHOD void read(const Patch &) {}
     TP_METHOD void write(const Patch &) {}
@@ -122,7 +125,7 @@ template <class T> struct Pairs : Bits<sizeof(T)> {
     }
     /* The row that this lane names when the warp moves `pair` and the three after it as matrices. */
     TP_METHOD static unsigned matrix_row(int slot, int pair) {
-        return shared_address(slot + swizzled(lane() % 16, 4 * pair + lane() / 16 * 8));
+        return shared_address(slot + swizzled(Patch::true_row(lane() % 16), 4 * pair + lane() / 16 * 8));
     }
 };
 
@@ -245,11 +248,14 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
         }
 #pragma unroll
         for (int j = 0; j < PATCH_SUMS / 4; j++) {
-            /* The lane now has one column: rows 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, where q is lane % 4. */
+            /* The lane now has one column: mma's rows 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, where q is lane % 4. */
             unsigned four = tp_transpose_matrix(fours[j]);
-            auto *to = (unsigned short *)(shared + at.slot + OFFSET + (8 * j + lane() / 4) * 16) + lane() % 4;
-            to[0] = __byte_perm(four, 0, 0x20);
-            to[4] = __byte_perm(four, 0, 0x31);
+            char *column = shared + at.slot + OFFSET + (8 * j + lane() / 4) * 16;
+            auto *to = (unsigned short *)column + lane() % 4;
+            if (TRANSPOSES_A)
+                ((unsigned *)column)[lane() % 4] = four;
+            else
+                to[0] = __byte_perm(four, 0, 0x20), to[4] = __byte_perm(four, 0, 0x31);
         }
     }
     TP_METHOD void send(const Patch &at) {
@@ -287,7 +293,8 @@ template <class P, int ARG, int MAP, int OFFSET> struct Mirrored : Output<P, ARG
     }
 };
 
-/* ---- Side outputs. `Fold` has `identity()` and `fold(a, b)`, on floats. A later kernel finishes them. ---- */
+/* ---- Side outputs. A later kernel finishes them. ----
+ * `Fold` has `identity()`, `fold(a, b)` and `rounded(a)`, on floats. The last is for a rounding that was put off. */
 
 /* Folds each column over a warpgroup's rows, into its `row_block` of a float32 matrix of n columns. */
 template <class Fold, int ARG> struct Columns : Operand {
@@ -335,7 +342,7 @@ template <class Fold, int ARG> struct Columns : Operand {
             float value = first[column];
 #pragma unroll
             for (int other = 1; other < 4; other++) value = Fold::fold(value, first[other * (WARP_BYTES / 4) + column]);
-            partial[column] = value;
+            partial[column] = Fold::rounded(value);
         }
         copy_fence();
         warpgroup_sync(group);
@@ -346,23 +353,31 @@ template <class Fold, int ARG> struct Columns : Operand {
     }
 };
 
-/* Folds each warp's part of a tile, into a float32 matrix with the rows of Columns and four columns for each tile. */
+/* Folds each warp's part of a tile, into a float32 matrix with the rows of Columns and four columns for each tile.
+ * The epilogue adds no column past the edge. */
 template <class Fold, int ARG> struct Total : Operand {
-    float running;
+    float running, of_rows[2];
 
     TP_METHOD static int width(const Patch &at) { return (at.columns() + WIDTH - 1) / WIDTH * 4; }
     TP_METHOD void begin_columns(const Patch &at) {
         if (at.across == 0) running = Fold::identity();
     }
-    TP_METHOD void add(const Patch &at, int i, float value) {
-        if (at.has(i)) running = Fold::fold(running, value);
+    TP_METHOD void read(const Patch &) { of_rows[0] = of_rows[1] = Fold::identity(); }
+    TP_METHOD void add(const Patch &, int i, float value) {
+        of_rows[i / 2 % 2] = Fold::fold(of_rows[i / 2 % 2], value);
+    }
+    TP_METHOD void write(const Patch &at) {
+#pragma unroll
+        for (int row = 0; row < 2; row++)
+            if (at.has_row(2 * row)) running = Fold::fold(running, of_rows[row]);
+        asm volatile("" : "+f"(running)); /* or the compiler holds every value until the tile's end */
     }
     TP_METHOD void end_tile(const Patch &at, int, int warp) {
 #pragma unroll
         for (int bit = 16; bit; bit /= 2) running = Fold::fold(running, __shfl_xor_sync(~0U, running, bit));
         float *partial = (float *)at.arguments.args[ARG] + at.row_block(warp) * width(at);
         if (lane() == 0 && at.row - 16 * warp < at.rows() && at.column < at.columns())
-            partial[at.column / WIDTH * 4 + warp] = running;
+            partial[at.column / WIDTH * 4 + warp] = Fold::rounded(running);
     }
     TP_METHOD void skip_row_block(const Patch &at, tp_long block) {
         float *partial = (float *)at.arguments.args[ARG] + block * width(at);
@@ -392,7 +407,7 @@ template <class Fold, int ARG> struct Rows : Operand {
             float value = Fold::fold(running[j], __shfl_xor_sync(~0U, running[j], 1));
             value = Fold::fold(value, __shfl_xor_sync(~0U, value, 2));
             int row = at.row_of(2 * j) + j / 2 * 64;
-            if (lane() % 4 == 0 && row < at.rows() && at.column < at.columns()) partial[row] = value;
+            if (lane() % 4 == 0 && row < at.rows() && at.column < at.columns()) partial[row] = Fold::rounded(value);
         }
     }
 };

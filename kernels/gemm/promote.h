@@ -4,12 +4,20 @@ constexpr int CHUNK_N = TILE_N == 256 ? 128 : TILE_N, CHUNKS_ACROSS = TILE_N / C
 
 using Rough = float[CHUNK_N / 2];
 
+TP_INLINE void clear(Sums &sums) {
+#pragma unroll
+    for (int i = 0; i < BLOCKS * SUMS; i++) sums[i / SUMS][i % SUMS] = 0;
+}
+
+TP_INLINE tp_ulong b_chunk(int stage, int chunk) {
+    return b_descriptor(stage) + chunk % CHUNKS_ACROSS * CHUNK_N * ROW_BYTES / 16;
+}
+
 TP_INLINE void start_chunk(Rough &rough, int stage, int group, int chunk) {
     tp_ulong a = a_descriptor(stage, group) + chunk / CHUNKS_ACROSS * PANEL_BYTES / 16;
-    tp_ulong b = b_descriptor(stage) + chunk % CHUNKS_ACROSS * CHUNK_N * ROW_BYTES / 16;
     mma_begin();
 #pragma unroll
-    for (int k = 0; k < 4; k++) mma(rough, a + 2 * k, b + 2 * k, k);
+    for (int k = 0; k < 4; k++) mma(rough, a + 2 * k, b_chunk(stage, chunk) + 2 * k, k);
     mma_commit();
 }
 
@@ -59,8 +67,7 @@ struct StepScales {
 
 TP_INLINE void multiply_promoting(const tp_gemm_arguments &arguments, Sums &sums, Cursor &cursor, int group,
                                   const tp_tile_piece &piece, int column) {
-#pragma unroll
-    for (int i = 0; i < BLOCKS * SUMS; i++) sums[i / SUMS][i % SUMS] = 0;
+    clear(sums);
     int step = piece.first, end = piece.first + piece.count;
     auto start = [&](Rough &rough, StepScales &scales) {
         int stage = cursor.stage;

@@ -38,6 +38,14 @@ TP_INLINE void matrices_load(unsigned *pairs, unsigned row) {
                  : "memory");
 }
 
+/* A lane then gets two elements of a column. */
+TP_INLINE void matrices_load_transposed(unsigned *pairs, unsigned row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(row)
+                 : "memory");
+}
+
 TP_INLINE void matrices_store(unsigned row, const unsigned *pairs) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
                  "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])

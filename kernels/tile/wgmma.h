@@ -78,12 +78,16 @@ TP_DEFINE_MMA_FROM_REGISTERS(256, TP_NINETY TP_TEN(9) TP_TEN(10) TP_TEN(11) "%12
 
 /* The same for FP8, which has no transposes. `a` is 64 x 32: register i of lane l holds four elements of row
  * l / 4 + 8 (i % 2), from column 16 (i / 2) + 4 (l % 4). */
-#define TP_DEFINE_FP8_MMA_FROM_REGISTERS(n, SUMS, OPERANDS, ...)                                                       \
-    TP_INLINE void mma_fp8_from_registers(float (&sums)[(n) / 2], const unsigned *a, tp_ulong b) {                     \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #n TP_MMA_TYPES " {" SUMS "}, " OPERANDS ", 1, 1, 1;"         \
-                     : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                              \
+#define TP_DEFINE_FP8_MMA_FROM_REGISTERS(n, SUMS, OPERANDS, ADD, ...)                                                  \
+    TP_INLINE void mma_fp8_from_registers(float (&sums)[(n) / 2], const unsigned *a, tp_ulong b, int add) {            \
+        asm volatile("{ .reg .pred p; setp.ne.s32 p, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #n TP_MMA_TYPES    \
+                     " {" SUMS "}, " OPERANDS ", p, 1, 1; }"                                                           \
+                     : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                    \
     }
 
-TP_DEFINE_FP8_MMA_FROM_REGISTERS(64, TP_THIRTY "%30,%31", "{%32,%33,%34,%35}, %36", TP_SUMS32(0))
-TP_DEFINE_FP8_MMA_FROM_REGISTERS(128, TP_SIXTY "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", TP_SUMS32(0), TP_SUMS32(32))
+TP_DEFINE_FP8_MMA_FROM_REGISTERS(64, TP_THIRTY "%30,%31", "{%32,%33,%34,%35}, %36", "%37", TP_SUMS32(0))
+TP_DEFINE_FP8_MMA_FROM_REGISTERS(128, TP_SIXTY "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", TP_SUMS32(0),
+                                 TP_SUMS32(32))
+TP_DEFINE_FP8_MMA_FROM_REGISTERS(192, TP_NINETY "%90,%91,%92,%93,%94,%95", "{%96,%97,%98,%99}, %100", "%101",
+                                 TP_SUMS32(0), TP_SUMS32(32), TP_SUMS32(64))
 /* clang-format on */

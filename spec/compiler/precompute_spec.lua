@@ -1,8 +1,16 @@
 -- A step leaves the next one's casts of its weights, which must never be stale.
+local C = require("taper.internal.core").C
+local arguments = require "taper.internal.arguments"
+local handle = require "taper.tensor.handle"
 local testing = require "taper.testing"
 local tp = require "taper"
 
 local amp, nn, optim = tp.amp, tp.nn, tp.optim
+
+local function take_status()
+  local device = arguments.device("status", tp.get_default_device())
+  return handle.make(C.tp_flag_read, device, C.TP_FLAG_OVERFLOW, true)
+end
 
 local Sign = optim.Optimizer:extend("Sign", { lr = 2 ^ -8 })
 function Sign.update(_, p, grad, _, hyper) p:sub_(hyper.lr * grad:sign()) end
@@ -33,7 +41,7 @@ local function setup(options)
 end
 
 testing.each_device(function()
-  for name, options in pairs({ casts = {}, amaxes = { recipe = "fp8" } }) do
+  for name, options in pairs({ casts = {}, amaxes = { recipe = "fp8" }, roundings = { recipe = "hif8" } }) do
     it("a step makes its weights' " .. name .. " again only after a write from outside", function()
       local run = setup(options)
       run.check()
@@ -45,6 +53,35 @@ testing.each_device(function()
       assert.equal(steady, run.launches())
       run.weight.data:mul_(0.1)
       run.check()
+    end)
+  end
+
+  for where, inside in pairs({ ["inside it"] = true, ["after it"] = false }) do
+    it("a step that was left a weight's rounding reports that weight's overflow " .. where, function()
+      local weight, x, gain = tp.randn({ 256, 256 }), tp.randn({ 512, 256 }), tp.tensor(1)
+      local function product() return amp.autocast({ recipe = "hif8" }, tp.linear, x, weight) end
+      local step = tp.compile(function()
+        local y = product()
+        local seen = inside and take_status() or nil
+        weight:mul_(gain)
+        return y, seen
+      end)
+      local function overflows()
+        local expected = product()
+        take_status()
+        local y, seen = step()
+        assert.close(y, expected)
+        return (seen or take_status()):item()
+      end
+      assert.is_false(overflows())
+      gain:fill_(2 ^ 127)
+      assert.is_false(overflows())
+      assert.is_true(overflows())
+      local checked = {}
+      for _, launch in ipairs(tp.explain(step).steps) do
+        if launch.name:find("watch_overflow") then checked[launch.shape] = true end
+      end
+      assert.same({ ["1"] = true, ["131072"] = true }, checked)
     end)
   end
 

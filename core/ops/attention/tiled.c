@@ -2,7 +2,7 @@
 #include "compiler/lambda.h"
 #include "ops/attention/operands.h"
 
-enum { MOST_INPUTS = TP_TILED_INPUTS + TP_LAMBDA_READS, LARGEST_HEAD_WITH_GRADIENT = 128, FEW_KEYS = 640 };
+enum { MOST_INPUTS = TP_TILED_INPUTS + TP_LAMBDA_READS, LARGEST_HEAD_WITH_GRADIENT = 128, FEW_KEYS = 512 };
 /* The tape saves the forward pass's inputs, its two results, and then the reads. */
 enum { SAVED_OUT = TP_TILED_D_OUT, SAVED_LSE = TP_TILED_LSE, SAVED_READS };
 

@@ -6,6 +6,11 @@ bool tp_has_fp8_products(tp_device device, bool blocks) {
     return !tp_device_ready(device) && tp_backend_of(target)->has_fp8 && tp_backend_of(target)->has_fp8(target, blocks);
 }
 
+bool tp_transposes_fp8(tp_device device) {
+    tp_device target = tp_imitated(device);
+    return tp_has_fp8_products(device, false) && tp_backend_of(target)->transposes_fp8(target);
+}
+
 static bool is_fp8(const tp_tensor *x) { return tp_dtype_is_fp8(x->layout.stored); }
 
 static tp_tensor *scale_of(const tp_factor *factor) {
@@ -26,6 +31,8 @@ static tp_tensor *call(const tp_routine *routine, int count, tp_tensor *const *i
 }
 
 /* ---- FP8 tensor cores ---- */
+
+enum { LONGEST_TRANSPOSED = 1 << 29 };
 
 /* A matrix as a row-major one that starts on a 16-byte boundary, padded with `filler` to `rows` x `cols`. */
 static tp_tensor *padded(tp_tensor *x, int64_t rows, int64_t cols, int filler) {
@@ -48,9 +55,11 @@ static int64_t padded_rows(const tp_factor *factor) {
 }
 
 /* Codes move as bytes, which need no decoding. */
-static tp_tensor *padded_codes(const tp_factor *factor, int64_t k) {
+static tp_tensor *padded_codes(const tp_factor *factor, int64_t k, bool column_major) {
     tp_dtype stored = factor->values->layout.stored;
-    tp_tensor *bytes = padded(tp_reinterpret(factor->values, TP_UINT8, TP_UINT8), padded_rows(factor), k, 0);
+    tp_tensor *bytes = tp_reinterpret(factor->values, TP_UINT8, TP_UINT8);
+    bytes = column_major ? tp_transpose(padded(tp_transpose(bytes, 0, 1), k, padded_rows(factor), 0), 0, 1)
+                         : padded(bytes, padded_rows(factor), k, 0);
     return tp_unsqueeze(tp_reinterpret(bytes, stored, stored), 0);
 }
 
@@ -66,8 +75,12 @@ static tp_tensor *on_tensor_cores(const tp_factor *a, const tp_factor *b, tp_ten
     int64_t k = tp_round_up(a->values->layout.shape[1], a->block_rows ? TP_SCALE_BLOCK : TP_FP8_MULTIPLE);
     tp_dtype sums = dtype == TP_BFLOAT16 || dtype == TP_FLOAT16 ? dtype : TP_FLOAT32;
     bool fused = bias && sums != TP_FLOAT32; /* a float32 result would take only a bfloat16 bias */
-    tp_tensor *inputs[] = {padded_codes(a, k), tp_transpose(padded_codes(b, k), 1, 2), arranged_scales(a),
-                           arranged_scales(b), fused ? padded(tp_unsqueeze(bias, 0), 1, padded_rows(b), 0) : NULL};
+    const tp_layout *left = &a->values->layout;
+    bool column_major = left->strides[0] == 1 && left->strides[1] > 1 && !a->block_rows && !fast &&
+                        tp_max(tp_max(m, n), k) < LONGEST_TRANSPOSED && tp_transposes_fp8(left->device);
+    tp_tensor *inputs[] = {padded_codes(a, k, column_major), tp_transpose(padded_codes(b, k, false), 1, 2),
+                           arranged_scales(a), arranged_scales(b),
+                           fused ? padded(tp_unsqueeze(bias, 0), 1, padded_rows(b), 0) : NULL};
     tp_fp8_settings settings = {a->block_rows, b->block_rows, fast};
     tp_tensor *y =
         tp_slice(tp_slice(call(tp_backend_for(a->values)->fp8_matmul, 4 + fused, inputs, sums, &settings), 1, 0, m, 1),

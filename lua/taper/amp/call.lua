@@ -194,6 +194,13 @@ function Call:by_cast(use, parts)
   end)
 end
 
+---Whether the weight's gradient can read the use's FP8 codes as they lie, with no transposed copy.
+---@private
+function Call:is_read_in_place(use)
+  local device = arguments.device("linear", self.owner.device)
+  return use.role == "grad" and not use.policy.cast.block and core.C.tp_transposes_fp8(device)
+end
+
 ---The rounded parts of a matrix as the factor for `product`, transposed if `flip`.
 ---@protected
 function Call:factor(use, rounded, product, flip)
@@ -202,11 +209,12 @@ function Call:factor(use, rounded, product, flip)
   if not self.native[product] then
     rounded.joined = rounded.joined or operand.joined(map(rounded, operand.as_values, policy, self.dtype), dim)
     factor = flip and operand.transpose(rounded.joined) or rounded.joined
-  elseif flip then -- now, while the producer has the codes in registers
+  elseif flip and not self:is_read_in_place(use) then -- now, while the producer has the codes in registers
     factor = operand.joined(map(map(rounded, operand.as_codes, policy.cast), operand.transpose), -2)
     factor.data = factor.data:contiguous()
   else
-    factor = operand.joined(map(rounded, operand.as_codes, policy.cast), dim)
+    rounded.codes = rounded.codes or operand.joined(map(rounded, operand.as_codes, policy.cast), dim)
+    factor = flip and operand.transpose(rounded.codes) or rounded.codes
   end
   if not self.site.products[product].folds then return factor end
   local folded, changed = fp8.fold(factor.data)

@@ -44,6 +44,9 @@ local function read_problem(op, given)
     problem.base[key] = problem[key]
   end
   problem.struct = configs.struct(op, arguments.merged(problem.base, { tile = { 0, 0, 0 } }))
+  if problem.struct.a_column_major and C.tp_dtype_size(problem.struct.a) == 1 then
+    raise("%s: FP8 with a column-major a is not tuned, since cuBLASLt has no such product to compare", op)
+  end
   problem.device = problem.device or (tp.get_default_device() ~= "cpu" and tp.get_default_device() or "cuda")
   return problem
 end

@@ -105,6 +105,7 @@ tp_status tp_tiled_generate(const tp_tiled_design *design, const tp_lambda *func
     tp_kernel kernel = functions->kernel;
     kernel.specialized = design->specialized;
     *module = (tp_module){.exact = kernel.exact_ops,
+                          .overlaps = design->pass != TP_TILES_PASS,
                           .threads = design->pass == TP_TILES_PASS ? TP_ATTENTION_TILE : THREADS,
                           .shared_bytes = tp_tiled_shared_bytes(design)};
     tp_source source;

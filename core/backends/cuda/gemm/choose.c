@@ -22,6 +22,8 @@ static struct {
 
 void tp_gemm_set_automatic(bool on) { settings.only_tuned = !on; }
 
+bool tp_gemm_transposes_fp8(tp_device device) { return tp_cuda_target_of(device)->arch == 90 && !settings.only_tuned; }
+
 tp_status tp_gemm_set_epilogues(int mode, const tp_gemm_config *config) {
     if (mode == TP_GEMM_EPILOGUES_ALWAYS) {
         TP_TRY(tp_gemm_builds(config));
@@ -45,6 +47,11 @@ static bool fills_device(tp_device device, const tp_cuda_product *product) {
 /* Whether FP8 sums are added up in float32, which takes more registers. */
 static bool promotes(const tp_cuda_product *product) {
     return tp_dtype_size(product->a->dtype) == 1 && !product->fast_accumulation;
+}
+
+/* Whether a is FP8 with a contiguous m, which only our kernel takes. */
+static bool transposes_a(const tp_cuda_product *product) {
+    return tp_dtype_size(product->a->dtype) == 1 && tp_gemm_config_for((tp_gemm_config){0}, product).a_column_major;
 }
 
 /* The k of a 16-bit product that takes as long. Promoted sums gain too little from FP8 to count. */
@@ -183,6 +190,11 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
         *config = triangle(call->device, product);
         return *ours = true, TP_OK;
     }
+    if (transposes_a(product)) {
+        *config = stream_k(product);
+        if (!aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
+        return *ours = true, TP_OK;
+    }
     if (product->a_block_rows) {
         *ours =
             choose_block_scaled(call->device, product, config) && aligned && call->specialize && !settings.only_tuned;
@@ -242,5 +254,6 @@ tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *
     if (given) return adapted_to(settings.epilogue_config, product);
     if (product->ends) return tp_gemm_choose_grouped(product, true);
     bool is_long = totals_long_product(call, product) || depth_in_time(product) > LONG_K;
-    return is_long ? stream_k(product) : pingpong(product, is_light(epilogue), epilogue->whole_tiles);
+    return is_long || transposes_a(product) ? stream_k(product)
+                                            : pingpong(product, is_light(epilogue), epilogue->whole_tiles);
 }

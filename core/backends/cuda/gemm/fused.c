@@ -89,21 +89,41 @@ static const char *rounded(const char *value, tp_dtype dtype) {
     return dtype == TP_FLOAT32 ? value : tp_brief("%s::round(%s)", tp_gemm_rounding(dtype), value);
 }
 
-static void print_operand(tp_source *source, tp_gemm_epilogue *epilogue, int i, int operand) {
+/* The value of instruction `i`, but for a last rounding to 16 bits, whose dtype it sets. Rounding keeps the order of
+ * numbers, so a maximum or a minimum needs it only once, at the end. */
+static const char *unrounded(const tp_epilogue *fused, int i, tp_dtype *dtype) {
+    const tp_instruction *x = &fused->kernel->instructions.at[i];
+    if (x->type != TP_FLOAT32 || is_held(x)) return tp_brief("v%d", i);
+    if (x->kind == TP_DO_APPLY && x->op == TP_OP_abs) return tp_brief("fabsf(%s)", unrounded(fused, x->args[0], dtype));
+    if (x->kind == TP_DO_APPLY && x->op == TP_OP_as_float32) return unrounded(fused, x->args[0], dtype);
+    int part = x->access < 0 ? -1 : part_loaded(fused, x);
+    if (tp_dtype_size(x->dtype) != 2 || (x->kind != TP_DO_ROUND && part < 0)) return tp_brief("v%d", i);
+    *dtype = x->dtype;
+    return part < 0 ? tp_brief("v%d", x->args[0]) : tp_brief("product%d", part);
+}
+
+static void print_fold(tp_source *source, tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int i, int operand) {
+    const tp_instruction *x = &fused->kernel->instructions.at[i];
+    tp_dtype dtype = TP_FLOAT32;
+    const char *value =
+        x->op == TP_MAX || x->op == TP_MIN ? unrounded(fused, x->args[0], &dtype) : tp_brief("v%d", x->args[0]);
+    long long cols = fused->kernel->cols;
+    const char *inside = x->axis == TP_PER_COLUMN ? "" : tp_brief("if (%lld %% WIDTH == 0 || col < %lld) ", cols, cols);
+    tp_line(source, "%soperand%d.add(at, i, %s);", inside, operand, value);
+    tp_print(&epilogue->prelude,
+             "struct Fold%d {\n    TP_METHOD static float identity() { return %s; }\n"
+             "    TP_METHOD static float fold(float a, float b) { return %s(a, b); }\n"
+             "    TP_METHOD static float rounded(float a) { return %s; }\n};\n",
+             operand, tp_source_identity(x), tp_source_folder(x), rounded("a", dtype));
+}
+
+static void print_operand(tp_source *source, int i, int operand) {
     const tp_instruction *x = &source->kernel->instructions.at[i];
     if (x->kind == TP_DO_LOAD) {
         tp_source_define(source, i, tp_brief("operand%d[i]", operand));
-    } else if (x->kind == TP_DO_STORE) {
+    } else {
         const char *value = tp_dtype_size(x->dtype) == 2 ? tp_brief("v%d", x->args[0]) : tp_source_stored(source, x);
         tp_line(source, "operand%d.set(i, %s);", operand, value);
-    } else {
-        tp_print(&epilogue->prelude,
-                 "struct Fold%d {\n    TP_METHOD static float identity() { return %s; }\n"
-                 "    TP_METHOD static float fold(float a, float b) { return %s(a, b); }\n};\n",
-                 operand, tp_source_identity(x), tp_source_folder(x));
-        long long cols = source->kernel->cols;
-        const char *inside = tp_brief("if (%lld %% WIDTH == 0 || col < %lld) ", cols, cols);
-        tp_line(source, "%soperand%d.add(at, i, v%d);", x->axis == TP_PER_ROW ? inside : "", operand, x->args[0]);
     }
 }
 
@@ -168,8 +188,10 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
             tp_line(source, "const tp_%s e%d = tp_encode_%s(%s);", dtype, i, dtype, product);
         } else if (route_of(fused, x) == POSITION) {
             print_position(source, i);
+        } else if (tp_is_side_output(x)) {
+            print_fold(source, epilogue, fused, i, operand++);
         } else {
-            print_operand(source, epilogue, i, operand++);
+            print_operand(source, i, operand++);
         }
     }
     epilogue->apply = source->text;

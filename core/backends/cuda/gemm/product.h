@@ -17,7 +17,8 @@ tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *produc
 tp_function *tp_gemm_product_kernel(const tp_call *call, const tp_cuda_product *product, int64_t *blocks);
 /* For a routine's `fuse_epilogue`. The other two then run the epilogue as well. */
 tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product);
-/* The backend's grouped_matmul (grouped.c). */
+/* The backend's transposes_fp8 and grouped_matmul. */
+bool tp_gemm_transposes_fp8(tp_device device);
 const tp_routine *tp_gemm_grouped(tp_device device, tp_dtype dtype, int64_t rows, const int64_t stack[3]);
 
 #endif

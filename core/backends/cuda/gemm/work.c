@@ -68,7 +68,7 @@ static tp_cuda_boxes operand_boxes(tp_cuda_boxes boxes, bool k_major, int64_t ex
     boxes.width = k_major ? k : extent;
     boxes.height = k_major ? extent : k;
     boxes.box_width = 128 / boxes.size;
-    boxes.box_height = (k_major ? tile : 64) / shares;
+    boxes.box_height = (k_major ? tile : boxes.box_width) / shares;
     return boxes;
 }
 

@@ -14,6 +14,7 @@ describe("building a GEMM", function()
       ["not bfloat16 and float16"] = { b = "float16" },
       ["output is.*not int32"] = { out = "int32" },
       ["b is row%-major"] = { a = "e4m3", b_layout = "row" },
+      ["column%-major a in FP8"] = { a = "e4m3", a_layout = "column", tile = { 256, 128, 128 } },
       ["k is 64, not 32"] = { tile = { 128, 128, 32 } },
       ["n is .*not 96"] = { tile = { 128, 96, 64 } },
       ["m is 64 or 128, not 256"] = { tile = { 256, 64, 64 }, schedule = "tma_pingpong" },
@@ -46,6 +47,8 @@ describe("building a GEMM", function()
       end
     end
     assert.error_matches(function() gemm.candidates({ m = 1, n = 1, k = 1, a = "float32" }) end, "not float32")
+    local transposed = { m = 16, n = 16, k = 16, a = "e4m3", a_layout = "column" }
+    assert.error_matches(function() gemm.candidates(transposed) end, "column%-major a is not tuned")
   end)
 
   local compiles = tp.cuda.version("nvrtc") and it or pending
