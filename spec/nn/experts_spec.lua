@@ -52,6 +52,11 @@ testing.each_device(function()
       end
     end)
 
+    it("has losses of 0 for no tokens", function()
+      local _, routing = nn.Experts(8, 4, { experts = 4, active = 2 })(tp.zeros({ 0, 8 }))
+      assert.same({ 0, 0 }, { routing.balance_loss:item(), routing.z_loss:item() })
+    end)
+
     it("drops no token when all choose alike, in one trace, and reports the load and the losses", function()
       local layer = nn.Experts(6, 4, { experts = 4, active = 2 })
       local run = tp.compile(function(x) return tp.no_grad(layer, x) end)

@@ -168,9 +168,10 @@ function nn.Experts:forward(x)
   local logits, scores, weights, chosen = choose(self, tokens)
   local y, load = run_experts(self, tokens, weights, chosen)
   if self.shared_up then y = y + self.shared_down(self.activation(self.shared_up(tokens))) end
-  local shares = normalized(scores):mean(1)
-  local routing = { load = load, z_loss = logits:logsumexp(2):square():mean() }
-  routing.balance_loss = (shares * load:to(shares:dtype())):sum() * (self.experts / chosen:numel())
+  local function mean(rows) return #rows > 0 and rows:mean(1) or rows:sum(1) end -- no tokens give no loss
+  local shares = mean(normalized(scores))
+  local routing = { load = load, z_loss = mean(logits:logsumexp(2):square()) }
+  routing.balance_loss = (shares * load:to(shares:dtype())):sum() * (self.experts / math.max(chosen:numel(), 1))
   local routed = modes.get("routed")
   return (routed and routed(self, y, routing) or y):view(x:shape()), extra(routing)
 end

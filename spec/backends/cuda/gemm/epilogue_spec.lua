@@ -99,6 +99,13 @@ local function clipped(a, b)
   return norm, weights[1].grad, weights[2].grad
 end
 
+-- A residual add, and an RMS norm whose factor is applied after the next product.
+local function late_norm(a, w, x)
+  local y = x + tp.linear(a, w)
+  local factors = y:float():square():mean(2, { keepdim = true }):rsqrt()
+  return y, (tp.linear(y, x:narrow(1, 1, 256)) * factors + y):bfloat16()
+end
+
 describe("fused epilogues", function()
   before_each(function() gemm.set_automatic(false) end)
   after_each(function()
@@ -134,6 +141,14 @@ describe("fused epilogues", function()
       assert.matches("^gemm_.*sum_square", steps[3].name)
     end)
 
+    compiles("carry a norm's statistic from one product to the next", function()
+      gemm.set_epilogues(CONFIGS.pingpong)
+      local a, w, x = unpack(operands(8192, 256, 64))
+      for _, step in ipairs(tp.explain(late_norm, a, w, x, { target = "sm_90" }).steps) do
+        assert.is_true(step.bytes < 2 ^ 18 or step.name:find("^gemm_") ~= nil, step.name)
+      end
+    end)
+
     compiles("leave a small product to cuBLASLt", function()
       local a, w, _, bias = unpack(operands(384, 256, 64))
       local steps = tp.explain(CASES["bias and GELU, with both stored"], a, w, 0, bias, { target = "sm_90" }).steps
@@ -159,6 +174,10 @@ describe("fused epilogues", function()
         return tp.nn.rms_norm(y):sort(), y + 1
       end
       compare(block, CONFIGS.pingpong, operands(300, 256, 64), 1) -- the call is the sort
+    end)
+
+    hopper("carry a norm's statistic from one product to the next", function()
+      compare(late_norm, CONFIGS.pingpong, { coarse(300, 64), coarse(256, 64), coarse(300, 256) }, 0)
     end)
 
     hopper("are chosen for an MLP's sizes, and not for small ones #nosanitize", function()
