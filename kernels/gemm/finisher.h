@@ -9,8 +9,15 @@ struct Finisher {
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
         int down = number % BLOCKS, across = number / BLOCKS * PATCH_N;
-        return {arguments, row + 64 * down, column + across, down, across, SLOTS_AT + warp * WARP_BYTES + offset, group,
-                end};
+        return {arguments,
+                row + 64 * down,
+                column + across,
+                down,
+                across,
+                SLOTS_AT + warp * WARP_BYTES + offset,
+                group,
+                end,
+                warp};
     }
     TP_METHOD static int input_slot(int number) { return number % (STAGED_INPUTS ? INPUT_DEPTH : 1); }
     TP_METHOD Patch input_patch(int number) const { return patch(number, input_slot(number) * INPUT_SLOT_BYTES); }
@@ -77,6 +84,7 @@ struct Finisher {
         if (!STAGED_OUTPUTS) return;
         copy_fence();
         __syncwarp();
+        TP_EACH_OPERAND(epilogue, written(output_patch(number)));
         if (elected()) {
             TP_EACH_OPERAND(epilogue, send(output_patch(number)));
             stores_commit();
@@ -103,7 +111,7 @@ struct Finisher {
         /* Column folds borrow the start of the slots, which is an output's if there is no input. */
         if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();
         __syncwarp();
-        TP_EACH_OPERAND(epilogue, end_tile(patch(0), warp / 4, warp % 4));
+        TP_EACH_OPERAND(epilogue, end_tile(patch(0)));
         __syncwarp(); /* as in post_partial */
     }
 

@@ -4,7 +4,7 @@
  * A warp finishes its rows of a tile patch by patch: 16 rows by PATCH_N columns, PATCH_SUMS elements a lane, numbered
  * as mma numbers them. The generated `struct Epilogue` has operands as members, which TP_EACH_OPERAND visits, and
  * `apply` to compute element i. With STAGED, matrices pass through the warp's own slots of shared memory and the copy
- * engine, so that warps never wait for one another; without, lanes read and write device memory themselves.
+ * engine, so that warps seldom wait for one another; without, lanes read and write device memory themselves.
  *
  * A gated product has PARTS = 2: its result is read as two matrices side by side. A tile then holds the same WIDTH
  * columns of each, so that a gate and its value meet in one thread, and operands are as wide as one part.
@@ -34,6 +34,7 @@ struct Patch {
     int across;      /* its first column within the tile */
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
     int group, end;  /* of a grouped product, and the end of that group's rows */
+    int warp;        /* within the block */
 
     /* The row of the patch that is row `number` of mma's. */
     TP_METHOD static int true_row(int number) { return TRANSPOSES_A ? number % 8 * 2 + number / 8 : number; }
@@ -48,8 +49,9 @@ struct Patch {
     TP_METHOD bool has_row(int i) const { return row_of(i) < rows(); }
     /* Whether the TMA, which clips only at the matrix's edge, would store past the group. */
     TP_METHOD bool overruns() const { return GROUPED && row + 16 > end; }
+    TP_METHOD int top() const { return row - warp % 4 * 16; } /* of the warpgroup's patches */
     /* The warpgroup's row of partial results. Groups start anywhere, so each has one more than its share. */
-    TP_METHOD tp_long row_block(int warp) const { return (row - 16 * warp) / GROUP_M + (GROUPED ? group : 0); }
+    TP_METHOD tp_long row_block() const { return top() / GROUP_M + (GROUPED ? group : 0); }
     TP_METHOD bool has(int i) const { return has_row(i) && column_of(i) < columns(); }
     /* Shares out the patch's elements that are inside. It is seldom run, so its code is kept short. */
     template <class Task> TP_METHOD void each_element(Task task) const {
@@ -70,10 +72,11 @@ struct Operand {
     TP_METHOD void begin_columns(const Patch &) {}
     TP_METHOD void read(const Patch &) {}
     TP_METHOD void write(const Patch &) {}
+    TP_METHOD void written(const Patch &) {} /* to a slot, and fenced */
     TP_METHOD void send(const Patch &) {}
     TP_METHOD void copy_out(const Patch &) {} /* by the whole warp, what the TMA cannot send */
     TP_METHOD void end_columns(const Patch &) {}
-    TP_METHOD void end_tile(const Patch &, int, int) {}
+    TP_METHOD void end_tile(const Patch &) {}
     TP_METHOD void skip_row_block(const Patch &, tp_long) {} /* that no tile of a grouped product writes */
 };
 
@@ -228,15 +231,22 @@ template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {
     }
 };
 
-/* An (n, m) matrix of bytes, such as the copy of an FP8 tensor that a weight's gradient reads. Its slot has a row of 16
- * bytes for each column of the patch. */
+/* An (n, m) matrix of bytes, such as the copy of an FP8 tensor that a weight's gradient reads. A warp's 16 bytes of a
+ * column would be half a sector, so the warpgroup's patches go together: each warp's slot takes a quarter of their
+ * columns, in swizzled rows of 64 bytes. */
 template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
+    static constexpr int QUARTER = PATCH_N / 4;
     unsigned fours[PATCH_SUMS / 4]; /* two columns, each with its two rows side by side */
 
     TP_METHOD static int shift(int i) { return i % 2 * 16 + i / 2 % 2 * 8; }
     TP_METHOD void set(int i, unsigned char value) { fours[i / 4] = (i % 4 ? fours[i / 4] : 0) | value << shift(i); }
-    /* The TMA stores from multiples of 16 bytes, and a group starts anywhere. */
-    TP_METHOD static bool is_copied(const Patch &at) { return at.overruns() || (GROUPED && at.row % 16); }
+    /* The TMA stores from multiples of 16 bytes and clips only at the matrix's edge, and a group lies anywhere. */
+    TP_METHOD static bool is_copied(const Patch &at) { return GROUPED && (at.top() + 64 > at.end || at.row % 16); }
+    /* Where the warp's 16 bytes of a column are. */
+    TP_METHOD static char *staged(const Patch &at, int column) {
+        int own = at.warp % 4, slot = at.slot + (column / QUARTER - own) * WARP_BYTES + OFFSET;
+        return shared + slot + column % QUARTER * 64 + (own ^ column / 2 % 4) * 16;
+    }
     TP_METHOD void write(const Patch &at) {
         if (!STAGED) {
             char *start = (char *)at.arguments.args[ARG];
@@ -246,11 +256,12 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
                     start[at.column_of(i) * at.arguments.args[ARG + 1] + at.row_of(i)] = fours[i / 4] >> shift(i);
             return;
         }
+        warpgroup_sync(at.warp / 4);
 #pragma unroll
         for (int j = 0; j < PATCH_SUMS / 4; j++) {
             /* The lane now has one column: mma's rows 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, where q is lane % 4. */
             unsigned four = tp_transpose_matrix(fours[j]);
-            char *column = shared + at.slot + OFFSET + (8 * j + lane() / 4) * 16;
+            char *column = staged(at, 8 * j + lane() / 4);
             auto *to = (unsigned short *)column + lane() % 4;
             if (TRANSPOSES_A)
                 ((unsigned *)column)[lane() % 4] = four;
@@ -258,15 +269,20 @@ template <int ARG, int MAP, int OFFSET> struct Transposed : Operand {
                 to[0] = __byte_perm(four, 0, 0x20), to[4] = __byte_perm(four, 0, 0x31);
         }
     }
+    TP_METHOD void written(const Patch &at) { warpgroup_sync(at.warp / 4); }
     TP_METHOD void send(const Patch &at) {
-        if (!is_copied(at)) box_store(at.arguments.maps[MAP], at.row, at.column, shared_address(at.slot + OFFSET));
+        if (!is_copied(at))
+            box_store(at.arguments.maps[MAP], at.top(), at.column + at.warp % 4 * QUARTER,
+                      shared_address(at.slot + OFFSET));
     }
     TP_METHOD void copy_out(const Patch &at) {
         if (!is_copied(at)) return;
         at.each_element([&](int row, int column) {
             ((char *)at.arguments.args[ARG])[(at.column + column) * at.arguments.args[ARG + 1] + at.row + row] =
-                shared[at.slot + OFFSET + 16 * column + row];
+                staged(at, column)[row];
         });
+        __syncwarp();
+        warpgroup_sync(at.warp / 4);
     }
 };
 
@@ -326,7 +342,8 @@ template <class Fold, int ARG> struct Columns : Operand {
         for (int j = 0; j < KEPT; j++) kept[at.across / 32 + j] = running[j];
     }
     /* The four warps meet in their slots, which lie WARP_BYTES apart and are idle by now. */
-    TP_METHOD void end_tile(const Patch &at, int group, int warp) {
+    TP_METHOD void end_tile(const Patch &at) {
+        int group = at.warp / 4, warp = at.warp % 4;
         float *mine = (float *)(shared + at.slot), *first = mine - warp * (WARP_BYTES / 4);
 #pragma unroll
         for (int j = 0; j < WIDTH / 32; j++) {
@@ -334,11 +351,11 @@ template <class Fold, int ARG> struct Columns : Operand {
             mine[j / KEPT * PATCH_N + Patch::lane_column(index / 2 * 4 + index % 2)] = kept[j];
         }
         warpgroup_sync(group);
-        float *partial = (float *)at.arguments.args[ARG] + at.row_block(warp) * at.columns() + at.column;
+        float *partial = (float *)at.arguments.args[ARG] + at.row_block() * at.columns() + at.column;
 #pragma unroll
         for (int from = 0; from < WIDTH; from += 128) {
             int column = from + 32 * warp + lane();
-            if (column >= WIDTH || at.column + column >= at.columns() || at.row - 16 * warp >= at.rows()) continue;
+            if (column >= WIDTH || at.column + column >= at.columns() || at.top() >= at.rows()) continue;
             float value = first[column];
 #pragma unroll
             for (int other = 1; other < 4; other++) value = Fold::fold(value, first[other * (WARP_BYTES / 4) + column]);
@@ -372,12 +389,12 @@ template <class Fold, int ARG> struct Total : Operand {
             if (at.has_row(2 * row)) running = Fold::fold(running, of_rows[row]);
         asm volatile("" : "+f"(running)); /* or the compiler holds every value until the tile's end */
     }
-    TP_METHOD void end_tile(const Patch &at, int, int warp) {
+    TP_METHOD void end_tile(const Patch &at) {
 #pragma unroll
         for (int bit = 16; bit; bit /= 2) running = Fold::fold(running, __shfl_xor_sync(~0U, running, bit));
-        float *partial = (float *)at.arguments.args[ARG] + at.row_block(warp) * width(at);
-        if (lane() == 0 && at.row - 16 * warp < at.rows() && at.column < at.columns())
-            partial[at.column / WIDTH * 4 + warp] = Fold::rounded(running);
+        float *partial = (float *)at.arguments.args[ARG] + at.row_block() * width(at);
+        if (lane() == 0 && at.top() < at.rows() && at.column < at.columns())
+            partial[at.column / WIDTH * 4 + at.warp % 4] = Fold::rounded(running);
     }
     TP_METHOD void skip_row_block(const Patch &at, tp_long block) {
         float *partial = (float *)at.arguments.args[ARG] + block * width(at);
@@ -399,7 +416,7 @@ template <class Fold, int ARG> struct Rows : Operand {
         float &into = running[at.row_number(i)];
         into = Fold::fold(into, value);
     }
-    TP_METHOD void end_tile(const Patch &at, int, int) {
+    TP_METHOD void end_tile(const Patch &at) {
         tp_long height = at.arguments.work.m * (GROUPED & TP_GEMM_STACKS_RESULTS ? at.arguments.groups : 1);
         float *partial = (float *)at.arguments.args[ARG] + at.column / WIDTH * height;
 #pragma unroll

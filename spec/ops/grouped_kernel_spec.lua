@@ -115,6 +115,21 @@ testing.each_device(function(device)
     end
   end)
 
+  it("stores its result's transpose in bytes, wherever the groups start and end", function()
+    local counts = { 128, 208, 5, 0, 299, 300 }
+    local x, weights = new(1024, 72), new(#counts, 72, 136)
+    tp.gemm.set_epilogues(FUSED)
+    finally(function() tp.gemm.set_epilogues(true) end)
+    local flipped, sums = tp.compile(function(...)
+      local y, bytes = lowered(...), tp.empty({ 136, 1024 }, { dtype = "int8" })
+      bytes:t():copy_(y:to("int8"))
+      return bytes, y:float():sum(1)
+    end)(x:to(device), weights:to(device), tp.tensor(counts, { dtype = "int64" }))
+    local expected = reference(x, weights, counts)
+    assert.close(flipped:float(), expected:t(), { atol = 0 })
+    assert.close(sums, expected:sum(1), { atol = 0 })
+  end)
+
   it("keeps a NaN in one matrix from the other groups", function()
     local weights = tp.ones({ 3, 72, 64 })
     weights[2]:fill_(0 / 0)

@@ -101,9 +101,10 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
         tp_gemm_operand_kind kind = design->operands[i].kind;
         tp_tensor_map *map = &arguments->maps[design->operands[i].map];
         if (kind == TP_OPERAND_MIRRORED) TP_TRY(tp_cuda_map_encode(problem->device, &patches, map++));
-        if (kind == TP_OPERAND_TRANSPOSED) patches.height = patches.width, patches.width = result_rows;
-        if (kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_MIRRORED)
-            patches.box_width = patches.box_height, patches.box_height = design->patch_n;
+        if (kind == TP_OPERAND_MIRRORED) patches.box_width = patches.box_height, patches.box_height = design->patch_n;
+        if (kind == TP_OPERAND_TRANSPOSED)
+            patches =
+                (tp_cuda_boxes){data, 1, result_rows, patches.width, args[1], 64, .box_height = design->patch_n / 4};
         TP_TRY(tp_cuda_map_encode(problem->device, &patches, map));
     }
     return TP_OK;
