@@ -192,9 +192,9 @@ struct Rounds {
         in_turn(true, false);
         for (;;) {
             while (self.job.steps) in_turn(true, true);
-            auto finish_last = [&, job = self.job, last = softmax ]() __attribute__((always_inline)) {
-                finish(job, last);
-            };
+            Job job = self.job;
+            Softmax last = softmax;
+            auto finish_last = [&]() __attribute__((always_inline)) { finish(job, last); };
             softmax = {softmax.gain, softmax.lift};
             bool more = self.next_job();
             if (self.job.steps <= 0) return in_turn(false, true, finish_last), more;

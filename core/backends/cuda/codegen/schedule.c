@@ -103,8 +103,8 @@ static void cache_long_row(tp_kernel *kernel, const tp_cuda_target *target) {
         schedule->cached_cols = (int)cols;
         bytes += cols * size;
     }
-    schedule->width =
-        bytes && 2 * (bytes + 2048) <= target->shared_per_sm ? 512 : MOST_THREADS; /* two blocks overlap loads and arithmetic */
+    bool two_fit = bytes && 2 * (bytes + 2048) <= target->shared_per_sm; /* they overlap loads and arithmetic */
+    schedule->width = two_fit ? MOST_THREADS / 2 : MOST_THREADS;
     schedule->height = 1;
 }
 

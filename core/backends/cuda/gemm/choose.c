@@ -102,6 +102,13 @@ static tp_gemm_config stream_k(const tp_cuda_product *product) {
     return with_stream_k(config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, product->a_block_rows ? 128 : 256, 2, 1));
 }
 
+/* A small result takes narrow tiles, which reach more multiprocessors and leave smaller partial sums. */
+static tp_gemm_config transposing(const tp_cuda_product *product) {
+    int64_t m = product->out->shape[1], n = product->out->shape[2];
+    int width = m * n < FEWEST_TOTALLED ? 128 : covers(n, 256) ? 256 : covers(n, 192) ? 192 : 128;
+    return with_stream_k(config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, width, pairs(m, 128), 1));
+}
+
 /* The time of a symmetric product's tiles up to the diagonal, in elements for each multiprocessor at full speed. They
  * have no cluster, so L2 holds back the smaller ones. */
 static int64_t triangle_cost(tp_device device, const tp_cuda_product *product, int tile) {
@@ -191,7 +198,7 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
         return *ours = true, TP_OK;
     }
     if (transposes_a(product)) {
-        *config = stream_k(product);
+        *config = transposing(product);
         if (!aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
         return *ours = true, TP_OK;
     }
@@ -253,7 +260,7 @@ tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *
     bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS && !(product->grouped & TP_GEMM_BY_DEPTH);
     if (given) return adapted_to(settings.epilogue_config, product);
     if (product->ends) return tp_gemm_choose_grouped(product, true);
+    if (transposes_a(product)) return transposing(product);
     bool is_long = totals_long_product(call, product) || depth_in_time(product) > LONG_K;
-    return is_long || transposes_a(product) ? stream_k(product)
-                                            : pingpong(product, is_light(epilogue), epilogue->whole_tiles);
+    return is_long ? stream_k(product) : pingpong(product, is_light(epilogue), epilogue->whole_tiles);
 }

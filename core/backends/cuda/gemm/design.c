@@ -17,7 +17,7 @@ static tp_status check_operands(const tp_gemm_config *config) {
                        tp_dtype_name(config->a), tp_dtype_name(config->b));
     if (!is_half(config->out) && config->out != TP_FLOAT32)
         return unbuilt("the output is bfloat16, float16 or float32, not %s", tp_dtype_name(config->out));
-    if (fp8 && !config->b_column_major) return unbuilt("FP8 needs k to be contiguous, and %s", "b is row-major");
+    if (fp8 && !config->b_column_major) return unbuilt("FP8 needs b's k to be contiguous, and %s", "b is row-major");
     bool pingpong = config->schedule == TP_GEMM_TMA_PINGPONG;
     if (fp8 && config->a_column_major && (config->tile[0] != 128 || pingpong || config->fast_accumulation))
         return unbuilt("a column-major a in FP8 needs %s",
