@@ -20,7 +20,8 @@ typedef struct {
     int order, epoch, place;
     int waiting, reached, first_edge;
     int priority;
-    int due; /* the place in the order at which it is first needed, + 1; 0 until that is known */
+    int due;        /* the place in the order at which it is first needed, + 1; 0 until that is known */
+    int last_epoch; /* in which the parts that it finishes are worth their memory */
     bool finishes, defers, listable, done;
     bool sends;     /* it starts a collective, or leads to one from the program's inputs alone */
     int next_ready; /* of the same signature, + 1 */
@@ -131,8 +132,9 @@ static tp_status add_finisher(Ordering *ordering, int t, const tp_instruction *x
     tp_subkernel *subkernel = partial < 0 ? NULL : tp_plan_allocate(ordering->plan, 1, sizeof *subkernel);
     if (!subkernel) return TP_OUT_OF_MEMORY;
     TP_TRY(adopt_kernel(ordering->plan, subkernel, tp_lower_finish(x, parts, cols, partial, access->value, dtype)));
+    int last_epoch = x->axis == TP_TOTAL ? INT_MAX : ordering->tasks.at[t].epoch;
     if (!TP_PUSH(ordering->tasks, (Task){subkernel, TP_STEP_KERNEL, .place = ordering->tasks.at[t].place,
-                                         .first_edge = -1, .finishes = true}))
+                                         .first_edge = -1, .last_epoch = last_epoch, .finishes = true}))
         return TP_OUT_OF_MEMORY;
     ordering->maker_of[access->value] = ordering->tasks.count;
     access->value = partial;
@@ -289,12 +291,14 @@ static int due_of(const Ordering *ordering, int t) {
 }
 
 /* Until no deferred task up to `epoch`, and no prioritized one, is ready. A later recompute's would bring its list.
- * Side outputs that nothing needs by `due` stay in parts, so that many are finished in one launch. */
+ * Side outputs that nothing needs by `due` stay in parts, so that many are finished in one launch; but only totals
+ * outlast a recompute, which is there to save memory. */
 static tp_status emit_deferred(Ordering *ordering, int epoch, int due) {
     int kept = 0;
     for (int i = 0; i < ordering->deferred.count; i++) {
         int t = ordering->deferred.at[i];
-        if (ordering->tasks.at[t].epoch > epoch || (ordering->tasks.at[t].finishes && due_of(ordering, t) > due))
+        const Task *task = &ordering->tasks.at[t];
+        if (task->epoch > epoch || (task->finishes && epoch <= task->last_epoch && due_of(ordering, t) > due))
             ordering->deferred.at[kept++] = t;
         else
             TP_TRY(emit(ordering, t));

@@ -142,3 +142,22 @@ describe("tp.compile's recompute", function()
     end
   end)
 end)
+
+it("a compiled tp.recompute holds the partial column sums of one layer at a time", function()
+  local x = tp.randn({ 2048, 512 })
+  local function layer(h, gain) return h * gain / h:detach():abs():max() end
+  local function arena_bytes(layers)
+    local gains = {}
+    for i = 1, layers do
+      gains[i] = tp.ones({ 512 }, { requires_grad = true })
+    end
+    return tp.explain(function()
+      local h = x
+      for _, gain in ipairs(gains) do
+        h = tp.recompute(layer, h, gain)
+      end
+      return tp.grad(h:square():sum(), gains)
+    end).arena_bytes
+  end
+  assert.is_true(arena_bytes(4) < 1.5 * arena_bytes(1))
+end)
