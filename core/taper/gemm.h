@@ -76,7 +76,8 @@ enum { TP_GEMM_UNTUNED, TP_GEMM_OURS_WON, TP_GEMM_LIBRARY_WON };
 /* Says which of those holds for such products, and if ours won, replaces the config's choices with the winner's. */
 tp_status tp_gemm_saved(tp_device device, const int64_t sizes[3], bool bias, tp_gemm_config *config, int *winner);
 
-/* Whether what is compiled from now on uses our kernel for untuned products where it is known to be faster. */
+/* Whether what is compiled from now on uses our kernel for untuned products where it is known to be faster,
+ * and whether tp_transposes_fp8. */
 void tp_gemm_set_automatic(bool on);
 /* When a product in a compiled function takes the kernel that reads it as its epilogue. */
 enum { TP_GEMM_EPILOGUES_AUTO, TP_GEMM_EPILOGUES_NEVER, TP_GEMM_EPILOGUES_ALWAYS };

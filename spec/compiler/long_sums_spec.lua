@@ -72,3 +72,20 @@ testing.each_device(function()
     end
   end)
 end)
+
+local compiles = tp.cuda.version("nvrtc") and it or pending
+compiles("totals that nothing needs until the end are finished in one launch", function()
+  local function layers(x)
+    local sums = {}
+    for i = 1, 4 do
+      x = (x / x:abs():max()):sin()
+      sums[i] = x:sum()
+    end
+    return x, unpack(sums)
+  end
+  local finishers = {}
+  for _, step in ipairs(tp.explain(layers, tp.empty({ 2 ^ 20 }), { target = "sm_90" }).steps) do
+    if step.name:find("pointwise_sum$") then finishers[#finishers + 1] = step.shape end
+  end
+  assert.same({ "list of 4" }, finishers)
+end)

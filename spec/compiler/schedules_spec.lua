@@ -286,3 +286,13 @@ testing.on_device("cuda", function()
     assert.is_true(plain():narrow(1, 43990, 12):cpu():equal(source:cpu()[rows:narrow(1, 43990, 12):cpu()] * 2))
   end)
 end)
+
+testing.each_device(function()
+  it("a where between a 16-bit value and a number rounds that number", function()
+    for _, dtype in ipairs({ "bfloat16", "float16" }) do
+      local x = tp.randn({ 20000 }):to(dtype)
+      local function masked() return tp.where(x:gt(0), x, 0.3):float() end
+      assert.identical(tp.compile(masked)(), masked())
+    end
+  end)
+end)

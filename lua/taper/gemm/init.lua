@@ -133,7 +133,7 @@ function gemm.matmul(a, b, config, bias)
 end
 
 ---Says whether functions compiled from now on use our kernel for untuned products where it is known to beat cuBLASLt.
----They do by default.
+---They do by default, and so does an FP8 weight's gradient in eager code.
 ---@param on boolean
 function gemm.set_automatic(on)
   C.tp_gemm_set_automatic(arguments.typed("gemm.set_automatic", "the setting", on, "boolean"))
