@@ -194,11 +194,18 @@ function Call:by_cast(use, parts)
   end)
 end
 
----Whether the weight's gradient can read the use's FP8 codes as they lie, with no transposed copy.
+-- Below so many elements, a transposed copy and cuBLASLt take less time than our kernel needs to start.
+Call.FEWEST_IN_PLACE = 2 ^ 22
+
+---Whether the weight's gradient reads the use's FP8 codes as they lie, with no transposed copy.
 ---@private
-function Call:is_read_in_place(use)
-  local device = arguments.device("linear", self.owner.device)
-  return use.role == "grad" and not use.policy.cast.block and core.C.tp_transposes_fp8(device)
+function Call:is_read_in_place(use, rounded)
+  local device, count = arguments.device("linear", self.owner.device), 0
+  for _, part in ipairs(rounded) do
+    count = count + part.elements:numel()
+  end
+  return use.role == "grad" and not use.policy.cast.block and count >= self.FEWEST_IN_PLACE
+    and core.C.tp_transposes_fp8(device)
 end
 
 ---The rounded parts of a matrix as the factor for `product`, transposed if `flip`.
@@ -209,7 +216,7 @@ function Call:factor(use, rounded, product, flip)
   if not self.native[product] then
     rounded.joined = rounded.joined or operand.joined(map(rounded, operand.as_values, policy, self.dtype), dim)
     factor = flip and operand.transpose(rounded.joined) or rounded.joined
-  elseif flip and not self:is_read_in_place(use) then -- now, while the producer has the codes in registers
+  elseif flip and not self:is_read_in_place(use, rounded) then -- now, while the producer has the codes in registers
     factor = operand.joined(map(map(rounded, operand.as_codes, policy.cast), operand.transpose), -2)
     factor.data = factor.data:contiguous()
   else

@@ -51,6 +51,7 @@ GroupedCall.__index = GroupedCall
 
 -- Routed rows are several times the tokens, and a second pass over them would cost most of what FP8 gains.
 GroupedCall.LATE_PRICES = { block = Call.LATE_PRICES.block }
+GroupedCall.FEWEST_IN_PLACE = 0 -- our kernel runs them in any case
 
 ---The largest of each group's tiles: from (tiles, count) to (groups, count).
 ---@private
