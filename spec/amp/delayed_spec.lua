@@ -126,7 +126,7 @@ testing.each_device(function()
       local weight, x = tp.ones({ 1, 1 }, { requires_grad = true }), tp.ones({ 1, 1 })
       local function traces(recipe)
         local step = tp.compile(function() return under(recipe, tp.linear, x, weight):detach() end)
-        for _ = 1, 3 do
+        for _ = 1, 2 do
           step()
         end
         return step:stats().traces

@@ -38,7 +38,9 @@ function Store:history(key, fields, device)
   return device and state.follow(self.histories[key], device) or self.histories[key]
 end
 
----Marks the histories as primed once they all hold an amax, so that the step is traced again only once.
+---Marks the histories as primed once they all hold an amax, so that the step is traced again only once. That is
+---for the very next step, as it is in a run that resumes there.
+---@return string? change
 function Store:prime()
   for key, own in pairs(self.histories) do
     local function holds() return scales.usable(own.history:amax()):logical_or(scales.usable(own.latest)):any() end
@@ -47,6 +49,7 @@ function Store:prime()
   for key in pairs(self.histories) do
     self.primed[key] = true
   end
+  return "every history of amaxes has one now"
 end
 
 ---Drops the amaxes that the last step left, because it was skipped.

@@ -106,13 +106,14 @@ function guards.watch(value)
   return value
 end
 
----Calls `update(object)` before each replay of the open trace, to bring the device in line with Lua state.
+---Calls `update(object)` before each replay of the open trace, to bring the device in line with Lua state. It may
+---return why the trace no longer serves.
 ---@param object table
----@param update fun(object: table)
+---@param update fun(object: table): string?
 function guards.before_replay(object, update)
   if not open or updated[object] then return end
   updated[object] = true
-  table.insert(open.updates, function() update(object) end)
+  table.insert(open.updates, function() return update(object) end)
 end
 
 ---Opens a trace.
@@ -182,7 +183,8 @@ function guards.mismatch(list)
     if size_of(sized.object) ~= sized.size then return "a table that it reads gained or lost a key" end
   end
   for _, update in ipairs(list.updates) do
-    update()
+    local why = update()
+    if why then return why end
   end
 end
 
