@@ -167,8 +167,7 @@ static bool comes_back(const tp_fusion *fusion, int n, int64_t count, int depth)
     return back;
 }
 
-/* Whether a norm reads the node, and something else reads it after `next_call`: it is then stored in any case.
- */
+/* Whether a norm reads the node, and something else reads it after `next_call`: it is then stored in any case. */
 static bool is_residual(const tp_fusion *fusion, int n, int next_call) {
     bool folded = false, stored = false;
     for (int l = fusion->groups[n].first_out; l >= 0; l = fusion->links.at[l].next_out) {

@@ -152,14 +152,10 @@ static tp_status choose(Precomputing *pass) {
 
 /* Appends a copy of `node` that reads `*value`, and leaves its result, of so many bytes, there. */
 static tp_status append(tp_graph *graph, tp_node node, int *value, int64_t bytes) {
-    bool room = TP_RESERVE(graph->nodes, 1) && TP_RESERVE(graph->values, 1);
-    tp_operand *operands = room ? tp_calloc((size_t)node.input_count + 1, sizeof *operands) : NULL;
-    if (!operands) return TP_OUT_OF_MEMORY;
-    node.operands = memcpy(operands, node.operands, ((size_t)node.input_count + 1) * sizeof *operands);
-    operands->value = *value;
-    *value = tp_node_output(&node)->value = graph->values.count++;
-    graph->values.at[*value] = (tp_value){bytes, graph->nodes.count, -1, -1, false};
-    graph->nodes.at[graph->nodes.count++] = node;
+    tp_node *copy = tp_graph_append(graph, node, bytes);
+    if (!copy) return TP_OUT_OF_MEMORY;
+    copy->operands->value = *value;
+    *value = tp_node_output(copy)->value;
     return TP_OK;
 }
 

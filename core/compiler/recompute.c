@@ -242,21 +242,14 @@ static tp_status copy_node(Recompute *pass, const Slice *slice, int n) {
         int needed = copied_for(pass, slice, &node.operands[i]);
         if (needed >= 0) TP_TRY(copy_node(pass, slice, needed));
     }
-    if (!TP_RESERVE(graph->nodes, 1) || !TP_RESERVE(graph->values, 1) || !TP_PUSH(pass->order, graph->nodes.count))
-        return TP_OUT_OF_MEMORY;
-    tp_operand *operands = tp_calloc((size_t)node.input_count + 1, sizeof *operands);
-    if (!operands) return TP_OUT_OF_MEMORY;
-    life->copy = graph->values.count++;
-    graph->values.at[life->copy] =
-        (tp_value){graph->values.at[tp_node_output(&node)->value].bytes, graph->nodes.count, -1, -1, false};
-    for (int i = 0; i <= node.input_count; i++) {
-        operands[i] = node.operands[i];
-        if (i == node.input_count || copied_for(pass, slice, &operands[i]) >= 0)
-            operands[i].value = pass->lives[operands[i].value].copy;
-    }
-    node.operands = operands;
-    node.epoch = epoch;
-    graph->nodes.at[graph->nodes.count++] = node;
+    if (!TP_PUSH(pass->order, graph->nodes.count)) return TP_OUT_OF_MEMORY;
+    tp_node *copy = tp_graph_append(graph, node, graph->values.at[tp_node_output(&node)->value].bytes);
+    if (!copy) return TP_OUT_OF_MEMORY;
+    copy->epoch = epoch;
+    life->copy = tp_node_output(copy)->value;
+    for (int i = 0; i < node.input_count; i++)
+        if (copied_for(pass, slice, &node.operands[i]) >= 0)
+            copy->operands[i].value = pass->lives[node.operands[i].value].copy;
     return TP_OK;
 }
 

@@ -203,3 +203,15 @@ tp_status tp_graph_record(tp_graph *graph, const tp_node *node) {
     if (!taken) free(copy.operands);
     return status;
 }
+
+tp_node *tp_graph_append(tp_graph *graph, tp_node node, int64_t bytes) {
+    if (!TP_RESERVE(graph->nodes, 1) || !TP_RESERVE(graph->values, 1)) return NULL;
+    size_t operand_count = (size_t)node.input_count + 1;
+    tp_operand *operands = tp_calloc(operand_count, sizeof *operands);
+    if (!operands) return NULL;
+    node.operands = memcpy(operands, node.operands, operand_count * sizeof *operands);
+    tp_node_output(&node)->value = graph->values.count;
+    graph->values.at[graph->values.count++] = (tp_value){bytes, graph->nodes.count, -1, -1, false};
+    graph->nodes.at[graph->nodes.count] = node;
+    return &graph->nodes.at[graph->nodes.count++];
+}

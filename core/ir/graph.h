@@ -109,6 +109,9 @@ int tp_graph_find(const tp_graph *graph, const tp_storage *storage);
 tp_status tp_graph_alias(tp_graph *graph, const tp_storage *storage, int slot);
 /* Appends a copy of `node`, whose operands name storages, unless an earlier node computes the same. */
 tp_status tp_graph_record(tp_graph *graph, const tp_node *node);
+/* Appends a copy of `node`, whose operands name values. Its one output is a new value of so many bytes. Returns the
+ * copy, or NULL if memory runs out. */
+tp_node *tp_graph_append(tp_graph *graph, tp_node node, int64_t bytes);
 /* Reorders the values that are computed from a routine with `sets_layout`, so that they lie as its output does. The
  * slots must say which values are wanted. */
 tp_status tp_graph_follow_layouts(tp_graph *graph);
