@@ -200,12 +200,12 @@ Call.FEWEST_IN_PLACE = 2 ^ 22
 ---Whether the weight's gradient reads the use's FP8 codes as they lie, with no transposed copy.
 ---@private
 function Call:is_read_in_place(use, rounded)
-  local device, count = arguments.device("linear", self.owner.device), 0
+  if use.role ~= "grad" or use.policy.cast.block then return false end
+  local count = 0
   for _, part in ipairs(rounded) do
     count = count + part.elements:numel()
   end
-  return use.role == "grad" and not use.policy.cast.block and count >= self.FEWEST_IN_PLACE
-    and core.C.tp_transposes_fp8(device)
+  return count >= self.FEWEST_IN_PLACE and core.C.tp_transposes_fp8(arguments.device("linear", self.owner.device))
 end
 
 ---The rounded parts of a matrix as the factor for `product`, transposed if `flip`.
