@@ -1,43 +1,13 @@
 /* Finds the kernels that can run inside the matrix product that they read, as its epilogue. The pair is one step, in
- * the kernel's place unless it advances, and the product reaches memory only if something else reads it. */
+ * the kernel's place unless it advances, and the product reaches memory only if something else reads it.
+ *
+ * If each of its readers takes other columns, as those of attention's queries, keys and values do, the product is
+ * divided: each reader runs inside a product of its own columns. */
+#include "compiler/columns.h"
 #include "compiler/passes.h"
 
-enum { FARTHEST = 10 }; /* nodes that a search follows */
-
-static int buffer_of(const tp_plan *plan, int value) { return plan->buffers.at[value].owner; }
-
-/* The one of so many equal runs of the result's columns that the access reads, element for element; else -1. */
-static int part_read(const tp_access *access, const tp_operand *result, int parts) {
-    if (access->written || access->indirect || access->dtype != result->dtype) return -1;
-    if (parts == 1) return tp_map_is_identity(&access->map) ? 0 : -1;
-    int64_t cols = result->map.size[result->map.rank - 1], width = cols / parts;
-    for (int part = 0; part < parts; part++) {
-        tp_map map = {2, part * width, {tp_map_count(&result->map) / cols, width}, {cols, 1}};
-        if (tp_map_equal(&access->map, &map)) return part;
-    }
-    return -1;
-}
-
-/* Finds the kernel's accesses to the call's result. False unless they read all of it, each element once. */
-static bool find_accesses(const tp_fusion *fusion, const tp_node *call, tp_epilogue *epilogue) {
-    const tp_kernel *kernel = epilogue->kernel;
-    const tp_operand *result = tp_node_output(call);
-    const tp_value *value = &fusion->graph->values.at[result->value];
-    int64_t bytes = kernel->rows * kernel->cols * tp_dtype_size(result->dtype);
-    if (value->base >= 0 || value->bytes % bytes || value->bytes / bytes > TP_LENGTH(epilogue->accesses)) return false;
-    epilogue->parts = (int)(value->bytes / bytes);
-    int found = 0;
-    for (int i = 0; i < kernel->accesses.count; i++) {
-        const tp_access *access = &kernel->accesses.at[i];
-        if (access->value < 0 || buffer_of(fusion->plan, access->value) != buffer_of(fusion->plan, result->value))
-            continue;
-        int part = part_read(access, result, epilogue->parts);
-        if (part < 0 || found >> part & 1) return false;
-        epilogue->accesses[part] = i;
-        found |= 1 << part;
-    }
-    return found == (1 << epilogue->parts) - 1;
-}
+enum { FARTHEST = 10 };   /* nodes that a search follows */
+enum { MOST_SHARES = 4 }; /* of a divided product, which reads its first operand once for each */
 
 /* Whether the call can wait until the group runs, with nothing but its result passing between the two. */
 static bool may_wait(const tp_fusion *fusion, int call, int group, bool *keeps) {
@@ -47,6 +17,7 @@ static bool may_wait(const tp_fusion *fusion, int call, int group, bool *keeps) 
     for (int l = fusion->groups[call].first_out; l >= 0; l = fusion->links.at[l].next_out) {
         const tp_link *link = &fusion->links.at[l];
         int other = tp_group_of(fusion, link->to);
+        if (other != group && link->kind == TP_DATA && fusion->groups[call].divided) continue;
         if (fusion->groups[other].order < fusion->groups[group].order) return false;
         if (other != group)
             *keeps |= link->kind == TP_DATA || link->kind == TP_DISJOINT;
@@ -94,17 +65,21 @@ static bool keeps_symmetry(const tp_fusion *fusion, const tp_node *call, const t
 
 static tp_status offer(tp_fusion *fusion, int group, int call, tp_subkernel *subkernel, tp_kernel *kernel) {
     const tp_node *node = &fusion->graph->nodes.at[call];
-    tp_epilogue epilogue = {.kernel = kernel};
-    if (!find_accesses(fusion, node, &epilogue) || !may_wait(fusion, call, group, &epilogue.keeps)) return TP_OK;
-    epilogue.advances = epilogue.parts == 1 && may_advance(fusion, call, group);
+    tp_epilogue epilogue = {.kernel = kernel, .divided = fusion->groups[call].divided};
+    tp_columns columns = tp_find_columns(fusion->plan, node, &epilogue);
+    if (!columns.count || (columns.count < tp_column_count(node)) != epilogue.divided) return TP_OK;
+    if (!may_wait(fusion, call, group, &epilogue.keeps) || (epilogue.keeps && epilogue.divided)) return TP_OK;
+    epilogue.advances = epilogue.parts == 1 && !epilogue.divided && may_advance(fusion, call, group);
     epilogue.symmetric = keeps_symmetry(fusion, node, kernel);
     if (!epilogue.advances && node->epoch != fusion->graph->nodes.at[group].epoch) return TP_OK;
+    node = tp_narrow_product(fusion->plan, node, columns);
+    if (!node) return TP_OUT_OF_MEMORY;
     tp_call described;
     TP_TRY(tp_plan_describe_call(fusion->plan, node, &described));
     described.epilogue = &epilogue;
     TP_TRY(node->routine->fuse_epilogue(&described));
     if (!epilogue.function) return TP_OK;
-    for (int part = 0; part < epilogue.parts; part++) kernel->accesses.at[epilogue.accesses[part]].value = -1;
+    for (int i = 0; i < tp_epilogue_loads(&epilogue); i++) kernel->accesses.at[epilogue.accesses[i]].value = -1;
     epilogue.kernel = &subkernel->kernel;
     subkernel->epilogue = epilogue;
     subkernel->product = node;
@@ -151,6 +126,60 @@ tp_status tp_offer_epilogue(tp_fusion *fusion, tp_subkernel *subkernel, tp_kerne
     if (subkernel->product) *kernel = lowered;
     return TP_OK;
 }
+
+/* ---- Dividing a product among its readers ---- */
+
+/* Gives the groups that read the call's result, or 0 if there are too many. */
+static int find_readers(const tp_fusion *fusion, int call, int readers[MOST_SHARES]) {
+    int count = 0;
+    for (int l = fusion->groups[call].first_out; l >= 0; l = fusion->links.at[l].next_out) {
+        int group = tp_group_of(fusion, fusion->links.at[l].to), at = 0;
+        while (at < count && readers[at] != group) at++;
+        if (at < count || fusion->links.at[l].kind != TP_DATA) continue;
+        if (count == MOST_SHARES || fusion->graph->nodes.at[group].kind == TP_CALL) return 0;
+        readers[count++] = group;
+    }
+    return count;
+}
+
+/* Sets how many of its columns the divided call would compute for the group: none if it refuses it. */
+static tp_status try_share(tp_fusion *fusion, int call, int group, int64_t *columns) {
+    tp_subkernel *trial = tp_subkernel_of(fusion, group);
+    tp_kernel *kernel;
+    if (!trial) return TP_OUT_OF_MEMORY;
+    TP_TRY(tp_offer_epilogue(fusion, trial, &kernel));
+    *columns = kernel && tp_product_of(fusion, trial) == call ? tp_column_count(trial->product) : 0;
+    return TP_OK;
+}
+
+/* Divides the call if it takes every reader, and they need no more columns together than it has. */
+static tp_status divide(tp_fusion *fusion, int call) {
+    const tp_node *node = &fusion->graph->nodes.at[call];
+    int readers[MOST_SHARES], count = find_readers(fusion, call, readers);
+    int64_t left = tp_column_count(node), columns = 0;
+    bool *divided = &fusion->groups[call].divided;
+    *divided = count > 1;
+    for (int i = 0; i < count && *divided; i++) {
+        TP_TRY(try_share(fusion, call, readers[i], &columns));
+        *divided = columns && (left -= columns) >= 0;
+    }
+    /* What must wait for the product must now wait for each of them. */
+    for (int l = fusion->groups[call].first_out; l >= 0 && *divided; l = fusion->links.at[l].next_out)
+        for (int i = 0; i < count && fusion->links.at[l].kind != TP_DATA; i++)
+            tp_link_nodes(fusion, TP_ORDER, readers[i], fusion->links.at[l].to, 0);
+    return fusion->failed ? TP_OUT_OF_MEMORY : TP_OK;
+}
+
+tp_status tp_divide_products(tp_fusion *fusion) {
+    for (int n = fusion->graph->nodes.count - 1; n >= 0 && fusion->options.specialize; n--) {
+        const tp_node *node = &fusion->graph->nodes.at[n];
+        if (fusion->nodes[n].materialized && node->kind == TP_CALL && node->routine->divisible)
+            TP_TRY(divide(fusion, n));
+    }
+    return TP_OK;
+}
+
+/* ---- Leaving room for epilogues, before groups merge ---- */
 
 /* Whether a row's statistic may come back to a loop of `count` positions, as a norm's does. One that also waits for a
  * later product, as the norm's gradient does, could not share the statistic's kernel in any case. */

@@ -65,7 +65,7 @@ typedef struct {
     int per_row; /* a store that happens once a row */
     int side;    /* 1 if it works on the transposed matrix */
     int grain;   /* of a store, a reduction or a transform: the positions that each element of its node's loop covers */
-    int run;     /* the elements that a row reduction or a transform takes together, if they are a short run */
+    int run;     /* the elements that a row reduction or a transform takes together, if a short run or a side output */
     int exact;   /* an op that is never approximated */
     int access, arg_count, args[TP_MAX_ARITY];
     tp_element number;

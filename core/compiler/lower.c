@@ -183,7 +183,7 @@ static void lower_side_output(Lowering *lowering, const tp_node *node, const tp_
     tp_map nowhere = tp_map_rows(1, lowering->kernel->rows * lowering->kernel->cols);
     int access = add_access(lowering, value_of(lowering, node, output), output->dtype, &nowhere, true, true);
     add(lowering, (tp_instruction){TP_DO_REDUCE, node->op, node->compute, node->compute, node->axis, .access = access,
-                                   .arg_count = 1, .args = {x}});
+                                   .run = node->axis == TP_PER_ROW ? (int)node->cols : 0, .arg_count = 1, .args = {x}});
     lowering->kernel->row_results += node->axis == TP_PER_ROW;
     lowering->kernel->col_results += node->axis == TP_PER_COLUMN;
     lowering->kernel->totals += node->axis == TP_TOTAL;

@@ -58,12 +58,10 @@ static tp_status adopt_kernel(tp_plan *plan, tp_subkernel *subkernel, tp_kernel 
     return TP_OK;
 }
 
-static tp_status add_group(Ordering *ordering, int g) {
-    tp_fusion *fusion = ordering->fusion;
+tp_subkernel *tp_subkernel_of(tp_fusion *fusion, int g) {
     const tp_group *group = &fusion->groups[g];
-    tp_subkernel *subkernel =
-        tp_plan_allocate(ordering->plan, 1, sizeof *subkernel + (size_t)group->size * sizeof(int));
-    if (!subkernel) return TP_OUT_OF_MEMORY;
+    tp_subkernel *subkernel = tp_plan_allocate(fusion->plan, 1, sizeof *subkernel + (size_t)group->size * sizeof(int));
+    if (!subkernel) return NULL;
     subkernel->nodes = (int *)(subkernel + 1);
     subkernel->why_unfused = group->why_unfused;
     for (int n = g; n >= 0; n = fusion->nodes[n].next_in_group) {
@@ -71,6 +69,14 @@ static tp_status add_group(Ordering *ordering, int g) {
         for (; at && subkernel->nodes[at - 1] > n; at--) subkernel->nodes[at] = subkernel->nodes[at - 1];
         subkernel->nodes[at] = n;
     }
+    return subkernel;
+}
+
+static tp_status add_group(Ordering *ordering, int g) {
+    tp_fusion *fusion = ordering->fusion;
+    const tp_group *group = &fusion->groups[g];
+    tp_subkernel *subkernel = tp_subkernel_of(fusion, g);
+    if (!subkernel) return TP_OUT_OF_MEMORY;
     const tp_node *node = &fusion->graph->nodes.at[g];
     bool evaluates = fusion->options.unfused && tp_backend_of(ordering->plan->device)->evaluate;
     Task task = {subkernel,
@@ -90,13 +96,17 @@ static tp_status add_group(Ordering *ordering, int g) {
     return TP_PUSH(ordering->tasks, task) ? TP_OK : TP_OUT_OF_MEMORY;
 }
 
-/* A product that took an epilogue has no step of its own, and its links become the kernel's. */
+/* A product that took an epilogue has no step of its own, and its links become the kernel's: the first
+ * kernel's, if it is divided among several. */
 static void join_products(const Ordering *ordering, int *by_order) {
     for (int t = 0; t < ordering->tasks.count; t++) {
-        const tp_node *product = ordering->tasks.at[t].subkernel->product;
-        if (!product) continue;
-        int *task = &ordering->task_of[product - ordering->plan->graph->nodes.at];
+        if (!ordering->tasks.at[t].subkernel->product) continue;
+        int *task = &ordering->task_of[tp_product_of(ordering->fusion, ordering->tasks.at[t].subkernel)];
         Task *call = &ordering->tasks.at[*task];
+        if (call->kind != TP_STEP_CALL) {
+            if (ordering->tasks.at[t].order < call->order) *task = t;
+            continue;
+        }
         if (ordering->tasks.at[t].subkernel->epilogue.advances) {
             by_order[call->order] = t + 1;
             ordering->tasks.at[t].epoch = call->epoch;
@@ -125,9 +135,10 @@ static bool comes_in_parts(const tp_kernel *kernel, const tp_instruction *x) {
 static tp_status add_finisher(Ordering *ordering, int t, const tp_instruction *x, tp_dtype dtype) {
     const tp_kernel *kernel = &ordering->tasks.at[t].subkernel->kernel;
     tp_access *access = &kernel->accesses.at[x->access];
-    int64_t parts = tp_kernel_parts(kernel, x->axis), cols = x->axis == TP_TOTAL     ? 1
-                                                             : x->axis == TP_PER_ROW ? kernel->rows
-                                                                                     : kernel->cols;
+    int64_t parts = tp_kernel_parts(kernel, x->axis), cols = x->axis == TP_TOTAL ? 1
+                                                             : x->axis == TP_PER_ROW
+                                                                 ? kernel->rows * kernel->cols / x->run
+                                                                 : kernel->cols;
     int partial = tp_plan_value(ordering->plan, parts * cols * tp_dtype_size(x->type));
     tp_subkernel *subkernel = partial < 0 ? NULL : tp_plan_allocate(ordering->plan, 1, sizeof *subkernel);
     if (!subkernel) return TP_OUT_OF_MEMORY;

@@ -58,6 +58,7 @@ typedef struct {
 typedef struct {
     int64_t count, cols; /* cols is 0 until a reduction fixes it */
     bool runs_alone, folds_rows, folds_cols, folds_all, transposes;
+    bool divided; /* a product, among its readers; see epilogues.c */
     int size, cost, side_outputs;
     int last_node;
     int first_in, last_in, first_out, last_out;
@@ -86,6 +87,7 @@ void tp_fusion_free(tp_fusion *fusion);
 tp_status tp_materialize_nodes(tp_fusion *fusion);
 tp_status tp_assign_buffers(tp_fusion *fusion);
 tp_status tp_find_groups(tp_fusion *fusion);
+tp_status tp_divide_products(tp_fusion *fusion);
 tp_status tp_order_steps(tp_fusion *fusion);
 tp_status tp_place_values(tp_plan *plan);
 
@@ -94,6 +96,8 @@ int tp_inlined(const tp_fusion *fusion, const tp_operand *operand);
 /* Whether a loop node writes every element of a new value, in order. */
 bool tp_writes_whole(const tp_graph *graph, const tp_node *node);
 int tp_group_of(const tp_fusion *fusion, int node);
+/* A new subkernel with the group's nodes, or NULL. */
+tp_subkernel *tp_subkernel_of(tp_fusion *fusion, int group);
 /* Links two materialized nodes, unless they are one or `from` is -1. */
 void tp_link_nodes(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64_t repeat);
 
@@ -108,6 +112,10 @@ tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int
 /* If a call takes the group as its epilogue, sets the subkernel's product and epilogue, and gives the scheduled kernel;
  * else gives NULL. */
 tp_status tp_offer_epilogue(tp_fusion *fusion, tp_subkernel *subkernel, tp_kernel **kernel);
+/* The call whose columns, all or some, the subkernel's product computes. */
+static inline int tp_product_of(const tp_fusion *fusion, const tp_subkernel *subkernel) {
+    return fusion->graph->values.at[tp_node_output(subkernel->product)->value].producer;
+}
 /* Before any groups merge: keeps nodes that are better off inside a product apart from their readers. */
 tp_status tp_reserve_epilogues(tp_fusion *fusion);
 

@@ -128,6 +128,7 @@ static tp_status run_passes(tp_fusion *fusion) {
     TP_TRY(tp_materialize_nodes(fusion));
     TP_TRY(tp_assign_buffers(fusion));
     TP_TRY(tp_find_groups(fusion));
+    TP_TRY(tp_divide_products(fusion));
     TP_TRY(tp_order_steps(fusion));
     TP_TRY(tp_place_values(plan));
     plan->addresses = tp_plan_allocate(plan, (size_t)plan->buffers.count, sizeof *plan->addresses);

@@ -29,6 +29,8 @@ typedef struct tp_function tp_function;
 typedef struct {
     tp_kernel *kernel;
     int parts, accesses[2];   /* the kernel's loads of the result: all of it, or the two halves of its rows */
+    int64_t swap;             /* if not 0, there is one part, and the second load is of its column ^ swap */
+    bool divided;             /* the product is some columns of a wider one */
     bool keeps;               /* others read the product too, so it goes to the call's output as well */
     bool advances;            /* the kernel only takes totals, and runs where the product would */
     bool symmetric;           /* so is the product, and all that the kernel reads and writes */
@@ -36,6 +38,8 @@ typedef struct {
     int64_t blocks;           /* set by prepare: the grid */
     const int64_t *arguments; /* the kernel's, for this run */
 } tp_epilogue;
+
+static inline int tp_epilogue_loads(const tp_epilogue *epilogue) { return epilogue->parts + (epilogue->swap != 0); }
 
 typedef struct {
     tp_device device;
@@ -67,6 +71,7 @@ struct tp_routine {
     bool blocks;       /* it holds up the device until one is done, so in spite of its effects it does not run early */
     /* Optional. Takes the call's epilogue by scheduling its kernel and setting its function, or leaves it as it was. */
     tp_status (*fuse_epilogue)(tp_call *call);
+    bool divisible;   /* some columns of b and of the bias give those of the result, and no other input has columns */
     bool sets_layout; /* what is computed from its output had better lie like it; see tp_graph_follow_layouts */
     double (*flops)(const tp_node *node); /* optional, for probes */
     /* Optional, for probes, and they need no prepare: the kernel that the call launches, with its grid, which is empty

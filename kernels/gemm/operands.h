@@ -7,7 +7,8 @@
  * engine, so that warps seldom wait for one another; without, lanes read and write device memory themselves.
  *
  * A gated product has PARTS = 2: its result is read as two matrices side by side. A tile then holds the same WIDTH
- * columns of each, so that a gate and its value meet in one thread, and operands are as wide as one part.
+ * columns of each, so that a gate and its value meet in one thread, and operands are as wide as one part. Unless SWAP
+ * is 0, an element also reads the result at its column ^ SWAP, as rotary does. The same thread has that too.
  *
  * An operand finds its address in args[ARG] and, if it has rows, their stride in elements in args[ARG + 1]. PAIRED says
  * that n and all such strides are even, and the addresses aligned to two elements. */
@@ -42,6 +43,8 @@ struct Patch {
     TP_METHOD static int lane_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
     TP_METHOD int row_of(int i) const { return row + lane_row(i); }
     TP_METHOD int column_of(int i) const { return column + lane_column(i); }
+    /* From the sum of element i to that of its column ^ SWAP. */
+    TP_METHOD int to_swapped(int i) const { return (across / 2 + i ^ (SWAP + 1) / 2) - (across / 2 + i); }
     /* Which of the lane's rows of the tile has element i. */
     TP_METHOD int row_number(int i) const { return 2 * down + i / 2 % 2; }
     TP_METHOD int rows() const { return GROUPED ? end : arguments.work.m; }
@@ -134,20 +137,30 @@ template <class T> struct Pairs : Bits<sizeof(T)> {
 
 /* ---- Inputs ---- */
 
-/* An (m, n) matrix. MAP is its tensor map, and OFFSET its place in a slot. */
-template <class T, int ARG, int MAP, int OFFSET> struct Input : Operand, Pairs<T> {
+/* An (m, n) matrix, or a table that repeats after so many ROWS or COLUMNS, where those are not 0. MAP is its tensor
+ * map, and OFFSET its place in a slot. */
+template <class T, int ARG, int MAP, int OFFSET, unsigned ROWS, unsigned COLUMNS> struct Input : Operand, Pairs<T> {
     using P = Pairs<T>;
     typename P::Two pairs[PATCH_PAIRS];
 
-    TP_METHOD void prefetch(const Patch &at) { box_prefetch(at.arguments.maps[MAP], at.column, at.row); }
+    TP_METHOD static Patch in_memory(Patch at) {
+        if constexpr (ROWS) at.row %= ROWS;
+        if constexpr (COLUMNS) at.column %= COLUMNS;
+        return at;
+    }
+    TP_METHOD void prefetch(const Patch &at) {
+        if (!COLUMNS) box_prefetch(at.arguments.maps[MAP], at.column, in_memory(at).row);
+    }
     TP_METHOD void request(const Patch &at, unsigned barrier) {
-        box_load(shared_address(at.slot + OFFSET), at.arguments.maps[MAP], at.column, at.row, barrier);
+        Patch from = in_memory(at);
+        box_load(shared_address(at.slot + OFFSET), at.arguments.maps[MAP], from.column, from.row, barrier);
     }
     TP_METHOD void read(const Patch &at) {
 #pragma unroll
         for (int p = 0; p < PATCH_PAIRS; p++) {
             if constexpr (!STAGED)
-                pairs[p] = P::load(at.address<typename P::One>(ARG, 2 * p), at.has(2 * p), at.has(2 * p + 1));
+                pairs[p] = P::load(in_memory(at).template address<typename P::One>(ARG, 2 * p), at.has(2 * p),
+                                   at.has(2 * p + 1));
             else if constexpr (sizeof(T) != 2)
                 pairs[p] = P::staged(at.slot + OFFSET, p);
             else if (p % 4 == 0)
@@ -169,12 +182,18 @@ template <class T, int ARG> struct Vector : Operand, Pairs<T> {
             held[j] = P::load((const typename P::One *)at.arguments.args[ARG] + column, column < n, column + 1 < n);
         }
     }
+    /* The lane's pair of the eight columns that start at this one of the tile. */
+    TP_METHOD typename P::Two pair_of(int column) const {
+        return __shfl_sync(~0U, held[column / 64] + 0U, column % 64 / 2 + lane() % 4);
+    }
     TP_METHOD void begin_columns(const Patch &at) {
 #pragma unroll
-        for (int j = 0; j < PATCH_N / 8; j++)
-            pairs[j] = __shfl_sync(~0U, held[at.across / 64] + 0U, at.across % 64 / 2 + 4 * j + lane() % 4);
+        for (int j = 0; j < PATCH_N / 8; j++) pairs[j] = pair_of(at.across + 8 * j);
     }
     TP_METHOD T operator[](int i) const { return P::half(pairs[i / 4], i); }
+    TP_METHOD T swapped(const Patch &at, int i) const {
+        return SWAP == 1 ? (*this)[i ^ 1] : P::half(pair_of(at.across + i / 4 * 8 ^ SWAP), i);
+    }
 };
 
 /* ---- Outputs ---- */
@@ -402,29 +421,33 @@ template <class Fold, int ARG> struct Total : Operand {
     }
 };
 
-/* Folds each row over a tile's columns, into row (first column / WIDTH) of a float32 matrix of m columns. The
- * epilogue adds no column past the edge. */
+/* Folds each row, or unless RUN is 0 each run of so many columns in it, in pieces of PIECE columns. Row j of a float32
+ * matrix takes piece j of them all. The epilogue adds no column past the edge. */
 template <class Fold, int ARG> struct Rows : Operand {
     float running[GROUP_M / 32];
 
     TP_METHOD void begin_columns(const Patch &at) {
 #pragma unroll
         for (float &value : running)
-            if (at.across == 0) value = Fold::identity();
+            if (at.across % PIECE == 0) value = Fold::identity();
     }
     TP_METHOD void add(const Patch &at, int i, float value) {
         float &into = running[at.row_number(i)];
         into = Fold::fold(into, value);
     }
-    TP_METHOD void end_tile(const Patch &at) {
+    TP_METHOD void end_columns(const Patch &at) {
+        if ((at.across + PATCH_N) % PIECE) return;
+        unsigned first = at.column + PATCH_N - PIECE, run = RUN ? RUN : at.columns(),
+                 runs = RUN ? at.columns() / run : 1;
         tp_long height = at.arguments.work.m * (GROUPED & TP_GEMM_STACKS_RESULTS ? at.arguments.groups : 1);
-        float *partial = (float *)at.arguments.args[ARG] + at.column / WIDTH * height;
+        float *partial = (float *)at.arguments.args[ARG] + (RUN ? first % run : first) / PIECE * height * runs;
 #pragma unroll
         for (int j = 0; j < GROUP_M / 32; j++) {
             float value = Fold::fold(running[j], __shfl_xor_sync(~0U, running[j], 1));
             value = Fold::fold(value, __shfl_xor_sync(~0U, value, 2));
-            int row = at.row_of(2 * j) + j / 2 * 64;
-            if (lane() % 4 == 0 && row < at.rows() && at.column < at.columns()) partial[row] = Fold::rounded(value);
+            int row = at.row_of(2 * j) + (j / 2 - at.down) * 64;
+            if (lane() % 4 == 0 && row < at.rows() && first < at.columns())
+                partial[RUN ? (tp_long)row * runs + first / run : row] = Fold::rounded(value);
         }
     }
 };

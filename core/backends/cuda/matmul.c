@@ -61,8 +61,9 @@ static tp_function *kernel_of(const tp_call *call, int64_t *blocks) {
     return tp_matvec_suits(call->device, &product) ? NULL : tp_gemm_product_kernel(call, &product, blocks);
 }
 
-const tp_routine tp_cuda_matmul = {"matmul", prepare, .run = run, .fuse_epilogue = fuse_epilogue, .kernel = kernel_of};
-const tp_routine tp_cuda_scaled_matmul = {"matmul_scaled", prepare, .run = run, .fuse_epilogue = fuse_epilogue,
-                                          .kernel = kernel_of};
-const tp_routine tp_cuda_fp8_matmul = {"matmul_fp8", prepare, .run = run, .fuse_epilogue = fuse_epilogue,
-                                       .kernel = kernel_of};
+const tp_routine tp_cuda_matmul = {
+    "matmul", prepare, .run = run, .fuse_epilogue = fuse_epilogue, .divisible = true, .kernel = kernel_of};
+const tp_routine tp_cuda_scaled_matmul = {
+    "matmul_scaled", prepare, .run = run, .fuse_epilogue = fuse_epilogue, .divisible = true, .kernel = kernel_of};
+const tp_routine tp_cuda_fp8_matmul = {
+    "matmul_fp8", prepare, .run = run, .fuse_epilogue = fuse_epilogue, .divisible = true, .kernel = kernel_of};

@@ -48,12 +48,13 @@ static tp_tensor *result_by_token(const tp_tensor *like, int64_t width) {
 
 /* ---- The gradient ---- */
 
-/* What softmax's gradient subtracts from each weight's: rowsum(g out), less the gradient of the log-sum-exp. */
+/* What softmax's gradient subtracts from each weight's: rowsum(g out), less the gradient of the log-sum-exp. It is
+ * summed token by token, as the product that makes g goes, and so can ride on that. */
 static tp_tensor *delta_of(tp_tensor *g, tp_tensor *out, tp_tensor *lse_grad) {
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
     tp_tensor *products = tp_binary(mul, tp_cast(g, TP_FLOAT32), tp_cast(out, TP_FLOAT32));
-    tp_tensor *delta = tp_reduce(TP_SUM, products, 1U << 3, false, TP_FLOAT32);
+    tp_tensor *delta = tp_transpose(tp_reduce(TP_SUM, tp_transpose(products, 1, 2), 1U << 3, false, TP_FLOAT32), 1, 2);
     return tp_fuse_leave(scope, tp_contiguous(lse_grad ? tp_binary(sub, delta, lse_grad) : delta));
 }
 
@@ -91,24 +92,23 @@ static bool in_one_pass(const tp_tape_node *node, const tp_tiled_settings *setti
     return !tp_mode.repeatable && node->input_count == node->notes.dim && many && (wide || whole_tiles);
 }
 
-/* Zeros for the sums of the queries' gradient, laid out by token. They are 0 delta, since the layers of a compiled
- * step would share a constant, and each would copy it. */
-static tp_tensor *cleared_sums(const tp_tensor *q, tp_tensor *delta) {
-    if (!delta) return NULL;
+/* Zeros for the sums of the queries' gradient, laid out by token. They are 0 g, which joins the kernel that finds
+ * delta. The layers of a compiled step would share a constant, and each would copy it. */
+static tp_tensor *cleared_sums(const tp_tensor *q, tp_tensor *g) {
     tp_extent extent = tp_extent_by_token(q->layout.shape, q->layout.shape[3]);
-    tp_layout column = delta->layout;
-    column.rank = 4, column.shape[3] = column.strides[3] = 1;
+    tp_layout read = g->layout;
+    if (read.shape[3] != q->layout.shape[3]) read.shape[3] = 1;
     size_t scope = tp_scope_begin();
     tp_fuse_begin();
     tp_tensor *sums = tp_attention_result(&extent, TP_FLOAT32, q->layout.device);
-    tp_tensor *zeros = tp_binary(mul, tp_alias(delta, &column), tp_scalar(0));
+    tp_tensor *zeros = tp_binary(mul, tp_alias(g, &read), tp_scalar(0));
     return tp_fuse_leave(scope, sums && zeros && !tp_write(sums, zeros, false) ? sums : NULL);
 }
 
 /* Unless the gradients are packed, the queries' is left to be cast by the kernel that reads it. */
 static tp_status one_pass(tp_tiled_settings settings, tp_tensor *const *given, tp_tensor *const *reads,
                           tp_tensor *const *places, tp_tensor **unpacked) {
-    tp_tensor *outputs[] = {places[TP_K], places[TP_V], cleared_sums(given[TP_Q], given[TP_TILED_DELTA])};
+    tp_tensor *outputs[] = {places[TP_K], places[TP_V], cleared_sums(given[TP_Q], given[TP_TILED_D_OUT])};
     TP_TRY(emit(settings, TP_GRADIENT_PASS, TP_TILED_INPUTS, given, reads, 3, outputs));
     size_t scope = tp_scope_begin();
     tp_fuse_begin();

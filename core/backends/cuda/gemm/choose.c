@@ -8,6 +8,7 @@ enum {
     LONG_K = 4096, /* past which an epilogue is not worth hiding */
     LONGEST_FUSED_K = 8192,
     FEWEST_TOTALLED = 1 << 20, /* elements, for which a pass of their own costs more than a few launches */
+    FEWEST_IN_WIDE_TILES = 1 << 20,
     LEAST_BUSY_PERCENT = 85,
     MOST_WASTED_PERCENT = 4,
     COSTLY_OP = 8,
@@ -35,12 +36,13 @@ tp_status tp_gemm_set_epilogues(int mode, const tp_gemm_config *config) {
 
 /* ---- What a product is like ---- */
 
-/* Whether the result has enough tiles to keep every multiprocessor busy. A batch needs a quarter of them: cuBLASLt
- * is slower on those. */
-static bool fills_device(tp_device device, const tp_cuda_product *product) {
+/* Whether the result has enough tiles to keep every multiprocessor busy. A batch needs a quarter of them, as
+ * cuBLASLt is slower on those, and a share of a divided product half. */
+static bool fills_device(const tp_call *call, const tp_cuda_product *product) {
     const int64_t *shape = product->out->shape;
     int64_t elements = shape[1] * shape[2] * (product->grouped & TP_GEMM_BATCHED ? 4 * shape[0] : 1);
-    return elements >= (int64_t)ELEMENTS_PER_SM * tp_cuda_target_of(device)->sm_count &&
+    if (call->epilogue && call->epilogue->divided) elements *= 2;
+    return elements >= (int64_t)ELEMENTS_PER_SM * tp_cuda_target_of(call->device)->sm_count &&
            tp_min(shape[1], shape[2]) >= SHORTEST_SIDE;
 }
 
@@ -51,7 +53,7 @@ static bool promotes(const tp_cuda_product *product) {
 
 /* Whether a is FP8 with a contiguous m, which only our kernel takes. */
 static bool transposes_a(const tp_cuda_product *product) {
-    return tp_dtype_size(product->a->dtype) == 1 && tp_gemm_config_for((tp_gemm_config){0}, product).a_column_major;
+    return tp_dtype_size(product->a->dtype) == 1 && tp_gemm_is_column_major(product->a);
 }
 
 /* The k of a 16-bit product that takes as long. Promoted sums gain too little from FP8 to count. */
@@ -105,7 +107,7 @@ static tp_gemm_config stream_k(const tp_cuda_product *product) {
 /* A small result takes narrow tiles, which reach more multiprocessors and leave smaller partial sums. */
 static tp_gemm_config transposing(const tp_cuda_product *product) {
     int64_t m = product->out->shape[1], n = product->out->shape[2];
-    int width = m * n < FEWEST_TOTALLED ? 128 : covers(n, 256) ? 256 : covers(n, 192) ? 192 : 128;
+    int width = m * n < FEWEST_IN_WIDE_TILES ? 128 : covers(n, 256) ? 256 : covers(n, 192) ? 192 : 128;
     return with_stream_k(config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, width, pairs(m, 128), 1));
 }
 
@@ -172,18 +174,18 @@ static bool leaves_idle(tp_device device, const tp_cuda_product *product) {
 }
 
 /* Returns whether ours is the faster for a product with block scales. */
-static bool choose_block_scaled(tp_device device, const tp_cuda_product *product, tp_gemm_config *config) {
+static bool choose_block_scaled(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config) {
     *config = stream_k(product);
-    if (product->a->shape[2] > SHORT_K) return product->b_block_rows == 1 && leaves_idle(device, product);
+    if (product->a->shape[2] > SHORT_K) return product->b_block_rows == 1 && leaves_idle(call->device, product);
     config->tile[1] = 192;
     config->tile_scheduler = TP_GEMM_PERSISTENT;
-    return product->b_block_rows > 1 && fills_device(device, product);
+    return product->b_block_rows > 1 && fills_device(call, product);
 }
 
 /* With a short k, writing the result is a large part of the work, and cuBLASLt hides less of it. Where it promotes, its
  * tiles are smaller than ours. */
-static bool known_faster(tp_device device, const tp_cuda_product *product) {
-    if (!stores_aligned(product->out) || !fills_device(device, product)) return false;
+static bool known_faster(const tp_call *call, const tp_cuda_product *product) {
+    if (!stores_aligned(product->out) || !fills_device(call, product)) return false;
     if (promotes(product)) return tp_gemm_depth(product) > SHORT_K && covers(product->out->shape[2], 256);
     return depth_in_time(product) <= SHORT_K && tp_dtype_size(product->out->dtype) == 2;
 }
@@ -203,14 +205,13 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
         return *ours = true, TP_OK;
     }
     if (product->a_block_rows) {
-        *ours =
-            choose_block_scaled(call->device, product, config) && aligned && call->specialize && !settings.only_tuned;
+        *ours = choose_block_scaled(call, product, config) && aligned && call->specialize && !settings.only_tuned;
         return TP_OK;
     }
     int winner = TP_GEMM_UNTUNED;
     *config = promotes(product) ? stream_k(product) : pingpong(product, true, false);
     if (!product->grouped) TP_TRY(tp_gemm_saved(call->device, sizes, product->bias, config, &winner));
-    *ours = winner == TP_GEMM_UNTUNED ? known_faster(call->device, product) && call->specialize && !settings.only_tuned
+    *ours = winner == TP_GEMM_UNTUNED ? known_faster(call, product) && call->specialize && !settings.only_tuned
                                       : winner == TP_GEMM_OURS_WON;
     if (config->epilogue_schedule && !aligned) config->epilogue_schedule = TP_GEMM_EPILOGUE_DIRECT;
     return TP_OK;
@@ -233,14 +234,14 @@ static bool totals_long_product(const tp_call *call, const tp_cuda_product *prod
     return call->epilogue->advances && tp_gemm_depth(product) > SHORT_K && !(product->grouped & TP_GEMM_BATCHED);
 }
 
-/* Whether the epilogue's operands fit beside the sums of a wide tile. */
+/* Whether the epilogue's operands fit beside the sums of a wide tile. Swapped columns keep the sums for longer. */
 static bool is_light(const tp_gemm_epilogue *epilogue) {
     bool heavy = false;
     for (int i = 0; i < epilogue->count; i++) {
         tp_gemm_operand_kind kind = epilogue->operands[i].kind;
         heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
     }
-    return epilogue->count <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
+    return !epilogue->swap && epilogue->count <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
 }
 
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
@@ -250,7 +251,7 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     const int64_t *shape = product->out->shape;
     if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
     int64_t longest = call->epilogue->keeps ? LONG_K / 2 : product->grouped ? LONG_K : LONGEST_FUSED_K;
-    return fills_device(call->device, product) && depth_in_time(product) <= longest &&
+    return fills_device(call, product) && depth_in_time(product) <= longest &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 

@@ -60,10 +60,11 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
 
 /* Decides whether matrices are staged, and lays out one slot of inputs and one of outputs. */
 static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    int widest = 2, matrices = 0;
+    int widest = 2, matrices = 0, cuts = design->config.tile[1] / design->parts | epilogue->run; /* no patch crosses */
     for (int i = 0; i < epilogue->count; i++) {
-        int size = design->operands[i].size = tp_dtype_size(epilogue->operands[i].dtype);
-        design->operands[i].kind = epilogue->operands[i].kind;
+        int size = tp_dtype_size(epilogue->operands[i].dtype);
+        design->operands[i].given = epilogue->operands[i];
+        cuts |= epilogue->operands[i].column_period;
         design->folds_columns |= epilogue->operands[i].kind == TP_OPERAND_COLUMNS;
         if (!tp_gemm_is_matrix(epilogue->operands[i].kind)) continue;
         widest = (int)tp_max(widest, size);
@@ -77,8 +78,8 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
     design->operand_count = epilogue->count;
     design->paired = epilogue->paired;
     /* Many matrices take narrow patches, which leave more registers and more stages. */
-    design->patch_n =
-        matrices > (design->parts > 1 ? 2 : 3) || design->config.tile[1] / design->parts % 64 ? 32 : 128 / widest;
+    design->patch_n = matrices > (design->parts > 1 ? 2 : 3) || cuts % 64 ? 32 : 128 / widest;
+    if (cuts % 32) return unbuilt("the epilogue's runs and tables must be multiples of %d columns", 32);
     for (int i = 0, maps = 0; i < epilogue->count; i++) {
         bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(epilogue->operands[i].kind);
         design->operands[i].map = staged ? maps : -1;
@@ -87,7 +88,7 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
         maps += copies;
         bool input = epilogue->operands[i].kind == TP_OPERAND_INPUT;
         int *slot = input ? &design->input_slot_bytes : &design->output_slot_bytes;
-        int bytes = PATCH_M * design->patch_n * design->operands[i].size;
+        int bytes = PATCH_M * design->patch_n * tp_dtype_size(epilogue->operands[i].dtype);
         design->operands[i].offset = *slot;
         *slot += (int)tp_round_up((int64_t)copies * bytes, SLOT_ALIGNMENT);
         if (input) design->input_bytes += bytes;
@@ -128,7 +129,17 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
     TP_TRY(check_operands(config));
     *design = (tp_gemm_design){.config = *config, .b_block_rows = epilogue->b_block_rows, .parts = epilogue->parts};
     design->grouped = epilogue->grouped;
+    design->swap = epilogue->swap;
+    design->run = epilogue->run;
+    if (design->swap && (design->swap == 2 || design->swap == 4 || config->tile[1] % (2 * design->swap)))
+        return unbuilt("in a tile of %d, no thread holds columns that are %d apart", config->tile[1], design->swap);
     TP_TRY(assign_warpgroups(design));
     TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);
+}
+
+int tp_gemm_piece(const tp_gemm_design *design) {
+    int width = design->config.tile[1] / design->parts, piece = width;
+    while (design->run % piece || width % piece) piece -= design->patch_n;
+    return piece;
 }

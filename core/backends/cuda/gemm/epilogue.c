@@ -3,12 +3,12 @@
 
 #include <stdio.h>
 
-int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment) {
+int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand operand, int64_t alignment) {
     if (epilogue->count == TP_GEMM_OPERANDS) return -1;
-    if (kind == TP_OPERAND_OUTPUT && epilogue->grouped & TP_GEMM_SYMMETRIC) kind = TP_OPERAND_MIRRORED;
-    if (tp_gemm_is_matrix(kind)) epilogue->stageable &= alignment % 16 == 0;
-    epilogue->paired &= alignment % (2LL * tp_dtype_size(dtype)) == 0;
-    epilogue->operands[epilogue->count] = (struct tp_gemm_operand){kind, dtype};
+    if (operand.kind == TP_OPERAND_OUTPUT && epilogue->grouped & TP_GEMM_SYMMETRIC) operand.kind = TP_OPERAND_MIRRORED;
+    if (tp_gemm_is_matrix(operand.kind)) epilogue->stageable &= alignment % 16 == 0;
+    epilogue->paired &= alignment % (2LL * tp_dtype_size(operand.dtype)) == 0;
+    epilogue->operands[epilogue->count] = operand;
     return epilogue->count++;
 }
 
@@ -26,18 +26,23 @@ static int64_t part_bytes(const tp_cuda_product *product, const tp_array *x, int
 
 static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product, int part, bool scaled, bool stored) {
     const tp_array *out = product->out, *bias = product->bias;
-    tp_print(&epilogue->apply, "        float product%d = sum[%d * WIDTH / 2]%s;\n", part, part,
-             scaled ? " * scale" : "");
+    const char *scale = scaled ? " * scale" : "";
+    tp_print(&epilogue->apply, "        float product%d = sum[%d * WIDTH / 2]%s;\n", part, part, scale);
+    if (epilogue->swap) tp_print(&epilogue->apply, "        float product1 = sum[at.to_swapped(i)]%s;\n", scale);
     if (bias) {
         int64_t alignment = bias->alignment | part_bytes(product, bias, part, epilogue->parts);
-        int operand = tp_gemm_add_operand(epilogue, TP_OPERAND_VECTOR, bias->dtype, alignment);
-        tp_print(&epilogue->apply, "        product%d += tp_decode_%s(operand%d[i]);\n", part,
-                 tp_dtype_name(bias->dtype), operand);
+        int operand =
+            tp_gemm_add_operand(epilogue, (tp_gemm_operand){TP_OPERAND_VECTOR, .dtype = bias->dtype}, alignment);
+        const char *dtype = tp_dtype_name(bias->dtype);
+        tp_print(&epilogue->apply, "        product%d += tp_decode_%s(operand%d[i]);\n", part, dtype, operand);
+        if (epilogue->swap)
+            tp_print(&epilogue->apply, "        product1 += tp_decode_%s(operand%d.swapped(at, i));\n", dtype, operand);
     }
     if (stored) {
         int64_t alignment = out->alignment | out->strides[1] * tp_dtype_size(out->dtype) |
                             part_bytes(product, out, part, epilogue->parts);
-        int operand = tp_gemm_add_operand(epilogue, TP_OPERAND_OUTPUT, out->dtype, alignment);
+        int operand =
+            tp_gemm_add_operand(epilogue, (tp_gemm_operand){TP_OPERAND_OUTPUT, .dtype = out->dtype}, alignment);
         tp_print(&epilogue->apply, "        operand%d.set(i, product%d);\n", operand, part);
     }
 }
@@ -45,6 +50,7 @@ static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product,
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp_epilogue *fused) {
     tp_gemm_epilogue epilogue = {parts_of(fused), .stageable = true, .b_block_rows = product->b_block_rows};
     epilogue.grouped = product->grouped;
+    epilogue.swap = fused ? (int)fused->swap : 0;
     epilogue.paired = product->out->shape[2] / epilogue.parts % 2 == 0;
     bool scaled = !epilogue.b_block_rows && (product->a_scale || product->b_scale || product->factors);
     if (scaled) {

@@ -18,16 +18,29 @@ static bool is_transposed(const tp_access *access) {
 
 /* From one row of a matrix in memory to the next. */
 static int64_t row_stride(const tp_access *access) {
-    return is_transposed(access) ? access->by_col.stride[0] : access->by_row.rank ? access->by_row.stride[0] : 0;
+    const tp_map *rows = is_transposed(access) ? &access->by_col : &access->by_row;
+    return rows->rank ? rows->stride[rows->rank - 1] : 0;
+}
+
+/* After how many positions a side of a table starts again; 0 if the map does not repeat like that. */
+static int period_of(const tp_map *side) { return side->rank == 2 && !side->stride[0] ? (int)side->size[1] : 0; }
+
+/* Whether it is rows of neighbours in memory. Those that it loads may repeat along either side, from a patch's start.
+ */
+static bool is_matrix(const tp_kernel *kernel, const tp_access *access) {
+    int rows = access->written ? 0 : period_of(&access->by_row),
+        cols = access->written ? 0 : period_of(&access->by_col);
+    return access->by_row.rank == 1 + !!rows && access->by_col.rank == 1 + !!cols && rows % 16 == 0 &&
+           row_stride(access) >= (cols ? cols : kernel->cols);
 }
 
 static bool is_held(const tp_instruction *x) {
     return x->kind < TP_DO_REDUCE && x->kind != TP_DO_CONSTANT && !(x->level & TP_BY_COL);
 }
 
-/* The part of the product that the instruction loads, or -1. */
+/* Which of the kernel's loads of the product the instruction is, or -1. */
 static int part_loaded(const tp_epilogue *fused, const tp_instruction *x) {
-    for (int part = 0; part < fused->parts; part++)
+    for (int part = 0; part < tp_epilogue_loads(fused); part++)
         if (x->access == fused->accesses[part]) return part;
     return -1;
 }
@@ -45,9 +58,9 @@ static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
         bool bytes = x->kind == TP_DO_STORE && tp_dtype_size(access->dtype) == 1;
         return bytes && row_stride(access) >= fused->kernel->rows ? TP_OPERAND_TRANSPOSED : UNFIT;
     }
-    if (tp_dtype_size(access->dtype) > 4 || access->by_col.rank != 1 || access->pattern != TP_DENSE) return UNFIT;
-    if (x->kind == TP_DO_LOAD && !access->by_row.rank) return TP_OPERAND_VECTOR;
-    if (access->by_row.rank != 1 || row_stride(access) < fused->kernel->cols) return UNFIT;
+    if (tp_dtype_size(access->dtype) > 4 || access->pattern != TP_DENSE) return UNFIT;
+    if (x->kind == TP_DO_LOAD && !access->by_row.rank && access->by_col.rank == 1) return TP_OPERAND_VECTOR;
+    if (!is_matrix(fused->kernel, access)) return UNFIT;
     return x->kind == TP_DO_LOAD ? TP_OPERAND_INPUT : TP_OPERAND_OUTPUT;
 }
 
@@ -63,8 +76,11 @@ static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
         if (route < 0) continue;
         int64_t alignment =
             access->alignment | (access->map.offset | row_stride(access)) * tp_dtype_size(access->dtype);
-        tp_dtype dtype = tp_is_side_output(x) ? TP_FLOAT32 : access->dtype;
-        if (tp_gemm_add_operand(epilogue, (tp_gemm_operand_kind)route, dtype, alignment) < 0) return false;
+        tp_gemm_operand operand = {(tp_gemm_operand_kind)route, tp_is_side_output(x) ? TP_FLOAT32 : access->dtype,
+                                   period_of(&access->by_row), period_of(&access->by_col)};
+        if (operand.row_period && epilogue->grouped) return false; /* a group's patches start anywhere */
+        if (route == TP_OPERAND_ROWS && x->run < kernel->cols) epilogue->run = x->run;
+        if (tp_gemm_add_operand(epilogue, operand, alignment) < 0) return false;
     }
     return true;
 }
@@ -230,8 +246,8 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);
     if (product->grouped) kernel->row_blocks = kernel->rows / design.group_m + tp_gemm_groups(product) + 1;
-    kernel->row_parts = tp_ceil_div(kernel->cols, config.tile[1] / design.parts);
-    kernel->col_blocks = 4 * kernel->row_parts;
+    kernel->row_parts = tp_ceil_div(design.run ? design.run : kernel->cols, tp_gemm_piece(&design));
+    kernel->col_blocks = 4 * tp_ceil_div(kernel->cols, config.tile[1] / design.parts);
     TP_TRY(print_kernel(epilogue, call->epilogue, first_operand));
     call->epilogue->function = tp_gemm_function_for(call->device, &design, epilogue);
     return call->epilogue->function ? TP_OK : tp_failure();
@@ -241,8 +257,8 @@ tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
     tp_kernel *kernel = call->epilogue->kernel;
     int64_t n = product->out->shape[2] / call->epilogue->parts;
     if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->exact_ops || kernel->blocked ||
-        kernel->folds_rows || kernel->scatters || ((kernel->col_results || kernel->row_results) && kernel->cols != n) ||
-        !tp_gemm_worth_fusing(call, product))
+        kernel->folds_rows || kernel->scatters || (kernel->col_results && kernel->cols != n) ||
+        (kernel->row_results && n % kernel->cols) || !tp_gemm_worth_fusing(call, product))
         return TP_OK;
     int64_t cols = kernel->cols;
     tp_kernel_shape(kernel, n);

@@ -45,12 +45,15 @@ enum {
 };
 
 typedef struct {
-    int parts; /* of the product's columns; see operands.h */
+    tp_gemm_operand_kind kind;
+    tp_dtype dtype;
+    int row_period, column_period; /* if not 0, an input is a table that repeats after so many */
+} tp_gemm_operand;
+
+typedef struct {
+    int parts, swap, run; /* as in operands.h */
     int count;
-    struct tp_gemm_operand {
-        tp_gemm_operand_kind kind;
-        tp_dtype dtype;
-    } operands[TP_GEMM_OPERANDS];
+    tp_gemm_operand operands[TP_GEMM_OPERANDS];
     bool stageable;   /* the rows of every matrix start at multiples of 16 bytes */
     bool paired;      /* n is even, and every operand's pairs of elements are aligned */
     bool whole_tiles; /* it may raise a flag, and must not for the zeros past the matrix's edge */
@@ -61,7 +64,7 @@ typedef struct {
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
     tp_text begin_row; /* statements that run before a tile's product for each of a lane's rows: `w`, `number`, `row` */
-    tp_text apply;     /* statements for element `i` of the Patch `at`, whose value in part p is `product<p>` */
+    tp_text apply;     /* statements for element `i` of the Patch `at`, whose loads of the product are `product<p>` */
 } tp_gemm_epilogue;
 
 /* Starts an epilogue with what belongs to the product itself: its scales, its bias, and its output unless the `fused`
@@ -71,7 +74,7 @@ tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp
 int tp_gemm_epilogue_args(const tp_cuda_product *product, const tp_epilogue *fused, tp_long *args);
 /* Adds an operand whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full.
  */
-int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand_kind kind, tp_dtype dtype, int64_t alignment);
+int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand operand, int64_t alignment);
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue);
 /* Sets the args of the generated kernel that runs as the epilogue (fused.c). */
 void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *args);
@@ -85,18 +88,20 @@ typedef struct {
     int grouped; /* as in the product */
     int b_block_rows;
     bool promote, paired, folds_columns;
-    int parts, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
+    int parts, swap, run, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth,
+        warp_bytes;
     int shared_bytes;
     int operand_count; /* as in the epilogue */
     struct {
-        int size; /* of an element */
-        tp_gemm_operand_kind kind;
+        tp_gemm_operand given;
         int map, offset; /* a staged matrix's tensor map and place in its slot; else -1 and 0 */
     } operands[TP_GEMM_OPERANDS];
 } tp_gemm_design;
 
 /* Fails if the config breaks a rule or is not one that we build. */
 tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilogue *epilogue, tp_gemm_design *design);
+/* The columns that each partial result of a row's reduction covers. */
+int tp_gemm_piece(const tp_gemm_design *design);
 /* Fills in the module's source, which the caller frees, and its name and needs. */
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module);
 
@@ -145,6 +150,9 @@ tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product, bool fused
 
 /* ---- Kernels (launch.c) ---- */
 
+static inline bool tp_gemm_is_column_major(const tp_array *x) {
+    return x->strides[2] != 1 || x->strides[1] < x->shape[2];
+}
 /* Whether the TMA can read both operands where they lie, on a device that has one. */
 bool tp_gemm_can_read(tp_device device, const tp_cuda_product *product);
 /* `config` with the architecture, dtypes and layouts of the product. */

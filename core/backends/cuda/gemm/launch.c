@@ -14,12 +14,11 @@ static void *posted[TP_DEVICES_PER_TYPE];
 
 /* ---- Products ---- */
 
-static bool is_column_major(const tp_array *x) { return x->strides[2] != 1 || x->strides[1] < x->shape[2]; }
-static int64_t leading_stride(const tp_array *x) { return x->strides[is_column_major(x) ? 2 : 1]; }
+static int64_t leading_stride(const tp_array *x) { return x->strides[tp_gemm_is_column_major(x) ? 2 : 1]; }
 
 /* A stack is read as one tall matrix, with so many rows from each of its matrices to the next. */
 static int64_t pitch_of(const tp_array *x) {
-    return x->shape[0] > 1 ? x->strides[0] / leading_stride(x) : x->shape[is_column_major(x) ? 2 : 1];
+    return x->shape[0] > 1 ? x->strides[0] / leading_stride(x) : x->shape[tp_gemm_is_column_major(x) ? 2 : 1];
 }
 
 static bool is_readable(const tp_array *x) {
@@ -40,8 +39,8 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
     config.a = product->a->dtype;
     config.b = product->b->dtype;
     config.out = product->out->dtype;
-    config.a_column_major = is_column_major(product->a);
-    config.b_column_major = is_column_major(product->b);
+    config.a_column_major = tp_gemm_is_column_major(product->a);
+    config.b_column_major = tp_gemm_is_column_major(product->b);
     config.fast_accumulation = product->fast_accumulation;
     return config;
 }
@@ -66,6 +65,7 @@ static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *produ
 
 static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     tp_hash key = tp_hash_of((uint64_t)design->b_block_rows << 32 | (uint64_t)design->grouped << 1 | design->paired);
+    tp_hash_word(&key, (uint64_t)design->swap << 32 | (uint64_t)design->run);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
     tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->begin_row, &epilogue->apply};
@@ -149,7 +149,7 @@ static void set_groups(const tp_cuda_product *product, const tp_gemm_problem *pr
     arguments->gather.source = source->data;
     arguments->gather.index = (const tp_long *)product->index->data;
     arguments->gather.stride = (unsigned)(leading_stride(source) * size);
-    arguments->gather.width = (unsigned)(source->shape[is_column_major(source) ? 1 : 2] * size);
+    arguments->gather.width = (unsigned)(source->shape[tp_gemm_is_column_major(source) ? 1 : 2] * size);
 }
 
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments) {

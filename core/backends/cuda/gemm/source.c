@@ -35,6 +35,9 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"PAIRED", design->paired},
         {"FOLDS_COLUMNS", design->folds_columns},
         {"PARTS", design->parts},
+        {"SWAP", design->swap},
+        {"RUN", design->run},
+        {"PIECE", tp_gemm_piece(design)},
         {"PATCH_N", design->patch_n},
         {"INPUT_BYTES", design->input_bytes},
         {"INPUT_SLOT_BYTES", design->input_slot_bytes},
@@ -53,11 +56,13 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
 
 const char *tp_gemm_rounding(tp_dtype dtype) { return dtype == TP_BFLOAT16 ? "Rounded<true>" : "Rounded<false>"; }
 
-static const char *operand_type(const tp_gemm_design *design, const struct tp_gemm_operand *operand, int index) {
+static const char *operand_type(const tp_gemm_design *design, int index) {
+    const tp_gemm_operand *operand = &design->operands[index].given;
     const char *dtype = tp_dtype_name(operand->dtype);
     const char *place = tp_brief("%d, %d, %d", 2 * index, design->operands[index].map, design->operands[index].offset);
     switch (operand->kind) {
-    case TP_OPERAND_INPUT: return tp_brief("Input<tp_%s, %s>", dtype, place);
+    case TP_OPERAND_INPUT:
+        return tp_brief("Input<tp_%s, %s, %d, %d>", dtype, place, operand->row_period, operand->column_period);
     case TP_OPERAND_VECTOR: return tp_brief("Vector<tp_%s, %d>", dtype, 2 * index);
     case TP_OPERAND_TRANSPOSED: return tp_brief("Transposed<%s>", place);
     case TP_OPERAND_MIRRORED: return tp_brief("Mirrored<%s, %s>", tp_gemm_rounding(operand->dtype), place);
@@ -65,8 +70,8 @@ static const char *operand_type(const tp_gemm_design *design, const struct tp_ge
     case TP_OPERAND_COLUMNS: return tp_brief("Columns<Fold%d, %d>", index, 2 * index);
     case TP_OPERAND_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
     default:
-        return design->operands[index].size == 2 ? tp_brief("Output<%s, %s>", tp_gemm_rounding(operand->dtype), place)
-                                                 : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
+        return tp_dtype_size(operand->dtype) == 2 ? tp_brief("Output<%s, %s>", tp_gemm_rounding(operand->dtype), place)
+                                                  : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
     }
 }
 
@@ -74,8 +79,7 @@ static const char *text_of(const tp_text *text) { return text->at ? text->at : "
 
 static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     tp_print(text, "%s\nstruct Epilogue {\n", text_of(&epilogue->prelude));
-    for (int i = 0; i < epilogue->count; i++)
-        tp_print(text, "    %s operand%d;\n", operand_type(design, &epilogue->operands[i], i), i);
+    for (int i = 0; i < epilogue->count; i++) tp_print(text, "    %s operand%d;\n", operand_type(design, i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
     tp_print(text, "    TP_METHOD void begin_row(const tp_long *w, int number, int row) {\n%s    }\n",
              text_of(&epilogue->begin_row));

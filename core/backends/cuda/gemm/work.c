@@ -91,14 +91,15 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     for (int i = 0; i < design->operand_count; i++, args += 2) {
         if (design->operands[i].map < 0) continue;
         char *data = (char *)args[0]; /* NOLINT(performance-no-int-to-ptr) */
+        const tp_gemm_operand *operand = &design->operands[i].given;
         tp_cuda_boxes patches = {data,
-                                 design->operands[i].size,
-                                 problem->n / design->parts,
-                                 result_rows,
+                                 tp_dtype_size(operand->dtype),
+                                 operand->column_period ? operand->column_period : problem->n / design->parts,
+                                 operand->row_period ? operand->row_period : result_rows,
                                  args[1],
                                  design->patch_n,
                                  .box_height = 16};
-        tp_gemm_operand_kind kind = design->operands[i].kind;
+        tp_gemm_operand_kind kind = operand->kind;
         tp_tensor_map *map = &arguments->maps[design->operands[i].map];
         if (kind == TP_OPERAND_MIRRORED) TP_TRY(tp_cuda_map_encode(problem->device, &patches, map++));
         if (kind == TP_OPERAND_MIRRORED) patches.box_width = patches.box_height, patches.box_height = design->patch_n;

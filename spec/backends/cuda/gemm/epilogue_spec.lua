@@ -1,28 +1,12 @@
-local arguments = require "taper.internal.arguments"
 local exact = require "spec.backends.cuda.gemm.exact"
+local fusing = require "spec.backends.cuda.gemm.fusing"
 local testing = require "taper.testing"
 local tp = require "taper"
 
 local gemm = tp.gemm
 
-local function config(tile, schedule, changes)
-  local base = { tile = tile, cluster = { 2, 1, 1 }, schedule = schedule, epilogue_schedule = "tma" }
-  base.watchdog = not exact.RACECHECK
-  return arguments.merged(base, changes or {})
-end
-
-local CONFIGS = {
-  pingpong = config({ 128, 128, 64 }, "tma_pingpong"),
-  cooperative = config({ 192, 192, 64 }, "tma_cooperative"),
-  ["direct Stream-K"] = config({ 128, 256, 64 }, "tma_cooperative", {
-    epilogue_schedule = "direct",
-    tile_scheduler = "stream_k",
-  }),
-}
-
--- Multiples of 1/8 up to 1/4: their products sum exactly in any order, so both routes round the same numbers.
-local function coarse(...) return (((tp.rand({ ... }) * 5):floor() - 2) / 8):bfloat16() end
-local function fine(...) return tp.randn({ ... }):bfloat16() end
+local CONFIGS, config, compare = fusing.CONFIGS, fusing.config, fusing.compare
+local coarse, operands = fusing.coarse, fusing.operands
 
 -- Each takes a (m, k), w (n, k), an (m, n) matrix and an (n) vector.
 local CASES = {
@@ -61,6 +45,20 @@ local CASES = {
     local above = rows:unsqueeze(2):lt(tp.arange(0, #v))
     return tp.linear(a, w):float() * x:narrow(2, 3, 1) + v[rows % #v]:unsqueeze(2) + above
   end,
+  ["tables that repeat along the rows, the columns and both"] = function(a, w, x)
+    local y = tp.linear(a:narrow(1, 1, 2496), w:narrow(1, 1, 2304)):view({ 52, 48, 24, 96 })
+    local by_row, by_column = x:narrow(1, 1, 48):narrow(2, 1, 2304), x:narrow(1, 1, 2496):narrow(2, 9, 96)
+    local by_both = x:narrow(1, 3, 48):narrow(2, 17, 96)
+    return y * by_row:view({ 48, 24, 96 }) + by_column:view({ 52, 48, 1, 96 }) - by_both:unsqueeze(2)
+  end,
+  ["sums and maxima of each head, beside the product"] = function(a, w, x)
+    local y = tp.linear(a, w:narrow(1, 1, 2304))
+    local heads = (y:float() * x:narrow(2, 1, 2304)):view({ -1, 18, 128 })
+    return y, heads:sum(3):flatten(), heads:amax(3):flatten()
+  end,
+  ["sums of runs of 96 columns"] = function(a, w)
+    return tp.linear(a, w:narrow(1, 1, 2208)):float():square():view({ -1, 96 }):sum(2)
+  end,
   ["an 8-bit copy, and its transpose"] = function(a, w, x)
     local y = (tp.linear(a:narrow(1, 1, 2480), w) + x:narrow(1, 1, 2480)):to("e4m3")
     local flipped = tp.empty({ y:size(2), y:size(1) }, { dtype = "e4m3" })
@@ -71,22 +69,6 @@ local CASES = {
     return tp.cat({ tp.linear(a, w:narrow(1, 1, 256)) * x:narrow(2, 17, 256), x:narrow(2, 1, 16) }, 2)
   end,
 }
-
-local function compare(fn, choice, inputs, calls)
-  gemm.set_epilogues(false)
-  local expected = { tp.compile(fn)(unpack(inputs)) }
-  gemm.set_epilogues(choice)
-  local fused = tp.compile(fn)
-  for _ = 1, 2 do
-    for i, actual in ipairs({ fused(unpack(inputs)) }) do
-      local sum = #actual:shape() < 2 and actual:dtype() == "float32"
-      assert.close(actual, expected[i], sum and { rtol = 1e-4, atol = 1e-2 } or nil)
-    end
-  end
-  assert.equal(calls, fused:stats().calls)
-end
-
-local function operands(m, n, k) return { coarse(m, k), coarse(n, k), fine(m, n), coarse(n) } end
 
 -- The gradients of two weights, clipped together.
 local function clipped(a, b)
