@@ -69,7 +69,7 @@ typedef struct {
     int exact;   /* an op that is never approximated */
     int access, arg_count, args[TP_MAX_ARITY];
     tp_element number;
-    int node, input; /* where in the graph a constant comes from */
+    int node, input; /* where in the graph a constant comes from; node is -1 if from nowhere */
     int carry;       /* in a scan, of a load and the store that gives it the next row's value: that load + 1 */
 
     int level;    /* TP_BY_ROW | TP_BY_COL */

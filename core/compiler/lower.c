@@ -117,8 +117,9 @@ static int access_of(Lowering *lowering, const tp_node *node, const tp_operand *
 static int computed(Lowering *lowering, const tp_operand *operand, const tp_map *map) {
     const tp_fusion *fusion = lowering->fusion;
     int producer = fusion && operand->kind == TP_BUFFER ? fusion->graph->values.at[operand->value].producer : -1;
-    if (producer < 0 || (fusion->nodes[producer].materialized && tp_group_of(fusion, producer) != lowering->group))
-        return -1;
+    if (producer < 0) return -1;
+    bool in_memory = fusion->nodes[producer].materialized && !fusion->nodes[producer].in_parts;
+    if (in_memory && tp_group_of(fusion, producer) != lowering->group) return -1;
     const tp_node *node = &fusion->graph->nodes.at[producer];
     int x = fusion->nodes[producer].instruction;
     if (!fusion->nodes[producer].materialized) {
@@ -268,19 +269,90 @@ static bool leaves_group(const tp_fusion *fusion, int group, int n) {
     return false;
 }
 
+static tp_kernel *lower_nodes(Lowering *lowering, const tp_subkernel *subkernel) {
+    tp_fusion *fusion = lowering->fusion;
+    for (int i = 0; i < subkernel->node_count; i++) {
+        int n = subkernel->nodes[i];
+        lowering->side = fusion->nodes[n].side;
+        fusion->nodes[n].instruction =
+            lower_materialized(lowering, &fusion->graph->nodes.at[n], leaves_group(fusion, lowering->group, n));
+    }
+    return lowering->failed ? NULL : lowering->kernel;
+}
+
 tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel, bool rows_in_parts) {
     int group = tp_group_of(fusion, subkernel->nodes[0]);
     Lowering lowering = {fresh_kernel(fusion->groups[group].count, fusion->groups[group].cols, fusion->options.exact),
                          fusion, .group = group, .rows_in_parts = rows_in_parts};
     lowering.kernel->blocked = !rows_in_parts && tp_is_blocked(&fusion->groups[group].blocks);
     lowering.kernel->line = fusion->groups[group].blocks.line;
-    for (int i = 0; i < subkernel->node_count; i++) {
-        int n = subkernel->nodes[i];
-        lowering.side = fusion->nodes[n].side;
-        fusion->nodes[n].instruction =
-            lower_materialized(&lowering, &fusion->graph->nodes.at[n], leaves_group(fusion, group, n));
+    return lower_nodes(&lowering, subkernel);
+}
+
+/* ---- Finishing side outputs ---- */
+
+/* A constant that is no node's operand. */
+static int whole_number(Lowering *lowering, int64_t number, tp_dtype type) {
+    return add(lowering, (tp_instruction){TP_DO_CONSTANT, .type = type, .dtype = type, .access = -1, .node = -1,
+                                          .number = tp_element_convert((tp_element){.whole = number}, TP_INT64, type)});
+}
+
+/* Applies an op to arguments of one type; the third is -1 if there is none. */
+static int apply(Lowering *lowering, int op, int a, int b, int c) {
+    tp_dtype type = tp_op_yields(op, instruction_at(lowering, a).type);
+    return add(lowering, (tp_instruction){TP_DO_APPLY, op, type, type, .access = -1, .arg_count = c < 0 ? 2 : 3,
+                                          .args = {a, b, c < 0 ? 0 : c}});
+}
+
+/* One part of a total in each column. Where the row is longer, the rest leave the total as it is. */
+static int load_parts(Lowering *lowering, const tp_total_parts *parts, const tp_node *total) {
+    tp_dtype type = total->compute;
+    tp_map all = tp_map_identity(lowering->kernel->cols), first = tp_map_rows(1, lowering->kernel->cols);
+    if (parts->count == lowering->kernel->cols)
+        return add(lowering, (tp_instruction){TP_DO_LOAD, 0, type, type,
+                                              .access = add_access(lowering, parts->value, type, &all, false, false)});
+    int col = add(lowering, (tp_instruction){TP_DO_INDEX, 0, TP_INT64, TP_INT64,
+                                             .access = add_access(lowering, -1, TP_INT64, &all, false, false)});
+    col = convert(lowering, col, TP_INT32);
+    int last = whole_number(lowering, parts->count - 1, TP_INT32), at = apply(lowering, TP_OP_minimum, col, last, -1);
+    int x = add(lowering, (tp_instruction){TP_DO_GATHER, 0, type, type,
+                                           .access = add_access(lowering, parts->value, type, &first, false, true),
+                                           .arg_count = 1, .args = {at}, .number.whole = 1});
+    if (total->op == TP_MAX || total->op == TP_MIN) return x;
+    int inside = convert(lowering, apply(lowering, TP_OP_le, col, last, -1), type);
+    return apply(lowering, TP_OP_where, inside, x, whole_number(lowering, total->op == TP_SUM ? 0 : 1, type));
+}
+
+/* Returns the instruction that holds the total. */
+static int fold_parts(Lowering *lowering, const tp_total_parts *parts) {
+    const tp_node *node = &lowering->fusion->graph->nodes.at[parts->node];
+    const tp_operand *output = tp_node_output(node);
+    int x = load_parts(lowering, parts, node);
+    x = add(lowering, (tp_instruction){TP_DO_REDUCE, node->op, node->compute, node->compute, TP_PER_ROW, .access = -1,
+                                       .arg_count = 1, .args = {x}});
+    x = finish(lowering, x, output->dtype, true);
+    if (!parts->stored) return x;
+    tp_map first = tp_map_rows(1, lowering->kernel->cols);
+    tp_instruction store = storing(lowering, TP_DO_STORE, x, output->dtype);
+    store.access = add_access(lowering, output->value, output->dtype, &first, true, false);
+    store.per_row = true;
+    add(lowering, store);
+    return x;
+}
+
+tp_kernel *tp_lower_scalars(tp_fusion *fusion, const tp_subkernel *subkernel, int count, const tp_total_parts *totals) {
+    int64_t cols = 0;
+    for (int i = 0; i < count; i++) cols = tp_max(cols, totals[i].count);
+    Lowering lowering = {fresh_kernel(cols, cols, fusion->options.exact), fusion,
+                         .group = tp_group_of(fusion, subkernel->nodes[0]), .grain = 1};
+    lowering.kernel->folds_rows = lowering.kernel->in_order = true;
+    for (int i = 0; i < count; i++) {
+        fusion->nodes[totals[i].node].instruction = fold_parts(&lowering, &totals[i]);
+        fusion->nodes[totals[i].node].in_parts = true;
     }
-    return lowering.failed ? NULL : lowering.kernel;
+    tp_kernel *kernel = lower_nodes(&lowering, subkernel);
+    for (int i = 0; i < count; i++) fusion->nodes[totals[i].node].in_parts = false;
+    return kernel;
 }
 
 tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int64_t cols, int from, int to,

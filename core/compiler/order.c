@@ -4,7 +4,7 @@
  *
  * The wait for a collective keeps its place, and a start may pass only the last few waits. So a collective that needs
  * nothing, such as the one that fetches a weight, runs beside the use of the few before it, and no earlier. */
-#include "compiler/passes.h"
+#include "compiler/order.h"
 
 #include <limits.h>
 
@@ -13,38 +13,9 @@ enum { SMALL_OUTPUT = 1 << 16, PRIORITY_DEPTH = 4, TINY_LOOP = 4096 };
 /* A loop that is over so soon that its launch costs more than its divisions. */
 enum { SHORT_LOOP = 1 << 22 };
 
-typedef struct {
-    tp_subkernel *subkernel;
-    tp_step_kind kind;
-    tp_function *function; /* counted; set early for a kernel whose grid depends on its occupancy */
-    int order, epoch, place;
-    int waiting, reached, first_edge;
-    int priority;
-    int due;        /* the place in the order at which it is first needed, + 1; 0 until that is known */
-    int last_epoch; /* in which the parts that it finishes are worth their memory */
-    bool finishes, defers, listable, done;
-    bool sends;     /* it starts a collective, or leads to one from the program's inputs alone */
-    int next_ready; /* of the same signature, + 1 */
-} Task;
-
-typedef struct {
-    int to, next;
-} Edge;
-
-typedef struct {
-    tp_fusion *fusion;
-    tp_plan *plan;
-    TP_ARRAY(Task) tasks;
-    TP_ARRAY(Edge) edges;
-    TP_ARRAY(int) prioritized, deferred, batch;
-    int *task_of;   /* per group */
-    int *maker_of;  /* per value of the graph: the task that finishes it, + 1, if that is not its group's */
-    tp_table ready; /* from a signature to its first ready task + 1 */
-} Ordering;
-
 /* ---- Tasks ---- */
 
-static tp_status adopt_kernel(tp_plan *plan, tp_subkernel *subkernel, tp_kernel *kernel) {
+tp_status tp_adopt_kernel(tp_plan *plan, tp_subkernel *subkernel, tp_kernel *kernel) {
     if (!kernel) return tp_failure();
     if (!subkernel->product) tp_backend_of(plan->device)->schedule(plan->device, kernel);
     tp_kernel *copy = &subkernel->kernel;
@@ -72,25 +43,25 @@ tp_subkernel *tp_subkernel_of(tp_fusion *fusion, int g) {
     return subkernel;
 }
 
-static tp_status add_group(Ordering *ordering, int g) {
+static tp_status add_group(tp_ordering *ordering, int g) {
     tp_fusion *fusion = ordering->fusion;
     const tp_group *group = &fusion->groups[g];
     tp_subkernel *subkernel = tp_subkernel_of(fusion, g);
     if (!subkernel) return TP_OUT_OF_MEMORY;
     const tp_node *node = &fusion->graph->nodes.at[g];
     bool evaluates = fusion->options.unfused && tp_backend_of(ordering->plan->device)->evaluate;
-    Task task = {subkernel,
-                 node->kind == TP_CALL ? TP_STEP_CALL
-                 : evaluates           ? TP_STEP_EVALUATE
-                                       : TP_STEP_KERNEL,
-                 .order = group->order,
-                 .epoch = node->epoch,
-                 .place = node->place,
-                 .first_edge = -1};
+    tp_task task = {subkernel,
+                    node->kind == TP_CALL ? TP_STEP_CALL
+                    : evaluates           ? TP_STEP_EVALUATE
+                                          : TP_STEP_KERNEL,
+                    .order = group->order,
+                    .epoch = node->epoch,
+                    .place = node->place,
+                    .first_edge = -1};
     if (task.kind == TP_STEP_KERNEL) {
         tp_kernel *kernel;
         TP_TRY(tp_offer_epilogue(fusion, subkernel, &kernel));
-        TP_TRY(adopt_kernel(ordering->plan, subkernel, kernel ? kernel : tp_lower_group(fusion, subkernel, false)));
+        TP_TRY(tp_adopt_kernel(ordering->plan, subkernel, kernel ? kernel : tp_lower_group(fusion, subkernel, false)));
     }
     ordering->task_of[g] = ordering->tasks.count;
     return TP_PUSH(ordering->tasks, task) ? TP_OK : TP_OUT_OF_MEMORY;
@@ -98,11 +69,11 @@ static tp_status add_group(Ordering *ordering, int g) {
 
 /* A product that took an epilogue has no step of its own, and its links become the kernel's: the first
  * kernel's, if it is divided among several. */
-static void join_products(const Ordering *ordering, int *by_order) {
+static void join_products(const tp_ordering *ordering, int *by_order) {
     for (int t = 0; t < ordering->tasks.count; t++) {
         if (!ordering->tasks.at[t].subkernel->product) continue;
         int *task = &ordering->task_of[tp_product_of(ordering->fusion, ordering->tasks.at[t].subkernel)];
-        Task *call = &ordering->tasks.at[*task];
+        tp_task *call = &ordering->tasks.at[*task];
         if (call->kind != TP_STEP_CALL) {
             if (ordering->tasks.at[t].order < call->order) *task = t;
             continue;
@@ -117,77 +88,18 @@ static void join_products(const Ordering *ordering, int *by_order) {
     }
 }
 
-static tp_status add_edge(Ordering *ordering, int from, int to) {
+tp_status tp_link_tasks(tp_ordering *ordering, int from, int to) {
     if (from == to) return TP_OK;
-    if (!TP_PUSH(ordering->edges, (Edge){to, ordering->tasks.at[from].first_edge})) return TP_OUT_OF_MEMORY;
+    if (!TP_PUSH(ordering->edges, (tp_task_edge){to, ordering->tasks.at[from].first_edge})) return TP_OUT_OF_MEMORY;
     ordering->tasks.at[from].first_edge = ordering->edges.count - 1;
     ordering->tasks.at[to].waiting++;
     return TP_OK;
 }
 
-/* ---- Side outputs ---- */
-
-static bool comes_in_parts(const tp_kernel *kernel, const tp_instruction *x) {
-    return tp_is_side_output(x) && (x->axis == TP_PER_ROW || tp_kernel_parts(kernel, x->axis) > 1);
-}
-
-/* Points a side output at a new value for its parts, and adds the task that finishes them. */
-static tp_status add_finisher(Ordering *ordering, int t, const tp_instruction *x, tp_dtype dtype) {
-    const tp_kernel *kernel = &ordering->tasks.at[t].subkernel->kernel;
-    tp_access *access = &kernel->accesses.at[x->access];
-    int64_t parts = tp_kernel_parts(kernel, x->axis), cols = x->axis == TP_TOTAL ? 1
-                                                             : x->axis == TP_PER_ROW
-                                                                 ? kernel->rows * kernel->cols / x->run
-                                                                 : kernel->cols;
-    int partial = tp_plan_value(ordering->plan, parts * cols * tp_dtype_size(x->type));
-    tp_subkernel *subkernel = partial < 0 ? NULL : tp_plan_allocate(ordering->plan, 1, sizeof *subkernel);
-    if (!subkernel) return TP_OUT_OF_MEMORY;
-    TP_TRY(adopt_kernel(ordering->plan, subkernel, tp_lower_finish(x, parts, cols, partial, access->value, dtype)));
-    int last_epoch = x->axis == TP_TOTAL ? INT_MAX : ordering->tasks.at[t].epoch;
-    if (!TP_PUSH(ordering->tasks, (Task){subkernel, TP_STEP_KERNEL, .place = ordering->tasks.at[t].place,
-                                         .first_edge = -1, .last_epoch = last_epoch, .finishes = true}))
-        return TP_OUT_OF_MEMORY;
-    ordering->maker_of[access->value] = ordering->tasks.count;
-    access->value = partial;
-    return add_edge(ordering, t, ordering->tasks.count - 1);
-}
-
-static void finalize(const Ordering *ordering, tp_kernel *kernel, int subkernels) {
+void tp_finalize_kernel(const tp_ordering *ordering, tp_kernel *kernel, int subkernels) {
     const tp_backend *backend = tp_backend_of(ordering->plan->device);
     kernel->listed = backend->lists && (subkernels > 1 || kernel->argument_count > TP_MAX_ARGUMENTS);
     kernel->specialized = backend->specializes && ordering->fusion->options.specialize && !kernel->listed;
-}
-
-/* Persistent kernels are compiled first: their occupancy gives their grids, and those the number of parts. */
-static tp_status size_grids(Ordering *ordering, tp_function **functions) {
-    int count = ordering->tasks.count;
-    for (int t = 0; t < count; t++) {
-        Task *task = &ordering->tasks.at[t];
-        tp_kernel *kernel = &task->subkernel->kernel;
-        for (int i = 0; i < kernel->instructions.count; i++) {
-            const tp_instruction *x = &kernel->instructions.at[i];
-            if (comes_in_parts(kernel, x)) kernel->accesses.at[x->access].dtype = x->type;
-        }
-        if (!kernel->schedule.persistent) continue;
-        finalize(ordering, kernel, 1);
-        functions[t] = task->function = tp_function_for(ordering->plan->device, kernel);
-        if (!task->function) return tp_failure();
-    }
-    TP_TRY(tp_functions_load(count, functions));
-    for (int t = 0; t < count; t++) {
-        const tp_subkernel *subkernel = ordering->tasks.at[t].subkernel;
-        tp_kernel *kernel = &ordering->tasks.at[t].subkernel->kernel;
-        if (functions[t]) tp_kernel_limit_grid(kernel, functions[t]->module.resident_blocks);
-        for (int i = 0; i < kernel->instructions.count; i++) {
-            const tp_instruction *x = &kernel->instructions.at[i];
-            if (!comes_in_parts(kernel, x)) continue;
-            const tp_graph *graph = ordering->plan->graph;
-            const tp_node *node =
-                &graph->nodes.at[graph->values.at[subkernel->kernel.accesses.at[x->access].value].producer];
-            TP_TRY(add_finisher(ordering, t, x, tp_node_output(node)->dtype));
-        }
-    }
-    return TP_OK;
 }
 
 /* ---- Order ---- */
@@ -204,7 +116,7 @@ static int copied_base(const tp_plan *plan, const tp_node *node, int i) {
 
 /* Whether a kernel may join a list. A list is not specialized, so only a short loop may need divisions to find its
  * elements; and it runs early, so it must not hold much more memory than it reads. */
-static bool may_list(const Ordering *ordering, const Task *task) {
+static bool may_list(const tp_ordering *ordering, const tp_task *task) {
     const tp_plan *plan = ordering->plan;
     const tp_kernel *kernel = &task->subkernel->kernel;
     if (task->kind != TP_STEP_KERNEL || !tp_backend_of(plan->device)->lists || plan->options.unfused ||
@@ -225,14 +137,14 @@ static bool may_list(const Ordering *ordering, const Task *task) {
     return !task->function && !task->subkernel->product && made <= 2 * read + SMALL_OUTPUT;
 }
 
-static tp_hash list_key(const Task *task) {
+static tp_hash list_key(const tp_task *task) {
     tp_hash key = tp_kernel_signature(&task->subkernel->kernel);
     tp_hash_word(&key, (uint64_t)task->epoch);
     return key;
 }
 
-static tp_status become_ready(Ordering *ordering, int t) {
-    Task *task = &ordering->tasks.at[t];
+static tp_status become_ready(tp_ordering *ordering, int t) {
+    tp_task *task = &ordering->tasks.at[t];
     if (task->priority ? !TP_PUSH(ordering->prioritized, t) : task->defers && !TP_PUSH(ordering->deferred, t))
         return TP_OUT_OF_MEMORY;
     if (!task->listable) return TP_OK;
@@ -241,7 +153,7 @@ static tp_status become_ready(Ordering *ordering, int t) {
     return tp_table_put(&ordering->ready, key, (uintptr_t)t + 1);
 }
 
-static tp_status copy_bases(tp_plan *plan, const Task *task) {
+static tp_status copy_bases(tp_plan *plan, const tp_task *task) {
     for (int i = 0; i < task->subkernel->node_count; i++) {
         const tp_node *node = &plan->graph->nodes.at[task->subkernel->nodes[i]];
         for (int k = 0; k < node->output_count; k++) {
@@ -253,8 +165,8 @@ static tp_status copy_bases(tp_plan *plan, const Task *task) {
     return TP_OK;
 }
 
-static tp_status take_batch(Ordering *ordering, int t) {
-    const Task *task = &ordering->tasks.at[t];
+static tp_status take_batch(tp_ordering *ordering, int t) {
+    const tp_task *task = &ordering->tasks.at[t];
     ordering->batch.count = 0;
     if (!task->listable) return TP_PUSH(ordering->batch, t) ? TP_OK : TP_OUT_OF_MEMORY;
     tp_hash key = list_key(task);
@@ -264,8 +176,8 @@ static tp_status take_batch(Ordering *ordering, int t) {
     return TP_OK;
 }
 
-static tp_status emit(Ordering *ordering, int t) {
-    Task *tasks = ordering->tasks.at;
+static tp_status emit(tp_ordering *ordering, int t) {
+    tp_task *tasks = ordering->tasks.at;
     if (tasks[t].done) return TP_OK;
     TP_TRY(take_batch(ordering, t));
     int count = ordering->batch.count;
@@ -273,10 +185,10 @@ static tp_status emit(Ordering *ordering, int t) {
                     tp_plan_allocate(ordering->plan, (size_t)count, sizeof(tp_subkernel *)), .workspace = -1};
     if (!step.subkernels) return TP_OUT_OF_MEMORY;
     for (int i = 0; i < count; i++) {
-        Task *task = &tasks[ordering->batch.at[i]];
+        tp_task *task = &tasks[ordering->batch.at[i]];
         task->done = true;
         step.subkernels[count - 1 - i] = task->subkernel;
-        finalize(ordering, &task->subkernel->kernel, count);
+        tp_finalize_kernel(ordering, &task->subkernel->kernel, count);
         TP_TRY(copy_bases(ordering->plan, task));
     }
     if (!TP_PUSH(ordering->plan->steps, step)) return TP_OUT_OF_MEMORY;
@@ -286,14 +198,14 @@ static tp_status emit(Ordering *ordering, int t) {
     return TP_OK;
 }
 
-static tp_status emit_prioritized(Ordering *ordering) {
+static tp_status emit_prioritized(tp_ordering *ordering) {
     for (int i = 0; i < ordering->prioritized.count; i++) TP_TRY(emit(ordering, ordering->prioritized.at[i]));
     ordering->prioritized.count = 0;
     return TP_OK;
 }
 
-static int due_of(const Ordering *ordering, int t) {
-    Task *task = &ordering->tasks.at[t];
+static int due_of(const tp_ordering *ordering, int t) {
+    tp_task *task = &ordering->tasks.at[t];
     if (task->due) return task->due;
     task->due = task->priority ? 1 : INT_MAX;
     for (int e = task->first_edge; e >= 0; e = ordering->edges.at[e].next)
@@ -304,11 +216,11 @@ static int due_of(const Ordering *ordering, int t) {
 /* Until no deferred task up to `epoch`, and no prioritized one, is ready. A later recompute's would bring its list.
  * Side outputs that nothing needs by `due` stay in parts, so that many are finished in one launch; but only totals
  * outlast a recompute, which is there to save memory. */
-static tp_status emit_deferred(Ordering *ordering, int epoch, int due) {
+static tp_status emit_deferred(tp_ordering *ordering, int epoch, int due) {
     int kept = 0;
     for (int i = 0; i < ordering->deferred.count; i++) {
         int t = ordering->deferred.at[i];
-        const Task *task = &ordering->tasks.at[t];
+        const tp_task *task = &ordering->tasks.at[t];
         if (task->epoch > epoch || (task->finishes && epoch <= task->last_epoch && due_of(ordering, t) > due))
             ordering->deferred.at[kept++] = t;
         else
@@ -319,14 +231,14 @@ static tp_status emit_deferred(Ordering *ordering, int epoch, int due) {
     return TP_OK;
 }
 
-static const tp_node *call_of(const Ordering *ordering, const Task *task) {
+static const tp_node *call_of(const tp_ordering *ordering, const tp_task *task) {
     return task->kind == TP_STEP_CALL ? &ordering->plan->graph->nodes.at[task->subkernel->nodes[0]] : NULL;
 }
 
 /* Gives priority to the kernels that make a collective's input from the program's inputs, as a weight's rounding does.
  * There may be any number, and a recompute does not hold them back. */
-static tp_status prioritize_senders(Ordering *ordering) {
-    Task *tasks = ordering->tasks.at;
+static tp_status prioritize_senders(tp_ordering *ordering) {
+    tp_task *tasks = ordering->tasks.at;
     ordering->batch.count = 0; /* the tasks that need no call's result, each after those that it does need */
     for (int t = 0; t < ordering->tasks.count; t++) {
         const tp_node *node = call_of(ordering, &tasks[t]);
@@ -334,7 +246,7 @@ static tp_status prioritize_senders(Ordering *ordering) {
         if (!tasks[t].waiting && !TP_PUSH(ordering->batch, t)) return TP_OUT_OF_MEMORY;
     }
     for (int i = 0; i < ordering->batch.count; i++) {
-        const Task *task = &tasks[ordering->batch.at[i]];
+        const tp_task *task = &tasks[ordering->batch.at[i]];
         const tp_node *node = call_of(ordering, task);
         if (task->subkernel->product || (node && !node->flags_read)) continue;
         for (int e = task->first_edge; e >= 0; e = ordering->edges.at[e].next) {
@@ -343,7 +255,7 @@ static tp_status prioritize_senders(Ordering *ordering) {
         }
     }
     for (int i = ordering->batch.count - 1; i >= 0; i--) {
-        Task *task = &tasks[ordering->batch.at[i]];
+        tp_task *task = &tasks[ordering->batch.at[i]];
         if (task->kind == TP_STEP_CALL || task->subkernel->product) continue;
         for (int e = task->first_edge; e >= 0; e = ordering->edges.at[e].next)
             task->sends |= tasks[ordering->edges.at[e].to].sends;
@@ -353,8 +265,8 @@ static tp_status prioritize_senders(Ordering *ordering) {
 }
 
 /* Gives priority to each call with effects, and to the last few kernels that feed it. */
-static void spread_priority(const Ordering *ordering) {
-    Task *tasks = ordering->tasks.at;
+static void spread_priority(const tp_ordering *ordering) {
+    tp_task *tasks = ordering->tasks.at;
     bool any = false;
     for (int t = 0; t < ordering->tasks.count; t++) {
         const tp_node *node = call_of(ordering, &tasks[t]);
@@ -365,7 +277,7 @@ static void spread_priority(const Ordering *ordering) {
     for (int priority = PRIORITY_DEPTH; any && priority > 0; priority--) {
         for (int t = 0; t < ordering->tasks.count; t++) {
             for (int e = tasks[t].first_edge; e >= 0 && tasks[t].kind != TP_STEP_CALL; e = ordering->edges.at[e].next) {
-                const Task *next = &tasks[ordering->edges.at[e].to];
+                const tp_task *next = &tasks[ordering->edges.at[e].to];
                 if (next->priority > priority && (tasks[t].finishes || next->epoch == tasks[t].epoch))
                     tasks[t].priority = (int)tp_max(tasks[t].priority, priority);
             }
@@ -373,19 +285,17 @@ static void spread_priority(const Ordering *ordering) {
     }
 }
 
-static tp_status link_tasks(Ordering *ordering) {
+static tp_status prepare_tasks(tp_ordering *ordering) {
     const tp_fusion *fusion = ordering->fusion;
     for (int l = 0; l < fusion->links.count; l++) {
         const tp_link *link = &fusion->links.at[l];
-        int finisher =
-            link->kind == TP_DATA ? ordering->maker_of[tp_node_output(&fusion->graph->nodes.at[link->from])->value] : 0;
-        int from = finisher ? finisher - 1 : ordering->task_of[tp_group_of(fusion, link->from)];
-        TP_TRY(add_edge(ordering, from, ordering->task_of[tp_group_of(fusion, link->to)]));
+        int from = tp_awaited_task(ordering, link);
+        TP_TRY(tp_link_tasks(ordering, from, ordering->task_of[tp_group_of(fusion, link->to)]));
     }
     spread_priority(ordering);
     TP_TRY(prioritize_senders(ordering));
     for (int t = 0; t < ordering->tasks.count; t++) {
-        Task *task = &ordering->tasks.at[t];
+        tp_task *task = &ordering->tasks.at[t];
         const tp_kernel *kernel = &task->subkernel->kernel;
         bool tiny = task->kind == TP_STEP_KERNEL && kernel->rows * kernel->cols <= TINY_LOOP;
         task->defers = task->finishes || (tiny && !fusion->options.unfused);
@@ -396,7 +306,7 @@ static tp_status link_tasks(Ordering *ordering) {
 }
 
 /* `by_order` has a zero for each node, and `functions` a NULL. */
-static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **functions) {
+static tp_status order_tasks(tp_ordering *ordering, int *by_order, tp_function **functions) {
     const tp_fusion *fusion = ordering->fusion;
     tp_plan *plan = ordering->plan;
     for (int n = 0; n < fusion->graph->nodes.count; n++) {
@@ -405,8 +315,8 @@ static tp_status order_tasks(Ordering *ordering, int *by_order, tp_function **fu
         by_order[fusion->groups[n].order] = ordering->tasks.count;
     }
     join_products(ordering, by_order);
-    TP_TRY(size_grids(ordering, functions));
-    TP_TRY(link_tasks(ordering));
+    TP_TRY(tp_finish_side_outputs(ordering, functions));
+    TP_TRY(prepare_tasks(ordering));
     for (int i = 0; i < fusion->first_copies.count; i++)
         if (!TP_PUSH(plan->steps, fusion->first_copies.at[i])) return TP_OUT_OF_MEMORY;
     for (int at = fusion->graph->nodes.count - 1; at >= 0; at--)
@@ -431,7 +341,7 @@ tp_status tp_order_steps(tp_fusion *fusion) {
     size_t nodes = (size_t)fusion->graph->nodes.count;
     int *numbers = tp_calloc(2 * nodes + (size_t)fusion->graph->values.count, sizeof *numbers);
     tp_function **functions = tp_calloc(nodes, sizeof(tp_function *));
-    Ordering ordering = {fusion, fusion->plan, .task_of = numbers + nodes, .maker_of = numbers + 2 * nodes};
+    tp_ordering ordering = {fusion, fusion->plan, .task_of = numbers + nodes, .maker_of = numbers + 2 * nodes};
     tp_status status = numbers && functions ? order_tasks(&ordering, numbers, functions) : TP_OUT_OF_MEMORY;
     for (int t = 0; t < ordering.tasks.count; t++) tp_function_release(ordering.tasks.at[t].function);
     free(ordering.tasks.at);

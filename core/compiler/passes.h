@@ -5,7 +5,8 @@
  *   groups.c       merges materialized nodes into groups, each one kernel or one call.
  *   lower.c        turns a group into instructions.
  *   epilogues.c    finds the kernels that can run inside the matrix product that they read.
- *   order.c        orders the groups, finishes side outputs, and merges kernels of one signature into lists.
+ *   side_outputs.c folds the parts in which kernels leave their totals and column results.
+ *   order.c        orders the groups, and merges kernels of one signature into lists.
  *   arena.c        gives every temporary value a place in the arena. */
 #ifndef TP_PASSES_H
 #define TP_PASSES_H
@@ -36,8 +37,9 @@ typedef struct {
 
 typedef struct {
     bool live, materialized;
-    bool rounds; /* its result is rounded to its dtype even inside a kernel */
-    int cost;    /* of computing it with all that is inlined */
+    bool rounds;   /* its result is rounded to its dtype even inside a kernel */
+    bool in_parts; /* a total that the kernel being lowered finishes */
+    int cost;      /* of computing it with all that is inlined */
     int first_read, read_count;
     int side;          /* in a block kernel; see blocks.h */
     int parent;        /* in the union-find forest of groups */
@@ -105,6 +107,14 @@ void tp_link_nodes(tp_fusion *fusion, tp_link_kind kind, int from, int to, int64
  * With `rows_in_parts`, row reductions are side outputs. */
 tp_kernel *tp_lower_group(tp_fusion *fusion, const tp_subkernel *subkernel, bool rows_in_parts);
 tp_kernel *tp_lower_node(const tp_node *node, char *const *data);
+/* A total that its kernel leaves as `count` partial results in `value`. */
+typedef struct {
+    int node, value;
+    int64_t count;
+    bool stored; /* the kernel that finishes it is not the only one to need it */
+} tp_total_parts;
+/* A group of scalars as a kernel of one row, which first folds the parts of some totals that it reads. */
+tp_kernel *tp_lower_scalars(tp_fusion *fusion, const tp_subkernel *subkernel, int count, const tp_total_parts *totals);
 /* The kernel that folds a side output's `parts` x `cols` partial results, in value `from`, into `to`. */
 tp_kernel *tp_lower_finish(const tp_instruction *side_output, int64_t parts, int64_t cols, int from, int to,
                            tp_dtype dtype);

@@ -169,7 +169,7 @@ void tp_plan_detach(tp_plan *plan) {
 static void take_constants(const tp_graph *graph, const tp_kernel *kernel) {
     for (int i = 0; i < kernel->instructions.count; i++) {
         tp_instruction *x = &kernel->instructions.at[i];
-        if (x->kind != TP_DO_CONSTANT) continue;
+        if (x->kind != TP_DO_CONSTANT || x->node < 0) continue;
         const tp_operand *operand = &graph->nodes.at[x->node].operands[x->input];
         x->number = tp_element_convert(operand->number, operand->dtype, x->type);
     }

@@ -19,23 +19,25 @@ static bool is_loaded(const tp_kernel *kernel, int value) {
     return false;
 }
 
-/* Lists a node's op, after those of the nodes that are inlined into it. */
-static void list_ops(Walk *walk, int index) {
+/* Lists a node's op, after those of the nodes that are inlined into it. Of a total that another kernel leaves in parts,
+ * only the `last_fold` is done here. */
+static void list_ops(Walk *walk, int index, bool last_fold) {
     tp_hash key = {0};
     tp_hash_word(&key, (uint64_t)index);
     if (tp_table_get(&walk->visited, key) || tp_table_put(&walk->visited, key, 1)) return;
     const tp_node *node = &walk->graph->nodes.at[index];
-    for (int i = 0; node->kind != TP_CALL && i < node->input_count; i++) {
+    for (int i = 0; node->kind != TP_CALL && !last_fold && i < node->input_count; i++) {
         const tp_operand *input = &node->operands[i];
         int producer = input->kind == TP_BUFFER ? walk->graph->values.at[input->value].producer : -1;
-        if (producer >= 0 && !is_loaded(walk->kernel, input->value)) list_ops(walk, producer);
+        if (producer >= 0 && !is_loaded(walk->kernel, input->value))
+            list_ops(walk, producer, walk->graph->nodes.at[producer].kind == TP_REDUCE);
     }
     json_array_append_new(walk->ops, json_string(tp_node_name(node)));
 }
 
 static json_t *ops_of(const tp_graph *graph, const tp_subkernel *subkernel) {
     Walk walk = {graph, &subkernel->kernel, .ops = json_array()};
-    for (int i = 0; i < subkernel->node_count; i++) list_ops(&walk, subkernel->nodes[i]);
+    for (int i = 0; i < subkernel->node_count; i++) list_ops(&walk, subkernel->nodes[i], false);
     free(walk.visited.slots);
     return walk.ops;
 }

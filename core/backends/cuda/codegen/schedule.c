@@ -58,7 +58,9 @@ static int power_of_two_from(int64_t n, int most) {
 
 /* In deterministic mode, how threads share a row, and so the order of its sums, must not depend on what else the kernel
  * loads or stores: a forward pass that saves nothing for backward gives the bits of one that does. */
-static bool fixed_row_order(const tp_kernel *kernel) { return tp_mode.repeatable && kernel->folds_rows; }
+static bool fixed_row_order(const tp_kernel *kernel) {
+    return tp_mode.repeatable && kernel->folds_rows && !kernel->in_order;
+}
 
 /* Lanes of an atomic add should be neighbours, so a scatter has no vectors. */
 static void choose_vector(tp_kernel *kernel, Traffic traffic) {
@@ -123,7 +125,11 @@ static void schedule_rows(tp_kernel *kernel, Traffic traffic, const tp_cuda_targ
     int registers = schedule->vector * (2 * traffic.loaded + 4 * kernel->col_results) / 4;
     int64_t items = tp_max(1, tp_min(ROW_REGISTERS / tp_max(registers, 1), schedule->vector > 2 ? 4 : 16));
     int64_t width = row_width(vectors, fixed_row_order(kernel) ? 16 / schedule->vector : items);
-    if (width > WIDEST_HELD_ROW && !kernel->col_results) {
+    if (kernel
+            ->in_order) { /* the parts of totals: one pass, and one function for any number, so that lists stay whole */
+        schedule->width = traffic.loaded > 8 ? MOST_THREADS / 2 : MOST_THREADS; /* fewer have more registers each */
+        schedule->height = 1;
+    } else if (width > WIDEST_HELD_ROW && !kernel->col_results) {
         cache_long_row(kernel, target);
     } else {
         schedule->width = (int)tp_min(width, WIDEST_HELD_ROW);
