@@ -8,8 +8,9 @@
 
 #include "compiler/subgraph.h"
 
-/* A product with a larger operand fills a GPU alone. */
-enum { MOST_BYTES = 16 << 20 };
+/* With a larger operand, a batch gains too little for the memory that it holds. Up to there, a long matrix times its
+ * transpose has too few tiles to fill a GPU alone. */
+enum { MOST_BYTES = 32 << 20 };
 
 bool tp_node_batches(const tp_node *node) {
     tp_map by_row, by_col;

@@ -2,6 +2,8 @@
  * reaches nothing but such a `new` may hold anything when the condition is false: it is *guarded* by it. A run of
  * guarded nodes around a library call becomes one call that tests the condition first. Pointwise nodes after it stay
  * outside, where they fuse with the write; they cannot fault on unspecified inputs, as a gather could.
+ * So do loops before it that continue from a write, as an optimiser's direction does from its momentum: they share the
+ * pass that the write makes in any case.
  * But a temporary that only the write reads is written inside, so that it need not be copied when nothing changes. */
 #include "compiler/passes.h"
 #include "compiler/subgraph.h"
@@ -13,6 +15,9 @@ typedef struct {
     int readers, last_reader; /* live nodes */
     bool unspecified;         /* when the guard is false */
     bool faults;              /* it comes from the device's flags alone */
+    int64_t longest, written; /* see measure_loops */
+    bool called;              /* a guarded call reads it */
+    bool early;               /* it is made outside, before the branch */
     int branch;               /* the first node + 1 of the last branch that made or read it */
 } Use;
 
@@ -97,6 +102,51 @@ static void find_fault_checks(const Branching *pass) {
     }
 }
 
+/* For each guarded value: the longest loop that it needs, and the longest write under its guard that it comes from. */
+static void measure_loops(const Branching *pass) {
+    const tp_graph *graph = pass->graph;
+    for (int n = 0; n < graph->nodes.count; n++) {
+        const tp_node *node = &graph->nodes.at[n];
+        if (pass->work[n].guard < 0) continue;
+        bool harmless = (node->kind == TP_MAP || node->kind == TP_REDUCE) && !tp_node_flags_raised(node);
+        int64_t longest = harmless ? node->count : INT64_MAX, written = 0;
+        TP_EACH_SOURCE(graph, node, source) {
+            const tp_node *from = tp_producer_of(graph, source);
+            bool follows = from && is_write(graph, from) && from->operands->value == pass->work[n].guard;
+            longest = tp_max(longest, pass->uses[source].longest);
+            written = tp_max(written, follows ? from->count : pass->uses[source].written);
+            pass->uses[source].called |= node->kind == TP_CALL;
+        }
+        for (int i = 0; i < node->output_count; i++) {
+            pass->uses[tp_node_output(node)[i].value].longest = longest;
+            pass->uses[tp_node_output(node)[i].value].written = written;
+        }
+    }
+}
+
+/* Whether a loop writes at most half the bytes that it reads. */
+static bool shrinks(const tp_node *node) {
+    int64_t balance = 0;
+    for (const tp_operand *x = node->operands; x <= tp_node_output(node); x++)
+        if (x->kind == TP_BUFFER)
+            balance += (x == tp_node_output(node) ? -2 : 1) * tp_map_distinct(&x->map) * tp_dtype_size(x->dtype);
+    return balance >= 0;
+}
+
+/* Marks the loops that continue from a write, are no longer than it and cannot fault. The branch gets their results
+ * through memory, so they end with one that a call needs there anyway, or with one that shrinks. */
+static void find_early_loops(const Branching *pass) {
+    const tp_graph *graph = pass->graph;
+    measure_loops(pass);
+    for (int n = graph->nodes.count - 1; n >= 0; n--) {
+        const tp_node *node = &graph->nodes.at[n];
+        if (pass->work[n].guard < 0) continue;
+        Use *use = &pass->uses[tp_node_output(node)->value];
+        use->early |= use->longest <= use->written && (use->called || shrinks(node));
+        TP_EACH_SOURCE(graph, node, source) pass->uses[source].early |= use->early;
+    }
+}
+
 /* Whether the node writes what may be skipped over the whole of a temporary that nothing else reads. */
 static bool updates_temporary(const Branching *pass, int n) {
     const tp_graph *graph = pass->graph;
@@ -135,7 +185,8 @@ static void take_producers(const Branching *pass) {
     for (int n = pass->graph->nodes.count - 1; n >= 0; n--) {
         TP_EACH_SOURCE(pass->graph, &pass->graph->nodes.at[n], source) {
             int producer = pass->graph->values.at[source].producer;
-            if (pass->work[n].inside && producer >= 0 && !pass->graph->values.at[source].condition)
+            bool stays = pass->graph->values.at[source].condition || pass->uses[source].early;
+            if (pass->work[n].inside && producer >= 0 && !stays)
                 pass->work[producer].inside |= pass->work[producer].guard == pass->work[n].guard;
         }
     }
@@ -215,6 +266,7 @@ static bool ends_branch(const Branching *pass, int n) {
 
 static tp_status rewrite(Branching *pass) {
     find_fault_checks(pass);
+    find_early_loops(pass);
     while (take_readers(pass)) take_producers(pass);
     for (int n = 0; n < pass->graph->nodes.count; n++) {
         const tp_node *node = &pass->graph->nodes.at[n];

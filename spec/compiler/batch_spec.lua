@@ -112,3 +112,12 @@ compiles("on Hopper, Muon shares the norms of a few large matrices among all the
   end
   assert.is_true(blocks >= 132)
 end)
+
+compiles("on Hopper, a step that may be skipped takes Muon's momenta, directions and norms in one launch", function()
+  local optimizer, norms = optim.Muon(parameters({ { 256, 512 }, { 512, 256 }, { 256, 512 } }), { ns_steps = 1 }), {}
+  local function step(flag) tp.when(flag, optimizer.step, optimizer) end
+  for _, launch in ipairs(tp.explain(step, tp.tensor(true), { target = "sm_90" }).steps) do
+    if table.concat(launch.ops, " "):find("lerp where lerp.*square sum") then norms[#norms + 1] = launch.shape end
+  end
+  assert.same({ "list of 3" }, norms)
+end)

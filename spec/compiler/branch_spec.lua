@@ -63,6 +63,33 @@ testing.each_device(function()
       end
     end)
 
+    it("leaves a norm of what it wrote to the kernel of the write, but no longer loop", function()
+      for _, copies in ipairs({ 1, 2 }) do
+        local function update(state, x, flag)
+          tp.when(flag, function()
+            local direction = (x + state[1]:add_(x)):expand({ copies, 64, 64 })
+            direction = (direction / direction:square():sum():sqrt()):select(1, 1)
+            state[2]:sub_(direction:matmul(x))
+          end)
+        end
+        assert.same({ "when" }, follows_eager(update, FLAGS))
+        local state, fused = { tp.ones({ 64, 64 }), tp.ones({ 64, 64 }) }, {}
+        for _, step in ipairs(tp.explain(update, state, tp.ones({ 64, 64 }), tp.tensor(1)).steps) do
+          local ops = table.concat(step.ops, " ")
+          if ops:find("sum") then fused[#fused + 1] = ops:find("where") ~= nil end
+        end
+        assert.same(copies == 1 and { true } or {}, fused)
+      end
+    end)
+
+    it("skips a lookup between a write and a product", function()
+      local x, total, ids = tp.ones({ 2, 2 }), tp.zeros({ 1, 2 }), tp.tensor({ 2 }, { dtype = "int64" })
+      tp.compile(function(flag)
+        tp.when(flag, function() total:add_(x:add_(1):index_select(1, ids):matmul(x)) end)
+      end)(tp.tensor(false))
+      assert.close(total:sum():item(), 0)
+    end)
+
     it("still computes what it returns", function()
       local calls = follows_eager(function(state, x, flag)
         return tp.when(flag, function()

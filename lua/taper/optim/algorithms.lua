@@ -66,7 +66,8 @@ local function orthogonalized(matrix, steps, eps)
   for _ = 1, steps do
     local gram = tall and x:transpose(-2, -1):matmul(x) or x:matmul(x:transpose(-2, -1))
     local mix = (c * (gram:matmul(gram:transpose(-2, -1)) + b / c * gram:float())):bfloat16()
-    x = (a * x:float() + (tall and x:matmul(mix) or mix:matmul(x))):bfloat16()
+    local mixed = tall and x:matmul(mix) or mix:matmul(x)
+    x = (a * x:float() + mixed):bfloat16()
   end
   return x:to(matrix:dtype())
 end
