@@ -91,7 +91,7 @@ static bool rows_can_wait(const tp_fusion *fusion, int g) {
     const tp_group *group = &fusion->groups[g];
     for (int n = g; n >= 0; n = fusion->nodes[n].next_in_group) {
         const tp_node *node = &fusion->graph->nodes.at[n];
-        if (node->count != group->count || node->kind == TP_HADAMARD) return false;
+        if (node->count != group->count || node->kind == TP_HADAMARD || fusion->nodes[n].side) return false;
         if (node->kind != TP_REDUCE || node->axis == TP_TOTAL) continue;
         if (node->cols != group->cols || !tp_writes_whole(fusion->graph, node)) return false;
     }
@@ -99,7 +99,7 @@ static bool rows_can_wait(const tp_fusion *fusion, int g) {
         const tp_link *link = &fusion->links.at[l];
         if (fusion->graph->nodes.at[link->from].kind == TP_REDUCE && tp_group_of(fusion, link->to) == g) return false;
     }
-    return group->folds_rows && !group->transposes;
+    return group->folds_rows;
 }
 
 /* The last call before node `before` that the group reads and that may take an epilogue; else -1. */

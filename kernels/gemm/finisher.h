@@ -2,13 +2,13 @@
 /* Takes a warp's operands through its patches, down each column of patches and then across. */
 struct Finisher {
     const tp_gemm_arguments &arguments;
-    int warp; /* within the block */
+    int warp; /* among those that run the epilogue */
     int row, column, group, end;
     unsigned parities; /* a bit for each input slot */
     Epilogue epilogue;
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
-        int down = number % BLOCKS, across = number / BLOCKS * PATCH_N;
+        int down = number % PATCHES_DOWN, across = number / PATCHES_DOWN * PATCH_N;
         return {arguments,
                 row + 64 * down,
                 column + across,
@@ -40,7 +40,7 @@ struct Finisher {
         row += tiles.result_row(arguments) + (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
         TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
 #pragma unroll
-        for (int number = 0; number < 2 * BLOCKS; number++) {
+        for (int number = 0; number < 2 * PATCHES_DOWN; number++) {
             Patch at = patch(number / 2);
             epilogue.begin_row(arguments.args, number, min(at.row_of(2 * number), at.rows() - 1));
         }
@@ -94,18 +94,19 @@ struct Finisher {
     }
 
     /* A template, because registers need constant indices and a compiler may decline to unroll so long a loop. */
-    template <int NUMBER> TP_METHOD void finish_from(const Sums &sums) {
+    template <int NUMBER, class Source> TP_METHOD void finish_from(Source &sums) {
         Patch at = patch(NUMBER);
-        if (NUMBER % BLOCKS == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
+        if (NUMBER % PATCHES_DOWN == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
         read(NUMBER);
+        const float *first = sums[at.down] + at.across / 2;
 #pragma unroll
-        for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, sums[at.down] + at.across / 2 + i);
+        for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, first + i);
         write(NUMBER);
-        if (NUMBER % BLOCKS == BLOCKS - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
+        if (NUMBER % PATCHES_DOWN == PATCHES_DOWN - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
         if constexpr (NUMBER + 1 < PATCHES) finish_from<NUMBER + 1>(sums);
     }
 
-    TP_METHOD void finish(const Sums &sums) {
+    template <class Source> TP_METHOD void finish(Source &sums) {
         prefetch();
         finish_from<0>(sums);
         /* Column folds borrow the start of the slots, which is an output's if there is no input. */
@@ -115,9 +116,14 @@ struct Finisher {
         __syncwarp(); /* as in post_partial */
     }
 
+    TP_METHOD void end_kernel() {
+        if (GROUPED) skip_row_blocks();
+        if (STAGED_OUTPUTS) stores_wait<0>();
+    }
+
     /* A group's tiles may not reach its last row block, which must then change no fold. */
     TP_METHOD void skip_row_blocks() {
-        for (int number = blockIdx.x * WARPS + warp; number <= arguments.groups; number += gridDim.x * WARPS) {
+        for (int number = blockIdx.x * FINISHERS + warp; number <= arguments.groups; number += gridDim.x * FINISHERS) {
             int first = Tiles::result_start(arguments, number), last = Tiles::result_start(arguments, number + 1);
             if (first / GROUP_M + (last - first + GROUP_M - 1) / GROUP_M <= last / GROUP_M)
                 TP_EACH_OPERAND(epilogue, skip_row_block(patch(0), last / GROUP_M + number));

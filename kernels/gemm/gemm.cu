@@ -7,7 +7,7 @@
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is
  * contiguous has a row for each m or n; the others come in panels of 128 bytes of m or n, with a row for each k.
  * Cooperative consumers divide each tile's rows; ping-pong consumers take tiles in turn, so that one's epilogue runs
- * under the other's product. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand
+ * under the other's product. With RELAYS, a warpgroup after the producer runs the epilogue; see relay.h. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand
  * each load a share of it for all.
  *
  * Unless B_BLOCK_ROWS is 0, each row of a has a float32 scale for every step of k, which comes with the stage. So has
@@ -23,6 +23,7 @@
 #include "multiply.h"
 #include "producer.h"
 #include "promote.h"
+#include "relay.h"
 #include "stream_k.h"
 #include "transpose.h"
 
@@ -38,7 +39,7 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
         Sums sums;
         /* The epilogue gets ready when the tensor cores have other work. */
         constexpr bool EARLY = PINGPONG || PROMOTE;
-        if (EARLY && piece.slot < 0) finisher.begin(tiles, piece.tile);
+        if (EARLY && !RELAYS && piece.slot < 0) finisher.begin(tiles, piece.tile);
         if (PINGPONG) barrier_wait(turn_barrier(group), (index / 2 ^ group ^ 1) & 1);
         int row, column = 0;
         if (B_BLOCK_ROWS > 1) tiles.locate(arguments, piece.tile, cluster_rank(), row, column);
@@ -58,25 +59,42 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
         if (STREAM_K) add_partials(arguments, sums, tiles, piece.tile, warp);
         if (GROUPED && arguments.group_scales && !tiles.is_rest(arguments))
             scale(sums, __ldg(arguments.group_scales + tiles.group));
-        finisher.finish(sums);
+        if constexpr (RELAYS)
+            relay(sums, warp, index);
+        else
+            finisher.finish(sums);
     }
-    if (GROUPED) finisher.skip_row_blocks();
-    if (STAGED_OUTPUTS) stores_wait<0>();
+    if (!RELAYS) finisher.end_kernel();
+}
+
+TP_INLINE void finish_relayed(const tp_gemm_arguments &arguments, int warp) {
+    Finisher finisher = {arguments, warp};
+    Tiles tiles;
+    tp_tile_piece piece;
+    for (int index = 0; tiles.next(arguments, worker(), index, piece); index++) {
+        RelayedSums sums = {warp};
+        finisher.begin(tiles, piece.tile);
+        barrier_wait(relay_full_barrier(), index & 1);
+        finisher.finish(sums);
+        barrier_arrive(relay_empty_barrier());
+    }
+    finisher.end_kernel();
 }
 
 TP_INLINE void initialize(const tp_gemm_arguments &arguments) {
     map_prefetch(arguments.a);
     map_prefetch(arguments.b);
-    for (int group = 0; group < 2; group++) barrier_init(turn_barrier(group), 4);
+    if (RELAYS) barrier_init(relay_full_barrier(), 32 * WARPS), barrier_init(relay_empty_barrier(), 32 * FINISHERS);
+    for (int group = 0; PINGPONG && group < 2; group++) barrier_init(turn_barrier(group), 4);
     for (int stage = 0; stage < STAGES; stage++) {
         barrier_init(full_barrier(stage), GATHERS ? 1 + 128 : 1);
         barrier_init(empty_barrier(stage), (PINGPONG ? 4 : WARPS) * CLUSTER);
     }
-    for (int slot = 0; slot < WARPS * INPUT_DEPTH; slot++) barrier_init(input_barrier(0, slot), 1);
+    for (int slot = 0; slot < FINISHERS * INPUT_DEPTH; slot++) barrier_init(input_barrier(0, slot), 1);
     copy_fence();
 }
 
-extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1 + RELAYS), 1) __cluster_dims__(CLUSTER, 1, 1)
     TP_GEMM_NAME(const __grid_constant__ tp_gemm_arguments arguments) {
     /* The shuffle tells the compiler that this is the same in every lane. */
     int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
@@ -87,7 +105,12 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) __cluster_di
         __syncthreads();
     tp_start_next_kernel();
     tp_await_last_kernel();
-    if (warp >= WARPS) {
+    if (RELAYS && warp >= WARPS + 4) {
+        if constexpr (RELAYS) {
+            registers_grow<512 - PRODUCER_REGISTERS - GROUPS * CONSUMER_REGISTERS>();
+            finish_relayed(arguments, warp % 4);
+        }
+    } else if (warp >= WARPS) {
         registers_shrink<PRODUCER_REGISTERS>();
         bool drives = warp == WARPS && elected();
         if (drives || GATHERS) produce(arguments, drives);

@@ -35,7 +35,7 @@ struct Patch {
     int across;      /* its first column within the tile */
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
     int group, end;  /* of a grouped product, and the end of that group's rows */
-    int warp;        /* within the block */
+    int warp;        /* among those that run the epilogue */
 
     /* The row of the patch that is row `number` of mma's. */
     TP_METHOD static int true_row(int number) { return TRANSPOSES_A ? number % 8 * 2 + number / 8 : number; }

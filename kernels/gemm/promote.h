@@ -31,7 +31,7 @@ struct StepScales {
     TP_METHOD void load(const tp_gemm_arguments &arguments, int stage, int group, int column, int step) {
         if (!B_BLOCK_ROWS) return;
         const float *scales = (const float *)(shared + SCALES_AT + stage * SCALE_BYTES);
-        const float *rows = scales + (PINGPONG ? 0 : group * GROUP_M) + threadIdx.x / 32 % 4 * 16;
+        const float *rows = scales + (PINGPONG ? 0 : group * CONSUMER_M) + threadIdx.x / 32 % 4 * 16;
         columns = scales + TILE_M;
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
@@ -81,7 +81,7 @@ TP_INLINE void multiply_promoting(const tp_gemm_arguments &arguments, Sums &sums
     Rough even, odd;
     StepScales even_scales, odd_scales;
     /* Where the registers allow it, the tensor cores work on one step while the last is added. */
-    if constexpr (CHUNKS == 1 && 3 * SUMS <= 192 && GROUPS == 2 && !GROUPED) {
+    if constexpr (CHUNKS == 1 && 3 * SUMS <= 192 && GROUPS == 2 && !GROUPED && !RELAYS) {
         constexpr int OVERLAP = 4; /* steps; a longer unrolled loop is slower */
 #pragma unroll 1
         while (end - step >= OVERLAP) {

@@ -94,7 +94,7 @@ static bool covers(int64_t side, int tile) {
 static tp_gemm_config pingpong(const tp_cuda_product *product, bool light_epilogue, bool whole_tiles) {
     int64_t n = product->out->shape[2];
     int down = product->grouped ? pairs(product->out->shape[1], 128) : 2;
-    if (promotes(product)) return config_of(product, TP_GEMM_TMA_PINGPONG, 64, 128, down, 1);
+    if (promotes(product)) return config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, 128, down, 1); /* which relays */
     if (light_epilogue && n % (2L * 192) == 0) return config_of(product, TP_GEMM_TMA_PINGPONG, 128, 192, 1, 2);
     bool wide = light_epilogue && !whole_tiles && covers(n, 192);
     return config_of(product, TP_GEMM_TMA_PINGPONG, 128, wide ? 192 : 128, down, 1);

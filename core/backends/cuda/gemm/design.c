@@ -2,6 +2,7 @@
 #include "backends/cuda/gemm/gemm.h"
 
 enum { STEP_BYTES = 128, SLOT_ALIGNMENT = 1024, MOST_STAGES = 12, MOST_SLOTS = 4, PATCH_M = 16 };
+enum { RELAYING_REGISTERS = 152 }; /* a consumer's 64 sums, as many rough ones, and a few more */
 
 #define unbuilt(format, ...) tp_fail(TP_INVALID, "this config is valid, but we do not build it: " format, __VA_ARGS__)
 
@@ -58,6 +59,18 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
     return TP_OK;
 }
 
+/* Promotion needs both consumers on the tensor cores, so that each adds under the other's products, and neither has time
+ * for a long epilogue. A small tile leaves the registers and the memory for a warpgroup that does nothing else. */
+static void add_relay(tp_gemm_design *design) {
+    const tp_gemm_config *config = &design->config;
+    design->relays = design->promote && config->schedule == TP_GEMM_TMA_COOPERATIVE && config->tile[0] == 128 &&
+                     config->tile[1] == 128 && config->tile_scheduler != TP_GEMM_STREAM_K && !config->a_column_major;
+    if (!design->relays) return;
+    design->group_m = config->tile[0];
+    design->threads += 128;
+    design->consumer_registers = RELAYING_REGISTERS;
+}
+
 /* Decides whether matrices are staged, and lays out one slot of inputs and one of outputs. */
 static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     int widest = 2, matrices = 0, cuts = design->config.tile[1] / design->parts | epilogue->run; /* no patch crosses */
@@ -103,7 +116,8 @@ static int set_depths(tp_gemm_design *design, int inputs, int outputs) {
     design->output_depth = design->output_slot_bytes ? (int)tp_min(outputs, patches) : 0;
     int slots = design->input_depth * design->input_slot_bytes + design->output_depth * design->output_slot_bytes;
     design->warp_bytes = (int)tp_max(slots, design->folds_columns ? SLOT_ALIGNMENT : 0);
-    return 4 * design->groups * (design->warp_bytes + 8 * design->input_depth);
+    int relayed = design->relays ? (int)sizeof(float) * design->config.tile[0] * design->config.tile[1] : 0;
+    return relayed + 4 * (design->relays ? 1 : design->groups) * (design->warp_bytes + 8 * design->input_depth);
 }
 
 /* Stages come first; what they leave deepens the epilogue's slots, inputs before outputs. */
@@ -134,6 +148,7 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
     if (design->swap && (design->swap == 2 || design->swap == 4 || config->tile[1] % (2 * design->swap)))
         return unbuilt("in a tile of %d, no thread holds columns that are %d apart", config->tile[1], design->swap);
     TP_TRY(assign_warpgroups(design));
+    if (epilogue->fused) add_relay(design);
     TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);
 }

@@ -50,6 +50,7 @@ static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product,
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp_epilogue *fused) {
     tp_gemm_epilogue epilogue = {parts_of(fused), .stageable = true, .b_block_rows = product->b_block_rows};
     epilogue.grouped = product->grouped;
+    epilogue.fused = fused;
     epilogue.swap = fused ? (int)fused->swap : 0;
     epilogue.paired = product->out->shape[2] / epilogue.parts % 2 == 0;
     bool scaled = !epilogue.b_block_rows && (product->a_scale || product->b_scale || product->factors);

@@ -54,6 +54,7 @@ typedef struct {
     int parts, swap, run; /* as in operands.h */
     int count;
     tp_gemm_operand operands[TP_GEMM_OPERANDS];
+    bool fused;       /* a generated kernel is part of it */
     bool stageable;   /* the rows of every matrix start at multiples of 16 bytes */
     bool paired;      /* n is even, and every operand's pairs of elements are aligned */
     bool whole_tiles; /* it may raise a flag, and must not for the zeros past the matrix's edge */
@@ -87,7 +88,7 @@ typedef struct {
     int groups, group_m, threads, producer_registers, consumer_registers;
     int grouped; /* as in the product */
     int b_block_rows;
-    bool promote, paired, folds_columns;
+    bool promote, relays, paired, folds_columns;
     int parts, swap, run, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth,
         warp_bytes;
     int shared_bytes;

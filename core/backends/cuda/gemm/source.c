@@ -27,6 +27,7 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"WATCHDOG", config->watchdog},
         {"GROUPED", design->grouped},
         {"PROMOTE", design->promote},
+        {"RELAYS", design->relays},
         {"B_BLOCK_ROWS", design->b_block_rows},
         {"GROUPS", design->groups},
         {"GROUP_M", design->group_m},
@@ -102,7 +103,7 @@ tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue 
     *module = (tp_module){.overlaps = true, .threads = design->threads, .shared_bytes = design->shared_bytes};
     const char *name =
         tp_brief("%sgemm_%s_%dx%d%s%s%s", prefix_of(design->grouped), ptx_type(config->a), config->tile[0],
-                 config->tile[1], config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong" : "",
+                 config->tile[1], config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong" : design->relays ? "_relay" : "",
                  config->tile_scheduler == TP_GEMM_STREAM_K ? "_stream_k" : "", epilogue->name);
     snprintf(module->name, sizeof module->name, "%.63s", name);
     tp_text text = {0};
