@@ -208,13 +208,13 @@ static bool is_residual(const tp_fusion *fusion, int n, int next_call) {
     return fusion->graph->nodes.at[n].kind == TP_MAP && folded && stored;
 }
 
-/* A residual add would join the norm that follows it, which then moves four matrices. In its product it spares one, and
- * another moves while the tensor cores work. */
+/* A residual add joins the norm that follows it, which then moves four matrices unless it rides on the product too.
+ * Alone in its product the add spares one, and another moves while the tensor cores work. */
 static tp_status reserve_residual(tp_fusion *fusion, int n) {
     tp_subkernel alone = {.node_count = 1, .nodes = &n};
     tp_kernel *kernel;
     TP_TRY(tp_offer_epilogue(fusion, &alone, &kernel));
-    fusion->groups[n].runs_alone = kernel && !alone.epilogue.keeps;
+    fusion->nodes[n].rides_alone = kernel && !alone.epilogue.keeps;
     return TP_OK;
 }
 
@@ -235,12 +235,25 @@ static void reserve_row_fold(tp_fusion *fusion, int n) {
     for (int l = fusion->groups[n].first_out; l >= 0; l = fusion->links.at[l].next_out) fusion->links.at[l].repeat = 0;
 }
 
-tp_status tp_reserve_epilogues(tp_fusion *fusion) {
+tp_status tp_reserve_epilogues(tp_fusion *fusion, bool again) {
     for (int n = fusion->graph->nodes.count - 1, next_call = n + 1; n >= 0 && fusion->options.specialize; n--) {
         if (!fusion->nodes[n].materialized) continue;
         if (fusion->graph->nodes.at[n].kind == TP_CALL) next_call = n;
         if (fusion->groups[n].folds_rows) reserve_row_fold(fusion, n);
-        if (is_residual(fusion, n, next_call)) TP_TRY(reserve_residual(fusion, n));
+        fusion->groups[n].runs_alone |= fusion->nodes[n].rides_alone;
+        if (!again && is_residual(fusion, n, next_call)) TP_TRY(reserve_residual(fusion, n));
+    }
+    return TP_OK;
+}
+
+tp_status tp_review_epilogues(tp_fusion *fusion, bool *again) {
+    for (int n = 0; n < fusion->graph->nodes.count; n++) {
+        if (!fusion->nodes[n].rides_alone) continue;
+        tp_subkernel *trial = tp_subkernel_of(fusion, tp_group_of(fusion, n));
+        tp_kernel *kernel;
+        if (!trial) return TP_OUT_OF_MEMORY;
+        TP_TRY(tp_offer_epilogue(fusion, trial, &kernel));
+        *again |= fusion->nodes[n].rides_alone = !kernel;
     }
     return TP_OK;
 }

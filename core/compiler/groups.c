@@ -39,6 +39,7 @@ static void open_group(tp_fusion *fusion, int n) {
     bool reduces = node->kind == TP_REDUCE;
     fusion->nodes[n].parent = n;
     fusion->nodes[n].next_in_group = -1;
+    fusion->nodes[n].side = 0;
     fusion->groups[n] = (tp_group){node->count,
                                    (reduces && node->axis != TP_TOTAL) || node->kind == TP_SCATTER ? node->cols : 0,
                                    .runs_alone = node->kind == TP_CALL || node->kind == TP_SCATTER,
@@ -338,15 +339,16 @@ static void merge_all(Grouping *grouping, int *materialized) {
     for (int n = fusion->graph->nodes.count - 1; n >= 0; n--) join_next_reader(grouping, n);
 }
 
-tp_status tp_find_groups(tp_fusion *fusion) {
+static tp_status find_groups(tp_fusion *fusion, bool again) {
     const tp_graph *graph = fusion->graph;
     for (int n = 0; n < graph->nodes.count; n++) open_group(fusion, n);
     for (int l = 0; l < fusion->links.count; l++) {
+        fusion->links.at[l].next_in = fusion->links.at[l].next_out = -1;
         splice(fusion, &fusion->groups[fusion->links.at[l].to], true, l, l);
         splice(fusion, &fusion->groups[fusion->links.at[l].from], false, l, l);
     }
     if (fusion->options.unfused) return TP_OK;
-    TP_TRY(tp_reserve_epilogues(fusion));
+    TP_TRY(tp_reserve_epilogues(fusion, again));
     int *numbers = tp_calloc((size_t)graph->nodes.count + (size_t)graph->values.count, sizeof *numbers);
     bool *tried = tp_calloc((size_t)graph->nodes.count, sizeof *tried);
     bool ready = numbers && tried;
@@ -354,4 +356,11 @@ tp_status tp_find_groups(tp_fusion *fusion) {
     free(numbers);
     free(tried);
     return ready ? TP_OK : TP_OUT_OF_MEMORY;
+}
+
+tp_status tp_find_groups(tp_fusion *fusion) {
+    bool again = false;
+    TP_TRY(find_groups(fusion, false));
+    TP_TRY(tp_review_epilogues(fusion, &again));
+    return again ? find_groups(fusion, true) : TP_OK;
 }

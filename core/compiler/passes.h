@@ -37,9 +37,10 @@ typedef struct {
 
 typedef struct {
     bool live, materialized;
-    bool rounds;   /* its result is rounded to its dtype even inside a kernel */
-    bool in_parts; /* a total that the kernel being lowered finishes */
-    int cost;      /* of computing it with all that is inlined */
+    bool rounds;      /* its result is rounded to its dtype even inside a kernel */
+    bool in_parts;    /* a total that the kernel being lowered finishes */
+    bool rides_alone; /* a residual add that its product would take by itself; see epilogues.c */
+    int cost;         /* of computing it with all that is inlined */
     int first_read, read_count;
     int side;          /* in a block kernel; see blocks.h */
     int parent;        /* in the union-find forest of groups */
@@ -127,7 +128,10 @@ static inline int tp_product_of(const tp_fusion *fusion, const tp_subkernel *sub
     return fusion->graph->values.at[tp_node_output(subkernel->product)->value].producer;
 }
 /* Before any groups merge: keeps nodes that are better off inside a product apart from their readers. */
-tp_status tp_reserve_epilogues(tp_fusion *fusion);
+tp_status tp_reserve_epilogues(tp_fusion *fusion, bool again);
+/* After they have: sets `again` if a residual add has joined a norm that no product takes, and so must be kept apart.
+ */
+tp_status tp_review_epilogues(tp_fusion *fusion, bool *again);
 
 /* A call node as its routine sees it before any run. */
 tp_status tp_plan_describe_call(tp_plan *plan, const tp_node *node, tp_call *call);

@@ -1,19 +1,26 @@
 /* The epilogue's loop. operands.h has the parts that it moves. */
-/* Takes a warp's operands through its patches, down each column of patches and then across. */
+/* Keeps the compiler from holding on to what one pass made of the sums, for the next. */
+TP_INLINE void forget(Sums &sums) { pin(sums); }
+TP_INLINE void forget(RelayedSums &) {}
+
+/* Takes a warp's operands through its patches, down each column of patches and then across. The
+ * patches are numbered on through all the PASSES. */
 struct Finisher {
     const tp_gemm_arguments &arguments;
     int warp; /* among those that run the epilogue */
     int row, column, group, end;
     unsigned parities; /* a bit for each input slot */
+    unsigned tag;      /* of the tile's statistics */
     Epilogue epilogue;
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
-        int down = number % PATCHES_DOWN, across = number / PATCHES_DOWN * PATCH_N;
+        int down = number % PATCHES_DOWN, across = number % PATCHES / PATCHES_DOWN * PATCH_N;
         return {arguments,
                 row + 64 * down,
                 column + across,
                 down,
                 across,
+                number / PATCHES,
                 SLOTS_AT + warp * WARP_BYTES + offset,
                 group,
                 end,
@@ -32,6 +39,20 @@ struct Finisher {
         TP_EACH_OPERAND(epilogue, request(input_patch(number), barrier));
     }
 
+    TP_METHOD void begin_kernel() {
+        if (PASSES > 1) tag = first_tag(arguments, warp, FINISHERS);
+    }
+
+    /* Works out what does not change along the lane's rows. The first tile of a row stores such values. */
+    template <int PASS> TP_METHOD void begin_rows() {
+#pragma unroll
+        for (int number = 0; number < 2 * PATCHES_DOWN; number++) {
+            Patch at = patch(number / 2);
+            bool stores = column == 0 && lane() % 4 == 0 && at.has_row(2 * number);
+            epilogue.begin_row(arguments.args, PASS, number, min(at.row_of(2 * number), at.rows() - 1), stores);
+        }
+    }
+
     /* The product hides the wait for these, and for the first patches, which come to their slots. */
     TP_METHOD void begin(const Tiles &tiles, int tile) {
         tiles.locate(arguments, tile, cluster_rank(), row, column);
@@ -39,11 +60,7 @@ struct Finisher {
         end = tiles.result_end(arguments);
         row += tiles.result_row(arguments) + (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
         TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
-#pragma unroll
-        for (int number = 0; number < 2 * PATCHES_DOWN; number++) {
-            Patch at = patch(number / 2);
-            epilogue.begin_row(arguments.args, number, min(at.row_of(2 * number), at.rows() - 1));
-        }
+        begin_rows<0>();
         if (STAGED_INPUTS && elected()) {
 #pragma unroll
             for (int number = 0; number < INPUT_DEPTH; number++) request(number);
@@ -71,13 +88,13 @@ struct Finisher {
         if (!STAGED_INPUTS) return;
         copy_fence();
         __syncwarp();
-        if (number + INPUT_DEPTH < PATCHES && elected()) request(number + INPUT_DEPTH);
+        if (number + INPUT_DEPTH < PASSES * PATCHES && elected()) request(number + INPUT_DEPTH);
     }
 
     TP_METHOD void write(int number) {
         if (STAGED_OUTPUTS) {
-            if (number == 0) stores_wait<0>();
-            if (number >= OUTPUT_DEPTH) stores_wait<STAGED_OUTPUTS ? OUTPUT_DEPTH - 1 : 0>();
+            if (number % PATCHES == 0) stores_wait<0>();
+            if (number % PATCHES >= OUTPUT_DEPTH) stores_wait<STAGED_OUTPUTS ? OUTPUT_DEPTH - 1 : 0>();
             __syncwarp();
         }
         TP_EACH_OPERAND(epilogue, write(output_patch(number)));
@@ -101,14 +118,22 @@ struct Finisher {
         const float *first = sums[at.down] + at.across / 2;
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, first + i);
-        write(NUMBER);
-        if (NUMBER % PATCHES_DOWN == PATCHES_DOWN - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
-        if constexpr (NUMBER + 1 < PATCHES) finish_from<NUMBER + 1>(sums);
+        if constexpr (NUMBER / PATCHES == PASSES - 1) {
+            write(NUMBER);
+            if (NUMBER % PATCHES_DOWN == PATCHES_DOWN - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
+        } else if constexpr ((NUMBER + 1) % PATCHES == 0) {
+            TP_EACH_OPERAND(epilogue, post(at, tag));
+            TP_EACH_OPERAND(epilogue, collect(at, tag));
+            begin_rows<NUMBER / PATCHES + 1>();
+            forget(sums);
+        }
+        if constexpr (NUMBER + 1 < PASSES * PATCHES) finish_from<NUMBER + 1>(sums);
     }
 
     template <class Source> TP_METHOD void finish(Source &sums) {
         prefetch();
         finish_from<0>(sums);
+        tag = next_tag(tag);
         /* Column folds borrow the start of the slots, which is an output's if there is no input. */
         if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();
         __syncwarp();

@@ -7,8 +7,8 @@
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is
  * contiguous has a row for each m or n; the others come in panels of 128 bytes of m or n, with a row for each k.
  * Cooperative consumers divide each tile's rows; ping-pong consumers take tiles in turn, so that one's epilogue runs
- * under the other's product. With RELAYS, a warpgroup after the producer runs the epilogue; see relay.h. The blocks of a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand
- * each load a share of it for all.
+ * under the other's product. With RELAYS, a warpgroup after the producer runs the epilogue; see relay.h. The blocks of
+ * a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a share of it for all.
  *
  * Unless B_BLOCK_ROWS is 0, each row of a has a float32 scale for every step of k, which comes with the stage. So has
  * each column of b if it is 1; if it is 128, the consumers read the scale of so many columns from memory.
@@ -17,7 +17,6 @@
 #include "overlap.cuh"
 #include "stages.h"
 
-#include "finisher.h"
 #include "gather.h"
 #include "loads.h"
 #include "multiply.h"
@@ -27,10 +26,13 @@
 #include "stream_k.h"
 #include "transpose.h"
 
+#include "finisher.h"
+
 TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
     const tp_tile_schedule &work = arguments.work;
     int group = warp / 4;
     Finisher finisher = {arguments, warp};
+    if (!RELAYS) finisher.begin_kernel();
     Cursor cursor;
     Tiles tiles;
     tp_tile_piece piece;
@@ -69,6 +71,7 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
 
 TP_INLINE void finish_relayed(const tp_gemm_arguments &arguments, int warp) {
     Finisher finisher = {arguments, warp};
+    finisher.begin_kernel();
     Tiles tiles;
     tp_tile_piece piece;
     for (int index = 0; tiles.next(arguments, worker(), index, piece); index++) {

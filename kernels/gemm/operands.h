@@ -33,6 +33,7 @@ struct Patch {
     int row, column; /* of its first element */
     int down;        /* its block of 64 rows within the warpgroup's */
     int across;      /* its first column within the tile */
+    int pass;        /* over the tile; see statistics.h */
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
     int group, end;  /* of a grouped product, and the end of that group's rows */
     int warp;        /* among those that run the epilogue */
@@ -79,6 +80,8 @@ struct Operand {
     TP_METHOD void send(const Patch &) {}
     TP_METHOD void copy_out(const Patch &) {} /* by the whole warp, what the TMA cannot send */
     TP_METHOD void end_columns(const Patch &) {}
+    TP_METHOD void post(const Patch &, unsigned) {} /* after each pass but the last */
+    TP_METHOD void collect(const Patch &, unsigned) {}
     TP_METHOD void end_tile(const Patch &) {}
     TP_METHOD void skip_row_block(const Patch &, tp_long) {} /* that no tile of a grouped product writes */
 };
@@ -331,6 +334,12 @@ template <class P, int ARG, int MAP, int OFFSET> struct Mirrored : Output<P, ARG
 /* ---- Side outputs. A later kernel finishes them. ----
  * `Fold` has `identity()`, `fold(a, b)` and `rounded(a)`, on floats. The last is for a rounding that was put off. */
 
+/* Folds the values of the four lanes that share a row. */
+template <class Fold> TP_INLINE float folded_in_row(float value) {
+    value = Fold::fold(value, __shfl_xor_sync(~0U, value, 1));
+    return Fold::fold(value, __shfl_xor_sync(~0U, value, 2));
+}
+
 /* Folds each column over a warpgroup's rows, into its `row_block` of a float32 matrix of n columns. */
 template <class Fold, int ARG> struct Columns : Operand {
     static constexpr int KEPT = PATCH_N / 32;
@@ -443,8 +452,7 @@ template <class Fold, int ARG> struct Rows : Operand {
         float *partial = (float *)at.arguments.args[ARG] + (RUN ? first % run : first) / PIECE * height * runs;
 #pragma unroll
         for (int j = 0; j < GROUP_M / 32; j++) {
-            float value = Fold::fold(running[j], __shfl_xor_sync(~0U, running[j], 1));
-            value = Fold::fold(value, __shfl_xor_sync(~0U, value, 2));
+            float value = folded_in_row<Fold>(running[j]);
             int row = at.row_of(2 * j) + (j / 2 - at.down) * 64;
             if (lane() % 4 == 0 && row < at.rows() && first < at.columns())
                 partial[RUN ? (tp_long)row * runs + first / run : row] = Fold::rounded(value);

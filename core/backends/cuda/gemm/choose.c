@@ -11,6 +11,7 @@ enum {
     FEWEST_IN_WIDE_TILES = 1 << 20,
     LEAST_BUSY_PERCENT = 85,
     MOST_WASTED_PERCENT = 4,
+    LARGEST_TEAM = 32, /* blocks */
     COSTLY_OP = 8,
     MOST_FUSED_COST = 64 /* an epilogue is unrolled over a hundred times, and has few warps to run on */
 };
@@ -241,7 +242,7 @@ static bool is_light(const tp_gemm_epilogue *epilogue) {
         tp_gemm_operand_kind kind = epilogue->operands[i].kind;
         heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
     }
-    return !epilogue->swap && epilogue->count <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
+    return !epilogue->swap && epilogue->count - !!epilogue->run <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
 }
 
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
@@ -251,6 +252,7 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     const int64_t *shape = product->out->shape;
     if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
     int64_t longest = call->epilogue->keeps ? LONG_K / 2 : product->grouped ? LONG_K : LONGEST_FUSED_K;
+    if (call->epilogue->kernel->folds_rows) longest *= 2;
     return fills_device(call, product) && depth_in_time(product) <= longest &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
@@ -263,5 +265,16 @@ tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *
     if (product->ends) return tp_gemm_choose_grouped(product, true);
     if (transposes_a(product)) return transposing(product);
     bool is_long = totals_long_product(call, product) || depth_in_time(product) > LONG_K;
+    if (epilogue->passes > 1 && !promotes(product) && is_long)
+        return config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, 256, 2, 1);
+    if (epilogue->passes > 1) return pingpong(product, getenv("TAPER_W"), false);
     return is_long ? stream_k(product) : pingpong(product, is_light(epilogue), epilogue->whole_tiles);
+}
+
+bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_t n) {
+    const tp_gemm_config *config = &design->config;
+    int64_t team = tp_ceil_div(n, (int64_t)config->tile[1] * config->cluster[1]) * tp_gemm_cluster_size(config);
+    int blocks = tp_cuda_target_of(call->device)->sm_count;
+    int wasted = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS ? 100 : MOST_WASTED_PERCENT;
+    return design->passes == 1 || (team <= LARGEST_TEAM && 100 * (blocks % team) <= (int64_t)wasted * blocks);
 }

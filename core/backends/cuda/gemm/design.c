@@ -59,8 +59,8 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
     return TP_OK;
 }
 
-/* Promotion needs both consumers on the tensor cores, so that each adds under the other's products, and neither has time
- * for a long epilogue. A small tile leaves the registers and the memory for a warpgroup that does nothing else. */
+/* Promotion needs both consumers on the tensor cores, so that each adds under the other's products, and neither has
+ * time for a long epilogue. A small tile leaves the registers and the memory for a warpgroup that does nothing else. */
 static void add_relay(tp_gemm_design *design) {
     const tp_gemm_config *config = &design->config;
     design->relays = design->promote && config->schedule == TP_GEMM_TMA_COOPERATIVE && config->tile[0] == 128 &&
@@ -91,7 +91,10 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
     design->operand_count = epilogue->count;
     design->paired = epilogue->paired;
     /* Many matrices take narrow patches, which leave more registers and more stages. */
-    design->patch_n = matrices > (design->parts > 1 ? 2 : 3) || cuts % 64 ? 32 : 128 / widest;
+    design->patch_n =
+        matrices > (design->parts > 1 ? 2 : 3) || (design->passes > 1 && design->config.tile[1] == 192) || cuts % 64
+            ? 32
+            : 128 / widest;
     if (cuts % 32) return unbuilt("the epilogue's runs and tables must be multiples of %d columns", 32);
     for (int i = 0, maps = 0; i < epilogue->count; i++) {
         bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(epilogue->operands[i].kind);
@@ -145,9 +148,12 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
     design->grouped = epilogue->grouped;
     design->swap = epilogue->swap;
     design->run = epilogue->run;
+    design->passes = epilogue->passes;
     if (design->swap && (design->swap == 2 || design->swap == 4 || config->tile[1] % (2 * design->swap)))
         return unbuilt("in a tile of %d, no thread holds columns that are %d apart", config->tile[1], design->swap);
     TP_TRY(assign_warpgroups(design));
+    if (design->passes > 1 && (design->groups > 2 || config->tile_scheduler == TP_GEMM_STREAM_K))
+        return unbuilt("a row's statistic needs %s", "two consumers, and no stream_k");
     if (epilogue->fused) add_relay(design);
     TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);

@@ -8,9 +8,10 @@
 
 /* ---- Accesses ---- */
 
-/* How an access reaches the epilogue: through an operand of some kind, or as one of these. What does not change along a
- * row is HELD: each lane reads it for its own rows, by any map, and works on it while the product runs. */
-enum { UNFIT = -1, PRODUCT = -2, HELD = -3, POSITION = -4 };
+/* How an instruction reaches memory in the epilogue: through an operand of some kind, or as one of these. What does not
+ * change along a row is HELD: each lane reads it for its own rows, by any map, and works on it while the product runs.
+ */
+enum { UNFIT = -1, PRODUCT = -2, HELD = -3, POSITION = -4, COMPUTED = -5 };
 
 static bool is_transposed(const tp_access *access) {
     return access->by_row.rank == 1 && access->by_row.stride[0] == 1 && access->by_col.rank == 1;
@@ -34,8 +35,10 @@ static bool is_matrix(const tp_kernel *kernel, const tp_access *access) {
            row_stride(access) >= (cols ? cols : kernel->cols);
 }
 
+static bool is_statistic(const tp_instruction *x) { return x->kind == TP_DO_REDUCE && !tp_is_side_output(x); }
+
 static bool is_held(const tp_instruction *x) {
-    return x->kind < TP_DO_REDUCE && x->kind != TP_DO_CONSTANT && !(x->level & TP_BY_COL);
+    return (x->kind < TP_DO_REDUCE || is_statistic(x)) && x->kind != TP_DO_CONSTANT && !(x->level & TP_BY_COL);
 }
 
 /* Which of the kernel's loads of the product the instruction is, or -1. */
@@ -48,10 +51,12 @@ static int part_loaded(const tp_epilogue *fused, const tp_instruction *x) {
 static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
     static const int FOLDS[] = {
         [TP_PER_ROW] = TP_OPERAND_ROWS, [TP_PER_COLUMN] = TP_OPERAND_COLUMNS, [TP_TOTAL] = TP_OPERAND_TOTAL};
+    if (is_statistic(x)) return x->type == TP_FLOAT32 ? TP_OPERAND_STATISTIC : UNFIT;
+    if (x->access < 0) return COMPUTED;
     const tp_access *access = &fused->kernel->accesses.at[x->access];
     if (part_loaded(fused, x) >= 0) return PRODUCT;
     if (tp_is_side_output(x)) return x->type == TP_FLOAT32 ? FOLDS[x->axis] : UNFIT;
-    if (is_held(x)) return HELD;
+    if (is_held(x) || (x->per_row && fused->kernel->folds_rows)) return HELD;
     if (x->kind == TP_DO_INDEX && access->split) return POSITION;
     if ((x->kind != TP_DO_LOAD && x->kind != TP_DO_STORE) || !access->split) return UNFIT;
     if (is_transposed(access)) {
@@ -67,17 +72,20 @@ static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
 /* Operands and held values are numbered in the order of their instructions, here and in the text and the args below. */
 static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
     const tp_kernel *kernel = fused->kernel;
-    for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
+    for (int i = 0, arg = TP_GEMM_FREE_ARG, statistics = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
-        if (x->access < 0) continue;
-        const tp_access *access = &kernel->accesses.at[x->access];
         int route = route_of(fused, x);
         if (route == UNFIT || (route == HELD && ++arg > TP_GEMM_ARGS)) return false;
-        if (route < 0) continue;
+        if (route == TP_OPERAND_STATISTIC) {
+            tp_gemm_operand statistic = {TP_OPERAND_STATISTIC, TP_FLOAT32, .pass = x->phase - 1};
+            if (++statistics > TP_GEMM_STATISTICS || tp_gemm_add_operand(epilogue, statistic, 16) < 0) return false;
+        }
+        if (route < 0 || x->access < 0) continue;
+        const tp_access *access = &kernel->accesses.at[x->access];
         int64_t alignment =
             access->alignment | (access->map.offset | row_stride(access)) * tp_dtype_size(access->dtype);
         tp_gemm_operand operand = {(tp_gemm_operand_kind)route, tp_is_side_output(x) ? TP_FLOAT32 : access->dtype,
-                                   period_of(&access->by_row), period_of(&access->by_col)};
+                                   period_of(&access->by_row), .column_period = period_of(&access->by_col)};
         if (operand.row_period && epilogue->grouped) return false; /* a group's patches start anywhere */
         if (route == TP_OPERAND_ROWS && x->run < kernel->cols) epilogue->run = x->run;
         if (tp_gemm_add_operand(epilogue, operand, alignment) < 0) return false;
@@ -91,11 +99,11 @@ void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *ar
     args[TP_GEMM_FLAGS_ARG] = fused->arguments[TP_ARG_FLAGS];
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
-        int route = x->access < 0 ? UNFIT : route_of(fused, x);
+        int route = route_of(fused, x);
         if (route == HELD) *held++ = fused->arguments[kernel->accesses.at[x->access].argument];
         if (route < 0) continue;
-        *operand++ = fused->arguments[kernel->accesses.at[x->access].argument];
-        *operand++ = row_stride(&kernel->accesses.at[x->access]);
+        *operand++ = x->access < 0 ? 0 : fused->arguments[kernel->accesses.at[x->access].argument];
+        *operand++ = x->access < 0 ? 0 : row_stride(&kernel->accesses.at[x->access]);
     }
 }
 
@@ -121,8 +129,8 @@ static const char *unrounded(const tp_epilogue *fused, int i, tp_dtype *dtype) {
 static void print_fold(tp_source *source, tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int i, int operand) {
     const tp_instruction *x = &fused->kernel->instructions.at[i];
     tp_dtype dtype = TP_FLOAT32;
-    const char *value =
-        x->op == TP_MAX || x->op == TP_MIN ? unrounded(fused, x->args[0], &dtype) : tp_brief("v%d", x->args[0]);
+    bool defers = tp_is_side_output(x) && (x->op == TP_MAX || x->op == TP_MIN);
+    const char *value = defers ? unrounded(fused, x->args[0], &dtype) : tp_brief("v%d", x->args[0]);
     long long cols = fused->kernel->cols;
     const char *inside = x->axis == TP_PER_COLUMN ? "" : tp_brief("if (%lld %% WIDTH == 0 || col < %lld) ", cols, cols);
     tp_line(source, "%soperand%d.add(at, i, %s);", inside, operand, value);
@@ -143,25 +151,52 @@ static void print_operand(tp_source *source, int i, int operand) {
     }
 }
 
-static void print_held(tp_source *source, tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
+/* Works out and keeps the held values that so many passes make known. `operand` is the kernel's first. */
+static void print_held_phase(tp_source *source, const tp_epilogue *fused, int phase, int operand) {
+    const tp_kernel *kernel = fused->kernel;
+    for (int i = 0; phase && i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (x->kind == TP_DO_CONSTANT)
+            tp_source_define(source, i, NULL);
+        else if (is_held(x) && x->phase < phase)
+            tp_source_restore(source, i, tp_brief("held%d[%s]", i, x->level ? "number" : "0"));
+        else if (is_statistic(x) && x->phase == phase)
+            tp_source_restore(source, i, tp_brief("operand%d.values[number]", operand));
+        operand += route_of(fused, x) >= 0;
+    }
+    tp_source_scalars(source, TP_UNIFORM, phase);
+    tp_source_scalars(source, TP_BY_ROW, phase);
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        if (is_held(x) && x->phase == phase)
+            tp_line(source, "%sheld%d[number] = %c%d;", x->level ? "" : "if (number == 0) ", i,
+                    tp_source_has_bits(x) ? 'e' : 'v', i);
+    }
+    if (!phase || phase < kernel->phases) return;
+    tp_line(source, "if (stores) {");
+    tp_source_row_stores(source);
+    tp_line(source, "}");
+}
+
+static void print_held(tp_source *source, tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int operand) {
     const tp_kernel *kernel = fused->kernel;
     if (kernel->raises) tp_line(source, "tp_long *const flags = (tp_long *)w[%d];", TP_GEMM_FLAGS_ARG);
     for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
-        if (x->access < 0 || route_of(fused, x) != HELD) continue;
-        const char *type = x->kind == TP_DO_INDEX ? "tp_long" : tp_brief("const tp_%s *", tp_dtype_name(x->dtype));
+        const char *dtype = tp_dtype_name(x->dtype);
+        if (is_held(x))
+            tp_print(&epilogue->members, "    %s held%d[GROUP_M / 32];\n",
+                     tp_source_has_bits(x) ? tp_brief("tp_%s", dtype) : tp_source_type(x->type), i);
+        if (route_of(fused, x) != HELD) continue;
+        const char *type =
+            x->kind == TP_DO_INDEX ? "tp_long" : tp_brief("%stp_%s *", x->per_row ? "" : "const ", dtype);
         tp_line(source, "const auto p%d = (%s)w[%d];", x->access, type, arg++);
         tp_source_offset(source, tp_brief("r%d", x->access), x->access, false);
     }
-    tp_source_scalars(source, TP_UNIFORM, 0);
-    tp_source_scalars(source, TP_BY_ROW, 0);
-    for (int i = 0; i < kernel->instructions.count; i++) {
-        const tp_instruction *x = &kernel->instructions.at[i];
-        if (!is_held(x)) continue;
-        const char *type = tp_source_has_bits(x) ? tp_brief("tp_%s", tp_dtype_name(x->dtype)) : tp_source_type(x->type);
-        tp_print(&epilogue->members, "    %s held%d[GROUP_M / 32];\n", type, i);
-        tp_line(source, "%sheld%d[number] = %c%d;", x->level ? "" : "if (number == 0) ", i,
-                tp_source_has_bits(x) ? 'e' : 'v', i);
+    for (int phase = 0; phase <= kernel->phases; phase++) {
+        tp_line(source, "if (pass == %d) {", phase);
+        print_held_phase(source, fused, phase, operand);
+        tp_line(source, "}");
     }
 }
 
@@ -184,7 +219,7 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     epilogue->prelude = source->text;
     source->indent = 2;
     source->text = epilogue->begin_row;
-    print_held(source, epilogue, fused);
+    print_held(source, epilogue, fused, operand);
     epilogue->begin_row = source->text;
     source->text = epilogue->apply;
     tp_line(source, "const int row = at.row_of(i), col = at.column_of(i);");
@@ -192,8 +227,10 @@ static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fus
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
         const char *dtype = tp_dtype_name(x->dtype);
+        if (x->per_row) continue;
         if (is_held(x)) {
             tp_source_restore(source, i, tp_brief("held%d[%s]", i, x->level ? "at.row_number(i)" : "0"));
+            if (is_statistic(x)) print_fold(source, epilogue, fused, i, operand++);
         } else if (x->kind == TP_DO_ROUND && tp_dtype_size(x->dtype) == 2) {
             tp_line(source, "const float v%d = %s;", i, rounded(tp_brief("v%d", x->args[0]), x->dtype));
         } else if (x->access < 0) {
@@ -241,7 +278,9 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     epilogue->whole_tiles = raises_by_column(kernel);
     tp_gemm_config config = tp_gemm_choose_fused(call, product, epilogue);
     tp_gemm_design design;
-    if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, epilogue, kernel)) return TP_OK;
+    if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, epilogue, kernel) ||
+        !tp_gemm_teams_fit(call, &design, kernel->cols))
+        return TP_OK;
     kernel->specialized = true;
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);
@@ -253,12 +292,20 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     return call->epilogue->function ? TP_OK : tp_failure();
 }
 
+/* Whether the kernel's rows are the product's, and it may run several times over them. */
+static bool holds_rows(const tp_call *call, const tp_cuda_product *product) {
+    const tp_kernel *kernel = call->epilogue->kernel;
+    return kernel->cols == product->out->shape[2] && call->epilogue->parts == 1 && !product->grouped &&
+           !product->symmetric && !kernel->raises;
+}
+
 tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
     tp_kernel *kernel = call->epilogue->kernel;
     int64_t n = product->out->shape[2] / call->epilogue->parts;
     if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->exact_ops || kernel->blocked ||
-        kernel->folds_rows || kernel->scatters || (kernel->col_results && kernel->cols != n) ||
-        (kernel->row_results && n % kernel->cols) || !tp_gemm_worth_fusing(call, product))
+        (kernel->folds_rows && !holds_rows(call, product)) || kernel->scatters ||
+        (kernel->col_results && kernel->cols != n) || (kernel->row_results && n % kernel->cols) ||
+        !tp_gemm_worth_fusing(call, product))
         return TP_OK;
     int64_t cols = kernel->cols;
     tp_kernel_shape(kernel, n);

@@ -17,7 +17,7 @@ tp_status tp_gemm_smem_limit(int arch, int64_t *bytes);
 
 /* ---- Epilogues (epilogue.c) ---- */
 
-/* The operands of kernels/gemm/operands.h. */
+/* The operands of kernels/gemm/operands.h and statistics.h. */
 typedef enum {
     TP_OPERAND_INPUT,
     TP_OPERAND_VECTOR,
@@ -26,7 +26,8 @@ typedef enum {
     TP_OPERAND_MIRRORED,
     TP_OPERAND_ROWS,
     TP_OPERAND_COLUMNS,
-    TP_OPERAND_TOTAL
+    TP_OPERAND_TOTAL,
+    TP_OPERAND_STATISTIC
 } tp_gemm_operand_kind;
 
 /* How many tensor maps, and places in a slot, a staged matrix takes. */
@@ -48,10 +49,12 @@ typedef struct {
     tp_gemm_operand_kind kind;
     tp_dtype dtype;
     int row_period, column_period; /* if not 0, an input is a table that repeats after so many */
+    int pass;                      /* in which a statistic is folded */
 } tp_gemm_operand;
 
 typedef struct {
     int parts, swap, run; /* as in operands.h */
+    int passes;           /* as in statistics.h */
     int count;
     tp_gemm_operand operands[TP_GEMM_OPERANDS];
     bool fused;       /* a generated kernel is part of it */
@@ -64,7 +67,7 @@ typedef struct {
 
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
-    tp_text begin_row; /* statements that run before a tile's product for each of a lane's rows: `w`, `number`, `row` */
+    tp_text begin_row; /* statements that run before each `pass` for each of a lane's rows: `w`, `number`, `row` */
     tp_text apply;     /* statements for element `i` of the Patch `at`, whose loads of the product are `product<p>` */
 } tp_gemm_epilogue;
 
@@ -89,7 +92,7 @@ typedef struct {
     int grouped; /* as in the product */
     int b_block_rows;
     bool promote, relays, paired, folds_columns;
-    int parts, swap, run, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth,
+    int parts, swap, run, passes, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth,
         warp_bytes;
     int shared_bytes;
     int operand_count; /* as in the epilogue */
@@ -129,6 +132,7 @@ typedef struct {
     int64_t a_stride, b_stride; /* the ones that are not 1 */
     int grouped, groups;        /* as in the product, and how many it has */
     int64_t a_pitch, b_pitch;   /* as in the kernel's argument */
+    bool in_teams;              /* the tiles of the same rows must run side by side */
 } tp_gemm_problem;
 
 /* Shares a problem out among at most `workers` clusters. */
@@ -147,6 +151,8 @@ tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *produ
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
 tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
                                     const tp_gemm_epilogue *epilogue);
+/* Whether a design with several passes has room for its teams, in rows of `n` columns, and leaves few blocks over. */
+bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_t n);
 tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product, bool fused);
 
 /* ---- Kernels (launch.c) ---- */

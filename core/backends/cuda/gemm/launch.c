@@ -9,8 +9,9 @@ typedef struct {
     int workers; /* the clusters that run at once */
 } Kernel;
 
-/* Stream-K's flags, per device. Each kernel leaves them all lowered, and a device runs one of our kernels at a time. */
-static void *posted[TP_DEVICES_PER_TYPE];
+/* Per device, which runs one of our kernels at a time: Stream-K's flags, which each leaves lowered, and the exchange.
+ */
+static void *posted[TP_DEVICES_PER_TYPE], *exchanges[TP_DEVICES_PER_TYPE];
 
 /* ---- Products ---- */
 
@@ -45,9 +46,9 @@ tp_gemm_config tp_gemm_config_for(tp_gemm_config config, const tp_cuda_product *
     return config;
 }
 
-static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *product) {
+static tp_gemm_problem problem_of(const Kernel *kernel, const tp_cuda_product *product) {
     const tp_array *a = product->a, *b = product->b;
-    return (tp_gemm_problem){.device = device,
+    return (tp_gemm_problem){.device = kernel->function.device,
                              .m = product->out->shape[1],
                              .n = b->shape[2],
                              .k = tp_gemm_depth(product),
@@ -58,7 +59,8 @@ static tp_gemm_problem problem_of(tp_device device, const tp_cuda_product *produ
                              .grouped = product->grouped,
                              .groups = tp_gemm_groups(product),
                              .a_pitch = product->ends ? 0 : pitch_of(a),
-                             .b_pitch = product->grouped & TP_GEMM_BY_DEPTH ? 0 : pitch_of(b)};
+                             .b_pitch = product->grouped & TP_GEMM_BY_DEPTH ? 0 : pitch_of(b),
+                             .in_teams = kernel->design.passes > 1};
 }
 
 /* ---- Kernels ---- */
@@ -91,14 +93,15 @@ tp_function *tp_gemm_function_for(tp_device device, const tp_gemm_design *design
 
 const tp_gemm_design *tp_gemm_design_of(const tp_function *function) { return &((const Kernel *)function)->design; }
 
-static tp_status make_flags(tp_device device) {
+/* Gives the device its entry of `memories`, the first time. */
+static tp_status make_zeros(tp_device device, void **memories, int64_t bytes) {
+    if (memories[device - TP_CUDA]) return TP_OK;
     const tp_device_api *api = tp_device_api_of(device);
-    int64_t bytes = (int64_t)sizeof(unsigned) * MOST_WARPS * tp_cuda_target_of(device)->sm_count;
-    void *flags = NULL, *zeros = tp_calloc((size_t)bytes, 1);
-    tp_status status = zeros ? api->allocate(device, bytes, &flags) : TP_OUT_OF_MEMORY;
-    if (!status) status = api->upload(device, flags, zeros, bytes);
-    if (status && flags) api->free(device, flags);
-    if (!status) posted[device - TP_CUDA] = flags;
+    void *memory = NULL, *zeros = tp_calloc((size_t)bytes, 1);
+    tp_status status = zeros ? api->allocate(device, bytes, &memory) : TP_OUT_OF_MEMORY;
+    if (!status) status = api->upload(device, memory, zeros, bytes);
+    if (status && memory) api->free(device, memory);
+    if (!status) memories[device - TP_CUDA] = memory;
     free(zeros);
     return status;
 }
@@ -120,17 +123,19 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
     Kernel *kernel = (Kernel *)function;
     if (call->device == TP_CUDA_OFFLINE) return TP_OK;
     if (!kernel->workers) TP_TRY(count_workers(kernel));
-    tp_gemm_problem problem = problem_of(call->device, product);
+    tp_gemm_problem problem = problem_of(kernel, product);
     tp_tile_schedule work = tp_gemm_share(&kernel->design.config, &problem, kernel->workers);
     call->workspace_bytes = tp_gemm_workspace_bytes(&kernel->design.config, &work);
     if (call->epilogue) call->epilogue->blocks = (int64_t)work.workers * tp_gemm_cluster_size(&kernel->design.config);
-    return work.split && !posted[call->device - TP_CUDA] ? make_flags(call->device) : TP_OK;
+    if (!work.workers) return tp_fail(TP_FAILED, "gemm: this device cannot run %d clusters side by side", work.columns);
+    if (problem.in_teams) TP_TRY(make_zeros(call->device, exchanges, sizeof(tp_gemm_exchange)));
+    return work.split ? make_zeros(call->device, posted, sizeof(unsigned[TP_GEMM_MOST_BLOCKS][MOST_WARPS])) : TP_OK;
 }
 
 tp_function *tp_gemm_product_kernel(const tp_call *call, const tp_cuda_product *product, int64_t *blocks) {
     const Kernel *kernel = (const Kernel *)call->function;
     if (!kernel) return NULL;
-    tp_gemm_problem problem = problem_of(call->device, product);
+    tp_gemm_problem problem = problem_of(kernel, product);
     *blocks = (int64_t)tp_gemm_share(&kernel->design.config, &problem, kernel->workers).workers *
               tp_gemm_cluster_size(&kernel->design.config);
     return call->function;
@@ -154,7 +159,7 @@ static void set_groups(const tp_cuda_product *product, const tp_gemm_problem *pr
 
 tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product, tp_gemm_arguments *arguments) {
     const Kernel *kernel = (const Kernel *)call->function;
-    tp_gemm_problem problem = problem_of(call->device, product);
+    tp_gemm_problem problem = problem_of(kernel, product);
     TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
     if (kernel->design.b_block_rows) {
         arguments->a_scales = (const float *)product->a_scale->data;
@@ -162,6 +167,7 @@ tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product
     }
     if (product->grouped) set_groups(product, &problem, arguments);
     arguments->partials = (float *)call->workspace;
+    arguments->exchange = exchanges[call->device - TP_CUDA];
     arguments->posted = posted[call->device - TP_CUDA];
     int64_t blocks = (int64_t)arguments->work.workers * tp_gemm_cluster_size(&kernel->design.config);
     return tp_cuda_launch_module(call->device, &kernel->function.module, blocks, (const int64_t *)arguments,

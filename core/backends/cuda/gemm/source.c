@@ -38,6 +38,7 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"PARTS", design->parts},
         {"SWAP", design->swap},
         {"RUN", design->run},
+        {"PASSES", design->passes},
         {"PIECE", tp_gemm_piece(design)},
         {"PATCH_N", design->patch_n},
         {"INPUT_BYTES", design->input_bytes},
@@ -57,6 +58,12 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
 
 const char *tp_gemm_rounding(tp_dtype dtype) { return dtype == TP_BFLOAT16 ? "Rounded<true>" : "Rounded<false>"; }
 
+static int statistics_before(const tp_gemm_design *design, int index) {
+    int count = 0;
+    for (int i = 0; i < index; i++) count += design->operands[i].given.kind == TP_OPERAND_STATISTIC;
+    return count;
+}
+
 static const char *operand_type(const tp_gemm_design *design, int index) {
     const tp_gemm_operand *operand = &design->operands[index].given;
     const char *dtype = tp_dtype_name(operand->dtype);
@@ -70,6 +77,8 @@ static const char *operand_type(const tp_gemm_design *design, int index) {
     case TP_OPERAND_ROWS: return tp_brief("Rows<Fold%d, %d>", index, 2 * index);
     case TP_OPERAND_COLUMNS: return tp_brief("Columns<Fold%d, %d>", index, 2 * index);
     case TP_OPERAND_TOTAL: return tp_brief("Total<Fold%d, %d>", index, 2 * index);
+    case TP_OPERAND_STATISTIC:
+        return tp_brief("Statistic<Fold%d, %d, %d>", index, statistics_before(design, index), operand->pass);
     default:
         return tp_dtype_size(operand->dtype) == 2 ? tp_brief("Output<%s, %s>", tp_gemm_rounding(operand->dtype), place)
                                                   : tp_brief("Output<Encoded<tp_%s>, %s>", dtype, place);
@@ -82,7 +91,8 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
     tp_print(text, "%s\nstruct Epilogue {\n", text_of(&epilogue->prelude));
     for (int i = 0; i < epilogue->count; i++) tp_print(text, "    %s operand%d;\n", operand_type(design, i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
-    tp_print(text, "    TP_METHOD void begin_row(const tp_long *w, int number, int row) {\n%s    }\n",
+    tp_print(text,
+             "    TP_METHOD void begin_row(const tp_long *w, int pass, int number, int row, bool stores) {\n%s    }\n",
              text_of(&epilogue->begin_row));
     tp_print(text, "    TP_METHOD void apply(const Patch &at, int i, const float *sum) {\n%s",
              text_of(&epilogue->apply));
@@ -101,16 +111,18 @@ static const char *prefix_of(int grouped) {
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module) {
     const tp_gemm_config *config = &design->config;
     *module = (tp_module){.overlaps = true, .threads = design->threads, .shared_bytes = design->shared_bytes};
-    const char *name =
-        tp_brief("%sgemm_%s_%dx%d%s%s%s", prefix_of(design->grouped), ptx_type(config->a), config->tile[0],
-                 config->tile[1], config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong" : design->relays ? "_relay" : "",
-                 config->tile_scheduler == TP_GEMM_STREAM_K ? "_stream_k" : "", epilogue->name);
+    const char *name = tp_brief("%sgemm_%s_%dx%d%s%s%s", prefix_of(design->grouped), ptx_type(config->a),
+                                config->tile[0], config->tile[1],
+                                config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong"
+                                : design->relays                         ? "_relay"
+                                                                         : "",
+                                config->tile_scheduler == TP_GEMM_STREAM_K ? "_stream_k" : "", epilogue->name);
     snprintf(module->name, sizeof module->name, "%.63s", name);
     tp_text text = {0};
     tp_print(&text, "#pragma nv_diag_suppress declared_but_not_referenced\n");
     tp_print(&text, "#define TP_GEMM_NAME %s\n", module->name);
     print_constants(&text, design);
-    tp_print(&text, "\n#include \"gemm/operands.h\"\n");
+    tp_print(&text, "\n#include \"gemm/operands.h\"\n#include \"gemm/statistics.h\"\n");
     print_epilogue(&text, design, epilogue);
     tp_print(&text, "\n#include \"gemm/gemm.cu\"\n");
     if (text.failed) return free(text.at), TP_OUT_OF_MEMORY;

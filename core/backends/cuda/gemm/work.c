@@ -53,6 +53,7 @@ tp_tile_schedule tp_gemm_share(const tp_gemm_config *config, const tp_gemm_probl
                              .band = (int)tp_ceil_div(BAND_ROWS, height)};
     work.whole = problem->grouped & TP_GEMM_SYMMETRIC ? work.rows * (work.rows + 1) / 2 : work.rows * work.columns;
     work.workers = problem->grouped ? workers : (int)tp_min(workers, work.whole);
+    if (problem->in_teams) work.band = 1, work.workers -= work.workers % work.columns;
     if (problem->grouped & TP_GEMM_BY_DEPTH) form_teams(&work, workers);
     if (!problem->grouped && config->tile_scheduler == TP_GEMM_STREAM_K) split_last_wave(&work, workers);
     return work;

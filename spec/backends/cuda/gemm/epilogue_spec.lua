@@ -148,6 +148,9 @@ describe("fused epilogues", function()
           compare(fn, choice, operands(2500, 2320, depth), 0)
         end)
       end
+      hopper(("compute %s (relayed)"):format(case), function()
+        compare(fusing.in_fp8(fn), fusing.RELAYING, operands(2512, 2336, depth - 8), 0)
+      end)
     end
 
     hopper("take a residual add from the norm that follows it", function()
@@ -231,13 +234,9 @@ describe("fused epilogues", function()
       compare(drawn, CONFIGS.pingpong, operands(512, 384, 64), 0)
     end)
 
-    hopper("leave alone what needs a whole row or a transpose", function()
-      for _, finish in ipairs({
-        function(y) return y:softmax(-1) end,
-        function(y) return (y:t() + 1):contiguous() end,
-      }) do
-        compare(function(a, w) return finish(tp.linear(a, w)) end, CONFIGS.pingpong, operands(512, 384, 64), 1)
-      end
+    hopper("leave alone a transpose", function()
+      local function flipped(a, w) return (tp.linear(a, w):t() + 1):contiguous() end
+      compare(flipped, CONFIGS.pingpong, operands(512, 384, 64), 1)
     end)
   end)
 end)

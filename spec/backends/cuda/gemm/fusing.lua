@@ -41,4 +41,15 @@ end
 
 local function operands(m, n, k) return { coarse(m, k), coarse(n, k), fine(m, n), coarse(n) } end
 
-return { CONFIGS = CONFIGS, config = config, coarse = coarse, compare = compare, operands = operands }
+-- Promoted FP8 sums in this tile go to a warpgroup of their own. Coarse operands are exact in e4m3.
+local RELAYING = config({ 128, 128, 64 }, "tma_cooperative")
+
+local function in_fp8(fn)
+  local recipe = tp.amp.recipe({ input = "e4m3", weight = "e4m3", scaling = "none", fast_accumulation = false })
+  return function(...) return tp.amp.autocast({ dtype = "bfloat16", recipe = recipe }, fn, ...) end
+end
+
+return {
+  CONFIGS = CONFIGS, RELAYING = RELAYING,
+  config = config, coarse = coarse, compare = compare, in_fp8 = in_fp8, operands = operands,
+}

@@ -23,7 +23,9 @@ local function projection(turn)
   end
 end
 
-local function operands(length, size, depth) return { coarse(3, length, depth), coarse(8 * size, depth), coarse(8 * size) } end
+local function operands(length, size, depth)
+  return { coarse(3, length, depth), coarse(8 * size, depth), coarse(8 * size) }
+end
 
 local function products(fn, inputs)
   local shapes = {}
@@ -85,6 +87,10 @@ describe("a product whose readers take columns of their own", function()
         compare(projection(turn_neighbours), choice, operands(848, 96, depth), 0)
       end)
     end
+
+    hopper("turns queries and keys (relayed)", function()
+      compare(fusing.in_fp8(projection(nn.rotary)), fusing.RELAYING, operands(848, 128, depth - 8), 0)
+    end)
 
     hopper("turns each sequence by its own positions", function()
       local function turn(x) return nn.rotary(x, tp.arange(0, 3 * 50):view({ 3, 50, 1 }) % 37) end
