@@ -49,7 +49,8 @@ struct Finisher {
         for (int number = 0; number < 2 * PATCHES_DOWN; number++) {
             Patch at = patch(number / 2);
             bool stores = column == 0 && lane() % 4 == 0 && at.has_row(2 * number);
-            epilogue.begin_row(arguments.args, PASS, number, min(at.row_of(2 * number), at.rows() - 1), stores);
+            epilogue.template begin_row<PASS>(arguments.args, number, min(at.row_of(2 * number), at.rows() - 1),
+                                              stores);
         }
     }
 
@@ -117,7 +118,7 @@ struct Finisher {
         read(NUMBER);
         const float *first = sums[at.down] + at.across / 2;
 #pragma unroll
-        for (int i = 0; i < PATCH_SUMS; i++) epilogue.apply(at, i, first + i);
+        for (int i = 0; i < PATCH_SUMS; i++) epilogue.template apply<NUMBER / PATCHES>(at, i, first + i);
         if constexpr (NUMBER / PATCHES == PASSES - 1) {
             write(NUMBER);
             if (NUMBER % PATCHES_DOWN == PATCHES_DOWN - 1) TP_EACH_OPERAND(epilogue, end_columns(at));

@@ -34,7 +34,7 @@ template <class Fold, int NUMBER, int PASS> struct Statistic : Operand {
     }
     TP_METHOD void add(const Patch &at, int i, float value) {
         float &into = values[at.row_number(i)];
-        if (at.pass == PASS) into = Fold::fold(into, value);
+        into = Fold::fold(into, value);
     }
     TP_METHOD void post(const Patch &at, unsigned tag) {
         if (at.pass != PASS) return;

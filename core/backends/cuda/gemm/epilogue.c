@@ -57,7 +57,7 @@ tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp
     bool scaled = !epilogue.b_block_rows && (product->a_scale || product->b_scale || product->factors);
     if (scaled) {
         tp_print(&epilogue.members, "    float scale;\n");
-        tp_print(&epilogue.begin_row, "        if (pass == 0 && number == 0) scale = 1");
+        tp_print(&epilogue.begin_row, "        if (PASS == 0 && number == 0) scale = 1");
         for (int i = 0; i < TP_GEMM_SCALES; i++)
             if (scale_of(product, i)) tp_print(&epilogue.begin_row, " * __ldg((float *)w[%d])", TP_GEMM_SCALE_ARG + i);
         tp_print(&epilogue.begin_row, ";\n");

@@ -1,17 +1,7 @@
-/* Runs a generated kernel as the epilogue of a product: checks that it can, and writes its source. */
-#include "backends/cuda/gemm/gemm.h"
-
-#include "backends/cuda/codegen/generate.h"
-#include "compiler/source.h"
-
-#include <stdio.h>
+/* Runs a generated kernel as the epilogue of a product: finds how it reaches memory there, and checks that it can. */
+#include "backends/cuda/gemm/fused.h"
 
 /* ---- Accesses ---- */
-
-/* How an instruction reaches memory in the epilogue: through an operand of some kind, or as one of these. What does not
- * change along a row is HELD: each lane reads it for its own rows, by any map, and works on it while the product runs.
- */
-enum { UNFIT = -1, PRODUCT = -2, HELD = -3, POSITION = -4, COMPUTED = -5 };
 
 static bool is_transposed(const tp_access *access) {
     return access->by_row.rank == 1 && access->by_row.stride[0] == 1 && access->by_col.rank == 1;
@@ -35,20 +25,7 @@ static bool is_matrix(const tp_kernel *kernel, const tp_access *access) {
            row_stride(access) >= (cols ? cols : kernel->cols);
 }
 
-static bool is_statistic(const tp_instruction *x) { return x->kind == TP_DO_REDUCE && !tp_is_side_output(x); }
-
-static bool is_held(const tp_instruction *x) {
-    return (x->kind < TP_DO_REDUCE || is_statistic(x)) && x->kind != TP_DO_CONSTANT && !(x->level & TP_BY_COL);
-}
-
-/* Which of the kernel's loads of the product the instruction is, or -1. */
-static int part_loaded(const tp_epilogue *fused, const tp_instruction *x) {
-    for (int part = 0; part < tp_epilogue_loads(fused); part++)
-        if (x->access == fused->accesses[part]) return part;
-    return -1;
-}
-
-static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
+int tp_gemm_route(const tp_epilogue *fused, const tp_instruction *x) {
     static const int FOLDS[] = {
         [TP_PER_ROW] = TP_OPERAND_ROWS, [TP_PER_COLUMN] = TP_OPERAND_COLUMNS, [TP_TOTAL] = TP_OPERAND_TOTAL};
     if (is_statistic(x)) return x->type == TP_FLOAT32 ? TP_OPERAND_STATISTIC : UNFIT;
@@ -69,12 +46,13 @@ static int route_of(const tp_epilogue *fused, const tp_instruction *x) {
     return x->kind == TP_DO_LOAD ? TP_OPERAND_INPUT : TP_OPERAND_OUTPUT;
 }
 
-/* Operands and held values are numbered in the order of their instructions, here and in the text and the args below. */
+/* Operands and held values are numbered in the order of their instructions, here, in the args below and in the source.
+ */
 static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
     const tp_kernel *kernel = fused->kernel;
     for (int i = 0, arg = TP_GEMM_FREE_ARG, statistics = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
-        int route = route_of(fused, x);
+        int route = tp_gemm_route(fused, x);
         if (route == UNFIT || (route == HELD && ++arg > TP_GEMM_ARGS)) return false;
         if (route == TP_OPERAND_STATISTIC) {
             tp_gemm_operand statistic = {TP_OPERAND_STATISTIC, TP_FLOAT32, .pass = x->phase - 1};
@@ -99,156 +77,12 @@ void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *ar
     args[TP_GEMM_FLAGS_ARG] = fused->arguments[TP_ARG_FLAGS];
     for (int i = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
-        int route = route_of(fused, x);
+        int route = tp_gemm_route(fused, x);
         if (route == HELD) *held++ = fused->arguments[kernel->accesses.at[x->access].argument];
         if (route < 0) continue;
         *operand++ = x->access < 0 ? 0 : fused->arguments[kernel->accesses.at[x->access].argument];
         *operand++ = x->access < 0 ? 0 : row_stride(&kernel->accesses.at[x->access]);
     }
-}
-
-/* ---- Text ---- */
-
-static const char *rounded(const char *value, tp_dtype dtype) {
-    return dtype == TP_FLOAT32 ? value : tp_brief("%s::round(%s)", tp_gemm_rounding(dtype), value);
-}
-
-/* The value of instruction `i`, but for a last rounding to 16 bits, whose dtype it sets. Rounding keeps the order of
- * numbers, so a maximum or a minimum needs it only once, at the end. */
-static const char *unrounded(const tp_epilogue *fused, int i, tp_dtype *dtype) {
-    const tp_instruction *x = &fused->kernel->instructions.at[i];
-    if (x->type != TP_FLOAT32 || is_held(x)) return tp_brief("v%d", i);
-    if (x->kind == TP_DO_APPLY && x->op == TP_OP_abs) return tp_brief("fabsf(%s)", unrounded(fused, x->args[0], dtype));
-    if (x->kind == TP_DO_APPLY && x->op == TP_OP_as_float32) return unrounded(fused, x->args[0], dtype);
-    int part = x->access < 0 ? -1 : part_loaded(fused, x);
-    if (tp_dtype_size(x->dtype) != 2 || (x->kind != TP_DO_ROUND && part < 0)) return tp_brief("v%d", i);
-    *dtype = x->dtype;
-    return part < 0 ? tp_brief("v%d", x->args[0]) : tp_brief("product%d", part);
-}
-
-static void print_fold(tp_source *source, tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int i, int operand) {
-    const tp_instruction *x = &fused->kernel->instructions.at[i];
-    tp_dtype dtype = TP_FLOAT32;
-    bool defers = tp_is_side_output(x) && (x->op == TP_MAX || x->op == TP_MIN);
-    const char *value = defers ? unrounded(fused, x->args[0], &dtype) : tp_brief("v%d", x->args[0]);
-    long long cols = fused->kernel->cols;
-    const char *inside = x->axis == TP_PER_COLUMN ? "" : tp_brief("if (%lld %% WIDTH == 0 || col < %lld) ", cols, cols);
-    tp_line(source, "%soperand%d.add(at, i, %s);", inside, operand, value);
-    tp_print(&epilogue->prelude,
-             "struct Fold%d {\n    TP_METHOD static float identity() { return %s; }\n"
-             "    TP_METHOD static float fold(float a, float b) { return %s(a, b); }\n"
-             "    TP_METHOD static float rounded(float a) { return %s; }\n};\n",
-             operand, tp_source_identity(x), tp_source_folder(x), rounded("a", dtype));
-}
-
-static void print_operand(tp_source *source, int i, int operand) {
-    const tp_instruction *x = &source->kernel->instructions.at[i];
-    if (x->kind == TP_DO_LOAD) {
-        tp_source_define(source, i, tp_brief("operand%d[i]", operand));
-    } else {
-        const char *value = tp_dtype_size(x->dtype) == 2 ? tp_brief("v%d", x->args[0]) : tp_source_stored(source, x);
-        tp_line(source, "operand%d.set(i, %s);", operand, value);
-    }
-}
-
-/* Works out and keeps the held values that so many passes make known. `operand` is the kernel's first. */
-static void print_held_phase(tp_source *source, const tp_epilogue *fused, int phase, int operand) {
-    const tp_kernel *kernel = fused->kernel;
-    for (int i = 0; phase && i < kernel->instructions.count; i++) {
-        const tp_instruction *x = &kernel->instructions.at[i];
-        if (x->kind == TP_DO_CONSTANT)
-            tp_source_define(source, i, NULL);
-        else if (is_held(x) && x->phase < phase)
-            tp_source_restore(source, i, tp_brief("held%d[%s]", i, x->level ? "number" : "0"));
-        else if (is_statistic(x) && x->phase == phase)
-            tp_source_restore(source, i, tp_brief("operand%d.values[number]", operand));
-        operand += route_of(fused, x) >= 0;
-    }
-    tp_source_scalars(source, TP_UNIFORM, phase);
-    tp_source_scalars(source, TP_BY_ROW, phase);
-    for (int i = 0; i < kernel->instructions.count; i++) {
-        const tp_instruction *x = &kernel->instructions.at[i];
-        if (is_held(x) && x->phase == phase)
-            tp_line(source, "%sheld%d[number] = %c%d;", x->level ? "" : "if (number == 0) ", i,
-                    tp_source_has_bits(x) ? 'e' : 'v', i);
-    }
-    if (!phase || phase < kernel->phases) return;
-    tp_line(source, "if (stores) {");
-    tp_source_row_stores(source);
-    tp_line(source, "}");
-}
-
-static void print_held(tp_source *source, tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int operand) {
-    const tp_kernel *kernel = fused->kernel;
-    if (kernel->raises) tp_line(source, "tp_long *const flags = (tp_long *)w[%d];", TP_GEMM_FLAGS_ARG);
-    for (int i = 0, arg = TP_GEMM_FREE_ARG; i < kernel->instructions.count; i++) {
-        const tp_instruction *x = &kernel->instructions.at[i];
-        const char *dtype = tp_dtype_name(x->dtype);
-        if (is_held(x))
-            tp_print(&epilogue->members, "    %s held%d[GROUP_M / 32];\n",
-                     tp_source_has_bits(x) ? tp_brief("tp_%s", dtype) : tp_source_type(x->type), i);
-        if (route_of(fused, x) != HELD) continue;
-        const char *type =
-            x->kind == TP_DO_INDEX ? "tp_long" : tp_brief("%stp_%s *", x->per_row ? "" : "const ", dtype);
-        tp_line(source, "const auto p%d = (%s)w[%d];", x->access, type, arg++);
-        tp_source_offset(source, tp_brief("r%d", x->access), x->access, false);
-    }
-    for (int phase = 0; phase <= kernel->phases; phase++) {
-        tp_line(source, "if (pass == %d) {", phase);
-        print_held_phase(source, fused, phase, operand);
-        tp_line(source, "}");
-    }
-}
-
-static void print_position(tp_source *source, int i) {
-    int access = source->kernel->instructions.at[i].access;
-    tp_source_offset(source, tp_brief("r%d", access), access, false);
-    tp_source_offset(source, tp_brief("c%d", access), access, true);
-    long long offset = source->kernel->accesses.at[access].map.offset;
-    tp_source_define(source, i, tp_brief("%lldLL + r%d + c%d", offset, access, access));
-}
-
-/* The product is rounded to its dtype, as if it had been through memory, so that fusing changes no result. */
-static tp_status print_kernel(tp_gemm_epilogue *epilogue, const tp_epilogue *fused, int operand) {
-    const tp_kernel *kernel = fused->kernel;
-    tp_source text, *source = &text;
-    tp_module module = {0};
-    TP_TRY(tp_cuda_begin_source(source, kernel, &module, "schedules.cuh"));
-    size_t named = strlen(epilogue->name);
-    snprintf(epilogue->name + named, sizeof epilogue->name - named, "%.32s", strchr(module.name, '_'));
-    epilogue->prelude = source->text;
-    source->indent = 2;
-    source->text = epilogue->begin_row;
-    print_held(source, epilogue, fused, operand);
-    epilogue->begin_row = source->text;
-    source->text = epilogue->apply;
-    tp_line(source, "const int row = at.row_of(i), col = at.column_of(i);");
-    if (kernel->raises) tp_line(source, "tp_long *const flags = (tp_long *)at.arguments.args[%d];", TP_GEMM_FLAGS_ARG);
-    for (int i = 0; i < kernel->instructions.count; i++) {
-        const tp_instruction *x = &kernel->instructions.at[i];
-        const char *dtype = tp_dtype_name(x->dtype);
-        if (x->per_row) continue;
-        if (is_held(x)) {
-            tp_source_restore(source, i, tp_brief("held%d[%s]", i, x->level ? "at.row_number(i)" : "0"));
-            if (is_statistic(x)) print_fold(source, epilogue, fused, i, operand++);
-        } else if (x->kind == TP_DO_ROUND && tp_dtype_size(x->dtype) == 2) {
-            tp_line(source, "const float v%d = %s;", i, rounded(tp_brief("v%d", x->args[0]), x->dtype));
-        } else if (x->access < 0) {
-            tp_source_define(source, i, NULL);
-        } else if (route_of(fused, x) == PRODUCT) {
-            const char *product = tp_brief("product%d", part_loaded(fused, x));
-            tp_line(source, "const float v%d = %s;", i, rounded(product, x->dtype));
-            tp_line(source, "const tp_%s e%d = tp_encode_%s(%s);", dtype, i, dtype, product);
-        } else if (route_of(fused, x) == POSITION) {
-            print_position(source, i);
-        } else if (tp_is_side_output(x)) {
-            print_fold(source, epilogue, fused, i, operand++);
-        } else {
-            print_operand(source, i, operand++);
-        }
-    }
-    epilogue->apply = source->text;
-    return tp_source_end(source, &module);
 }
 
 /* ---- Fusing ---- */
@@ -287,7 +121,7 @@ static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epi
     if (product->grouped) kernel->row_blocks = kernel->rows / design.group_m + tp_gemm_groups(product) + 1;
     kernel->row_parts = tp_ceil_div(design.run ? design.run : kernel->cols, tp_gemm_piece(&design));
     kernel->col_blocks = 4 * tp_ceil_div(kernel->cols, config.tile[1] / design.parts);
-    TP_TRY(print_kernel(epilogue, call->epilogue, first_operand));
+    TP_TRY(tp_gemm_print_fused(epilogue, call->epilogue, first_operand));
     call->epilogue->function = tp_gemm_function_for(call->device, &design, epilogue);
     return call->epilogue->function ? TP_OK : tp_failure();
 }

@@ -67,7 +67,7 @@ typedef struct {
 
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
-    tp_text begin_row; /* statements that run before each `pass` for each of a lane's rows: `w`, `number`, `row` */
+    tp_text begin_row; /* statements that run before each PASS for each of a lane's rows: `w`, `number`, `row` */
     tp_text apply;     /* statements for element `i` of the Patch `at`, whose loads of the product are `product<p>` */
 } tp_gemm_epilogue;
 

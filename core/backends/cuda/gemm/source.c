@@ -92,9 +92,10 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
     for (int i = 0; i < epilogue->count; i++) tp_print(text, "    %s operand%d;\n", operand_type(design, i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
     tp_print(text,
-             "    TP_METHOD void begin_row(const tp_long *w, int pass, int number, int row, bool stores) {\n%s    }\n",
+             "    template <int PASS> TP_METHOD void begin_row(const tp_long *w, int number, int row, bool stores) "
+             "{\n%s    }\n",
              text_of(&epilogue->begin_row));
-    tp_print(text, "    TP_METHOD void apply(const Patch &at, int i, const float *sum) {\n%s",
+    tp_print(text, "    template <int PASS> TP_METHOD void apply(const Patch &at, int i, const float *sum) {\n%s",
              text_of(&epilogue->apply));
     tp_print(text, "    }\n};\n#define TP_EACH_OPERAND(epilogue, event) ((void)0");
     for (int i = 0; i < epilogue->count; i++) tp_print(text, ", epilogue.operand%d.event", i);
