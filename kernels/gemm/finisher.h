@@ -4,7 +4,8 @@ TP_INLINE void forget(Sums &sums) { pin(sums); }
 TP_INLINE void forget(RelayedSums &) {}
 
 /* Takes a warp's operands through its patches, down each column of patches and then across. The
- * patches are numbered on through all the PASSES. */
+ * patches are numbered on through all the PASSES. Each event's Patch is made once: the compiler leaves a struct that is
+ * used in too many places in memory. */
 struct Finisher {
     const tp_gemm_arguments &arguments;
     int warp; /* among those that run the epilogue */
@@ -36,7 +37,8 @@ struct Finisher {
     TP_METHOD void request(int number) {
         unsigned barrier = input_barrier(warp, input_slot(number));
         barrier_expect(barrier, INPUT_BYTES);
-        TP_EACH_OPERAND(epilogue, request(input_patch(number), barrier));
+        Patch at = input_patch(number);
+        TP_EACH_OPERAND(epilogue, request(at, barrier));
     }
 
     TP_METHOD void begin_kernel() {
@@ -60,7 +62,8 @@ struct Finisher {
         group = tiles.group;
         end = tiles.result_end(arguments);
         row += tiles.result_row(arguments) + (PINGPONG ? 0 : warp / 4 * GROUP_M) + warp % 4 * 16;
-        TP_EACH_OPERAND(epilogue, begin_tile(patch(0)));
+        Patch first = patch(0);
+        TP_EACH_OPERAND(epilogue, begin_tile(first));
         begin_rows<0>();
         if (STAGED_INPUTS && elected()) {
 #pragma unroll
@@ -74,8 +77,10 @@ struct Finisher {
     TP_METHOD void prefetch() {
         if (STAGED_INPUTS && PATCH_N == 64 && elected()) {
 #pragma unroll
-            for (int number = INPUT_DEPTH; number < PATCHES; number++)
-                TP_EACH_OPERAND(epilogue, prefetch(patch(number)));
+            for (int number = INPUT_DEPTH; number < PATCHES; number++) {
+                Patch at = patch(number);
+                TP_EACH_OPERAND(epilogue, prefetch(at));
+            }
         }
         __syncwarp();
     }
@@ -85,7 +90,8 @@ struct Finisher {
             barrier_wait(input_barrier(warp, input_slot(number)), parities >> input_slot(number) & 1);
             parities ^= 1 << input_slot(number);
         }
-        TP_EACH_OPERAND(epilogue, read(input_patch(number)));
+        Patch at = input_patch(number);
+        TP_EACH_OPERAND(epilogue, read(at));
         if (!STAGED_INPUTS) return;
         copy_fence();
         __syncwarp();
@@ -98,16 +104,17 @@ struct Finisher {
             if (number % PATCHES >= OUTPUT_DEPTH) stores_wait<STAGED_OUTPUTS ? OUTPUT_DEPTH - 1 : 0>();
             __syncwarp();
         }
-        TP_EACH_OPERAND(epilogue, write(output_patch(number)));
+        Patch at = output_patch(number);
+        TP_EACH_OPERAND(epilogue, write(at));
         if (!STAGED_OUTPUTS) return;
         copy_fence();
         __syncwarp();
-        TP_EACH_OPERAND(epilogue, written(output_patch(number)));
+        TP_EACH_OPERAND(epilogue, written(at));
         if (elected()) {
-            TP_EACH_OPERAND(epilogue, send(output_patch(number)));
+            TP_EACH_OPERAND(epilogue, send(at));
             stores_commit();
         }
-        TP_EACH_OPERAND(epilogue, copy_out(output_patch(number)));
+        TP_EACH_OPERAND(epilogue, copy_out(at));
         if (GROUPED) __syncwarp();
     }
 
@@ -138,7 +145,8 @@ struct Finisher {
         /* Column folds borrow the start of the slots, which is an output's if there is no input. */
         if (FOLDS_COLUMNS && STAGED_OUTPUTS && !STAGED_INPUTS) stores_wait<0>();
         __syncwarp();
-        TP_EACH_OPERAND(epilogue, end_tile(patch(0)));
+        Patch first = patch(0);
+        TP_EACH_OPERAND(epilogue, end_tile(first));
         __syncwarp(); /* as in post_partial */
     }
 
