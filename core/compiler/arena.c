@@ -1,5 +1,8 @@
 /* The memory plan: which buffers live in the arena, from which step to which. A kernel's output takes the very place
- * of an input that it reads last, element for element, and the two are then one tenant for packing.c to place. */
+ * of an input that it reads last, element for element, and the two are then one tenant for packing.c to place.
+ *
+ * Slots that one run leaves for the next lie at the start. Tenants may use a slot's bytes between the last read of its
+ * first value and the write of its last. */
 #include "compiler/packing.h"
 #include "compiler/passes.h"
 
@@ -106,6 +109,45 @@ static void reuse_inputs(Placing *placing, const tp_subkernel *subkernel) {
     }
 }
 
+static bool is_carried(const tp_plan *plan, const tp_buffer *buffer) {
+    return buffer->slot >= 0 && plan->graph->slots.at[buffer->slot].in_arena;
+}
+
+/* The last step that reads what the slot starts with. One that starts blank counts as needed throughout. */
+static int needed_until(const tp_plan *plan, const tp_buffer *buffer) {
+    int first = plan->graph->slots.at[buffer->slot].first;
+    return first < 0 ? plan->steps.count : plan->buffers.at[first].dies;
+}
+
+static int longest_needed_first(const void *left, const void *right, void *plan) {
+    const tp_buffer *a = *(tp_buffer *const *)left, *b = *(tp_buffer *const *)right;
+    int longer = needed_until(plan, b) - needed_until(plan, a);
+    return longer ? longer : a->slot - b->slot;
+}
+
+/* Places the slots so that the part in use shrinks as a run goes on, and keeps each tenant out of that part. */
+static tp_status place_slots(const Placing *placing) {
+    tp_plan *plan = placing->plan;
+    tp_buffer **carried = tp_calloc((size_t)plan->buffers.count, sizeof(tp_buffer *));
+    if (!carried) return TP_OUT_OF_MEMORY;
+    size_t count = 0;
+    for (tp_buffer *buffer = plan->buffers.at; buffer < plan->buffers.at + plan->buffers.count; buffer++)
+        if (is_carried(plan, buffer)) carried[count++] = buffer;
+    qsort_r((void *)carried, count, sizeof(tp_buffer *), longest_needed_first, plan);
+    for (size_t i = 0; i < count; i++) {
+        tp_buffer *buffer = carried[i];
+        bool known = i && carried[i - 1]->slot == buffer->slot;
+        buffer->offset = known ? carried[i - 1]->offset : plan->carried_bytes;
+        plan->carried_bytes = buffer->offset + tp_round_up(buffer->bytes, ALIGNMENT);
+        bool first = buffer - plan->buffers.at == plan->graph->slots.at[buffer->slot].first;
+        for (tp_tenant *tenant = placing->tenants; tenant < placing->tenants + placing->tenant_count; tenant++)
+            if (first ? tenant->first <= buffer->dies : tenant->last >= buffer->born)
+                tenant->headroom = plan->carried_bytes;
+    }
+    free((void *)carried);
+    return TP_OK;
+}
+
 static tp_status place(Placing *placing) {
     tp_plan *plan = placing->plan;
     for (placing->step = 0; placing->step < plan->steps.count; placing->step++) visit_step(placing, note_life);
@@ -114,7 +156,12 @@ static tp_status place(Placing *placing) {
         if (step->kind == TP_STEP_KERNEL && step->subkernel_count == 1) reuse_inputs(placing, step->subkernels[0]);
         visit_step(placing, admit);
     }
-    TP_TRY(tp_pack_tenants(placing->tenants, placing->tenant_count, &plan->stats.arena_bytes));
+    int64_t *size = &plan->stats.arena_bytes;
+    TP_TRY(place_slots(placing));
+    TP_TRY(tp_pack_tenants(placing->tenants, placing->tenant_count, size));
+    *size = tp_max(*size, plan->carried_bytes);
+    for (int t = 0; plan->carried_bytes && t < placing->tenant_count; t++) /* turns the headroom to the start */
+        placing->tenants[t].offset = *size - placing->tenants[t].offset - placing->tenants[t].bytes;
     for (int i = 0; i < plan->buffers.count; i++)
         if (placing->tenant_of[i]) plan->buffers.at[i].offset = placing->tenants[placing->tenant_of[i] - 1].offset;
     return TP_OK;

@@ -167,7 +167,7 @@ static int lower_value(Lowering *lowering, const tp_node *node, const tp_map *ma
     made.kind = node->kind == TP_MAP ? TP_DO_APPLY : node->kind == TP_HADAMARD ? TP_DO_HADAMARD : TP_DO_REDUCE;
     made.run = tp_node_run(node);
     made.exact = node->kind == TP_MAP && node->exact && !lowering->kernel->exact;
-    lowering->kernel->exact_ops |= node->exact;
+    lowering->kernel->exact_ops |= node->exact && !node->allows_fma;
     lowering->kernel->folds_rows |= node->kind == TP_REDUCE;
     if (node->kind == TP_MAP) {
         made.type = tp_op_yields(node->op, node->compute);

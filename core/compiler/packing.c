@@ -1,6 +1,6 @@
 /* What is alive at the fullest step is stacked with no gap, the longest lives lowest. From that step one walk goes
  * forwards and one backwards, each giving a tenant the gap that fits it best. Gaps thus open only where less is alive.
- */
+ * Tenants that need more headroom are stacked first, and take the lowest gap if the best would make the arena grow. */
 #include "compiler/packing.h"
 
 typedef struct {
@@ -18,7 +18,7 @@ typedef struct {
     Event *events;
     Gap *gaps; /* in order */
     int gap_count;
-    int64_t top;
+    int64_t top, size; /* the end of the highest tenant; the same with headroom */
 } Packing;
 
 static int by_time(const void *left, const void *right) {
@@ -50,16 +50,24 @@ static int fullest_step(Packing *packing) {
     return step;
 }
 
+static void put(Packing *packing, tp_tenant *tenant, int64_t offset) {
+    tenant->offset = offset;
+    packing->top = tp_max(packing->top, offset + tenant->bytes);
+    packing->size = tp_max(packing->size, offset + tenant->bytes + tenant->headroom);
+}
+
+static int lowest_first(const void *left, const void *right) {
+    int64_t more = ((const Event *)right)->tenant->headroom - ((const Event *)left)->tenant->headroom;
+    return more ? (more > 0) - (more < 0) : by_time(left, right);
+}
+
 static void stack(Packing *packing, int step) {
     size_t count = 0;
     for (tp_tenant *tenant = packing->tenants; tenant < packing->tenants + packing->count; tenant++)
         if (tenant->first <= step && step <= tenant->last)
             packing->events[count++] = (Event){tenant->first - tenant->last, tenant};
-    qsort(packing->events, count, sizeof(Event), by_time);
-    for (size_t i = 0; i < count; i++) {
-        packing->events[i].tenant->offset = packing->top;
-        packing->top += packing->events[i].tenant->bytes;
-    }
+    qsort(packing->events, count, sizeof(Event), lowest_first);
+    for (size_t i = 0; i < count; i++) put(packing, packing->events[i].tenant, packing->top);
 }
 
 static void remove_gap(Packing *packing, int at) {
@@ -71,11 +79,11 @@ static void take_gap(Packing *packing, tp_tenant *tenant) {
     int best = -1, last = packing->gap_count - 1;
     for (int i = 0; i <= last; i++) {
         int64_t room = gaps[i].end - gaps[i].start;
-        if (room >= tenant->bytes && (best < 0 || room < gaps[best].end - gaps[best].start)) best = i;
+        bool too_high = gaps[i].start + tenant->bytes + tenant->headroom > packing->size;
+        if (room >= tenant->bytes && (best < 0 || (!too_high && room < gaps[best].end - gaps[best].start))) best = i;
     }
     if (best < 0 && last >= 0 && gaps[last].end == packing->top) best = last;
-    tenant->offset = best < 0 ? packing->top : gaps[best].start;
-    packing->top = tp_max(packing->top, tenant->offset + tenant->bytes);
+    put(packing, tenant, best < 0 ? packing->top : gaps[best].start);
     if (best >= 0) gaps[best].start += tenant->bytes;
     if (best >= 0 && gaps[best].start >= gaps[best].end) remove_gap(packing, best);
 }
@@ -119,7 +127,7 @@ tp_status tp_pack_tenants(tp_tenant *tenants, int count, int64_t *arena_bytes) {
         walk(&packing, step, 1, stacked);
         walk(&packing, step, -1, stacked);
     }
-    *arena_bytes = packing.top;
+    *arena_bytes = packing.size;
     free(packing.events);
     free(packing.gaps);
     return ready ? TP_OK : TP_OUT_OF_MEMORY;

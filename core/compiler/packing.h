@@ -6,7 +6,8 @@
 
 typedef struct {
     int64_t bytes, offset;
-    int first, last; /* the steps that need it */
+    int first, last;  /* the steps that need it */
+    int64_t headroom; /* the bytes at the end of the arena that it must stay out of */
 } tp_tenant;
 
 /* Sets each offset so that tenants that share a step do not overlap, and gives the arena's size. */

@@ -70,6 +70,7 @@ typedef struct {
     TP_ARRAY(tp_step) steps;
     TP_ARRAY(tp_buffer) buffers; /* per value: the graph's, then the plan's own */
     tp_program_stats stats;
+    int64_t carried_bytes; /* at the start of the arena, for the slots that are there */
     bool *slot_used;
     char **addresses; /* per value, once bound */
     int64_t table_length;

@@ -212,7 +212,7 @@ tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_te
     tp_hash addresses = {0};
     TP_TRY(find_addresses(program, &addresses));
     const tp_block *block = program->arena->blocks[device];
-    char *arena = block ? tp_block_data(block) + program->precomputed_bytes : NULL;
+    char *arena = block ? tp_block_data(block) : NULL;
     tp_hash_word(&addresses, (uintptr_t)arena);
     if (!tp_hash_equal(addresses, program->bound)) {
         program->bound = (tp_hash){0};

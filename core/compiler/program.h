@@ -61,7 +61,6 @@ struct tp_program {
     tp_plan *plan;
     tp_arena *arena;
     tp_precomputed *precomputed; /* or NULL */
-    int64_t precomputed_bytes;   /* at the start of the arena, before the temporaries */
     int argument_count;
     TP_ARRAY(tp_input) inputs;
     TP_ARRAY(tp_capture) captures;

@@ -48,9 +48,10 @@ typedef struct {
     int64_t cols;     /* reduce, scatter: the loop is count / cols rows of this length */
     int64_t pitch;
     tp_axis axis;
-    bool cast;     /* an explicit cast, which always rounds */
-    bool exact;    /* it rounds as in eager code, in any program */
-    bool disjoint; /* writes no element that the nodes before it wrote into the same storage */
+    bool cast;       /* an explicit cast, which always rounds */
+    bool exact;      /* it rounds as in eager code, in any program */
+    bool allows_fma; /* although exact: FMA cannot change it, so the rest of its kernel may use that */
+    bool disjoint;   /* writes no element that the nodes before it wrote into the same storage */
 
     const tp_routine *routine;
     _Alignas(8) char settings[TP_SETTINGS_BYTES];
@@ -78,6 +79,7 @@ typedef struct {
     int last;
     bool wanted;     /* `last` must be in the storage's memory when the graph has run */
     bool aliased;    /* also reached through another storage, which tp_graph_alias joined to it */
+    bool in_arena;   /* it has no storage: the plan gives it a place, where `last` waits for the next run */
     int alignment;   /* of its address in every run, up to 16 */
     int64_t version; /* the storage's, on entry */
 } tp_slot;

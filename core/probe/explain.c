@@ -35,7 +35,6 @@ const char *tp_explain(const tp_program *program, const tp_compile_options *opti
                                                                       .unfused = options->unfused,
                                                                       .specialize = true,
                                                                       .offline = TP_CUDA_OFFLINE});
-    if (plan) plan->stats.arena_bytes += program->precomputed_bytes;
     const char *text = plan ? tp_json_text(describe_plan(plan)) : NULL;
     tp_plan_free(plan);
     return text;

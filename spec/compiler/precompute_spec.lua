@@ -40,7 +40,113 @@ local function setup(options)
   return { model = model, weight = model[3].weight, apply = apply, check = check, launches = launches, step = step }
 end
 
+local function rounds_by(quantize) return { weight = tp.format({ name = "own", block = 32, quantize = quantize }) } end
+
+local function ternary(blocks)
+  local scale = (blocks:abs():amax(-1, { keepdim = true }) * 0.7):clamp_min(1e-30)
+  return (blocks / scale):round():clamp(-1, 1) * scale
+end
+
+---Delayed scaling in plain ops: each weight takes its scale from the amaxes of the two steps before.
+local function delayed_weights(histories)
+  local function round(weight, site)
+    histories[site.path] = histories[site.path] or tp.state(tp.full, { 2 }, 0.1)
+    local history = histories[site.path]
+    local scale = 448 / history:amax()
+    history:copy_(tp.stack({ history[2], weight:detach():abs():amax() }))
+    return tp.quantize(weight, "e4m3", { scale = scale })
+  end
+  return { weight = { format = round, reuse = true } }
+end
+
+---AdamW on three layers. A weight that another library can see is never rounded ahead, so `plain` is without the pass.
+local function training(make_recipe, plain)
+  tp.seed(2)
+  local run = { histories = {}, apply = tp.tensor(true) }
+  run.model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 384), nn.Tanh(), nn.Linear(384, 256))
+  local opt = optim.AdamW(run.model:parameters(), { lr = 1e-2 })
+  local recipe = amp.recipe(arguments.merged(make_recipe(run.histories), { carrier = "float32" })) -- on any device
+  for _, p in ipairs(plain and run.model:parameters() or {}) do
+    tp.from_dlpack(tp.to_dlpack(p.data))
+  end
+  local head = tp.randn({ 256, 2048 }):bfloat16() -- its product is the peak of memory, as a model's logits are
+  run.step = tp.compile(function(x)
+    local loss = (amp.autocast({ recipe = recipe }, run.model, x):bfloat16():matmul(head)):float():square():mean()
+    loss:backward()
+    nn.clip_grad_norm_(run.model:parameters(), 1)
+    tp.when(run.apply, opt.step, opt)
+    opt:zero_grad()
+    return loss
+  end)
+  return run
+end
+
+local function scale_all(tensors, factor)
+  for _, x in pairs(tensors) do
+    x.data:mul_(factor)
+  end
+end
+
+local function bytes_moved(plan)
+  local bytes = 0
+  for _, launch in ipairs(plan.steps) do
+    bytes = bytes + launch.bytes
+  end
+  return bytes
+end
+
+local WEIGHT_BYTES = 4 * (256 * 256 + 2 * 256 * 384)
+
 testing.each_device(function()
+  for name, case in pairs({
+    mxfp8 = { spares = true, recipe = function() return { base = "mxfp8" } end },
+    mxfp4 = { spares = true, recipe = function() return { base = "mxfp4" } end },
+    ["a block format in plain ops"] = { spares = true, recipe = function() return rounds_by(ternary) end },
+    ["a delayed scale in plain ops"] = { spares = true, recipe = delayed_weights },
+    ["blocks of 128 x 128"] = { recipe = function() return { base = "fp8-block" } end },
+    ["stochastic rounding"] = {
+      recipe = function() return { weight = { format = "mxfp4", rounding = "stochastic" } } end,
+    },
+    ["a sum that FMA would change"] = {
+      recipe = function()
+        return rounds_by(function(blocks) return blocks * 0.3 + blocks:amax(-1, { keepdim = true }) * 0.01 end)
+      end,
+    },
+  }) do
+    local title = case.spares and "the update rounds weights by %s to the same bits, and spares a read of them"
+      or "the update leaves %s to the next step"
+    it(title:format(name), function()
+      local ahead, plain = training(case.recipe), training(case.recipe, true)
+      local x = tp.randn({ 512, 256 })
+      for _, change in ipairs({
+        function() end,
+        function() end,
+        function() end,
+        function(run) scale_all({ run.model[3].weight }, 1.7) end,
+        function(run) scale_all(run.histories, 1.3) end,
+        function(run) run.apply:copy_(false) end,
+        function(run) run.apply:copy_(true) end,
+        function(run) run.step(x[{ { 1, 384 } }]) end,
+        function() end,
+      }) do
+        local losses = {}
+        for i, run in ipairs({ ahead, plain }) do
+          tp.seed(3)
+          change(run)
+          losses[i] = run.step(x)
+        end
+        assert.identical(losses[1], losses[2])
+        for key, p in pairs(plain.model:state_dict()) do
+          assert.identical(ahead.model:state_dict()[key], p)
+        end
+      end
+      local with, without = tp.explain(ahead.step, x), tp.explain(plain.step, x)
+      local spared = bytes_moved(without) - bytes_moved(with)
+      assert.near(case.spares and WEIGHT_BYTES or 0, spared, WEIGHT_BYTES / 100)
+      assert.is_true(with.arena_bytes < 1.002 * without.arena_bytes)
+    end)
+  end
+
   for name, options in pairs({ casts = {}, amaxes = { recipe = "fp8" }, roundings = { recipe = "hif8" } }) do
     it("a step makes its weights' " .. name .. " again only after a write from outside", function()
       local run = setup(options)
@@ -56,14 +162,19 @@ testing.each_device(function()
     end)
   end
 
-  for where, inside in pairs({ ["inside it"] = true, ["after it"] = false }) do
+  for where, case in pairs({
+    ["inside it"] = { inside = true, recipe = "hif8" },
+    ["after it"] = { recipe = "hif8" },
+    ["in a block"] = { inside = true, recipe = "mxfp8" },
+  }) do
     it("a step that was left a weight's rounding reports that weight's overflow " .. where, function()
+      local inside = case.inside
       local weight, x, gain = tp.randn({ 256, 256 }), tp.randn({ 512, 256 }), tp.tensor(1)
-      local function product() return amp.autocast({ recipe = "hif8" }, tp.linear, x, weight) end
+      local function product() return amp.autocast({ recipe = case.recipe }, tp.linear, x, weight) end
       local step = tp.compile(function()
         local y = product()
         local seen = inside and take_status() or nil
-        weight:mul_(gain)
+        weight:mul_(tp.where(y[1][1]:isnan(), 1, gain)) -- it waits for the product, as an update does
         return y, seen
       end)
       local function overflows()
@@ -89,7 +200,7 @@ testing.each_device(function()
     local weight = tp.randn({ 200, 384 })
     local step = tp.compile(function(x)
       local scaled = x * weight:abs():amax(2)
-      weight:mul_(scaled:unsqueeze(2))
+      weight:mul_(scaled:amin())
       return scaled
     end)
     local x = tp.full({ 200 }, 0.3)
@@ -98,8 +209,8 @@ testing.each_device(function()
       assert.identical(step(x), expected)
     end
     local steps = tp.explain(step, x).steps
-    assert.equal(2, #steps)
     assert.equal("200", steps[1].shape)
+    assert.equal("200x384", steps[#steps].shape)
   end)
 
   it("a step follows every way of changing its weights", function()
