@@ -171,15 +171,24 @@ static int call_before(const Precomputing *pass, int n) {
     return n;
 }
 
-/* The bytes at the peak that could borrow the value's place: those that come after its last use, and are gone before
- * its weight is written. */
+/* The bytes at the peak that could borrow the value's place: those that come after its last use. What lasts until the
+ * update, as a gradient does, cannot lie there. So they must be gone when the first of that comes, and leave it room.
+ */
 static int64_t borrowers(const Precomputing *pass, const Use *use, int peak) {
-    int until = call_before(pass, writer_of(pass, use));
+    const tp_value *values = pass->graph->values.at;
+    int update = call_before(pass, writer_of(pass, use)) + 1, until = update;
     int64_t bytes = 0;
     for (int v = 0; v < pass->value_count; v++) {
-        int first = pass->graph->values.at[v].producer, last = pass->uses[v].last;
-        if (is_temporary(pass, v) && use->last < first && first <= peak && peak <= last && last <= until)
-            bytes += pass->graph->values.at[v].bytes;
+        bool lasts = is_temporary(pass, v) && values[v].bytes >= FEWEST_ELEMENTS && pass->uses[v].last >= update;
+        if (!lasts || values[v].producer <= peak || values[v].producer >= until) continue;
+        until = values[v].producer;
+        bytes = -values[v].bytes;
+    }
+    for (int v = 0; v < pass->value_count; v++) {
+        int first = values[v].producer, last = pass->uses[v].last;
+        if (pass->uses[v].based && last == peak) continue; /* its memory goes on as the result's */
+        if (is_temporary(pass, v) && use->last < first && first <= peak && peak <= last && last < until)
+            bytes += values[v].bytes;
     }
     return bytes;
 }
@@ -297,7 +306,8 @@ static void keep_joining(const Precomputing *pass) {
     }
 }
 
-/* Keeps those that leave a kernel with no weight to read. */
+/* Keeps the roundings that leave their kernel no weight to read. Maxima stay chosen: they free its loop to join others.
+ */
 static void keep_sparing(const Precomputing *pass) {
     const tp_fusion *fusion = pass->fusion;
     find_needed(pass);
@@ -307,9 +317,8 @@ static void keep_sparing(const Precomputing *pass) {
             pass->rereads[tp_group_of(fusion, n)] |= pass->graph->values.at[v].slot >= 0 && pass->uses[v].weight > 0;
         }
     }
-    for (int v = 0; v < pass->value_count; v++)
-        if (pass->uses[v].chosen)
-            pass->uses[v].chosen = !pass->rereads[tp_group_of(fusion, pass->graph->values.at[v].producer)];
+    for (int n = 0; n < pass->node_count; n++)
+        if (pass->graph->nodes.at[n].kind == TP_MAP) use_of(pass, n)->chosen &= !pass->rereads[tp_group_of(fusion, n)];
 }
 
 /* Fuses the graph with both the originals and the copies in it. */
