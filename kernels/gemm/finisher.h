@@ -1,21 +1,28 @@
 /* The epilogue's loop. operands.h has the parts that it moves. */
+
 /* Keeps the compiler from holding on to what one pass made of the sums, for the next. */
 TP_INLINE void forget(Sums &sums) { pin(sums); }
+TP_INLINE void forget(NarrowSums &sums) {
+#pragma unroll
+    for (auto &block : sums.pairs) mma_pin(block);
+}
 TP_INLINE void forget(RelayedSums &) {}
 
-/* Takes a warp's operands through its patches, down each column of patches and then across. The
- * patches are numbered on through all the PASSES. Each event's Patch is made once: the compiler leaves a struct that is
- * used in too many places in memory. */
+/* Takes a warp's operands through its patches, down each column of patches and then across. The patches are numbered on
+ * through all the PASSES.
+ *
+ * The compiler leaves a struct in memory if it is used in too many places. So the Epilogue is not a member, and each
+ * event's Patch is made once. */
 struct Finisher {
     const tp_gemm_arguments &arguments;
-    int warp; /* among those that run the epilogue */
+    Epilogue &epilogue;
+    int warp; /* of the consumer whose sums it takes */
     int row, column, group, end;
     unsigned parities; /* a bit for each input slot */
     unsigned tag;      /* of the tile's statistics */
-    Epilogue epilogue;
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
-        int down = number % PATCHES_DOWN, across = number % PATCHES / PATCHES_DOWN * PATCH_N;
+        int down = number % BLOCKS, across = number % PATCHES / BLOCKS * PATCH_N;
         return {arguments,
                 row + 64 * down,
                 column + across,
@@ -42,13 +49,14 @@ struct Finisher {
     }
 
     TP_METHOD void begin_kernel() {
-        if (PASSES > 1) tag = first_tag(arguments, warp, FINISHERS);
+        epilogue.scale = NARROWS ? 1 : product_scale(arguments.args);
+        if (PASSES > 1) tag = first_tag(arguments, warp, WARPS);
     }
 
     /* Works out what does not change along the lane's rows. The first tile of a row stores such values. */
     template <int PASS> TP_METHOD void begin_rows() {
 #pragma unroll
-        for (int number = 0; number < 2 * PATCHES_DOWN; number++) {
+        for (int number = 0; number < 2 * BLOCKS; number++) {
             Patch at = patch(number / 2);
             bool stores = column == 0 && lane() % 4 == 0 && at.has_row(2 * number);
             epilogue.template begin_row<PASS>(arguments.args, number, min(at.row_of(2 * number), at.rows() - 1),
@@ -121,14 +129,14 @@ struct Finisher {
     /* A template, because registers need constant indices and a compiler may decline to unroll so long a loop. */
     template <int NUMBER, class Source> TP_METHOD void finish_from(Source &sums) {
         Patch at = patch(NUMBER);
-        if (NUMBER % PATCHES_DOWN == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
+        if (NUMBER % BLOCKS == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
         read(NUMBER);
         const float *first = sums[at.down] + at.across / 2;
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS; i++) epilogue.template apply<NUMBER / PATCHES>(at, i, first + i);
         if constexpr (NUMBER / PATCHES == PASSES - 1) {
             write(NUMBER);
-            if (NUMBER % PATCHES_DOWN == PATCHES_DOWN - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
+            if (NUMBER % BLOCKS == BLOCKS - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
         } else if constexpr ((NUMBER + 1) % PATCHES == 0) {
             TP_EACH_OPERAND(epilogue, post(at, tag));
             TP_EACH_OPERAND(epilogue, collect(at, tag));
@@ -157,7 +165,7 @@ struct Finisher {
 
     /* A group's tiles may not reach its last row block, which must then change no fold. */
     TP_METHOD void skip_row_blocks() {
-        for (int number = blockIdx.x * FINISHERS + warp; number <= arguments.groups; number += gridDim.x * FINISHERS) {
+        for (int number = blockIdx.x * WARPS + warp; number <= arguments.groups; number += gridDim.x * WARPS) {
             int first = Tiles::result_start(arguments, number), last = Tiles::result_start(arguments, number + 1);
             if (first / GROUP_M + (last - first + GROUP_M - 1) / GROUP_M <= last / GROUP_M)
                 TP_EACH_OPERAND(epilogue, skip_row_block(patch(0), last / GROUP_M + number));

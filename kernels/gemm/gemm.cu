@@ -7,7 +7,7 @@
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is
  * contiguous has a row for each m or n; the others come in panels of 128 bytes of m or n, with a row for each k.
  * Cooperative consumers divide each tile's rows; ping-pong consumers take tiles in turn, so that one's epilogue runs
- * under the other's product. With RELAYS, a warpgroup after the producer runs the epilogue; see relay.h. The blocks of
+ * under the other's product. With RELAYS, further warpgroups run the epilogues; see relay.h. The blocks of
  * a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a share of it for all.
  *
  * Unless B_BLOCK_ROWS is 0, each row of a has a float32 scale for every step of k, which comes with the stage. So has
@@ -20,6 +20,7 @@
 #include "gather.h"
 #include "loads.h"
 #include "multiply.h"
+#include "narrow.h"
 #include "producer.h"
 #include "promote.h"
 #include "relay.h"
@@ -31,8 +32,10 @@
 TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
     const tp_tile_schedule &work = arguments.work;
     int group = warp / 4;
-    Finisher finisher = {arguments, warp};
+    Epilogue epilogue;
+    Finisher finisher = {arguments, epilogue, warp};
     if (!RELAYS) finisher.begin_kernel();
+    float factor = product_scale(arguments.args);
     Cursor cursor;
     Tiles tiles;
     tp_tile_piece piece;
@@ -61,25 +64,31 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
         if (STREAM_K) add_partials(arguments, sums, tiles, piece.tile, warp);
         if (GROUPED && arguments.group_scales && !tiles.is_rest(arguments))
             scale(sums, __ldg(arguments.group_scales + tiles.group));
-        if constexpr (RELAYS)
-            relay(sums, warp, index);
-        else
+        if constexpr (NARROWS) {
+            NarrowSums narrow(sums, factor);
+            if constexpr (RELAYS)
+                relay(narrow, warp, index);
+            else
+                forget(narrow), finisher.finish(narrow);
+        } else {
             finisher.finish(sums);
+        }
     }
     if (!RELAYS) finisher.end_kernel();
 }
 
 TP_INLINE void finish_relayed(const tp_gemm_arguments &arguments, int warp) {
-    Finisher finisher = {arguments, warp};
+    Epilogue epilogue;
+    Finisher finisher = {arguments, epilogue, warp};
     finisher.begin_kernel();
     Tiles tiles;
     tp_tile_piece piece;
     for (int index = 0; tiles.next(arguments, worker(), index, piece); index++) {
-        RelayedSums sums = {warp};
+        RelayedSums sums(warp);
         finisher.begin(tiles, piece.tile);
-        barrier_wait(relay_full_barrier(), index & 1);
+        barrier_wait(relay_full_barrier(warp / 4), index & 1);
         finisher.finish(sums);
-        barrier_arrive(relay_empty_barrier());
+        barrier_arrive(relay_empty_barrier(warp / 4));
     }
     finisher.end_kernel();
 }
@@ -87,17 +96,18 @@ TP_INLINE void finish_relayed(const tp_gemm_arguments &arguments, int warp) {
 TP_INLINE void initialize(const tp_gemm_arguments &arguments) {
     map_prefetch(arguments.a);
     map_prefetch(arguments.b);
-    if (RELAYS) barrier_init(relay_full_barrier(), 32 * WARPS), barrier_init(relay_empty_barrier(), 32 * FINISHERS);
+    for (int group = 0; RELAYS && group < GROUPS; group++)
+        barrier_init(relay_full_barrier(group), 128), barrier_init(relay_empty_barrier(group), 128);
     for (int group = 0; PINGPONG && group < 2; group++) barrier_init(turn_barrier(group), 4);
     for (int stage = 0; stage < STAGES; stage++) {
         barrier_init(full_barrier(stage), GATHERS ? 1 + 128 : 1);
         barrier_init(empty_barrier(stage), (PINGPONG ? 4 : WARPS) * CLUSTER);
     }
-    for (int slot = 0; slot < FINISHERS * INPUT_DEPTH; slot++) barrier_init(input_barrier(0, slot), 1);
+    for (int slot = 0; slot < WARPS * INPUT_DEPTH; slot++) barrier_init(input_barrier(0, slot), 1);
     copy_fence();
 }
 
-extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1 + RELAYS), 1) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS * (1 + RELAYS) + 1), 1) __cluster_dims__(CLUSTER, 1, 1)
     TP_GEMM_NAME(const __grid_constant__ tp_gemm_arguments arguments) {
     /* The shuffle tells the compiler that this is the same in every lane. */
     int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
@@ -110,8 +120,8 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1 + RELAYS), 1) __c
     tp_await_last_kernel();
     if (RELAYS && warp >= WARPS + 4) {
         if constexpr (RELAYS) {
-            registers_grow<512 - PRODUCER_REGISTERS - GROUPS * CONSUMER_REGISTERS>();
-            finish_relayed(arguments, warp % 4);
+            registers_shrink<(480 - PRODUCER_REGISTERS) / GROUPS / 8 * 8 - CONSUMER_REGISTERS>();
+            finish_relayed(arguments, warp - WARPS - 4);
         }
     } else if (warp >= WARPS) {
         registers_shrink<PRODUCER_REGISTERS>();

@@ -32,7 +32,7 @@ TP_INLINE void clear_past(int depth, int stage, int group) {
 }
 
 TP_INLINE tp_ulong a_descriptor(int stage, int group) {
-    return mma_descriptor(shared_address(stage * STAGE_BYTES) + (PINGPONG ? 0 : group * CONSUMER_M * ROW_BYTES),
+    return mma_descriptor(shared_address(stage * STAGE_BYTES) + (PINGPONG ? 0 : group * GROUP_M * ROW_BYTES),
                           PANEL_BYTES);
 }
 TP_INLINE tp_ulong b_descriptor(int stage) {

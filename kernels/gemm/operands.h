@@ -36,7 +36,7 @@ struct Patch {
     int pass;        /* over the tile; see statistics.h */
     int slot;        /* the offset in shared memory of the inputs or outputs being moved */
     int group, end;  /* of a grouped product, and the end of that group's rows */
-    int warp;        /* among those that run the epilogue */
+    int warp;        /* of the consumers */
 
     /* The row of the patch that is row `number` of mma's. */
     TP_METHOD static int true_row(int number) { return TRANSPOSES_A ? number % 8 * 2 + number / 8 : number; }
@@ -214,11 +214,16 @@ template <bool BRAIN> struct Rounded : Pairs<unsigned short> {
         if (!BRAIN) TP_ROUND_PAIR("f16", pair, low, high);
         return pair;
     }
+    TP_METHOD static float unpack(unsigned pair, int i) {
+        return BRAIN ? tp_float(i % 2 ? pair & 0xFFFF0000 : pair << 16) : tp_decode_float16(half(pair, i));
+    }
     /* The paired instruction runs at several times the rate of the single one. */
     TP_METHOD static float round(float x) {
         return BRAIN ? tp_float(pack(0, x)) : tp_decode_float16((tp_float16)pack(x, 0));
     }
 };
+
+using Product = Rounded<BFLOAT16_RESULT>; /* if the result has 16 bits */
 
 /* An (m, n) matrix. */
 template <class P, int ARG, int MAP, int OFFSET> struct Output : Operand {

@@ -31,7 +31,7 @@ struct StepScales {
     TP_METHOD void load(const tp_gemm_arguments &arguments, int stage, int group, int column, int step) {
         if (!B_BLOCK_ROWS) return;
         const float *scales = (const float *)(shared + SCALES_AT + stage * SCALE_BYTES);
-        const float *rows = scales + (PINGPONG ? 0 : group * CONSUMER_M) + threadIdx.x / 32 % 4 * 16;
+        const float *rows = scales + (PINGPONG ? 0 : group * GROUP_M) + threadIdx.x / 32 % 4 * 16;
         columns = scales + TILE_M;
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {

@@ -1,24 +1,27 @@
-/* With RELAYS, the consumers leave each tile's sums in shared memory and go on to the next. A warpgroup of its own runs
- * the epilogue, and its warp w takes the rows of both consumers' warps w. The sums lie in register order. */
-TP_INLINE float4 *relayed(int warp) { return (float4 *)(shared + RELAY_AT) + warp * (SUMS / 4 * 32) + lane(); }
+/* With RELAYS, each consumer warp leaves its narrowed sums in shared memory and goes on to the next tile. A warp of its
+ * own, in a warpgroup after the producer's, runs the epilogue on them. They lie in register order. */
+TP_INLINE uint4 *relayed(int warp) { return (uint4 *)(shared + RELAY_AT) + warp * (SUMS / 8 * 32) + lane(); }
 
-/* Hands over a consumer's tile number `index`, once the last has been finished. */
-TP_INLINE void relay(const Sums &sums, int warp, int index) {
-    barrier_wait(relay_empty_barrier(), ~index & 1);
+/* Hands over the consumer's tile number `index`, once the last has been finished. */
+TP_INLINE void relay(const NarrowSums &sums, int warp, int index) {
+    const unsigned *pairs = sums.pairs[0];
+    barrier_wait(relay_empty_barrier(warp / 4), ~index & 1);
 #pragma unroll
-    for (int i = 0; i < SUMS; i += 4)
-        relayed(warp)[8 * i] = make_float4(sums[0][i], sums[0][i + 1], sums[0][i + 2], sums[0][i + 3]);
-    barrier_arrive(relay_full_barrier());
+    for (int i = 0; i < SUMS / 2; i += 4) relayed(warp)[8 * i] = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
+    barrier_arrive(relay_full_barrier(warp / 4));
 }
 
-/* A finishing warp's sums. The compiler keeps only the loads that a patch needs. */
-struct RelayedSums {
+/* The compiler keeps only the loads that a patch needs. */
+struct RelayedSums : NarrowSums {
     int warp;
-    __align__(16) float block[SUMS];
 
-    TP_METHOD const float *operator[](int down) {
+    TP_METHOD explicit RelayedSums(int warp) : warp(warp) {}
+    TP_METHOD const float *operator[](int) {
 #pragma unroll
-        for (int i = 0; i < SUMS; i += 4) *(float4 *)(block + i) = relayed(4 * down + warp)[8 * i];
-        return block;
+        for (int i = 0; i < SUMS / 2; i += 4) {
+            uint4 four = relayed(warp)[8 * i];
+            pairs[0][i] = four.x, pairs[0][i + 1] = four.y, pairs[0][i + 2] = four.z, pairs[0][i + 3] = four.w;
+        }
+        return NarrowSums::operator[](0);
     }
 };

@@ -235,16 +235,6 @@ static bool totals_long_product(const tp_call *call, const tp_cuda_product *prod
     return call->epilogue->advances && tp_gemm_depth(product) > SHORT_K && !(product->grouped & TP_GEMM_BATCHED);
 }
 
-/* Whether the epilogue's operands fit beside the sums of a wide tile. Swapped columns keep the sums for longer. */
-static bool is_light(const tp_gemm_epilogue *epilogue) {
-    bool heavy = false;
-    for (int i = 0; i < epilogue->count; i++) {
-        tp_gemm_operand_kind kind = epilogue->operands[i].kind;
-        heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
-    }
-    return !epilogue->swap && epilogue->count - !!epilogue->run <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
-}
-
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (product->a_block_rows) return false;
@@ -252,7 +242,9 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     const int64_t *shape = product->out->shape;
     if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
     int64_t longest = call->epilogue->keeps ? LONG_K / 2 : product->grouped ? LONG_K : LONGEST_FUSED_K;
-    if (call->epilogue->kernel->folds_rows) longest *= 2;
+    int passes = call->epilogue->kernel->phases + 1;
+    if (passes > 1 && (product->bias || depth_in_time(product) < SHORT_K * passes)) return false;
+    if (passes > 1) longest *= 2;
     return fills_device(call, product) && depth_in_time(product) <= longest &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
@@ -265,10 +257,8 @@ tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *
     if (product->ends) return tp_gemm_choose_grouped(product, true);
     if (transposes_a(product)) return transposing(product);
     bool is_long = totals_long_product(call, product) || depth_in_time(product) > LONG_K;
-    if (epilogue->passes > 1 && !promotes(product) && is_long)
-        return config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, 256, 2, 1);
-    if (epilogue->passes > 1) return pingpong(product, getenv("TAPER_W"), false);
-    return is_long ? stream_k(product) : pingpong(product, is_light(epilogue), epilogue->whole_tiles);
+    bool wide = tp_gemm_is_light(epilogue) || (epilogue->may_narrow && !epilogue->swap && !getenv("TAPER_W"));
+    return is_long && epilogue->passes == 1 ? stream_k(product) : pingpong(product, wide, epilogue->whole_tiles);
 }
 
 bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_t n) {

@@ -2,7 +2,7 @@
 #include "backends/cuda/gemm/gemm.h"
 
 enum { STEP_BYTES = 128, SLOT_ALIGNMENT = 1024, MOST_STAGES = 12, MOST_SLOTS = 4, PATCH_M = 16 };
-enum { RELAYING_REGISTERS = 152 }; /* a consumer's 64 sums, as many rough ones, and a few more */
+enum { RELAYING_REGISTERS = 144 }; /* a consumer's 64 sums, as many rough ones, and a few more */
 
 #define unbuilt(format, ...) tp_fail(TP_INVALID, "this config is valid, but we do not build it: " format, __VA_ARGS__)
 
@@ -60,14 +60,15 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
 }
 
 /* Promotion needs both consumers on the tensor cores, so that each adds under the other's products, and neither has
- * time for a long epilogue. A small tile leaves the registers and the memory for a warpgroup that does nothing else. */
+ * time for a long epilogue. A small tile leaves the registers and the memory for warpgroups that do nothing else. */
 static void add_relay(tp_gemm_design *design) {
     const tp_gemm_config *config = &design->config;
     design->relays = design->promote && config->schedule == TP_GEMM_TMA_COOPERATIVE && config->tile[0] == 128 &&
-                     config->tile[1] == 128 && config->tile_scheduler != TP_GEMM_STREAM_K && !config->a_column_major;
+                     config->tile[1] == 128 && config->tile_scheduler != TP_GEMM_STREAM_K && !config->a_column_major &&
+                     !(design->grouped & TP_GEMM_GATHERS_A);
     if (!design->relays) return;
-    design->group_m = config->tile[0];
-    design->threads += 128;
+    design->threads += 128 * design->groups;
+    design->producer_registers = 32;
     design->consumer_registers = RELAYING_REGISTERS;
 }
 
@@ -91,10 +92,10 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
     design->operand_count = epilogue->count;
     design->paired = epilogue->paired;
     /* Many matrices take narrow patches, which leave more registers and more stages. */
-    design->patch_n =
-        matrices > (design->parts > 1 ? 2 : 3) || (design->passes > 1 && design->config.tile[1] == 192) || cuts % 64
-            ? 32
-            : 128 / widest;
+    design->patch_n = matrices > (design->parts > 1 ? 2 : 3) || design->relays ||
+                              (design->passes > 1 && design->config.tile[1] == 192 && !getenv("TAPER_P")) || cuts % 64
+                          ? 32
+                          : 128 / widest;
     if (cuts % 32) return unbuilt("the epilogue's runs and tables must be multiples of %d columns", 32);
     for (int i = 0, maps = 0; i < epilogue->count; i++) {
         bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(epilogue->operands[i].kind);
@@ -119,8 +120,8 @@ static int set_depths(tp_gemm_design *design, int inputs, int outputs) {
     design->output_depth = design->output_slot_bytes ? (int)tp_min(outputs, patches) : 0;
     int slots = design->input_depth * design->input_slot_bytes + design->output_depth * design->output_slot_bytes;
     design->warp_bytes = (int)tp_max(slots, design->folds_columns ? SLOT_ALIGNMENT : 0);
-    int relayed = design->relays ? (int)sizeof(float) * design->config.tile[0] * design->config.tile[1] : 0;
-    return relayed + 4 * (design->relays ? 1 : design->groups) * (design->warp_bytes + 8 * design->input_depth);
+    int relayed = design->relays ? 2 * design->config.tile[0] * design->config.tile[1] + 16 * design->groups : 0;
+    return relayed + 4 * design->groups * (design->warp_bytes + 8 * design->input_depth);
 }
 
 /* Stages come first; what they leave deepens the epilogue's slots, inputs before outputs. */
@@ -154,7 +155,10 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
     TP_TRY(assign_warpgroups(design));
     if (design->passes > 1 && (design->groups > 2 || config->tile_scheduler == TP_GEMM_STREAM_K))
         return unbuilt("a row's statistic needs %s", "two consumers, and no stream_k");
-    if (epilogue->fused) add_relay(design);
+    if (epilogue->may_narrow) add_relay(design);
+    bool crowded = design->group_m * config->tile[1] > 128 * 128 && !design->promote &&
+                   (!tp_gemm_is_light(epilogue) || getenv("TAPER_N"));
+    design->narrows = design->relays || (epilogue->may_narrow && crowded);
     TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);
 }

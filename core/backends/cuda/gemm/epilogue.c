@@ -24,11 +24,10 @@ static int64_t part_bytes(const tp_cuda_product *product, const tp_array *x, int
     return product->out->shape[2] / parts * part * tp_dtype_size(x->dtype);
 }
 
-static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product, int part, bool scaled, bool stored) {
+static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product, int part, bool stored) {
     const tp_array *out = product->out, *bias = product->bias;
-    const char *scale = scaled ? " * scale" : "";
-    tp_print(&epilogue->apply, "        float product%d = sum[%d * WIDTH / 2]%s;\n", part, part, scale);
-    if (epilogue->swap) tp_print(&epilogue->apply, "        float product1 = sum[at.to_swapped(i)]%s;\n", scale);
+    tp_print(&epilogue->apply, "        float product%d = sum[%d * WIDTH / 2] * scale;\n", part, part);
+    if (epilogue->swap) tp_print(&epilogue->apply, "        float product1 = sum[at.to_swapped(i)] * scale;\n");
     if (bias) {
         int64_t alignment = bias->alignment | part_bytes(product, bias, part, epilogue->parts);
         int operand =
@@ -50,21 +49,14 @@ static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product,
 tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp_epilogue *fused) {
     tp_gemm_epilogue epilogue = {parts_of(fused), .stageable = true, .b_block_rows = product->b_block_rows};
     epilogue.grouped = product->grouped;
-    epilogue.fused = fused;
+    epilogue.may_narrow = fused && !product->bias && tp_dtype_size(product->out->dtype) == 2;
     epilogue.passes = fused ? fused->kernel->phases + 1 : 1;
     epilogue.swap = fused ? (int)fused->swap : 0;
     epilogue.paired = product->out->shape[2] / epilogue.parts % 2 == 0;
-    bool scaled = !epilogue.b_block_rows && (product->a_scale || product->b_scale || product->factors);
-    if (scaled) {
-        tp_print(&epilogue.members, "    float scale;\n");
-        tp_print(&epilogue.begin_row, "        if (PASS == 0 && number == 0) scale = 1");
-        for (int i = 0; i < TP_GEMM_SCALES; i++)
-            if (scale_of(product, i)) tp_print(&epilogue.begin_row, " * __ldg((float *)w[%d])", TP_GEMM_SCALE_ARG + i);
-        tp_print(&epilogue.begin_row, ";\n");
-    }
+    for (int i = 0; i < TP_GEMM_SCALES && !epilogue.b_block_rows; i++) epilogue.scales |= !!scale_of(product, i) << i;
     snprintf(epilogue.name, sizeof epilogue.name, "%s%s", epilogue.parts > 1 ? "_gated" : "",
              product->bias ? "_bias" : "");
-    for (int part = 0; part < epilogue.parts; part++) add_part(&epilogue, product, part, scaled, is_stored(fused));
+    for (int part = 0; part < epilogue.parts; part++) add_part(&epilogue, product, part, is_stored(fused));
     return epilogue;
 }
 
@@ -89,4 +81,16 @@ void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue) {
     free(epilogue->members.at);
     free(epilogue->begin_row.at);
     free(epilogue->apply.at);
+}
+
+bool tp_gemm_is_light(const tp_gemm_epilogue *epilogue) {
+    bool heavy = false;
+    for (int i = 0; i < epilogue->count; i++) {
+        tp_gemm_operand_kind kind = epilogue->operands[i].kind;
+        heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
+    }
+    return !epilogue->swap && epilogue->passes == 1 &&
+           epilogue->count - !!epilogue->run <= (!heavy                 ? 4
+                                                 : epilogue->parts == 1 ? 3
+                                                                        : 0);
 }

@@ -141,7 +141,7 @@ static void print_instruction(Printer *printer, int i) {
         tp_source_define(source, i, NULL);
     } else if (route == PRODUCT) {
         const char *product = tp_brief("product%d", part_loaded(printer->fused, x));
-        tp_line(source, "const float v%d = %s;", i, rounded(product, x->dtype));
+        tp_line(source, "const float v%d = NARROWS ? %s : %s;", i, product, rounded(product, x->dtype));
         tp_line(source, "const tp_%s e%d = tp_encode_%s(%s);", dtype, i, dtype, product);
     } else if (route == POSITION) {
         print_position(source, i);

@@ -68,6 +68,7 @@ static tp_gemm_problem problem_of(const Kernel *kernel, const tp_cuda_product *p
 static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     tp_hash key = tp_hash_of((uint64_t)design->b_block_rows << 32 | (uint64_t)design->grouped << 1 | design->paired);
     tp_hash_word(&key, (uint64_t)design->swap << 32 | (uint64_t)design->run);
+    tp_hash_word(&key, (uint64_t)epilogue->scales << 1 | design->narrows);
     tp_hash_bytes(&key, &design->config, sizeof design->config);
     tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->begin_row, &epilogue->apply};

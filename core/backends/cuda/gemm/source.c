@@ -27,6 +27,8 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"WATCHDOG", config->watchdog},
         {"GROUPED", design->grouped},
         {"PROMOTE", design->promote},
+        {"BFLOAT16_RESULT", config->out == TP_BFLOAT16},
+        {"NARROWS", design->narrows},
         {"RELAYS", design->relays},
         {"B_BLOCK_ROWS", design->b_block_rows},
         {"GROUPS", design->groups},
@@ -88,7 +90,10 @@ static const char *operand_type(const tp_gemm_design *design, int index) {
 static const char *text_of(const tp_text *text) { return text->at ? text->at : ""; }
 
 static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    tp_print(text, "%s\nstruct Epilogue {\n", text_of(&epilogue->prelude));
+    tp_print(text, "%s\nTP_INLINE float product_scale(const tp_long *w) { return 1", text_of(&epilogue->prelude));
+    for (int i = 0; i < TP_GEMM_SCALES; i++)
+        if (epilogue->scales >> i & 1) tp_print(text, " * __ldg((float *)w[%d])", TP_GEMM_SCALE_ARG + i);
+    tp_print(text, "; }\n\nstruct Epilogue {\n    float scale;\n");
     for (int i = 0; i < epilogue->count; i++) tp_print(text, "    %s operand%d;\n", operand_type(design, i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
     tp_print(text,
