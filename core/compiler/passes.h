@@ -6,6 +6,7 @@
  *   lower.c        turns a group into instructions.
  *   epilogues.c    finds the kernels that can run inside the matrix product that they read.
  *   side_outputs.c folds the parts in which kernels leave their totals and column results.
+ *   divide.c       divides a product among readers that each take some of its columns, so that they can too.
  *   order.c        orders the groups, and merges kernels of one signature into lists.
  *   arena.c        gives every temporary value a place in the arena. */
 #ifndef TP_PASSES_H
@@ -61,7 +62,7 @@ typedef struct {
 typedef struct {
     int64_t count, cols; /* cols is 0 until a reduction fixes it */
     bool runs_alone, folds_rows, folds_cols, folds_all, transposes;
-    bool divided; /* a product, among its readers; see epilogues.c */
+    bool divided; /* a product, among its readers; see divide.c */
     int size, cost, side_outputs;
     int last_node;
     int first_in, last_in, first_out, last_out;

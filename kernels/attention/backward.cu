@@ -7,7 +7,7 @@
  * Its consumers then take turns, or the exchange of dS would leave both off the tensor cores at once. */
 #include "attention/query_gradient.h"
 
-struct Statistics {
+struct RowStatistics {
     float lse[2], delta[2]; /* of a thread's rows, if those are queries */
 };
 
@@ -43,8 +43,8 @@ TP_INLINE void find_delta(const Consumer &self, float (&delta)[2]) {
     self.write_row(self.arguments.delta, 0, delta[0]), self.write_row(self.arguments.delta, 1, delta[1]);
 }
 
-TP_INLINE Statistics statistics_of(const Consumer &self) {
-    Statistics rows = {};
+TP_INLINE RowStatistics statistics_of(const Consumer &self) {
+    RowStatistics rows = {};
     if (BY_KEYS || !self.job.steps) return rows;
     self.read_rows(self.arguments.lse, rows.lse);
     FINDS_DELTA ? find_delta(self, rows.delta) : self.read_rows(self.arguments.delta, rows.delta);
@@ -54,12 +54,12 @@ TP_INLINE Statistics statistics_of(const Consumer &self) {
 
 /* The lse or the delta of each of a thread's scores. Shared memory answers slowly while products run, so by keys those
  * of the first columns are read ahead of their use. */
-struct Statistic {
+struct OfScores {
     static constexpr int AHEAD = BY_KEYS && !SCORED ? 16 : 0; /* a score function needs the registers */
     const float (&of_rows)[2], *of_columns;
     float ahead[AHEAD + 1];
 
-    TP_METHOD Statistic(const float (&of_rows)[2], const float *of_columns) : of_rows(of_rows), of_columns(of_columns) {
+    TP_METHOD OfScores(const float (&of_rows)[2], const float *of_columns) : of_rows(of_rows), of_columns(of_columns) {
 #pragma unroll
         for (int i = 0; i < 2 * AHEAD; i++) ahead[rank_of(i)] = of_columns[column_of(i)];
     }
@@ -105,7 +105,7 @@ struct SourceGradients {
 
 /* From the scores or P, and dP, to P and dS rounded for the tensor cores. The forward pass has reported any fault. */
 template <bool CUT>
-TP_INLINE void differentiate(const Consumer &self, const Statistic &lse, const Statistic &delta, Visible visible,
+TP_INLINE void differentiate(const Consumer &self, const OfScores &lse, const OfScores &delta, Visible visible,
                              const float (&scores)[SCORES], const float (&grads)[SCORES],
                              unsigned (&weights)[SCORES / 2], unsigned (&slopes)[SCORES / 2],
                              SourceGradients &sources) {
@@ -140,7 +140,7 @@ TP_INLINE void start_products(const Consumer &self, float (&scores)[SCORES], flo
 }
 
 /* With no score function, P can take the scores' place while dP is made. */
-TP_INLINE void weigh_early(const Consumer &self, const Statistic &lse, float (&scores)[SCORES]) {
+TP_INLINE void weigh_early(const Consumer &self, const OfScores &lse, float (&scores)[SCORES]) {
     mma_wait<1>();
     mma_pin(scores);
 #pragma unroll
@@ -174,7 +174,7 @@ TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
     QueryGradient queries;
     if (ADDS_QUERIES && warp >= 4) pass_turn(warp);
     while (self.next_job()) {
-        Statistics rows = statistics_of(self);
+        RowStatistics rows = statistics_of(self);
         SourceGradients sources;
         float sums[QK_SIZE / 2] = {}, value_sums[V_SIZE / 2] = {};
         for (; self.job.steps; self.cursor.advance()) {
@@ -182,9 +182,9 @@ TP_INLINE void consume(const tp_attention_arguments &arguments, int warp) {
             self.begin_step();
             start_products(self, scores, grads);
             Visible visible = self.visible();
-            Statistic lse(rows.lse, mailbox().lse[self.cursor.stage]);
+            OfScores lse(rows.lse, mailbox().lse[self.cursor.stage]);
             if (!SCORED) weigh_early(self, lse, scores);
-            Statistic delta(rows.delta, mailbox().delta[self.cursor.stage]);
+            OfScores delta(rows.delta, mailbox().delta[self.cursor.stage]);
             if (!SCORED) self.hold_back_wait(scores, 1);
             mma_wait<0>();
             mma_pin(scores), mma_pin(grads);

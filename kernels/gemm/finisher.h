@@ -1,25 +1,14 @@
 /* The epilogue's loop. operands.h has the parts that it moves. */
 
-/* Keeps the compiler from holding on to what one pass made of the sums, for the next. */
-TP_INLINE void forget(Sums &sums) { pin(sums); }
-TP_INLINE void forget(NarrowSums &sums) {
-#pragma unroll
-    for (auto &block : sums.pairs) mma_pin(block);
-}
-TP_INLINE void forget(RelayedSums &) {}
-
 /* Takes a warp's operands through its patches, down each column of patches and then across. The patches are numbered on
- * through all the PASSES.
- *
- * The compiler leaves a struct in memory if it is used in too many places. So the Epilogue is not a member, and each
- * event's Patch is made once. */
+ * through all the PASSES. */
 struct Finisher {
     const tp_gemm_arguments &arguments;
-    Epilogue &epilogue;
     int warp; /* of the consumer whose sums it takes */
     int row, column, group, end;
     unsigned parities; /* a bit for each input slot */
     unsigned tag;      /* of the tile's statistics */
+    Epilogue epilogue;
 
     TP_METHOD Patch patch(int number, int offset = 0) const {
         int down = number % BLOCKS, across = number % PATCHES / BLOCKS * PATCH_N;
@@ -49,7 +38,6 @@ struct Finisher {
     }
 
     TP_METHOD void begin_kernel() {
-        epilogue.scale = NARROWS ? 1 : product_scale(arguments.args);
         if (PASSES > 1) tag = first_tag(arguments, warp, WARPS);
     }
 
@@ -126,14 +114,17 @@ struct Finisher {
         if (GROUPED) __syncwarp();
     }
 
+    /* The other sum that goes with sum j: that of a gate's second part, or of the swapped column. */
+    TP_METHOD static int partner(int j) { return PARTS > 1 ? j + WIDTH / 2 : j ^ (SWAP + 1) / 2; }
+
     /* A template, because registers need constant indices and a compiler may decline to unroll so long a loop. */
     template <int NUMBER, class Source> TP_METHOD void finish_from(Source &sums) {
         Patch at = patch(NUMBER);
         if (NUMBER % BLOCKS == 0) TP_EACH_OPERAND(epilogue, begin_columns(at));
         read(NUMBER);
-        const float *first = sums[at.down] + at.across / 2;
 #pragma unroll
-        for (int i = 0; i < PATCH_SUMS; i++) epilogue.template apply<NUMBER / PATCHES>(at, i, first + i);
+        for (int i = 0, j = at.across / 2; i < PATCH_SUMS; i++, j++)
+            epilogue.template apply<NUMBER / PATCHES>(at, i, sums(at.down, j), sums(at.down, partner(j)));
         if constexpr (NUMBER / PATCHES == PASSES - 1) {
             write(NUMBER);
             if (NUMBER % BLOCKS == BLOCKS - 1) TP_EACH_OPERAND(epilogue, end_columns(at));
@@ -141,12 +132,12 @@ struct Finisher {
             TP_EACH_OPERAND(epilogue, post(at, tag));
             TP_EACH_OPERAND(epilogue, collect(at, tag));
             begin_rows<NUMBER / PATCHES + 1>();
-            forget(sums);
+            sums.forget();
         }
         if constexpr (NUMBER + 1 < PASSES * PATCHES) finish_from<NUMBER + 1>(sums);
     }
 
-    template <class Source> TP_METHOD void finish(Source &sums) {
+    template <class Source> TP_METHOD void finish(Source sums) {
         prefetch();
         finish_from<0>(sums);
         tag = next_tag(tag);

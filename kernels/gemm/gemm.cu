@@ -7,7 +7,7 @@
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is
  * contiguous has a row for each m or n; the others come in panels of 128 bytes of m or n, with a row for each k.
  * Cooperative consumers divide each tile's rows; ping-pong consumers take tiles in turn, so that one's epilogue runs
- * under the other's product. With RELAYS, further warpgroups run the epilogues; see relay.h. The blocks of
+ * under the other's product. With RELAYS, further warpgroups run the epilogues; see sums.h. The blocks of
  * a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a share of it for all.
  *
  * Unless B_BLOCK_ROWS is 0, each row of a has a float32 scale for every step of k, which comes with the stage. So has
@@ -20,11 +20,10 @@
 #include "gather.h"
 #include "loads.h"
 #include "multiply.h"
-#include "narrow.h"
 #include "producer.h"
 #include "promote.h"
-#include "relay.h"
 #include "stream_k.h"
+#include "sums.h"
 #include "transpose.h"
 
 #include "finisher.h"
@@ -32,8 +31,7 @@
 TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
     const tp_tile_schedule &work = arguments.work;
     int group = warp / 4;
-    Epilogue epilogue;
-    Finisher finisher = {arguments, epilogue, warp};
+    Finisher finisher = {arguments, warp};
     if (!RELAYS) finisher.begin_kernel();
     float factor = product_scale(arguments.args);
     Cursor cursor;
@@ -64,30 +62,27 @@ TP_INLINE void consume(const tp_gemm_arguments &arguments, int warp) {
         if (STREAM_K) add_partials(arguments, sums, tiles, piece.tile, warp);
         if (GROUPED && arguments.group_scales && !tiles.is_rest(arguments))
             scale(sums, __ldg(arguments.group_scales + tiles.group));
-        if constexpr (NARROWS) {
-            NarrowSums narrow(sums, factor);
-            if constexpr (RELAYS)
-                relay(narrow, warp, index);
-            else
-                forget(narrow), finisher.finish(narrow);
-        } else {
-            finisher.finish(sums);
-        }
+        WideSums wide = {sums, factor};
+        if constexpr (RELAYS)
+            RelayedSums{warp}.fill(NarrowSums(wide), index);
+        else if constexpr (NARROWS)
+            finisher.finish(NarrowSums(wide));
+        else
+            finisher.finish(wide);
     }
     if (!RELAYS) finisher.end_kernel();
 }
 
 TP_INLINE void finish_relayed(const tp_gemm_arguments &arguments, int warp) {
-    Epilogue epilogue;
-    Finisher finisher = {arguments, epilogue, warp};
+    registers_shrink<FINISHER_REGISTERS>();
+    Finisher finisher = {arguments, warp};
     finisher.begin_kernel();
     Tiles tiles;
     tp_tile_piece piece;
     for (int index = 0; tiles.next(arguments, worker(), index, piece); index++) {
-        RelayedSums sums(warp);
         finisher.begin(tiles, piece.tile);
         barrier_wait(relay_full_barrier(warp / 4), index & 1);
-        finisher.finish(sums);
+        finisher.finish(RelayedSums{warp});
         barrier_arrive(relay_empty_barrier(warp / 4));
     }
     finisher.end_kernel();
@@ -119,10 +114,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS * (1 + RELAYS) + 1), 
     tp_start_next_kernel();
     tp_await_last_kernel();
     if (RELAYS && warp >= WARPS + 4) {
-        if constexpr (RELAYS) {
-            registers_shrink<(480 - PRODUCER_REGISTERS) / GROUPS / 8 * 8 - CONSUMER_REGISTERS>();
-            finish_relayed(arguments, warp - WARPS - 4);
-        }
+        if constexpr (RELAYS) finish_relayed(arguments, warp - WARPS - 4);
     } else if (warp >= WARPS) {
         registers_shrink<PRODUCER_REGISTERS>();
         bool drives = warp == WARPS && elected();

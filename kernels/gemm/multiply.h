@@ -6,7 +6,7 @@ TP_INLINE void release(int stage) {
 
 TP_INLINE void pin(Sums &sums) {
 #pragma unroll
-    for (auto &block : sums) mma_pin(block);
+    for (int block = 0; block < BLOCKS; block++) mma_pin(sums[block]);
 }
 
 TP_INLINE void scale(Sums &sums, float factor) {

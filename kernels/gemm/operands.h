@@ -11,7 +11,10 @@
  * is 0, an element also reads the result at its column ^ SWAP, as rotary does. The same thread has that too.
  *
  * An operand finds its address in args[ARG] and, if it has rows, their stride in elements in args[ARG + 1]. PAIRED says
- * that n and all such strides are even, and the addresses aligned to two elements. */
+ * that n and all such strides are even, and the addresses aligned to two elements.
+ *
+ * Loops count with an index. The compiler may fail to unroll one over a range, and then keeps every operand in memory.
+ */
 #include "dtypes.h"
 
 #include "arguments.h"
@@ -44,8 +47,6 @@ struct Patch {
     TP_METHOD static int lane_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
     TP_METHOD int row_of(int i) const { return row + lane_row(i); }
     TP_METHOD int column_of(int i) const { return column + lane_column(i); }
-    /* From the sum of element i to that of its column ^ SWAP. */
-    TP_METHOD int to_swapped(int i) const { return (across / 2 + i ^ (SWAP + 1) / 2) - (across / 2 + i); }
     /* Which of the lane's rows of the tile has element i. */
     TP_METHOD int row_number(int i) const { return 2 * down + i / 2 % 2; }
     TP_METHOD int rows() const { return GROUPED ? end : arguments.work.m; }
@@ -352,7 +353,7 @@ template <class Fold, int ARG> struct Columns : Operand {
 
     TP_METHOD void begin_columns(const Patch &) {
 #pragma unroll
-        for (float &value : running) value = Fold::identity();
+        for (int j = 0; j < PATCH_N / 4; j++) running[j] = Fold::identity();
     }
     TP_METHOD void add(const Patch &at, int i, float value) {
         float &into = running[i / 4 * 2 + i % 2];
@@ -442,8 +443,8 @@ template <class Fold, int ARG> struct Rows : Operand {
 
     TP_METHOD void begin_columns(const Patch &at) {
 #pragma unroll
-        for (float &value : running)
-            if (at.across % PIECE == 0) value = Fold::identity();
+        for (int j = 0; j < GROUP_M / 32; j++)
+            if (at.across % PIECE == 0) running[j] = Fold::identity();
     }
     TP_METHOD void add(const Patch &at, int i, float value) {
         float &into = running[at.row_number(i)];

@@ -29,8 +29,8 @@ template <class Fold, int NUMBER, int PASS> struct Statistic : Operand {
 
     TP_METHOD void begin_columns(const Patch &at) {
 #pragma unroll
-        for (float &value : values)
-            if (at.pass == PASS && at.across == 0) value = Fold::identity();
+        for (int j = 0; j < ROWS; j++)
+            if (at.pass == PASS && at.across == 0) values[j] = Fold::identity();
     }
     TP_METHOD void add(const Patch &at, int i, float value) {
         float &into = values[at.row_number(i)];

@@ -95,7 +95,7 @@ static bool covers(int64_t side, int tile) {
 static tp_gemm_config pingpong(const tp_cuda_product *product, bool light_epilogue, bool whole_tiles) {
     int64_t n = product->out->shape[2];
     int down = product->grouped ? pairs(product->out->shape[1], 128) : 2;
-    if (promotes(product)) return config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, 128, down, 1); /* which relays */
+    if (promotes(product)) return config_of(product, TP_GEMM_TMA_PINGPONG, 64, 128, down, 1);
     if (light_epilogue && n % (2L * 192) == 0) return config_of(product, TP_GEMM_TMA_PINGPONG, 128, 192, 1, 2);
     bool wide = light_epilogue && !whole_tiles && covers(n, 192);
     return config_of(product, TP_GEMM_TMA_PINGPONG, 128, wide ? 192 : 128, down, 1);
@@ -235,6 +235,26 @@ static bool totals_long_product(const tp_call *call, const tp_cuda_product *prod
     return call->epilogue->advances && tp_gemm_depth(product) > SHORT_K && !(product->grouped & TP_GEMM_BATCHED);
 }
 
+/* Whether the epilogue's operands fit beside the sums of a wide tile. Narrowed sums leave room for more. */
+static bool is_light(const tp_gemm_epilogue *epilogue) {
+    bool heavy = false;
+    int matrices = 0;
+    for (int i = 0; i < epilogue->count; i++) {
+        tp_gemm_operand_kind kind = epilogue->operands[i].kind;
+        heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
+        matrices += tp_gemm_is_matrix(kind);
+    }
+    if (epilogue->swap) return false;
+    if (epilogue->may_narrow && epilogue->has_inputs) return matrices <= 4;
+    return epilogue->count <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
+}
+
+/* Whether the product is long enough to hide every pass of a norm. In a narrow tile, which a bias needs, it gains no
+ * more than it loses. */
+static bool hides_passes(const tp_cuda_product *product, int64_t passes) {
+    return passes == 1 || (!product->bias && depth_in_time(product) >= SHORT_K * passes);
+}
+
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (product->a_block_rows) return false;
@@ -242,10 +262,8 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     const int64_t *shape = product->out->shape;
     if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
     int64_t longest = call->epilogue->keeps ? LONG_K / 2 : product->grouped ? LONG_K : LONGEST_FUSED_K;
-    int passes = call->epilogue->kernel->phases + 1;
-    if (passes > 1 && (product->bias || depth_in_time(product) < SHORT_K * passes)) return false;
-    if (passes > 1) longest *= 2;
     return fills_device(call, product) && depth_in_time(product) <= longest &&
+           hides_passes(product, call->epilogue->kernel->phases + 1) &&
            cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
@@ -257,8 +275,10 @@ tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *
     if (product->ends) return tp_gemm_choose_grouped(product, true);
     if (transposes_a(product)) return transposing(product);
     bool is_long = totals_long_product(call, product) || depth_in_time(product) > LONG_K;
-    bool wide = tp_gemm_is_light(epilogue) || (epilogue->may_narrow && !epilogue->swap && !getenv("TAPER_W"));
-    return is_long && epilogue->passes == 1 ? stream_k(product) : pingpong(product, wide, epilogue->whole_tiles);
+    if (is_long && epilogue->passes == 1) return stream_k(product);
+    if (promotes(product) && epilogue->may_narrow)
+        return config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, 128, 2, 1); /* relayed */
+    return pingpong(product, is_light(epilogue), epilogue->whole_tiles);
 }
 
 bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_t n) {

@@ -2,7 +2,6 @@
 #include "backends/cuda/gemm/gemm.h"
 
 enum { STEP_BYTES = 128, SLOT_ALIGNMENT = 1024, MOST_STAGES = 12, MOST_SLOTS = 4, PATCH_M = 16 };
-enum { RELAYING_REGISTERS = 144 }; /* a consumer's 64 sums, as many rough ones, and a few more */
 
 #define unbuilt(format, ...) tp_fail(TP_INVALID, "this config is valid, but we do not build it: " format, __VA_ARGS__)
 
@@ -59,17 +58,30 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
     return TP_OK;
 }
 
-/* Promotion needs both consumers on the tensor cores, so that each adds under the other's products, and neither has
+/* What an epilogue reads beside its own element must be in its thread, or in its team. */
+static tp_status check_reach(const tp_gemm_design *design) {
+    const tp_gemm_config *config = &design->config;
+    if (design->swap && (design->swap == 2 || design->swap == 4 || config->tile[1] % (2 * design->swap)))
+        return unbuilt("in a tile of %d, no thread holds columns that are %d apart", config->tile[1], design->swap);
+    if (design->passes > 1 && (design->groups > 2 || config->tile_scheduler == TP_GEMM_STREAM_K))
+        return unbuilt("a row's statistic needs %s", "two consumers, and no stream_k");
+    return TP_OK;
+}
+
+/* Narrows sums that leave inputs too few registers, and those that are relayed.
+ *
+ * Promotion needs both consumers on the tensor cores, so that each adds under the other's products, and neither has
  * time for a long epilogue. A small tile leaves the registers and the memory for warpgroups that do nothing else. */
-static void add_relay(tp_gemm_design *design) {
+static void narrow_sums(tp_gemm_design *design, bool has_inputs) {
     const tp_gemm_config *config = &design->config;
     design->relays = design->promote && config->schedule == TP_GEMM_TMA_COOPERATIVE && config->tile[0] == 128 &&
                      config->tile[1] == 128 && config->tile_scheduler != TP_GEMM_STREAM_K && !config->a_column_major &&
                      !(design->grouped & TP_GEMM_GATHERS_A);
+    design->narrows = design->relays || (has_inputs && design->group_m * config->tile[1] > 128 * 128);
     if (!design->relays) return;
+    /* Five warpgroups start with 96 registers each. A consumer has 64 sums, and as many rough ones. */
     design->threads += 128 * design->groups;
-    design->producer_registers = 32;
-    design->consumer_registers = RELAYING_REGISTERS;
+    design->producer_registers = 32, design->consumer_registers = 144, design->finisher_registers = 80;
 }
 
 /* Decides whether matrices are staged, and lays out one slot of inputs and one of outputs. */
@@ -92,10 +104,9 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
     design->operand_count = epilogue->count;
     design->paired = epilogue->paired;
     /* Many matrices take narrow patches, which leave more registers and more stages. */
-    design->patch_n = matrices > (design->parts > 1 ? 2 : 3) || design->relays ||
-                              (design->passes > 1 && design->config.tile[1] == 192 && !getenv("TAPER_P")) || cuts % 64
-                          ? 32
-                          : 128 / widest;
+    bool many =
+        matrices > (design->parts > 1 ? 2 : 3) || design->relays || (design->passes > 1 && design->folds_columns);
+    design->patch_n = many || cuts % 64 ? 32 : 128 / widest;
     if (cuts % 32) return unbuilt("the epilogue's runs and tables must be multiples of %d columns", 32);
     for (int i = 0, maps = 0; i < epilogue->count; i++) {
         bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(epilogue->operands[i].kind);
@@ -150,15 +161,9 @@ tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilog
     design->swap = epilogue->swap;
     design->run = epilogue->run;
     design->passes = epilogue->passes;
-    if (design->swap && (design->swap == 2 || design->swap == 4 || config->tile[1] % (2 * design->swap)))
-        return unbuilt("in a tile of %d, no thread holds columns that are %d apart", config->tile[1], design->swap);
     TP_TRY(assign_warpgroups(design));
-    if (design->passes > 1 && (design->groups > 2 || config->tile_scheduler == TP_GEMM_STREAM_K))
-        return unbuilt("a row's statistic needs %s", "two consumers, and no stream_k");
-    if (epilogue->may_narrow) add_relay(design);
-    bool crowded = design->group_m * config->tile[1] > 128 * 128 && !design->promote &&
-                   (!tp_gemm_is_light(epilogue) || getenv("TAPER_N"));
-    design->narrows = design->relays || (epilogue->may_narrow && crowded);
+    TP_TRY(check_reach(design));
+    if (epilogue->may_narrow) narrow_sums(design, epilogue->has_inputs);
     TP_TRY(place_operands(design, epilogue));
     return divide_shared_memory(design);
 }

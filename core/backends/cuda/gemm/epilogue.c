@@ -7,6 +7,7 @@ int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand operand, int
     if (epilogue->count == TP_GEMM_OPERANDS) return -1;
     if (operand.kind == TP_OPERAND_OUTPUT && epilogue->grouped & TP_GEMM_SYMMETRIC) operand.kind = TP_OPERAND_MIRRORED;
     if (tp_gemm_is_matrix(operand.kind)) epilogue->stageable &= alignment % 16 == 0;
+    epilogue->has_inputs |= operand.kind == TP_OPERAND_INPUT;
     epilogue->paired &= alignment % (2LL * tp_dtype_size(operand.dtype)) == 0;
     epilogue->operands[epilogue->count] = operand;
     return epilogue->count++;
@@ -26,8 +27,6 @@ static int64_t part_bytes(const tp_cuda_product *product, const tp_array *x, int
 
 static void add_part(tp_gemm_epilogue *epilogue, const tp_cuda_product *product, int part, bool stored) {
     const tp_array *out = product->out, *bias = product->bias;
-    tp_print(&epilogue->apply, "        float product%d = sum[%d * WIDTH / 2] * scale;\n", part, part);
-    if (epilogue->swap) tp_print(&epilogue->apply, "        float product1 = sum[at.to_swapped(i)] * scale;\n");
     if (bias) {
         int64_t alignment = bias->alignment | part_bytes(product, bias, part, epilogue->parts);
         int operand =
@@ -81,16 +80,4 @@ void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue) {
     free(epilogue->members.at);
     free(epilogue->begin_row.at);
     free(epilogue->apply.at);
-}
-
-bool tp_gemm_is_light(const tp_gemm_epilogue *epilogue) {
-    bool heavy = false;
-    for (int i = 0; i < epilogue->count; i++) {
-        tp_gemm_operand_kind kind = epilogue->operands[i].kind;
-        heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
-    }
-    return !epilogue->swap && epilogue->passes == 1 &&
-           epilogue->count - !!epilogue->run <= (!heavy                 ? 4
-                                                 : epilogue->parts == 1 ? 3
-                                                                        : 0);
 }

@@ -138,14 +138,13 @@ tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
     int64_t n = product->out->shape[2] / call->epilogue->parts;
     if (!tp_gemm_can_read(call->device, product) || kernel->exact || kernel->exact_ops || kernel->blocked ||
         (kernel->folds_rows && !holds_rows(call, product)) || kernel->scatters ||
-        (kernel->col_results && kernel->cols != n) || (kernel->row_results && n % kernel->cols) ||
-        !tp_gemm_worth_fusing(call, product))
+        (kernel->col_results && kernel->cols != n) || (kernel->row_results && n % kernel->cols))
         return TP_OK;
     int64_t cols = kernel->cols;
     tp_kernel_shape(kernel, n);
     tp_cuda_product own = call->epilogue->symmetric ? tp_gemm_halved(call->device, product) : *product;
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&own, call->epilogue);
-    tp_status status = fuse(call, &own, &epilogue);
+    tp_status status = tp_gemm_worth_fusing(call, product) ? fuse(call, &own, &epilogue) : TP_OK;
     tp_gemm_epilogue_free(&epilogue);
     if (!call->epilogue->function) tp_kernel_shape(kernel, cols);
     return status;

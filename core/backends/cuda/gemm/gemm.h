@@ -57,8 +57,9 @@ typedef struct {
     int passes;           /* as in statistics.h */
     int count;
     tp_gemm_operand operands[TP_GEMM_OPERANDS];
-    bool may_narrow;  /* it has a generated kernel, and the product has 16 bits and no bias; see narrow.h */
+    bool may_narrow;  /* it has a generated kernel, and the product has 16 bits and no bias; see sums.h */
     int scales;       /* a bit for each scale of the product that it has */
+    bool has_inputs;  /* that are matrices */
     bool stageable;   /* the rows of every matrix start at multiples of 16 bytes */
     bool paired;      /* n is even, and every operand's pairs of elements are aligned */
     bool whole_tiles; /* it may raise a flag, and must not for the zeros past the matrix's edge */
@@ -80,8 +81,6 @@ int tp_gemm_epilogue_args(const tp_cuda_product *product, const tp_epilogue *fus
 /* Adds an operand whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full.
  */
 int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand operand, int64_t alignment);
-/* Whether its operands fit beside the float32 sums of a wide tile. Swapped columns and passes keep those for longer. */
-bool tp_gemm_is_light(const tp_gemm_epilogue *epilogue);
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue);
 /* Sets the args of the generated kernel that runs as the epilogue (fused.c). */
 void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *args);
@@ -91,7 +90,7 @@ void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *ar
 /* A config with every automatic choice made, and the sizes that follow from it. gemm.cu explains the terms. */
 typedef struct {
     tp_gemm_config config;
-    int groups, group_m, threads, producer_registers, consumer_registers;
+    int groups, group_m, threads, producer_registers, consumer_registers, finisher_registers;
     int grouped; /* as in the product */
     int b_block_rows;
     bool promote, narrows, relays, paired, folds_columns;

@@ -35,6 +35,7 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"GROUP_M", design->group_m},
         {"PRODUCER_REGISTERS", design->producer_registers},
         {"CONSUMER_REGISTERS", design->consumer_registers},
+        {"FINISHER_REGISTERS", design->finisher_registers},
         {"PAIRED", design->paired},
         {"FOLDS_COLUMNS", design->folds_columns},
         {"PARTS", design->parts},
@@ -93,15 +94,17 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
     tp_print(text, "%s\nTP_INLINE float product_scale(const tp_long *w) { return 1", text_of(&epilogue->prelude));
     for (int i = 0; i < TP_GEMM_SCALES; i++)
         if (epilogue->scales >> i & 1) tp_print(text, " * __ldg((float *)w[%d])", TP_GEMM_SCALE_ARG + i);
-    tp_print(text, "; }\n\nstruct Epilogue {\n    float scale;\n");
+    tp_print(text, "; }\n\nstruct Epilogue {\n");
     for (int i = 0; i < epilogue->count; i++) tp_print(text, "    %s operand%d;\n", operand_type(design, i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
     tp_print(text,
              "    template <int PASS> TP_METHOD void begin_row(const tp_long *w, int number, int row, bool stores) "
              "{\n%s    }\n",
              text_of(&epilogue->begin_row));
-    tp_print(text, "    template <int PASS> TP_METHOD void apply(const Patch &at, int i, const float *sum) {\n%s",
-             text_of(&epilogue->apply));
+    tp_print(
+        text,
+        "    template <int PASS> TP_METHOD void apply(const Patch &at, int i, float product0, float product1) {\n%s",
+        text_of(&epilogue->apply));
     tp_print(text, "    }\n};\n#define TP_EACH_OPERAND(epilogue, event) ((void)0");
     for (int i = 0; i < epilogue->count; i++) tp_print(text, ", epilogue.operand%d.event", i);
     tp_print(text, ")\n");
