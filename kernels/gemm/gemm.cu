@@ -7,8 +7,8 @@
  * stages. A stage holds 128 bytes of k for the tile's rows of a and columns of b, swizzled. An operand whose k is
  * contiguous has a row for each m or n; the others come in panels of 128 bytes of m or n, with a row for each k.
  * Cooperative consumers divide each tile's rows; ping-pong consumers take tiles in turn, so that one's epilogue runs
- * under the other's product. With RELAYS, further warpgroups run the epilogues; see sums.h. The blocks of
- * a cluster lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a share of it for all.
+ * under the other's product. With RELAYS, further warpgroups run the epilogues; see sums.h. The blocks of a cluster
+ * lie CLUSTER_M by CLUSTER_N, and those that need the same operand each load a share of it for all.
  *
  * Unless B_BLOCK_ROWS is 0, each row of a has a float32 scale for every step of k, which comes with the stage. So has
  * each column of b if it is 1; if it is 128, the consumers read the scale of so many columns from memory.

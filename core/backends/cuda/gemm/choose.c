@@ -278,7 +278,9 @@ tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *
     if (is_long && epilogue->passes == 1) return stream_k(product);
     if (promotes(product) && epilogue->may_narrow)
         return config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, 128, 2, 1); /* relayed */
-    return pingpong(product, is_light(epilogue), epilogue->whole_tiles);
+    /* A row-major b comes in panels of 64 columns, and half of a wide tile has 96. */
+    bool may_widen = epilogue->parts == 1 || tp_gemm_is_column_major(product->b);
+    return pingpong(product, may_widen && is_light(epilogue), epilogue->whole_tiles);
 }
 
 bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_t n) {

@@ -121,11 +121,13 @@ static void print_position(tp_source *source, int i) {
     tp_source_define(source, i, tp_brief("%lldLL + r%d + c%d", offset, access, access));
 }
 
+/* Leaves out the columns past the edge. A cluster may have a whole tile of those, which a statistic would count. */
 static void print_addition(Printer *printer, int i) {
     const tp_kernel *kernel = printer->fused->kernel;
     const tp_instruction *x = &kernel->instructions.at[i];
     long long cols = kernel->cols;
-    const char *inside = x->axis == TP_PER_COLUMN ? "" : tp_brief("if (%lld %% WIDTH == 0 || col < %lld) ", cols, cols);
+    const char *inside =
+        x->axis == TP_PER_COLUMN ? "" : tp_brief("if (%lld %% (WIDTH * CLUSTER_N) == 0 || col < %lld) ", cols, cols);
     tp_line(&printer->source, "%soperand%d.add(at, i, %s);", inside, operand_of(printer, i),
             folded(printer->fused, x, &(tp_dtype){0}));
 }

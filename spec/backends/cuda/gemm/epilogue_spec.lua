@@ -88,6 +88,8 @@ local function late_norm(a, w, x)
   return y, (tp.linear(y, x:narrow(1, 1, 256)) * factors + y):bfloat16()
 end
 
+local function row_major_gate(a, w) return tp.nn.swiglu(a:matmul(w)) end
+
 describe("fused epilogues", function()
   before_each(function() gemm.set_automatic(false) end)
   after_each(function()
@@ -131,6 +133,11 @@ describe("fused epilogues", function()
       end
     end)
 
+    compiles("take a gate whose weight is row-major, at a width that suits the wide tile", function()
+      local a, w = tp.empty({ 8192, 64 }, { dtype = "bfloat16" }), tp.empty({ 64, 3072 }, { dtype = "bfloat16" })
+      assert.matches("^gemm_.*_gated", tp.explain(row_major_gate, a, w, { target = "sm_90" }).steps[1].name)
+    end)
+
     compiles("leave a small product to cuBLASLt", function()
       local a, w, _, bias = unpack(operands(384, 256, 64))
       local steps = tp.explain(CASES["bias and GELU, with both stored"], a, w, 0, bias, { target = "sm_90" }).steps
@@ -169,6 +176,10 @@ describe("fused epilogues", function()
       compare(CASES["GELU's gradient, and the bias gradient"], true, operands(8192, 3072, 768), 0)
       compare(CASES["bias and GELU, with both stored"], true, operands(8192, 3072, 768), 0)
       compare(CASES["bias and GELU, with both stored"], true, operands(256, 256, 768), 1)
+    end)
+
+    hopper("take a gate whose weight is row-major #nosanitize", function()
+      compare(row_major_gate, true, { coarse(4200, 72), coarse(72, 3072) }, 0)
     end)
 
     hopper("take the norm of long products #nosanitize", function()

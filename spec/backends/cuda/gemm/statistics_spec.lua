@@ -90,6 +90,12 @@ describe("a row's statistic in an epilogue", function()
       end)
     end
 
+    hopper("leaves out a tile that lies wholly past the edge", function()
+      for _, case in ipairs({ "a softmax", "a residual add and its layer norm" }) do
+        compare(CASES[case], CONFIGS["pairs across"], operands(300, 3 * 192, 64), 0)
+      end
+    end)
+
     hopper("never takes what an earlier launch posted", function()
       gemm.set_epilogues(CONFIGS.pingpong)
       local fused = tp.compile(CASES["a softmax"])
