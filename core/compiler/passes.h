@@ -5,8 +5,8 @@
  *   groups.c       merges materialized nodes into groups, each one kernel or one call.
  *   lower.c        turns a group into instructions.
  *   epilogues.c    finds the kernels that can run inside the matrix product that they read.
- *   side_outputs.c folds the parts in which kernels leave their totals and column results.
  *   divide.c       divides a product among readers that each take some of its columns, so that they can too.
+ *   side_outputs.c folds the parts in which kernels leave their totals and column results.
  *   order.c        orders the groups, and merges kernels of one signature into lists.
  *   arena.c        gives every temporary value a place in the arena. */
 #ifndef TP_PASSES_H

@@ -250,9 +250,14 @@ static bool is_light(const tp_gemm_epilogue *epilogue) {
 }
 
 /* Whether the product is long enough to hide every pass of a norm. In a narrow tile, which a bias needs, it gains no
- * more than it loses. */
-static bool hides_passes(const tp_cuda_product *product, int64_t passes) {
-    return passes == 1 || (!product->bias && depth_in_time(product) >= SHORT_K * passes);
+ * more than it loses; and each pass would draw its random numbers again. */
+static bool hides_passes(const tp_cuda_product *product, const tp_kernel *kernel) {
+    bool draws = false;
+    for (int i = 0; i < kernel->instructions.count; i++) {
+        const tp_instruction *x = &kernel->instructions.at[i];
+        draws |= x->kind == TP_DO_APPLY && tp_op_table[x->op].traits & TP_TRAIT_RANDOM;
+    }
+    return !kernel->phases || (!product->bias && !draws && depth_in_time(product) >= SHORT_K * (kernel->phases + 1L));
 }
 
 /* Fusing spares the product one or two trips through memory, which outweigh a slower product while k is short. */
@@ -263,8 +268,7 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
     if (totals_long_product(call, product)) return shape[0] * shape[1] * shape[2] >= FEWEST_TOTALLED;
     int64_t longest = call->epilogue->keeps ? LONG_K / 2 : product->grouped ? LONG_K : LONGEST_FUSED_K;
     return fills_device(call, product) && depth_in_time(product) <= longest &&
-           hides_passes(product, call->epilogue->kernel->phases + 1) &&
-           cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
+           hides_passes(product, call->epilogue->kernel) && cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
 tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,

@@ -69,6 +69,25 @@ describe("a row's statistic in an epilogue", function()
       assert.matches("^row_", found[2])
     end)
 
+    compiles("is chosen for a long product, unless that has a bias or dropout", function()
+      local function first(k, finish)
+        local function residual(a, w, x, v)
+          local y = x + finish(a, w, v)
+          return nn.rms_norm(y):sort(), y + 1
+        end
+        local inputs = {}
+        for i, shape in ipairs({ { 16384, k }, { 768, k }, { 16384, 768 }, { 768 } }) do
+          inputs[i] = tp.empty(shape, { dtype = "bfloat16" })
+        end
+        return table.concat(names(residual, inputs), " "):match("gemm_%S+")
+      end
+      local function plain(a, w) return tp.linear(a, w) end
+      assert.matches("rsqrt", first(2048, plain))
+      assert.not_matches("rsqrt", first(1024, plain))
+      assert.not_matches("rsqrt", first(2048, tp.linear))
+      assert.not_matches("rsqrt", first(2048, function(a, w) return nn.dropout(plain(a, w), 0.1) end) or "")
+    end)
+
     compiles("is left out where the rows are too long for a team, and under Stream-K", function()
       gemm.set_epilogues(CONFIGS.pingpong)
       assert.equal("matmul", names(CASES["a softmax"], operands(256, 8192, 64))[1])
