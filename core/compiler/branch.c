@@ -2,13 +2,17 @@
  * reaches nothing but such a `new` may hold anything when the condition is false: it is *guarded* by it. A run of
  * guarded nodes around a library call becomes one call that tests the condition first. Pointwise nodes after it stay
  * outside, where they fuse with the write; they cannot fault on unspecified inputs, as a gather could.
- * So do loops before it that continue from a write, as an optimiser's direction does from its momentum: they share the
- * pass that the write makes in any case.
- * But a temporary that only the write reads is written inside, so that it need not be copied when nothing changes. */
+ * But a temporary that only the write reads is written inside, so that it need not be copied when nothing changes.
+ *
+ * Loops before the call that continue from a write, as an optimiser's direction does from its momentum, stay outside
+ * too. These *early* loops share the pass that the write makes in any case. */
 #include "compiler/passes.h"
 #include "compiler/subgraph.h"
 
 enum { UNUSED = -2, ALWAYS = -1 }; /* as guards, beside the values of conditions */
+/* The early loops of all writes hold their results at once. A batch does that anyway for matrices up to this size in 16
+ * bits (batch.c), and beyond it the products take so long that a pass is not worth the memory. */
+enum { LONGEST_EARLY_LOOP = 1 << 24 };
 
 typedef struct {
     int guard;
@@ -142,7 +146,7 @@ static void find_early_loops(const Branching *pass) {
         const tp_node *node = &graph->nodes.at[n];
         if (pass->work[n].guard < 0) continue;
         Use *use = &pass->uses[tp_node_output(node)->value];
-        use->early |= use->longest <= use->written && (use->called || shrinks(node));
+        use->early |= use->longest <= tp_min(use->written, LONGEST_EARLY_LOOP) && (use->called || shrinks(node));
         TP_EACH_SOURCE(graph, node, source) pass->uses[source].early |= use->early;
     }
 }

@@ -121,3 +121,14 @@ compiles("on Hopper, a step that may be skipped takes Muon's momenta, directions
   end
   assert.same({ "list of 3" }, norms)
 end)
+
+compiles("on Hopper, Muon holds the direction of one matrix at a time if they are too large for a batch", function()
+  local matrices = {}
+  for i = 1, 3 do
+    matrices[i] = nn.Parameter(tp.zeros({ 2048, 8320 }))
+    matrices[i].grad = tp.zeros_like(matrices[i])
+  end
+  local optimizer = optim.Muon(matrices, { ns_steps = 1 })
+  local function step(flag) tp.when(flag, optimizer.step, optimizer) end
+  assert.is_true(tp.explain(step, tp.tensor(true), { target = "sm_90" }).arena_bytes < 2 * 4 * matrices[1]:numel())
+end)
