@@ -3,6 +3,8 @@
  * Tenants that need more headroom are stacked first, and take the lowest gap if the best would make the arena grow. */
 #include "compiler/packing.h"
 
+enum { MOST_ROUNDS = 4, TINY_SHARE = 1024 };
+
 typedef struct {
     int time; /* twice the step, in the walk's direction, and one more for leaving */
     tp_tenant *tenant;
@@ -18,7 +20,8 @@ typedef struct {
     Event *events;
     Gap *gaps; /* in order */
     int gap_count;
-    int64_t top, size; /* the end of the highest tenant; the same with headroom */
+    int64_t top, size;        /* where the tenants end; the same with their headroom */
+    const tp_tenant *highest; /* the one that ends at `size` */
 } Packing;
 
 static int by_time(const void *left, const void *right) {
@@ -53,7 +56,9 @@ static int fullest_step(Packing *packing) {
 static void put(Packing *packing, tp_tenant *tenant, int64_t offset) {
     tenant->offset = offset;
     packing->top = tp_max(packing->top, offset + tenant->bytes);
-    packing->size = tp_max(packing->size, offset + tenant->bytes + tenant->headroom);
+    if (offset + tenant->bytes + tenant->headroom <= packing->size) return;
+    packing->size = offset + tenant->bytes + tenant->headroom;
+    packing->highest = tenant;
 }
 
 static int lowest_first(const void *left, const void *right) {
@@ -116,18 +121,50 @@ static void walk(Packing *packing, int step, int direction, int64_t stacked) {
     }
 }
 
-tp_status tp_pack_tenants(tp_tenant *tenants, int count, int64_t *arena_bytes) {
-    Packing packing = {tenants, count, .events = tp_calloc(2 * (size_t)count + 1, sizeof(Event)),
-                       .gaps = tp_calloc((size_t)count + 2, sizeof(Gap))};
-    bool ready = packing.events && packing.gaps;
-    if (ready) {
-        int step = fullest_step(&packing);
-        stack(&packing, step);
-        int64_t stacked = packing.top;
-        walk(&packing, step, 1, stacked);
-        walk(&packing, step, -1, stacked);
+/* Returns the tenant that gives the arena its size, or NULL if there is none. */
+static const tp_tenant *pack(Packing *packing, int step) {
+    packing->top = packing->size = 0;
+    packing->highest = NULL;
+    stack(packing, step);
+    int64_t stacked = packing->top;
+    walk(packing, step, 1, stacked);
+    walk(packing, step, -1, stacked);
+    return packing->highest;
+}
+
+/* Lets the tenants that are tiny beside their headroom live until `step`, which stacks them low at almost no cost. */
+static void prolong_tiny(const Packing *packing, int step) {
+    for (tp_tenant *tenant = packing->tenants; tenant < packing->tenants + packing->count; tenant++) {
+        if (tenant->bytes >= tenant->headroom / TINY_SHARE) continue;
+        tenant->first = (int)tp_min(tenant->first, step);
+        tenant->last = (int)tp_max(tenant->last, step);
     }
-    *arena_bytes = packing.size;
+}
+
+/* A tenant that finds no gap goes on top, and the arena grows by its headroom too. So this tries again with that tenant
+ * in the stack, on a copy of the lives, and keeps the best offsets. Returns their size. */
+static int64_t pack_best(Packing *packing, tp_tenant *tenants) {
+    memcpy(packing->tenants, tenants, (size_t)packing->count * sizeof *tenants);
+    int step = fullest_step(packing);
+    int64_t best = INT64_MAX;
+    for (int round = 0; round < MOST_ROUNDS; round++) {
+        const tp_tenant *highest = pack(packing, step);
+        for (int t = 0; packing->size < best && t < packing->count; t++) tenants[t].offset = packing->tenants[t].offset;
+        best = tp_min(best, packing->size);
+        if (!highest || !highest->headroom || (highest->first <= step && step <= highest->last)) break;
+        prolong_tiny(packing, step);
+        step = (int)tp_min(tp_max(step, highest->first), highest->last);
+    }
+    return best;
+}
+
+tp_status tp_pack_tenants(tp_tenant *tenants, int count, int64_t *arena_bytes) {
+    Packing packing = {tp_calloc((size_t)count + 1, sizeof *tenants), count,
+                       .events = tp_calloc(2 * (size_t)count + 1, sizeof(Event)),
+                       .gaps = tp_calloc((size_t)count + 2, sizeof(Gap))};
+    bool ready = packing.tenants && packing.events && packing.gaps;
+    if (ready) *arena_bytes = pack_best(&packing, tenants);
+    free(packing.tenants);
     free(packing.events);
     free(packing.gaps);
     return ready ? TP_OK : TP_OUT_OF_MEMORY;

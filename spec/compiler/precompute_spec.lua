@@ -264,3 +264,23 @@ testing.each_device(function()
     assert.equal(steady, launches())
   end)
 end)
+
+local compiles = tp.cuda.version("nvrtc") and it or pending
+
+compiles("on Hopper, rounding ahead takes no more memory when the peak comes late in backward", function()
+  local model = tp.models.GPT("gpt2", { layers = 2 })
+  local opt, ids = optim.AdamW(model:parameters()), tp.zeros({ 1, 1024 }, { dtype = "int32" })
+  local function step()
+    amp.autocast({ recipe = "mxfp8" }, tp.models.cross_entropy, model, ids, ids):backward()
+    nn.clip_grad_norm_(model:parameters(), 1)
+    opt:step()
+    opt:zero_grad()
+  end
+  local ahead = tp.explain(step, { target = "sm_90" })
+  for _, p in ipairs(model:parameters()) do
+    tp.from_dlpack(tp.to_dlpack(p.data))
+  end
+  local plain = tp.explain(step, { target = "sm_90" })
+  assert.is_true(bytes_moved(ahead) < bytes_moved(plain))
+  assert.is_true(ahead.arena_bytes < 1.01 * plain.arena_bytes)
+end)
