@@ -171,9 +171,9 @@ static int call_before(const Precomputing *pass, int n) {
     return n;
 }
 
-/* The bytes at the peak that could borrow the value's place: those that come after its last use. What lasts until the
- * update, as a gradient does, cannot lie there. So they must be gone when the first of that comes, and leave it room.
- */
+/* The bytes of the temporaries at the peak that could borrow the value's place: those made after its last use. A
+ * gradient lasts until the update, so it cannot lie there. The borrowers must therefore be gone when the first gradient
+ * after the peak is made, and its bytes count against them. */
 static int64_t borrowers(const Precomputing *pass, const Use *use, int peak) {
     const tp_value *values = pass->graph->values.at;
     int update = call_before(pass, writer_of(pass, use)) + 1, until = update;

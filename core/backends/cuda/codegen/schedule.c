@@ -125,8 +125,8 @@ static void schedule_rows(tp_kernel *kernel, Traffic traffic, const tp_cuda_targ
     int registers = schedule->vector * (2 * traffic.loaded + 4 * kernel->col_results) / 4;
     int64_t items = tp_max(1, tp_min(ROW_REGISTERS / tp_max(registers, 1), schedule->vector > 2 ? 4 : 16));
     int64_t width = row_width(vectors, fixed_row_order(kernel) ? 16 / schedule->vector : items);
-    if (kernel
-            ->in_order) { /* the parts of totals: one pass, and one function for any number, so that lists stay whole */
+    if (kernel->in_order) {
+        /* The parts of totals: one pass, and one function for any number of them, so that lists stay whole. */
         schedule->width = traffic.loaded > 8 ? MOST_THREADS / 2 : MOST_THREADS; /* fewer have more registers each */
         schedule->height = 1;
     } else if (width > WIDEST_HELD_ROW && !kernel->col_results) {
