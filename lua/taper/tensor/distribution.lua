@@ -159,9 +159,11 @@ function Tensor:bincount(weights, options)
   if arguments.integer("bincount", "minlength", bins) < 0 then raise("bincount: minlength must not be negative") end
   if bins == 0 then composite.refuse_in_trace("bincount", "give minlength") end
   if #self > 0 and not core.C.tp_tracing() then bins = math.max(bins, self:amax():item() + 1, 1) end
-  local dtype = weights and (weights:dtype() == "float32" and "float32" or "float64") or "int64"
+  -- A GPU adds a bin's weights one by one, in no fixed order, so float32 is too short for the sums.
+  local dtype = weights and "float64" or "int64"
   return scope.fuse(function()
     local empty = create.zeros({ bins }, composite.like(self, { dtype = dtype }))
-    return empty:scatter_add(1, self, weights and weights:to(dtype) or 1)
+    local sums = empty:scatter_add(1, self, weights and weights:to(dtype) or 1)
+    return weights and weights:dtype() == "float32" and sums:float() or sums
   end)
 end
