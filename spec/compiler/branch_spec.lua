@@ -76,7 +76,7 @@ testing.each_device(function()
         local state, fused = { tp.ones({ 64, 64 }), tp.ones({ 64, 64 }) }, {}
         for _, step in ipairs(tp.explain(update, state, tp.ones({ 64, 64 }), tp.tensor(1)).steps) do
           local ops = table.concat(step.ops, " ")
-          if ops:find("sum") then fused[#fused + 1] = ops:find("where") ~= nil end
+          if ops:find("square") then fused[#fused + 1] = ops:find("where") ~= nil end
         end
         assert.same(copies == 1 and { true } or {}, fused)
       end
