@@ -119,6 +119,26 @@ testing.each_device(function(device)
     it(title:format(name), function()
       local ahead, plain = training(case), training(case, true)
       local x = tp.randn({ 512, 256 })
+      local function each_run(action)
+        local results = {}
+        for i, run in ipairs({ ahead, plain }) do
+          tp.seed(3)
+          results[i] = action(run)
+        end
+        return results
+      end
+      -- A GPU's compiler picks AdamW's fused multiply-adds anew for each kernel, so there the runs are made equal.
+      local function match_weights()
+        for key, p in pairs(plain.model:state_dict()) do
+          local own = ahead.model:state_dict()[key]
+          if device ~= "cpu" and case.spares and not case.exact then
+            assert.close(own, p, { rtol = 1e-6, atol = 1e-7 })
+            p.data:copy_(own)
+          else
+            assert.identical(own, p)
+          end
+        end
+      end
       for _, change in ipairs({
         function() end,
         function() end,
@@ -130,23 +150,11 @@ testing.each_device(function(device)
         function(run) run.step(x[{ { 1, 384 } }]) end,
         function() end,
       }) do
-        local losses = {}
-        for i, run in ipairs({ ahead, plain }) do
-          tp.seed(3)
-          change(run)
-          losses[i] = run.step(x)
-        end
+        each_run(change)
+        match_weights()
+        local losses = each_run(function(run) return run.step(x) end)
         assert.identical(losses[1], losses[2])
-        for key, p in pairs(plain.model:state_dict()) do
-          local own = ahead.model:state_dict()[key]
-          -- A GPU's compiler picks AdamW's fused multiply-adds anew for each kernel, so the runs are brought together.
-          if device ~= "cpu" and case.spares and not case.exact then
-            assert.close(own, p, { rtol = 1e-6, atol = 1e-7 })
-            p.data:copy_(own)
-          else
-            assert.identical(own, p)
-          end
-        end
+        match_weights()
       end
       local with, without = tp.explain(ahead.step, x), tp.explain(plain.step, x)
       local spared = bytes_moved(without) - bytes_moved(with)
