@@ -91,11 +91,8 @@ end
 local function row_major_gate(a, w) return tp.nn.swiglu(a:matmul(w)) end
 
 describe("fused epilogues", function()
-  before_each(function() gemm.set_automatic(false) end)
-  after_each(function()
-    gemm.set_automatic(true)
-    gemm.set_epilogues(true)
-  end)
+  before_each(fusing.only_epilogues)
+  after_each(fusing.restore)
 
   it("refuse a config that we do not build", function()
     assert.error_matches(function() gemm.set_epilogues({ tile = { 8, 8, 8 } }) end, "we do not build it")

@@ -49,7 +49,15 @@ local function in_fp8(fn)
   return function(...) return tp.amp.autocast({ dtype = "bfloat16", recipe = recipe }, fn, ...) end
 end
 
+-- A product with no epilogue then goes to cuBLASLt, which `compare` takes as the reference.
+local function only_epilogues() gemm.set_automatic(false) end
+
+local function restore()
+  gemm.set_automatic(true)
+  gemm.set_epilogues(true)
+end
+
 return {
-  CONFIGS = CONFIGS, RELAYING = RELAYING,
+  CONFIGS = CONFIGS, RELAYING = RELAYING, only_epilogues = only_epilogues, restore = restore,
   config = config, coarse = coarse, compare = compare, in_fp8 = in_fp8, operands = operands,
 }

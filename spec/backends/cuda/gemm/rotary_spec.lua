@@ -36,11 +36,8 @@ local function products(fn, inputs)
 end
 
 describe("a product whose readers take columns of their own", function()
-  before_each(function() gemm.set_automatic(false) end)
-  after_each(function()
-    gemm.set_automatic(true)
-    gemm.set_epilogues(true)
-  end)
+  before_each(fusing.only_epilogues)
+  after_each(fusing.restore)
 
   describe("planned for sm_90 with no GPU", function()
     local compiles = tp.cuda.version("nvrtc") and it or pending

@@ -39,11 +39,8 @@ local function names(fn, inputs)
 end
 
 describe("a row's statistic in an epilogue", function()
-  before_each(function() gemm.set_automatic(false) end)
-  after_each(function()
-    gemm.set_automatic(true)
-    gemm.set_epilogues(true)
-  end)
+  before_each(fusing.only_epilogues)
+  after_each(fusing.restore)
 
   describe("planned for sm_90 with no GPU", function()
     local compiles = tp.cuda.version("nvrtc") and it or pending
