@@ -85,6 +85,8 @@ typedef struct {
     TP_ARRAY(tp_step) first_copies, last_copies;
 } tp_fusion;
 
+/* Starts a fusion and its plan. The caller frees both, also after a failure. */
+tp_status tp_fusion_begin(tp_fusion *fusion, const tp_graph *graph, const tp_plan_options *options);
 /* Frees every array of `fusion`, but not its plan. */
 void tp_fusion_free(tp_fusion *fusion);
 

@@ -111,6 +111,18 @@ tp_status tp_plan_load(tp_plan *plan, bool specialize) {
     return TP_OK;
 }
 
+tp_status tp_fusion_begin(tp_fusion *fusion, const tp_graph *graph, const tp_plan_options *options) {
+    *fusion = (tp_fusion){tp_calloc(1, sizeof(tp_plan)),
+                          graph,
+                          *options,
+                          .nodes = tp_calloc((size_t)graph->nodes.count, sizeof *fusion->nodes),
+                          .groups = tp_calloc((size_t)graph->nodes.count, sizeof *fusion->groups),
+                          .wanted = tp_calloc((size_t)graph->values.count, sizeof *fusion->wanted)};
+    if (!fusion->plan || !fusion->nodes || !fusion->groups || !fusion->wanted) return TP_OUT_OF_MEMORY;
+    *fusion->plan = (tp_plan){graph, .options = *options, .device = options->offline ? options->offline : graph->device};
+    return TP_OK;
+}
+
 void tp_fusion_free(tp_fusion *fusion) {
     free(fusion->nodes);
     free(fusion->groups);
@@ -124,7 +136,7 @@ void tp_fusion_free(tp_fusion *fusion) {
 static tp_status run_passes(tp_fusion *fusion) {
     tp_plan *plan = fusion->plan;
     plan->slot_used = tp_plan_allocate(plan, (size_t)plan->graph->slots.count, sizeof *plan->slot_used);
-    if (!fusion->nodes || !fusion->groups || !fusion->wanted || !plan->slot_used) return TP_OUT_OF_MEMORY;
+    if (!plan->slot_used) return TP_OUT_OF_MEMORY;
     TP_TRY(tp_materialize_nodes(fusion));
     TP_TRY(tp_assign_buffers(fusion));
     TP_TRY(tp_find_groups(fusion));
@@ -137,21 +149,12 @@ static tp_status run_passes(tp_fusion *fusion) {
 
 tp_plan *tp_plan_build(const tp_graph *graph, const tp_plan_options *options) {
     if (!options->offline && tp_cross_compile_graph(graph, options)) return NULL;
-    tp_plan *plan = tp_calloc(1, sizeof *plan);
-    if (!plan) return NULL;
-    plan->graph = graph;
-    plan->options = *options;
-    plan->device = options->offline ? options->offline : graph->device;
-    tp_fusion fusion = {plan,
-                        graph,
-                        *options,
-                        .nodes = tp_calloc((size_t)graph->nodes.count, sizeof *fusion.nodes),
-                        .groups = tp_calloc((size_t)graph->nodes.count, sizeof *fusion.groups),
-                        .wanted = tp_calloc((size_t)graph->values.count, sizeof *fusion.wanted)};
-    tp_status status = run_passes(&fusion);
+    tp_fusion fusion;
+    tp_status status = tp_fusion_begin(&fusion, graph, options);
+    if (!status) status = run_passes(&fusion);
     tp_fusion_free(&fusion);
-    if (!status) return plan;
-    tp_plan_free(plan);
+    if (!status) return fusion.plan;
+    tp_plan_free(fusion.plan);
     return NULL;
 }
 

@@ -46,23 +46,16 @@ static int writer_of(const Precomputing *pass, const Use *use) {
     return pass->graph->values.at[pass->graph->slots.at[use->weight - 1].last].producer;
 }
 
-static void forget_fusion(Precomputing *pass) {
+static void forget_fusion(const Precomputing *pass) {
     tp_plan_free(pass->fusion->plan);
     tp_fusion_free(pass->fusion);
 }
 
 /* Starts the passes afresh, on the graph as it is now. */
-static tp_status materialize(Precomputing *pass) {
-    const tp_graph *graph = pass->graph;
-    tp_fusion *fusion = pass->fusion;
+static tp_status materialize(const Precomputing *pass) {
     forget_fusion(pass);
-    *fusion = (tp_fusion){tp_calloc(1, sizeof(tp_plan)), graph,
-                          .nodes = tp_calloc((size_t)graph->nodes.count, sizeof *fusion->nodes),
-                          .groups = tp_calloc((size_t)graph->nodes.count, sizeof *fusion->groups),
-                          .wanted = tp_calloc((size_t)graph->values.count, sizeof *fusion->wanted)};
-    if (!fusion->plan || !fusion->nodes || !fusion->groups || !fusion->wanted) return TP_OUT_OF_MEMORY;
-    *fusion->plan = (tp_plan){graph, .device = graph->device};
-    return tp_materialize_nodes(fusion);
+    TP_TRY(tp_fusion_begin(pass->fusion, pass->graph, &(tp_plan_options){0}));
+    return tp_materialize_nodes(pass->fusion);
 }
 
 /* ---- What can move ---- */
@@ -219,9 +212,9 @@ static void choose(const Precomputing *pass) {
     for (int v = pass->value_count - 1; v >= 0; v--) {
         Use *use = &pass->uses[v];
         const tp_node *node = tp_producer_of(pass->graph, v);
-        if (use->weight <= 0 || !use->stored || !node || is_watch(node) || use->based || pass->fusion->wanted[v])
-            continue;
+        if (use->weight <= 0 || !use->stored || !node || is_watch(node) || use->based) continue;
         bool small = node->kind == TP_REDUCE;
+        if (pass->fusion->wanted[v] && !small) continue; /* it would be copied out */
         int64_t lends = use->last < peak && !small ? pass->graph->values.at[v].bytes : 0;
         use->chosen =
             (!lends || lent + lends <= borrowers(pass, use, peak)) && hold(pass, v, most + small * most / 4096);

@@ -70,19 +70,40 @@ testing.each_device(function()
         end
       end)
 
-      it("does not clip weights that were loaded since the last step, " .. how, function()
-        local recipe, x = amp.recipe("fp8-delayed"), tp.ones({ 1, 16 })
-        local layer = nn.Linear(16, 16, { std = 0.02, bias = false })
+      ---What a layer multiplies by in each step, if its weight is loaded with these values in turn.
+      local function weights_seen(recipe, values)
+        local layer, x, seen = nn.Linear(16, 16, { bias = false }), tp.ones({ 1, 16 }), {}
         local step = wrap(function()
           local y = under(recipe, layer, x)
           tp.grad(y:sum(), layer.weight)
-          return y:detach()
+          return y:detach():mean() / 16
         end)
-        step()
-        layer:load_state_dict({ weight = tp.full({ 16, 16 }, 5) })
-        assert.close(step(), tp.full({ 1, 16 }, 80), { rtol = 1e-3 })
+        for i, value in ipairs(values) do
+          layer:load_state_dict({ weight = tp.full({ 16, 16 }, value) })
+          seen[i] = step()
+        end
+        return tp.stack(seen)
+      end
+
+      it("does not clip weights that were loaded since the last step, " .. how, function()
+        assert.close(weights_seen(amp.recipe("fp8-delayed"), { 0.02, 5 }), tp.tensor({ 0.02, 5 }), { rtol = 1e-3 })
+      end)
+
+      it("clips them for one step with delay_weights, also after resuming, " .. how, function()
+        local options = { base = "fp8-delayed", delay_weights = true }
+        local recipe, resumed = amp.recipe(options), amp.recipe(options)
+        assert.close(weights_seen(recipe, { 0, 0.02, 5, 5 }), tp.tensor({ 0, 0.02, 0.02, 5 }), { rtol = 1e-3 })
+        resumed:load_state_dict(recipe:state_dict())
+        assert.close(weights_seen(resumed, { 7, 7 }), tp.tensor({ 5, 7 }), { rtol = 1e-3 })
       end)
     end
+
+    it("refuses delay_weights where no weight would take a delayed scale", function()
+      for _, options in ipairs({ { base = "fp8" }, { base = "mxfp8" }, { base = "fp8-delayed", weight = false } }) do
+        options.delay_weights = true
+        assert.error_matches(function() amp.recipe(options) end, "no operand has the scaling that delay_weights is for")
+      end
+    end)
 
     local function train(recompute, compiled, steps, saved)
       tp.seed(3)

@@ -102,6 +102,11 @@ testing.each_device(function(device)
     ["mxfp8 in an exact function"] = { spares = true, exact = true, recipe = function() return { base = "mxfp8" } end },
     mxfp8 = { spares = true, recipe = function() return { base = "mxfp8" } end },
     mxfp4 = { spares = true, recipe = function() return { base = "mxfp4" } end },
+    hif4 = { spares = true, recipe = function() return { base = "hif4" } end },
+    ["a delayed FP8 scale"] = {
+      spares = true,
+      recipe = function() return { base = "fp8-delayed", delay_weights = true, history = 2 } end,
+    },
     ["a block format in plain ops"] = { spares = true, recipe = function() return rounds_by(ternary) end },
     ["a delayed scale in plain ops"] = { spares = true, recipe = delayed_weights },
     ["blocks of 128 x 128"] = { recipe = function() return { base = "fp8-block" } end },
@@ -215,18 +220,24 @@ testing.each_device(function(device)
   it("a step leaves the next one the amaxes of a weight's rows", function()
     local weight = tp.randn({ 200, 384 })
     local step = tp.compile(function(x)
-      local scaled = x * weight:abs():amax(2)
+      local amaxes = weight:abs():amax(2)
+      local scaled = x * amaxes
       weight:mul_(scaled:amin())
-      return scaled
+      return scaled, amaxes
     end)
     local x = tp.full({ 200 }, 0.3)
     for _ = 1, 3 do
-      local expected = x * weight:abs():amax(2)
-      assert.identical(step(x), expected)
+      local expected = weight:abs():amax(2)
+      local scaled, amaxes = step(x)
+      assert.identical(scaled, x * expected)
+      assert.identical(amaxes, expected)
     end
-    local steps = tp.explain(step, x).steps
-    assert.equal("200", steps[1].shape)
-    assert.equal("200x384", steps[#steps].shape)
+    local shapes = {}
+    for _, launch in ipairs(tp.explain(step, x).steps) do
+      if launch.kind == "kernel" then shapes[#shapes + 1] = launch.shape end
+    end
+    assert.equal("200", shapes[1])
+    assert.equal("200x384", shapes[#shapes])
   end)
 
   it("a step follows every way of changing its weights", function()

@@ -57,7 +57,9 @@ testing.each_device(function(device)
       local function compare(name, bits, split, shape, counts)
         local x = tp.randn(shape, { requires_grad = true })
         local function results(layer)
-          local recipe = tp.amp.recipe({ base = name, layers = {}, grad = { rounding = "even" } })
+          local options = { base = name, layers = {}, grad = { rounding = "even" } }
+          options.delay_weights = name == "fp8-delayed" -- so the owner's amax must travel too
+          local recipe = tp.amp.recipe(options)
           local y = tp.amp.autocast({ recipe = recipe }, layer, x, counts)
           return { y, tp.grad(y:float():square():sum(), x)[1], recipe:state_dict() }
         end

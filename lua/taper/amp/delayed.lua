@@ -6,6 +6,7 @@ local core = require "taper.internal.core"
 local create = require "taper.tensor.create"
 local guards = require "taper.internal.guards"
 local handle = require "taper.tensor.handle"
+local modes = require "taper.tensor.modes"
 local ops = require("taper.tensor.pointwise").ops
 local scales = require "taper.precision.scales"
 
@@ -34,7 +35,8 @@ end
 
 ---The scale for a tensor, from its own `amax` while the history has none. A cast that may need that amax must wait for
 ---it, so a compiled step does so only until the host has seen that every history has one. An amax of 0, infinity or NaN
----says nothing about the next step, so it changes nothing. Evaluating changes no state.
+---says nothing about the next step, so it changes nothing. Evaluating changes no state. The scale is exact, so it is
+---the same in whichever kernel computes it.
 ---@param store taper.amp.Store
 ---@param key string
 ---@param policy taper.amp.Policy
@@ -58,7 +60,7 @@ function delayed.scale(store, key, policy, amax, learning)
     if learning and core.C.tp_tracing() then guards.before_replay(store, store.prime) end
   end
   if #peak > 1 then peak = ops.where(peak:eq(0), peak:amax(), peak) end -- a group that has had no rows yet
-  return scales.from_amax(peak, policy.cast.target, policy.cast.current_rule)
+  return modes.with("exact", true, scales.from_amax, peak, policy.cast.target, policy.cast.current_rule)
 end
 
 return delayed

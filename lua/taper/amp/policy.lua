@@ -130,8 +130,8 @@ local function with_format(op, role, own, given)
   options.block = scaling == "block" and (given.block or format.block or role == "weight" and { 128, 128 } or 128)
   if seldom or scaling == "delayed" then
     options.scale_rule = given.scale_rule or seldom and not format.scale_rule and "power_of_two" or nil
-    -- A weight's amax is cheap and known ahead, and an old one would clip weights that were loaded since.
-    result.scaling = role == "weight" and "current" or "delayed"
+    -- By default a weight takes its own amax, since an old one would clip weights that were loaded since.
+    result.scaling = role == "weight" and not given.delay_weights and "current" or "delayed"
   end
   if result.scaling == "current" then options.scale, options.block = "current", nil end
   if result.scaling == "delayed" then

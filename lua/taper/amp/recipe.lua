@@ -32,6 +32,7 @@ local recipe = {}
 ---@field head? boolean cover the output head too
 ---@field batched? boolean cover products of two batches too; false leaves out grouped products as well
 ---@field save_codes? boolean keep what backward needs packed
+---@field delay_weights? boolean weights take delayed scales too, so that the optimiser's kernel can round them
 ---@field fast_accumulation? boolean FP8 tensor cores may sum the forward product with fewer bits; true by default
 ---@field fp8_products? boolean multiply block formats of few bits on FP8 tensor cores; see Recipe:misfits
 ---@field attention? taper.amp.AttentionOptions|false
@@ -48,6 +49,7 @@ local OPTIONS = arguments.merged(policy.SHARED, {
   head = false,
   batched = false,
   save_codes = false,
+  delay_weights = false,
   fast_accumulation = true,
   fp8_products = false,
   attention = OPTIONAL,
@@ -106,14 +108,26 @@ local function treatments_of(self)
   return all
 end
 
-local SCALED_ONLY = { history = "delayed", interval = "delayed", target = true, margin = true, scale_rule = true }
+local function is_scaled(own) return own.scaling ~= "none" end
+local function is_delayed(own) return own.scaling == "delayed" end
+local function is_delayed_weight(own) return is_delayed(own) and own.key:find("weight$") ~= nil end
+
+-- The keys that only some policies use.
+local USED_BY = {
+  delay_weights = is_delayed_weight,
+  history = is_delayed,
+  interval = is_delayed,
+  margin = is_scaled,
+  scale_rule = is_scaled,
+  target = is_scaled,
+}
 
 local function refuse_unused(self, given)
-  for _, key in ipairs(arguments.sorted_keys(SCALED_ONLY)) do
-    local used = type(given) ~= "table" or given[key] == nil
+  for _, key in ipairs(arguments.sorted_keys(USED_BY)) do
+    local used = type(given) ~= "table" or not given[key]
     for _, one in ipairs(used and {} or treatments_of(self)) do
       for _, own in ipairs(treatment.policies(one)) do
-        used = used or own.scaling == SCALED_ONLY[key] or SCALED_ONLY[key] == true and own.scaling ~= "none"
+        used = used or USED_BY[key](own)
       end
     end
     if not used then raise("recipe: no operand has the scaling that %s is for", key) end

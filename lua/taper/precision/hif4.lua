@@ -10,8 +10,8 @@ local function times(x, factors) return (runs(x, factors:size(-1)) * factors:uns
 
 local function bfloat16(x) return x:bfloat16():float() end
 
----1 / x for an x of 1 or 2.
-local function inverse(x) return 1.5 - 0.5 * x end
+---1 / x for an x of 1 or 2. It has no sum of a product, so an optimiser's kernel may take it: see docs/compile.md.
+local function inverse(x) return (3 - x) * 0.5 end
 
 local function measure(blocks, scale)
   local peaks = runs(blocks:abs(), 16):amax(-1) * bfloat16(1 / scale)
