@@ -119,7 +119,8 @@ tp_status tp_fusion_begin(tp_fusion *fusion, const tp_graph *graph, const tp_pla
                           .groups = tp_calloc((size_t)graph->nodes.count, sizeof *fusion->groups),
                           .wanted = tp_calloc((size_t)graph->values.count, sizeof *fusion->wanted)};
     if (!fusion->plan || !fusion->nodes || !fusion->groups || !fusion->wanted) return TP_OUT_OF_MEMORY;
-    *fusion->plan = (tp_plan){graph, .options = *options, .device = options->offline ? options->offline : graph->device};
+    *fusion->plan =
+        (tp_plan){graph, .options = *options, .device = options->offline ? options->offline : graph->device};
     return TP_OK;
 }
 

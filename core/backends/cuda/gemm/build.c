@@ -7,7 +7,7 @@ static tp_status design_plain(const tp_gemm_config *config, bool bias, tp_gemm_d
     tp_array aligned = {.dtype = config->out, .alignment = 16};
     tp_cuda_product product = {.out = &aligned, .bias = bias ? &aligned : NULL};
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&product, NULL);
-    tp_status status = tp_gemm_design_make(config, &epilogue, design);
+    tp_status status = tp_gemm_design_make(config, &epilogue.traits, design);
     if (!status && module) status = tp_gemm_generate(design, &epilogue, module);
     tp_gemm_epilogue_free(&epilogue);
     return status;

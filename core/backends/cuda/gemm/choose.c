@@ -236,17 +236,17 @@ static bool totals_long_product(const tp_call *call, const tp_cuda_product *prod
 }
 
 /* Whether the epilogue's operands fit beside the sums of a wide tile. Narrowed sums leave room for more. */
-static bool is_light(const tp_gemm_epilogue *epilogue) {
+static bool is_light(const tp_gemm_traits *traits) {
     bool heavy = false;
     int matrices = 0;
-    for (int i = 0; i < epilogue->count; i++) {
-        tp_gemm_operand_kind kind = epilogue->operands[i].kind;
+    for (int i = 0; i < traits->count; i++) {
+        tp_gemm_operand_kind kind = traits->operands[i].kind;
         heavy |= kind == TP_OPERAND_INPUT || kind == TP_OPERAND_TRANSPOSED || kind == TP_OPERAND_COLUMNS;
         matrices += tp_gemm_is_matrix(kind);
     }
-    if (epilogue->swap) return false;
-    if (epilogue->may_narrow && epilogue->has_inputs) return matrices <= 4;
-    return epilogue->count <= (!heavy ? 4 : epilogue->parts == 1 ? 3 : 0);
+    if (traits->swap) return false;
+    if (traits->may_narrow && tp_gemm_has_operand(traits, TP_OPERAND_INPUT)) return matrices <= 4;
+    return traits->count <= (!heavy ? 4 : traits->parts == 1 ? 3 : 0);
 }
 
 /* Whether the product is long enough to hide every pass of a norm. In a narrow tile, which a bias needs, it gains no
@@ -271,20 +271,19 @@ bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product) {
            hides_passes(product, call->epilogue->kernel) && cost_of(call->epilogue->kernel) <= MOST_FUSED_COST;
 }
 
-tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
-                                    const tp_gemm_epilogue *epilogue) {
+tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product, const tp_gemm_traits *traits) {
     if (product->grouped & TP_GEMM_SYMMETRIC) return triangle(call->device, product);
     bool given = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS && !(product->grouped & TP_GEMM_BY_DEPTH);
     if (given) return adapted_to(settings.epilogue_config, product);
     if (product->ends) return tp_gemm_choose_grouped(product, true);
     if (transposes_a(product)) return transposing(product);
     bool is_long = totals_long_product(call, product) || depth_in_time(product) > LONG_K;
-    if (is_long && epilogue->passes == 1) return stream_k(product);
-    if (promotes(product) && epilogue->may_narrow)
-        return config_of(product, TP_GEMM_TMA_COOPERATIVE, 128, 128, 2, 1); /* relayed */
+    if (is_long && traits->passes == 1) return stream_k(product);
+    if (promotes(product) && traits->may_narrow)
+        return config_of(product, TP_GEMM_TMA_COOPERATIVE, TP_GEMM_RELAYED_TILE, TP_GEMM_RELAYED_TILE, 2, 1);
     /* A row-major b comes in panels of 64 columns, and half of a wide tile has 96. */
-    bool may_widen = epilogue->parts == 1 || tp_gemm_is_column_major(product->b);
-    return pingpong(product, may_widen && is_light(epilogue), epilogue->whole_tiles);
+    bool may_widen = traits->parts == 1 || tp_gemm_is_column_major(product->b);
+    return pingpong(product, may_widen && is_light(traits), traits->whole_tiles);
 }
 
 bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_t n) {
@@ -292,5 +291,5 @@ bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_
     int64_t team = tp_ceil_div(n, (int64_t)config->tile[1] * config->cluster[1]) * tp_gemm_cluster_size(config);
     int blocks = tp_cuda_target_of(call->device)->sm_count;
     int wasted = settings.epilogues == TP_GEMM_EPILOGUES_ALWAYS ? 100 : MOST_WASTED_PERCENT;
-    return design->passes == 1 || (team <= LARGEST_TEAM && 100 * (blocks % team) <= (int64_t)wasted * blocks);
+    return design->traits.passes == 1 || (team <= LARGEST_TEAM && 100 * (blocks % team) <= (int64_t)wasted * blocks);
 }

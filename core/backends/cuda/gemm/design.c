@@ -41,8 +41,8 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
         return unbuilt("for %s a tile's k is %d, not %d", tp_dtype_name(config->a), k, config->tile[2]);
     if (8 % tp_gemm_cluster_size(config))
         return unbuilt("a cluster has 1, 2, 4 or 8 blocks, not %d", tp_gemm_cluster_size(config));
-    if (n / design->parts % (config->b_column_major ? 8 * config->cluster[0] : 64))
-        return unbuilt("a tile's n of %d cannot be loaded in %d parts", n, design->parts);
+    if (n / design->traits.parts % (config->b_column_major ? 8 * config->cluster[0] : 64))
+        return unbuilt("a tile's n of %d cannot be loaded in %d parts", n, design->traits.parts);
 
     design->groups = m == 192 ? 3 : 2;
     design->group_m = pingpong ? m : m / design->groups;
@@ -61,9 +61,11 @@ static tp_status assign_warpgroups(tp_gemm_design *design) {
 /* What an epilogue reads beside its own element must be in its thread, or in its team. */
 static tp_status check_reach(const tp_gemm_design *design) {
     const tp_gemm_config *config = &design->config;
-    if (design->swap && (design->swap == 2 || design->swap == 4 || config->tile[1] % (2 * design->swap)))
-        return unbuilt("in a tile of %d, no thread holds columns that are %d apart", config->tile[1], design->swap);
-    if (design->passes > 1 && (design->groups > 2 || config->tile_scheduler == TP_GEMM_STREAM_K))
+    if (design->traits.swap &&
+        (design->traits.swap == 2 || design->traits.swap == 4 || config->tile[1] % (2 * design->traits.swap)))
+        return unbuilt("in a tile of %d, no thread holds columns that are %d apart", config->tile[1],
+                       design->traits.swap);
+    if (design->traits.passes > 1 && (design->groups > 2 || config->tile_scheduler == TP_GEMM_STREAM_K))
         return unbuilt("a row's statistic needs %s", "two consumers, and no stream_k");
     return TP_OK;
 }
@@ -72,11 +74,13 @@ static tp_status check_reach(const tp_gemm_design *design) {
  *
  * Promotion needs both consumers on the tensor cores, so that each adds under the other's products, and neither has
  * time for a long epilogue. A small tile leaves the registers and the memory for warpgroups that do nothing else. */
-static void narrow_sums(tp_gemm_design *design, bool has_inputs) {
+static void narrow_sums(tp_gemm_design *design) {
     const tp_gemm_config *config = &design->config;
-    design->relays = design->promote && config->schedule == TP_GEMM_TMA_COOPERATIVE && config->tile[0] == 128 &&
-                     config->tile[1] == 128 && config->tile_scheduler != TP_GEMM_STREAM_K && !config->a_column_major &&
-                     !(design->grouped & TP_GEMM_GATHERS_A);
+    bool has_inputs = tp_gemm_has_operand(&design->traits, TP_OPERAND_INPUT);
+    design->relays = design->promote && config->schedule == TP_GEMM_TMA_COOPERATIVE &&
+                     config->tile[0] == TP_GEMM_RELAYED_TILE && config->tile[1] == TP_GEMM_RELAYED_TILE &&
+                     config->tile_scheduler != TP_GEMM_STREAM_K && !config->a_column_major &&
+                     !(design->traits.grouped & TP_GEMM_GATHERS_A);
     design->narrows = design->relays || (has_inputs && design->group_m * config->tile[1] > 128 * 128);
     if (!design->relays) return;
     /* Five warpgroups start with 96 registers each. A consumer has 64 sums, and as many rough ones. */
@@ -84,40 +88,41 @@ static void narrow_sums(tp_gemm_design *design, bool has_inputs) {
     design->producer_registers = 32, design->consumer_registers = 144, design->finisher_registers = 80;
 }
 
+static bool folds_columns(const tp_gemm_design *design) {
+    return tp_gemm_has_operand(&design->traits, TP_OPERAND_COLUMNS);
+}
+
 /* Decides whether matrices are staged, and lays out one slot of inputs and one of outputs. */
-static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    int widest = 2, matrices = 0, cuts = design->config.tile[1] / design->parts | epilogue->run; /* no patch crosses */
-    for (int i = 0; i < epilogue->count; i++) {
-        int size = tp_dtype_size(epilogue->operands[i].dtype);
-        design->operands[i].given = epilogue->operands[i];
-        cuts |= epilogue->operands[i].column_period;
-        design->folds_columns |= epilogue->operands[i].kind == TP_OPERAND_COLUMNS;
-        if (!tp_gemm_is_matrix(epilogue->operands[i].kind)) continue;
+static tp_status place_operands(tp_gemm_design *design) {
+    const tp_gemm_traits *traits = &design->traits;
+    int widest = 2, matrices = 0, cuts = design->config.tile[1] / traits->parts | traits->run; /* no patch crosses */
+    for (int i = 0; i < traits->count; i++) {
+        int size = tp_dtype_size(traits->operands[i].dtype);
+        cuts |= traits->operands[i].column_period;
+        if (!tp_gemm_is_matrix(traits->operands[i].kind)) continue;
         widest = (int)tp_max(widest, size);
-        matrices += tp_gemm_copies(epilogue->operands[i].kind);
+        matrices += tp_gemm_copies(traits->operands[i].kind);
     }
     int *schedule = &design->config.epilogue_schedule;
-    bool stageable = epilogue->stageable && matrices <= TP_GEMM_MAPS;
+    bool stageable = traits->stageable && matrices <= TP_GEMM_MAPS;
     if (*schedule == TP_GEMM_AUTO) *schedule = stageable ? TP_GEMM_EPILOGUE_TMA : TP_GEMM_EPILOGUE_DIRECT;
     if (*schedule == TP_GEMM_EPILOGUE_TMA && !stageable)
         return unbuilt("the tma epilogue takes up to %d matrices, with rows aligned to 16 bytes", TP_GEMM_MAPS);
-    design->operand_count = epilogue->count;
-    design->paired = epilogue->paired;
     /* Many matrices take narrow patches, which leave more registers and more stages. */
     bool many =
-        matrices > (design->parts > 1 ? 2 : 3) || design->relays || (design->passes > 1 && design->folds_columns);
+        matrices > (traits->parts > 1 ? 2 : 3) || design->relays || (traits->passes > 1 && folds_columns(design));
     design->patch_n = many || cuts % 64 ? 32 : 128 / widest;
     if (cuts % 32) return unbuilt("the epilogue's runs and tables must be multiples of %d columns", 32);
-    for (int i = 0, maps = 0; i < epilogue->count; i++) {
-        bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(epilogue->operands[i].kind);
-        design->operands[i].map = staged ? maps : -1;
+    for (int i = 0, maps = 0; i < traits->count; i++) {
+        bool staged = *schedule == TP_GEMM_EPILOGUE_TMA && tp_gemm_is_matrix(traits->operands[i].kind);
+        design->places[i].map = staged ? maps : -1;
         if (!staged) continue;
-        int copies = tp_gemm_copies(epilogue->operands[i].kind);
+        int copies = tp_gemm_copies(traits->operands[i].kind);
         maps += copies;
-        bool input = epilogue->operands[i].kind == TP_OPERAND_INPUT;
+        bool input = traits->operands[i].kind == TP_OPERAND_INPUT;
         int *slot = input ? &design->input_slot_bytes : &design->output_slot_bytes;
-        int bytes = PATCH_M * design->patch_n * tp_dtype_size(epilogue->operands[i].dtype);
-        design->operands[i].offset = *slot;
+        int bytes = PATCH_M * design->patch_n * tp_dtype_size(traits->operands[i].dtype);
+        design->places[i].offset = *slot;
         *slot += (int)tp_round_up((int64_t)copies * bytes, SLOT_ALIGNMENT);
         if (input) design->input_bytes += bytes;
     }
@@ -126,11 +131,11 @@ static tp_status place_operands(tp_gemm_design *design, const tp_gemm_epilogue *
 
 /* Gives each warp this many slots, or as many as a tile has patches. Returns the epilogue's bytes. */
 static int set_depths(tp_gemm_design *design, int inputs, int outputs) {
-    int patches = design->group_m / 64 * design->config.tile[1] / design->parts / design->patch_n;
+    int patches = design->group_m / 64 * design->config.tile[1] / design->traits.parts / design->patch_n;
     design->input_depth = design->input_slot_bytes ? (int)tp_min(inputs, patches) : 0;
     design->output_depth = design->output_slot_bytes ? (int)tp_min(outputs, patches) : 0;
     int slots = design->input_depth * design->input_slot_bytes + design->output_depth * design->output_slot_bytes;
-    design->warp_bytes = (int)tp_max(slots, design->folds_columns ? SLOT_ALIGNMENT : 0);
+    design->warp_bytes = (int)tp_max(slots, folds_columns(design) ? SLOT_ALIGNMENT : 0);
     int relayed = design->relays ? 2 * design->config.tile[0] * design->config.tile[1] + 16 * design->groups : 0;
     return relayed + 4 * design->groups * (design->warp_bytes + 8 * design->input_depth);
 }
@@ -138,7 +143,7 @@ static int set_depths(tp_gemm_design *design, int inputs, int outputs) {
 /* Stages come first; what they leave deepens the epilogue's slots, inputs before outputs. */
 static tp_status divide_shared_memory(tp_gemm_design *design) {
     tp_gemm_config *config = &design->config;
-    int64_t limit = 0, scales = design->b_block_rows ? 4 * (config->tile[0] + config->tile[1]) : 0;
+    int64_t limit = 0, scales = design->traits.b_block_rows ? 4 * (config->tile[0] + config->tile[1]) : 0;
     int64_t each = tp_gemm_smem_per_stage(config) + scales, least = set_depths(design, 1, 1);
     TP_TRY(tp_gemm_smem_limit(config->arch, &limit));
     if (config->stages == 1) return unbuilt("our kernel needs 2 stages or more, not %d", config->stages);
@@ -153,23 +158,19 @@ static tp_status divide_shared_memory(tp_gemm_design *design) {
     return TP_OK;
 }
 
-tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilogue *epilogue, tp_gemm_design *design) {
+tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_traits *traits, tp_gemm_design *design) {
     TP_TRY(tp_gemm_check(config));
     TP_TRY(check_operands(config));
-    *design = (tp_gemm_design){.config = *config, .b_block_rows = epilogue->b_block_rows, .parts = epilogue->parts};
-    design->grouped = epilogue->grouped;
-    design->swap = epilogue->swap;
-    design->run = epilogue->run;
-    design->passes = epilogue->passes;
+    *design = (tp_gemm_design){.config = *config, .traits = *traits};
     TP_TRY(assign_warpgroups(design));
     TP_TRY(check_reach(design));
-    if (epilogue->may_narrow) narrow_sums(design, epilogue->has_inputs);
-    TP_TRY(place_operands(design, epilogue));
+    if (traits->may_narrow) narrow_sums(design);
+    TP_TRY(place_operands(design));
     return divide_shared_memory(design);
 }
 
 int tp_gemm_piece(const tp_gemm_design *design) {
-    int width = design->config.tile[1] / design->parts, piece = width;
-    while (design->run % piece || width % piece) piece -= design->patch_n;
+    int width = design->config.tile[1] / design->traits.parts, piece = width;
+    while (design->traits.run % piece || width % piece) piece -= design->patch_n;
     return piece;
 }

@@ -48,7 +48,7 @@ int tp_gemm_route(const tp_epilogue *fused, const tp_instruction *x) {
 
 /* Operands and held values are numbered in the order of their instructions, here, in the args below and in the source.
  */
-static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
+static bool add_operands(tp_gemm_traits *traits, const tp_epilogue *fused) {
     const tp_kernel *kernel = fused->kernel;
     for (int i = 0, arg = TP_GEMM_FREE_ARG, statistics = 0; i < kernel->instructions.count; i++) {
         const tp_instruction *x = &kernel->instructions.at[i];
@@ -56,7 +56,7 @@ static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
         if (route == UNFIT || (route == HELD && ++arg > TP_GEMM_ARGS)) return false;
         if (route == TP_OPERAND_STATISTIC) {
             tp_gemm_operand statistic = {TP_OPERAND_STATISTIC, TP_FLOAT32, .pass = x->phase - 1};
-            if (++statistics > TP_GEMM_STATISTICS || tp_gemm_add_operand(epilogue, statistic, 16) < 0) return false;
+            if (++statistics > TP_GEMM_STATISTICS || tp_gemm_add_operand(traits, statistic, 16) < 0) return false;
         }
         if (route < 0 || x->access < 0) continue;
         const tp_access *access = &kernel->accesses.at[x->access];
@@ -64,9 +64,9 @@ static bool add_operands(tp_gemm_epilogue *epilogue, const tp_epilogue *fused) {
             access->alignment | (access->map.offset | row_stride(access)) * tp_dtype_size(access->dtype);
         tp_gemm_operand operand = {(tp_gemm_operand_kind)route, tp_is_side_output(x) ? TP_FLOAT32 : access->dtype,
                                    period_of(&access->by_row), .column_period = period_of(&access->by_col)};
-        if (operand.row_period && epilogue->grouped) return false; /* a group's patches start anywhere */
-        if (route == TP_OPERAND_ROWS && x->run < kernel->cols) epilogue->run = x->run;
-        if (tp_gemm_add_operand(epilogue, operand, alignment) < 0) return false;
+        if (operand.row_period && traits->grouped) return false; /* a group's patches start anywhere */
+        if (route == TP_OPERAND_ROWS && x->run < kernel->cols) traits->run = x->run;
+        if (tp_gemm_add_operand(traits, operand, alignment) < 0) return false;
     }
     return true;
 }
@@ -96,31 +96,31 @@ static bool raises_by_column(const tp_kernel *kernel) {
 }
 
 /* A side output must come in parts; and a flag must not be raised for the zeros past the matrix's edge. */
-static bool suits(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, const tp_kernel *kernel) {
+static bool suits(const tp_gemm_design *design, const tp_kernel *kernel) {
     const tp_gemm_config *config = &design->config;
     int64_t height = (int64_t)config->tile[0] * config->cluster[0],
-            width = (int64_t)config->tile[1] / design->parts * config->cluster[1];
-    bool ragged = design->grouped || kernel->rows % height || kernel->cols % width;
-    return !(ragged && epilogue->whole_tiles) &&
+            width = (int64_t)config->tile[1] / design->traits.parts * config->cluster[1];
+    bool ragged = design->traits.grouped || kernel->rows % height || kernel->cols % width;
+    return !(ragged && design->traits.whole_tiles) &&
            (kernel->rows > design->group_m || !(kernel->col_results || kernel->totals));
 }
 
 static tp_status fuse(tp_call *call, const tp_cuda_product *product, tp_gemm_epilogue *epilogue) {
     tp_kernel *kernel = call->epilogue->kernel;
-    int first_operand = epilogue->count;
-    if (kernel->argument_count > TP_MAX_ARGUMENTS || !add_operands(epilogue, call->epilogue)) return TP_OK;
-    epilogue->whole_tiles = raises_by_column(kernel);
-    tp_gemm_config config = tp_gemm_choose_fused(call, product, epilogue);
+    int first_operand = epilogue->traits.count;
+    if (kernel->argument_count > TP_MAX_ARGUMENTS || !add_operands(&epilogue->traits, call->epilogue)) return TP_OK;
+    epilogue->traits.whole_tiles = raises_by_column(kernel);
+    tp_gemm_config config = tp_gemm_choose_fused(call, product, &epilogue->traits);
     tp_gemm_design design;
-    if (tp_gemm_design_make(&config, epilogue, &design) || !suits(&design, epilogue, kernel) ||
+    if (tp_gemm_design_make(&config, &epilogue->traits, &design) || !suits(&design, kernel) ||
         !tp_gemm_teams_fit(call, &design, kernel->cols))
         return TP_OK;
     kernel->specialized = true;
     kernel->schedule.kind = TP_TILE;
     kernel->row_blocks = tp_ceil_div(kernel->rows, design.group_m);
     if (product->grouped) kernel->row_blocks = kernel->rows / design.group_m + tp_gemm_groups(product) + 1;
-    kernel->row_parts = tp_ceil_div(design.run ? design.run : kernel->cols, tp_gemm_piece(&design));
-    kernel->col_blocks = 4 * tp_ceil_div(kernel->cols, config.tile[1] / design.parts);
+    kernel->row_parts = tp_ceil_div(design.traits.run ? design.traits.run : kernel->cols, tp_gemm_piece(&design));
+    kernel->col_blocks = 4 * tp_ceil_div(kernel->cols, config.tile[1] / design.traits.parts);
     TP_TRY(tp_gemm_print_fused(epilogue, call->epilogue, first_operand));
     call->epilogue->function = tp_gemm_function_for(call->device, &design, epilogue);
     return call->epilogue->function ? TP_OK : tp_failure();
@@ -141,7 +141,7 @@ tp_status tp_gemm_fuse_epilogue(tp_call *call, const tp_cuda_product *product) {
         (kernel->col_results && kernel->cols != n) || (kernel->row_results && n % kernel->cols))
         return TP_OK;
     int64_t cols = kernel->cols;
-    tp_kernel_shape(kernel, n);
+    tp_kernel_shape(kernel, n); /* which also counts the passes that the choices go by */
     tp_cuda_product own = call->epilogue->symmetric ? tp_gemm_halved(call->device, product) : *product;
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&own, call->epilogue);
     tp_status status = tp_gemm_worth_fusing(call, product) ? fuse(call, &own, &epilogue) : TP_OK;

@@ -52,21 +52,26 @@ typedef struct {
     int pass;                      /* in which a statistic is folded */
 } tp_gemm_operand;
 
+/* All of an epilogue that its design depends on. It is hashed as bytes, so it has no padding. */
 typedef struct {
     int parts, swap, run; /* as in operands.h */
     int passes;           /* as in statistics.h */
+    int grouped;          /* as in the product */
+    int b_block_rows;     /* if not 0, the product has block scales, which its main loop applies */
+    int scales;           /* a bit for each scale of the product that it has */
+    bool may_narrow;      /* it has a generated kernel, and the product has 16 bits and no bias; see sums.h */
+    bool stageable;       /* the rows of every matrix start at multiples of 16 bytes */
+    bool paired;          /* n is even, and every operand's pairs of elements are aligned */
+    bool whole_tiles;     /* it may raise a flag, and must not for the zeros past the matrix's edge */
     int count;
     tp_gemm_operand operands[TP_GEMM_OPERANDS];
-    bool may_narrow;  /* it has a generated kernel, and the product has 16 bits and no bias; see sums.h */
-    int scales;       /* a bit for each scale of the product that it has */
-    bool has_inputs;  /* that are matrices */
-    bool stageable;   /* the rows of every matrix start at multiples of 16 bytes */
-    bool paired;      /* n is even, and every operand's pairs of elements are aligned */
-    bool whole_tiles; /* it may raise a flag, and must not for the zeros past the matrix's edge */
-    int grouped;      /* as in the product */
-    int b_block_rows; /* if not 0, the product has block scales, which its main loop applies */
-    char name[40];    /* ends the kernel's name */
+} tp_gemm_traits;
 
+bool tp_gemm_has_operand(const tp_gemm_traits *traits, tp_gemm_operand_kind kind);
+
+typedef struct {
+    tp_gemm_traits traits;
+    char name[40];   /* ends the kernel's name */
     tp_text prelude; /* definitions before the struct, among them a struct Fold<i> for each side output */
     tp_text members;
     tp_text begin_row; /* statements that run before each PASS for each of a lane's rows: `w`, `number`, `row` */
@@ -80,7 +85,7 @@ tp_gemm_epilogue tp_gemm_epilogue_begin(const tp_cuda_product *product, const tp
 int tp_gemm_epilogue_args(const tp_cuda_product *product, const tp_epilogue *fused, tp_long *args);
 /* Adds an operand whose address and row stride are multiples of `alignment` bytes. Returns its number, or -1 if full.
  */
-int tp_gemm_add_operand(tp_gemm_epilogue *epilogue, tp_gemm_operand operand, int64_t alignment);
+int tp_gemm_add_operand(tp_gemm_traits *traits, tp_gemm_operand operand, int64_t alignment);
 void tp_gemm_epilogue_free(tp_gemm_epilogue *epilogue);
 /* Sets the args of the generated kernel that runs as the epilogue (fused.c). */
 void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *args);
@@ -90,22 +95,21 @@ void tp_gemm_fused_args(const tp_epilogue *fused, int first_operand, tp_long *ar
 /* A config with every automatic choice made, and the sizes that follow from it. gemm.cu explains the terms. */
 typedef struct {
     tp_gemm_config config;
+    tp_gemm_traits traits;
     int groups, group_m, threads, producer_registers, consumer_registers, finisher_registers;
-    int grouped; /* as in the product */
-    int b_block_rows;
-    bool promote, narrows, relays, paired, folds_columns;
-    int parts, swap, run, passes, patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth,
-        warp_bytes;
+    bool promote, narrows, relays;
+    int patch_n, input_bytes, input_slot_bytes, output_slot_bytes, input_depth, output_depth, warp_bytes;
     int shared_bytes;
-    int operand_count; /* as in the epilogue */
     struct {
-        tp_gemm_operand given;
         int map, offset; /* a staged matrix's tensor map and place in its slot; else -1 and 0 */
-    } operands[TP_GEMM_OPERANDS];
+    } places[TP_GEMM_OPERANDS];
 } tp_gemm_design;
 
+/* Both sides of the cooperative tile whose promoted sums are relayed to warpgroups that only run the epilogue. */
+enum { TP_GEMM_RELAYED_TILE = 128 };
+
 /* Fails if the config breaks a rule or is not one that we build. */
-tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_epilogue *epilogue, tp_gemm_design *design);
+tp_status tp_gemm_design_make(const tp_gemm_config *config, const tp_gemm_traits *traits, tp_gemm_design *design);
 /* The columns that each partial result of a row's reduction covers. */
 int tp_gemm_piece(const tp_gemm_design *design);
 /* Fills in the module's source, which the caller frees, and its name and needs. */
@@ -151,8 +155,7 @@ tp_cuda_product tp_gemm_halved(tp_device device, const tp_cuda_product *product)
 /* Whether our kernel runs a product with no epilogue, and with which config. tp_gemm_can_read must hold. */
 tp_status tp_gemm_choose_plain(const tp_call *call, const tp_cuda_product *product, tp_gemm_config *config, bool *ours);
 bool tp_gemm_worth_fusing(const tp_call *call, const tp_cuda_product *product);
-tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product,
-                                    const tp_gemm_epilogue *epilogue);
+tp_gemm_config tp_gemm_choose_fused(const tp_call *call, const tp_cuda_product *product, const tp_gemm_traits *traits);
 /* Whether a design with several passes has room for its teams, in rows of `n` columns, and leaves few blocks over. */
 bool tp_gemm_teams_fit(const tp_call *call, const tp_gemm_design *design, int64_t n);
 tp_gemm_config tp_gemm_choose_grouped(const tp_cuda_product *product, bool fused);

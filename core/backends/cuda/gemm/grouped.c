@@ -25,7 +25,7 @@ static tp_function *function_of(const tp_call *call, int64_t *blocks) {
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(&product, NULL);
     tp_gemm_config config = tp_gemm_choose_grouped(&product, false);
     tp_gemm_design design;
-    tp_status status = tp_gemm_design_make(&config, &epilogue, &design);
+    tp_status status = tp_gemm_design_make(&config, &epilogue.traits, &design);
     tp_function *function = status ? NULL : tp_gemm_function_for(call->device, &design, &epilogue);
     tp_gemm_epilogue_free(&epilogue);
     return function;

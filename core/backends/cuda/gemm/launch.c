@@ -60,17 +60,15 @@ static tp_gemm_problem problem_of(const Kernel *kernel, const tp_cuda_product *p
                              .groups = tp_gemm_groups(product),
                              .a_pitch = product->ends ? 0 : pitch_of(a),
                              .b_pitch = product->grouped & TP_GEMM_BY_DEPTH ? 0 : pitch_of(b),
-                             .in_teams = kernel->design.passes > 1};
+                             .in_teams = kernel->design.traits.passes > 1};
 }
 
 /* ---- Kernels ---- */
 
 static tp_hash kernel_key(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
-    tp_hash key = tp_hash_of((uint64_t)design->b_block_rows << 32 | (uint64_t)design->grouped << 1 | design->paired);
-    tp_hash_word(&key, (uint64_t)design->swap << 32 | (uint64_t)design->run);
-    tp_hash_word(&key, (uint64_t)epilogue->scales << 1 | design->narrows);
+    tp_hash key = {0};
     tp_hash_bytes(&key, &design->config, sizeof design->config);
-    tp_hash_bytes(&key, epilogue->operands, (size_t)epilogue->count * sizeof *epilogue->operands);
+    tp_hash_bytes(&key, &design->traits, sizeof design->traits);
     const tp_text *texts[] = {&epilogue->prelude, &epilogue->members, &epilogue->begin_row, &epilogue->apply};
     for (int i = 0; i < TP_LENGTH(texts); i++) tp_hash_text(&key, texts[i]->at ? texts[i]->at : "");
     return key;
@@ -116,6 +114,10 @@ static tp_status count_workers(Kernel *kernel) {
     return kernel->workers ? TP_OK : tp_fail(TP_FAILED, "gemm: this device has no room for a cluster of %d", cluster);
 }
 
+static int64_t grid_of(const Kernel *kernel, tp_tile_schedule work) {
+    return (int64_t)work.workers * tp_gemm_cluster_size(&kernel->design.config);
+}
+
 tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_cuda_product *product) {
     if (!function) return tp_failure();
     if (call->specialize && !function->loaded) return call->to_load = function, TP_OK;
@@ -127,7 +129,7 @@ tp_status tp_gemm_kernel_prepare(tp_call *call, tp_function *function, const tp_
     tp_gemm_problem problem = problem_of(kernel, product);
     tp_tile_schedule work = tp_gemm_share(&kernel->design.config, &problem, kernel->workers);
     call->workspace_bytes = tp_gemm_workspace_bytes(&kernel->design.config, &work);
-    if (call->epilogue) call->epilogue->blocks = (int64_t)work.workers * tp_gemm_cluster_size(&kernel->design.config);
+    if (call->epilogue) call->epilogue->blocks = grid_of(kernel, work);
     if (!work.workers) return tp_fail(TP_FAILED, "gemm: this device cannot run %d clusters side by side", work.columns);
     if (problem.in_teams) TP_TRY(make_zeros(call->device, exchanges, sizeof(tp_gemm_exchange)));
     return work.split ? make_zeros(call->device, posted, sizeof(unsigned[TP_GEMM_MOST_BLOCKS][MOST_WARPS])) : TP_OK;
@@ -137,8 +139,7 @@ tp_function *tp_gemm_product_kernel(const tp_call *call, const tp_cuda_product *
     const Kernel *kernel = (const Kernel *)call->function;
     if (!kernel) return NULL;
     tp_gemm_problem problem = problem_of(kernel, product);
-    *blocks = (int64_t)tp_gemm_share(&kernel->design.config, &problem, kernel->workers).workers *
-              tp_gemm_cluster_size(&kernel->design.config);
+    *blocks = grid_of(kernel, tp_gemm_share(&kernel->design.config, &problem, kernel->workers));
     return call->function;
 }
 
@@ -162,7 +163,7 @@ tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product
     const Kernel *kernel = (const Kernel *)call->function;
     tp_gemm_problem problem = problem_of(kernel, product);
     TP_TRY(tp_gemm_arguments_fill(&kernel->design, &problem, kernel->workers, arguments));
-    if (kernel->design.b_block_rows) {
+    if (kernel->design.traits.b_block_rows) {
         arguments->a_scales = (const float *)product->a_scale->data;
         arguments->b_scales = (const float *)product->b_scale->data;
     }
@@ -170,7 +171,6 @@ tp_status tp_gemm_kernel_run(const tp_call *call, const tp_cuda_product *product
     arguments->partials = (float *)call->workspace;
     arguments->exchange = exchanges[call->device - TP_CUDA];
     arguments->posted = posted[call->device - TP_CUDA];
-    int64_t blocks = (int64_t)arguments->work.workers * tp_gemm_cluster_size(&kernel->design.config);
-    return tp_cuda_launch_module(call->device, &kernel->function.module, blocks, (const int64_t *)arguments,
-                                 sizeof *arguments / sizeof(int64_t));
+    return tp_cuda_launch_module(call->device, &kernel->function.module, grid_of(kernel, arguments->work),
+                                 (const int64_t *)arguments, sizeof *arguments / sizeof(int64_t));
 }

@@ -6,7 +6,7 @@
 static tp_status prepare_config(tp_call *call, const tp_cuda_product *product, const tp_gemm_config *config) {
     tp_gemm_epilogue epilogue = tp_gemm_epilogue_begin(product, NULL);
     tp_gemm_design design;
-    tp_status status = tp_gemm_design_make(config, &epilogue, &design);
+    tp_status status = tp_gemm_design_make(config, &epilogue.traits, &design);
     if (!status) status = tp_gemm_kernel_prepare(call, tp_gemm_function_for(call->device, &design, &epilogue), product);
     tp_gemm_epilogue_free(&epilogue);
     return status;
@@ -27,7 +27,7 @@ tp_status tp_gemm_product_prepare(tp_call *call, const tp_cuda_product *product)
 tp_status tp_gemm_product_run(const tp_call *call, const tp_cuda_product *product) {
     if (!call->function) return tp_cuda_product_run(call, product);
     tp_cuda_product own = *product;
-    own.grouped = tp_gemm_design_of(call->function)->grouped;
+    own.grouped = tp_gemm_design_of(call->function)->traits.grouped;
     tp_gemm_arguments arguments = {0};
     int operands = tp_gemm_epilogue_args(&own, call->epilogue, arguments.args);
     if (call->epilogue) tp_gemm_fused_args(call->epilogue, operands, arguments.args);

@@ -25,23 +25,23 @@ static void print_constants(tp_text *text, const tp_gemm_design *design) {
         {"STREAM_K", config->tile_scheduler == TP_GEMM_STREAM_K},
         {"STAGED", config->epilogue_schedule == TP_GEMM_EPILOGUE_TMA},
         {"WATCHDOG", config->watchdog},
-        {"GROUPED", design->grouped},
+        {"GROUPED", design->traits.grouped},
         {"PROMOTE", design->promote},
         {"BFLOAT16_RESULT", config->out == TP_BFLOAT16},
         {"NARROWS", design->narrows},
         {"RELAYS", design->relays},
-        {"B_BLOCK_ROWS", design->b_block_rows},
+        {"B_BLOCK_ROWS", design->traits.b_block_rows},
         {"GROUPS", design->groups},
         {"GROUP_M", design->group_m},
         {"PRODUCER_REGISTERS", design->producer_registers},
         {"CONSUMER_REGISTERS", design->consumer_registers},
         {"FINISHER_REGISTERS", design->finisher_registers},
-        {"PAIRED", design->paired},
-        {"FOLDS_COLUMNS", design->folds_columns},
-        {"PARTS", design->parts},
-        {"SWAP", design->swap},
-        {"RUN", design->run},
-        {"PASSES", design->passes},
+        {"PAIRED", design->traits.paired},
+        {"FOLDS_COLUMNS", tp_gemm_has_operand(&design->traits, TP_OPERAND_COLUMNS)},
+        {"PARTS", design->traits.parts},
+        {"SWAP", design->traits.swap},
+        {"RUN", design->traits.run},
+        {"PASSES", design->traits.passes},
         {"PIECE", tp_gemm_piece(design)},
         {"PATCH_N", design->patch_n},
         {"INPUT_BYTES", design->input_bytes},
@@ -63,14 +63,14 @@ const char *tp_gemm_rounding(tp_dtype dtype) { return dtype == TP_BFLOAT16 ? "Ro
 
 static int statistics_before(const tp_gemm_design *design, int index) {
     int count = 0;
-    for (int i = 0; i < index; i++) count += design->operands[i].given.kind == TP_OPERAND_STATISTIC;
+    for (int i = 0; i < index; i++) count += design->traits.operands[i].kind == TP_OPERAND_STATISTIC;
     return count;
 }
 
 static const char *operand_type(const tp_gemm_design *design, int index) {
-    const tp_gemm_operand *operand = &design->operands[index].given;
+    const tp_gemm_operand *operand = &design->traits.operands[index];
     const char *dtype = tp_dtype_name(operand->dtype);
-    const char *place = tp_brief("%d, %d, %d", 2 * index, design->operands[index].map, design->operands[index].offset);
+    const char *place = tp_brief("%d, %d, %d", 2 * index, design->places[index].map, design->places[index].offset);
     switch (operand->kind) {
     case TP_OPERAND_INPUT:
         return tp_brief("Input<tp_%s, %s, %d, %d>", dtype, place, operand->row_period, operand->column_period);
@@ -93,9 +93,9 @@ static const char *text_of(const tp_text *text) { return text->at ? text->at : "
 static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp_gemm_epilogue *epilogue) {
     tp_print(text, "%s\nTP_INLINE float product_scale(const tp_long *w) { return 1", text_of(&epilogue->prelude));
     for (int i = 0; i < TP_GEMM_SCALES; i++)
-        if (epilogue->scales >> i & 1) tp_print(text, " * __ldg((float *)w[%d])", TP_GEMM_SCALE_ARG + i);
+        if (epilogue->traits.scales >> i & 1) tp_print(text, " * __ldg((float *)w[%d])", TP_GEMM_SCALE_ARG + i);
     tp_print(text, "; }\n\nstruct Epilogue {\n");
-    for (int i = 0; i < epilogue->count; i++) tp_print(text, "    %s operand%d;\n", operand_type(design, i), i);
+    for (int i = 0; i < epilogue->traits.count; i++) tp_print(text, "    %s operand%d;\n", operand_type(design, i), i);
     tp_print(text, "%s\n", text_of(&epilogue->members));
     tp_print(text,
              "    template <int PASS> TP_METHOD void begin_row(const tp_long *w, int number, int row, bool stores) "
@@ -106,7 +106,7 @@ static void print_epilogue(tp_text *text, const tp_gemm_design *design, const tp
         "    template <int PASS> TP_METHOD void apply(const Patch &at, int i, float product0, float product1) {\n%s",
         text_of(&epilogue->apply));
     tp_print(text, "    }\n};\n#define TP_EACH_OPERAND(epilogue, event) ((void)0");
-    for (int i = 0; i < epilogue->count; i++) tp_print(text, ", epilogue.operand%d.event", i);
+    for (int i = 0; i < epilogue->traits.count; i++) tp_print(text, ", epilogue.operand%d.event", i);
     tp_print(text, ")\n");
     text->failed |=
         epilogue->prelude.failed || epilogue->members.failed || epilogue->begin_row.failed || epilogue->apply.failed;
@@ -120,7 +120,7 @@ static const char *prefix_of(int grouped) {
 tp_status tp_gemm_generate(const tp_gemm_design *design, const tp_gemm_epilogue *epilogue, tp_module *module) {
     const tp_gemm_config *config = &design->config;
     *module = (tp_module){.overlaps = true, .threads = design->threads, .shared_bytes = design->shared_bytes};
-    const char *name = tp_brief("%sgemm_%s_%dx%d%s%s%s", prefix_of(design->grouped), ptx_type(config->a),
+    const char *name = tp_brief("%sgemm_%s_%dx%d%s%s%s", prefix_of(design->traits.grouped), ptx_type(config->a),
                                 config->tile[0], config->tile[1],
                                 config->schedule == TP_GEMM_TMA_PINGPONG ? "_pingpong"
                                 : design->relays                         ? "_relay"

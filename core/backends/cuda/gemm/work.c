@@ -81,7 +81,7 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     tp_cuda_boxes a = {.data = problem->a, .size = size, .stride = problem->a_stride};
     tp_cuda_boxes b = {.data = problem->b, .size = size, .stride = problem->b_stride};
     a = operand_boxes(a, !config->a_column_major, problem->m, problem->k, config->tile[0], config->cluster[1]);
-    b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1] / design->parts,
+    b = operand_boxes(b, config->b_column_major, problem->n, problem->k, config->tile[1] / design->traits.parts,
                       config->cluster[0]);
     a.height += (problem->groups - 1) * problem->a_pitch;
     b.height += (problem->groups - 1) * problem->b_pitch;
@@ -89,19 +89,19 @@ tp_status tp_gemm_arguments_fill(const tp_gemm_design *design, const tp_gemm_pro
     TP_TRY(tp_cuda_map_encode(problem->device, &a, &arguments->a));
     TP_TRY(tp_cuda_map_encode(problem->device, &b, &arguments->b));
     const tp_long *args = arguments->args;
-    for (int i = 0; i < design->operand_count; i++, args += 2) {
-        if (design->operands[i].map < 0) continue;
+    for (int i = 0; i < design->traits.count; i++, args += 2) {
+        if (design->places[i].map < 0) continue;
         char *data = (char *)args[0]; /* NOLINT(performance-no-int-to-ptr) */
-        const tp_gemm_operand *operand = &design->operands[i].given;
+        const tp_gemm_operand *operand = &design->traits.operands[i];
         tp_cuda_boxes patches = {data,
                                  tp_dtype_size(operand->dtype),
-                                 operand->column_period ? operand->column_period : problem->n / design->parts,
+                                 operand->column_period ? operand->column_period : problem->n / design->traits.parts,
                                  operand->row_period ? operand->row_period : result_rows,
                                  args[1],
                                  design->patch_n,
                                  .box_height = 16};
         tp_gemm_operand_kind kind = operand->kind;
-        tp_tensor_map *map = &arguments->maps[design->operands[i].map];
+        tp_tensor_map *map = &arguments->maps[design->places[i].map];
         if (kind == TP_OPERAND_MIRRORED) TP_TRY(tp_cuda_map_encode(problem->device, &patches, map++));
         if (kind == TP_OPERAND_MIRRORED) patches.box_width = patches.box_height, patches.box_height = design->patch_n;
         if (kind == TP_OPERAND_TRANSPOSED)
