@@ -11,18 +11,30 @@ tp_device tp_imitated(tp_device device) {
     return tracing_for_gpu && device == TP_CPU && tp_tracing() ? TP_CUDA_OFFLINE : device;
 }
 
-void tp_rehearse(bool on) { cross_compiling = on; }
+tp_status tp_rehearse(bool on) {
+    cross_compiling = on;
+    return on ? TP_OK : tp_backend_of(TP_CUDA_OFFLINE)->finish_rehearsal();
+}
 
 bool tp_cross_compiling(void) { return cross_compiling; }
 
 tp_status tp_cross_compile_graph(const tp_graph *graph, const tp_plan_options *options) {
     if (!cross_compiling || graph->device != TP_CPU) return TP_OK;
     /* A region is unfused only so that the CPU need not compile it. */
-    tp_plan_options offline = {options->exact, options->unfused && options->specialize, options->specialize,
-                               TP_CUDA_OFFLINE, options->rebinds};
+    tp_plan_options offline = {options->exact,      options->unfused && options->specialize,
+                               options->specialize, TP_CUDA_OFFLINE,
+                               options->rebinds,    .rehearsal = true};
     tp_plan *plan = tp_plan_build(graph, &offline);
     tp_plan_free(plan);
     return plan ? TP_OK : tp_failure();
+}
+
+tp_status tp_cross_compile_kernel(const tp_kernel *kernel) {
+    tp_function *function = tp_function_for(TP_CUDA_OFFLINE, kernel);
+    if (!function) return tp_failure();
+    tp_status status = tp_backend_of(TP_CUDA_OFFLINE)->rehearse(TP_CUDA_OFFLINE, &function->module);
+    tp_function_release(function);
+    return status;
 }
 
 tp_status tp_cross_compile_node(const tp_node *node, char *const *data) {
@@ -32,8 +44,6 @@ tp_status tp_cross_compile_node(const tp_node *node, char *const *data) {
     tp_backend_of(TP_CUDA_OFFLINE)->schedule(TP_CUDA_OFFLINE, kernel);
     tp_hash signature = tp_kernel_signature(kernel);
     if (tp_table_get(&cross_compiled, signature)) return TP_OK;
-    tp_function *function = tp_function_for(TP_CUDA_OFFLINE, kernel);
-    tp_status status = function ? tp_functions_load(1, &function) : tp_failure();
-    tp_function_release(function);
-    return status ? status : tp_table_put(&cross_compiled, signature, 1);
+    TP_TRY(tp_cross_compile_kernel(kernel));
+    return tp_table_put(&cross_compiled, signature, 1);
 }

@@ -143,6 +143,7 @@ tp_status tp_plan_load(tp_plan *plan, bool specialize);
 /* While tp_rehearse is on, these compile the work for TP_CUDA_OFFLINE. */
 tp_status tp_cross_compile_graph(const tp_graph *graph, const tp_plan_options *options);
 tp_status tp_cross_compile_node(const tp_node *node, char *const *data);
+tp_status tp_cross_compile_kernel(const tp_kernel *kernel);
 
 /* Zeroed memory that lives as long as the plan. */
 void *tp_plan_allocate(tp_plan *plan, size_t count, size_t size);

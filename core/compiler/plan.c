@@ -103,6 +103,11 @@ tp_status tp_plan_load(tp_plan *plan, bool specialize) {
         plan->stats.calls += step->kind == TP_STEP_CALL;
         plan->stats.kernels += step->kind == TP_STEP_EVALUATE;
         functions[s] = step->function ? step->function : step->call.to_load;
+        if (plan->options.rehearsal && step->function && !step->function->loaded &&
+            !step->subkernels[0]->epilogue.function) {
+            TP_TRY(tp_backend_of(plan->device)->rehearse(plan->device, &step->function->module));
+            functions[s] = NULL;
+        }
     }
     TP_TRY(tp_functions_load(plan->steps.count, functions));
     for (int s = 0; s < plan->steps.count; s++)

@@ -12,6 +12,7 @@ typedef struct {
     bool specialize;   /* it will run many times: worth compiling kernels for their sizes */
     tp_device offline; /* if not 0, plans and compiles for this device instead, and the plan cannot run */
     bool rebinds;      /* it is bound anew while a device graph is captured, so it can have no table of arguments */
+    bool rehearsal;    /* it is made only so that its kernels are checked: see tp_rehearse */
 } tp_plan_options;
 
 /* A loaded function, shared by the kernels of one signature (functions.c). */

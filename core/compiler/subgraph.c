@@ -2,6 +2,7 @@
 #include "compiler/subgraph.h"
 
 #include "compiler/cache.h"
+#include "compiler/passes.h"
 
 /* ---- Cutting ---- */
 
@@ -113,9 +114,9 @@ static tp_status load_kernel(Prepared *prepared, const tp_call *call, tp_device 
     backend->schedule(device, kernel);
     if (kernel->argument_count > TP_MAX_ARGUMENTS) return TP_OK;
     kernel->specialized = call->specialize && backend->specializes;
+    if (device != call->device) return tp_cross_compile_kernel(kernel);
     tp_function *function = tp_function_for(device, kernel);
     tp_status status = function ? tp_functions_load(1, &function) : tp_failure();
-    if (device != call->device) return tp_function_release(function), status;
     prepared->function = function;
     prepared->kernel = *kernel;
     *kernel = (tp_kernel){0}; /* its arrays are ours now */

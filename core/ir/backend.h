@@ -131,6 +131,11 @@ typedef struct {
     bool lists;       /* kernels of one signature are worth merging into one launch */
     bool specializes; /* a program's kernels are worth compiling for their sizes */
 
+    /* Optional, as a pair. The first queues a copy of a generated module that will never run. The second empties the
+     * queue, and fails if `compile` would have failed for any of them. */
+    tp_status (*rehearse)(tp_device device, const tp_module *module);
+    tp_status (*finish_rehearsal)(void);
+
     /* Optional, as a set: records what is launched in between as one graph. End always ends the capture; it is given
      * NULL to discard it, or a graph to update or replace. It gives TP_UNAVAILABLE if no graph can hold the work. */
     tp_status (*capture_begin)(tp_device device);

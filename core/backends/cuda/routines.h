@@ -27,12 +27,13 @@ bool tp_cuda_has_fp8(tp_device device, bool blocks);
 #define TP_CUDA_COMPILING                                                                                              \
     .schedule = tp_cuda_schedule, .generate = tp_cuda_generate, .compile = tp_cuda_compile_modules,                    \
     .unload = tp_cuda_unload_module, .launch = tp_cuda_launch_module, .lists = true, .specializes = true,              \
-    .matmul = &tp_cuda_matmul, .argsort = &tp_cuda_argsort, .cumsum = &tp_cuda_cumsum,                                 \
-    .scaled_matmul = &tp_cuda_scaled_matmul, .fp8_matmul = &tp_cuda_fp8_matmul, .has_fp8 = tp_cuda_has_fp8,            \
-    .transposes_fp8 = tp_gemm_transposes_fp8, .attention = &tp_cuda_attention,                                         \
-    .attention_gradient = &tp_cuda_attention_gradient, .grouped_matmul = tp_gemm_grouped,                              \
-    .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg, .convolutions = tp_cuda_convolutions,        \
-    .check_convolution = tp_cuda_check_convolution, .store_rows = &tp_cuda_store_rows,                                 \
-    .decode_attention = &tp_cuda_decode_attention, .tiled_attention = tp_cuda_tiled_attention
+    .rehearse = tp_cuda_rehearse, .finish_rehearsal = tp_cuda_finish_rehearsal, .matmul = &tp_cuda_matmul,             \
+    .argsort = &tp_cuda_argsort, .cumsum = &tp_cuda_cumsum, .scaled_matmul = &tp_cuda_scaled_matmul,                   \
+    .fp8_matmul = &tp_cuda_fp8_matmul, .has_fp8 = tp_cuda_has_fp8, .transposes_fp8 = tp_gemm_transposes_fp8,           \
+    .attention = &tp_cuda_attention, .attention_gradient = &tp_cuda_attention_gradient,                                \
+    .grouped_matmul = tp_gemm_grouped, .check_attention = tp_cuda_check_attention, .linalg = tp_cuda_linalg,           \
+    .convolutions = tp_cuda_convolutions, .check_convolution = tp_cuda_check_convolution,                              \
+    .store_rows = &tp_cuda_store_rows, .decode_attention = &tp_cuda_decode_attention,                                  \
+    .tiled_attention = tp_cuda_tiled_attention
 
 #endif

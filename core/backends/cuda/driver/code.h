@@ -20,6 +20,7 @@ typedef struct {
     bool specific;              /* for sm_90a and the like, which run on that very architecture alone */
     bool exact;                 /* no FMA contraction */
     bool fast_compile;          /* never run, so it may be optimised less */
+    bool uncached;              /* not worth storing in the disk cache */
     const char *const *options; /* more for NVRTC, ending in NULL; or NULL */
 
     /* Set by tp_cuda_build. `log` owns the memory of all three. */
@@ -35,8 +36,13 @@ typedef struct {
  */
 tp_status tp_cuda_build(int count, tp_cuda_code *codes);
 void tp_cuda_code_free(tp_cuda_code *code);
+/* The code's key in the disk cache. */
+tp_status tp_cuda_code_key(tp_cuda_code *code, tp_hash *key);
+/* Sets the registers and bytes of the entry point `name`, from the log. */
+void tp_cuda_read_usage(tp_cuda_code *code);
 /* What the backend builds for a module. On Hopper that is sm_90a, so that it may use wgmma. */
 tp_cuda_code tp_cuda_code_of(tp_device device, const tp_module *module);
+tp_cuda_code tp_cuda_code_for(const tp_cuda_target *target, const tp_module *module);
 
 /* ---- Loading and launching (launch.c) ---- */
 
@@ -74,5 +80,14 @@ tp_status tp_cuda_launch_module(tp_device device, const tp_module *module, int64
                                 int count);
 /* The module of a routine's own kernel, which stays loaded. */
 const tp_module *tp_cuda_builtin(tp_device device, const char *source, const char *name, int threads);
+/* The blocks of a compiled module that one multiprocessor holds, estimated without a driver. */
+int tp_cuda_estimate_blocks(const tp_cuda_target *target, const tp_module *module, const tp_cuda_code *code);
+/* The error for a module of which it holds none. */
+tp_status tp_cuda_no_fit(const tp_module *module, const tp_cuda_code *code);
+
+/* ---- Rehearsal (rehearsal.c): two more entries of tp_backend ---- */
+
+tp_status tp_cuda_rehearse(tp_device device, const tp_module *module);
+tp_status tp_cuda_finish_rehearsal(void);
 
 #endif

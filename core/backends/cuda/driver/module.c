@@ -6,15 +6,29 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-tp_cuda_code tp_cuda_code_of(tp_device device, const tp_module *module) {
-    int arch = tp_cuda_target_of(device)->arch;
+tp_cuda_code tp_cuda_code_for(const tp_cuda_target *target, const tp_module *module) {
+    int arch = target->arch;
     return (tp_cuda_code){module->source, module->name, arch, .specific = arch == 90, .exact = module->exact};
+}
+
+tp_cuda_code tp_cuda_code_of(tp_device device, const tp_module *module) {
+    return tp_cuda_code_for(tp_cuda_target_of(device), module);
+}
+
+int tp_cuda_estimate_blocks(const tp_cuda_target *target, const tp_module *module, const tp_cuda_code *code) {
+    return tp_cuda_estimate_occupancy(target, module->threads, code->registers,
+                                      code->shared_bytes + module->shared_bytes);
+}
+
+tp_status tp_cuda_no_fit(const tp_module *module, const tp_cuda_code *code) {
+    return tp_fail(TP_FAILED, "cuda: a block of %s does not fit on %s: %d threads, %d registers each, %d shared bytes",
+                   module->name, code->target, module->threads, code->registers,
+                   code->shared_bytes + module->shared_bytes);
 }
 
 static tp_status load(tp_device device, tp_module *module, const tp_cuda_code *code) {
     const tp_cuda_target *target = tp_cuda_target_of(device);
-    int per_sm =
-        tp_cuda_estimate_occupancy(target, module->threads, code->registers, code->shared_bytes + module->shared_bytes);
+    int per_sm = tp_cuda_estimate_blocks(target, module, code);
     if (device != TP_CUDA_OFFLINE) {
         tp_cuda_function *function = tp_cuda_load(device, code, module->threads, module->shared_bytes);
         if (!function) return tp_failure();
@@ -22,10 +36,7 @@ static tp_status load(tp_device device, tp_module *module, const tp_cuda_code *c
         per_sm = function->blocks_per_sm;
     }
     module->resident_blocks = per_sm * target->sm_count;
-    if (per_sm) return TP_OK;
-    return tp_fail(TP_FAILED, "cuda: a block of %s does not fit on %s: %d threads, %d registers each, %d shared bytes",
-                   module->name, code->target, module->threads, code->registers,
-                   code->shared_bytes + module->shared_bytes);
+    return per_sm ? TP_OK : tp_cuda_no_fit(module, code);
 }
 
 tp_status tp_cuda_compile_modules(tp_device device, int count, tp_module *const *modules) {

@@ -35,7 +35,7 @@ static const char *const NAMES[] = {"nvrtcVersion",
                                     "nvrtcGetCUBIN"};
 
 enum { LOG, PTX, CUBIN, PARTS };
-enum { MOST_ARCHS = 64, OWN_OPTIONS = 6, MOST_OPTIONS = 256 };
+enum { MOST_ARCHS = 64, OWN_OPTIONS = 7, MOST_OPTIONS = 256 };
 
 static struct { int major, minor, arch_count, archs[MOST_ARCHS]; /* in ascending order */ } known;
 
@@ -92,6 +92,7 @@ static int list_options(const tp_cuda_code *code, const char **options) {
     bool recent = known.major * 100 + known.minor >= 1209;
     if (recent) options[count++] = "--no-cache"; /* a hit there has no log */
     if (recent && code->fast_compile) options[count++] = "--Ofast-compile=mid";
+    if (recent && code->fast_compile) options[count++] = "--minimal"; /* no textures, no runtime API */
     for (int i = 0; code->options && code->options[i]; i++) {
         if (i == MOST_OPTIONS) return -1;
         options[count++] = code->options[i];
@@ -138,7 +139,7 @@ static int number_before(const char *report, const char *end, const char *label)
     return (int)strtol(at, NULL, 10);
 }
 
-static void read_usage(tp_cuda_code *code) {
+void tp_cuda_read_usage(tp_cuda_code *code) {
     const char *report = strstr(code->log, tp_brief("entry function '%s'", code->name));
     const char *used = report ? strstr(report, ": Used ") : NULL;
     if (!used) return;
@@ -149,32 +150,53 @@ static void read_usage(tp_cuda_code *code) {
     code->stack_bytes = number_before(report, end, " bytes stack frame");
 }
 
+/* All that NVRTC is given, and its hash. */
+typedef struct {
+    const char *options[OWN_OPTIONS + MOST_OPTIONS];
+    int option_count;
+    char *source; /* expanded, for the caller to free */
+    tp_hash key;
+} Input;
+
+static tp_status prepare_input(tp_cuda_code *code, Input *input) {
+    *input = (Input){0};
+    TP_TRY(choose_target(code));
+    input->option_count = list_options(code, input->options);
+    if (input->option_count < 0)
+        return tp_fail(TP_INVALID, "cuda: %s has more than %d options for NVRTC", code->name, MOST_OPTIONS);
+    input->source = tp_source_expand(code->source);
+    if (!input->source) return tp_failure();
+    tp_hash_text(&input->key, tp_brief("nvrtc %d.%d", known.major, known.minor));
+    for (int i = 0; i < input->option_count; i++) tp_hash_text(&input->key, input->options[i]);
+    tp_hash_text(&input->key, input->source);
+    return TP_OK;
+}
+
+tp_status tp_cuda_code_key(tp_cuda_code *code, tp_hash *key) {
+    Input input;
+    TP_TRY(prepare_input(code, &input));
+    free(input.source);
+    *key = input.key;
+    return TP_OK;
+}
+
 static tp_status build_one(void *codes, int index) {
     tp_cuda_code *code = (tp_cuda_code *)codes + index;
-    TP_TRY(choose_target(code));
-    const char *options[OWN_OPTIONS + MOST_OPTIONS];
-    int count = list_options(code, options);
-    if (count < 0) return tp_fail(TP_INVALID, "cuda: %s has more than %d options for NVRTC", code->name, MOST_OPTIONS);
-    char *source = tp_source_expand(code->source);
-    if (!source) return tp_failure();
-    tp_hash key = {0};
-    tp_hash_text(&key, tp_brief("nvrtc %d.%d", known.major, known.minor));
-    for (int i = 0; i < count; i++) tp_hash_text(&key, options[i]);
-    tp_hash_text(&key, source);
-
+    Input input;
+    TP_TRY(prepare_input(code, &input));
     size_t bytes = 0;
-    code->log = tp_cache_load(key, &bytes);
+    code->log = tp_cache_load(input.key, &bytes);
     if (!code->log) {
-        code->log = compile(code, source, count, options, &bytes);
-        if (code->log) tp_cache_store(key, code->log, bytes);
+        code->log = compile(code, input.source, input.option_count, input.options, &bytes);
+        if (code->log && !code->uncached) tp_cache_store(input.key, code->log, bytes);
     }
-    free(source);
+    free(input.source);
     if (!code->log) return tp_failure();
     code->ptx = strchr(code->log, 0) + 1;
     const char *rest = strchr(code->ptx, 0) + 1;
     code->cubin_bytes = bytes - (size_t)(rest - code->log);
     code->cubin = code->cubin_bytes ? rest : NULL;
-    read_usage(code);
+    tp_cuda_read_usage(code);
     return TP_OK;
 }
 
