@@ -11,13 +11,14 @@
 
 enum { TP_STRIP = 256, TP_LANES = 16 };
 
-/* Folds the first `count` values of `strip` into `total`, in an order that depends on `count` alone. */
+/* Folds the first `count` values of `strip` into `total`, in an order that depends on `count` alone. The loop over
+ * `first` is not unrolled: that is slow to compile, and no faster to run. */
 #define TP_FOLD_STRIP(type, fold, identity, total, strip, count)                                                       \
     do {                                                                                                               \
         type lanes[TP_LANES];                                                                                          \
         for (int j = (count); j % TP_LANES; j++) (strip)[j] = identity;                                                \
         for (int j = 0; j < TP_LANES; j++) lanes[j] = (strip)[j];                                                      \
-        for (int first = TP_LANES; first < (count); first += TP_LANES)                                                 \
+        _Pragma("GCC unroll 1") for (int first = TP_LANES; first < (count); first += TP_LANES)                         \
             _Pragma("omp simd") for (int j = 0; j < TP_LANES; j++) lanes[j] = fold(lanes[j], (strip)[first + j]);      \
         for (int j = 0; j < 8; j++) lanes[j] = fold(lanes[j], lanes[j + 8]);                                           \
         for (int j = 0; j < 4; j++) lanes[j] = fold(lanes[j], lanes[j + 4]);                                           \
