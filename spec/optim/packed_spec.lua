@@ -1,3 +1,4 @@
+local support = require "spec.support"
 local testing = require "taper.testing"
 local tp = require "taper"
 local nn, optim = tp.nn, tp.optim
@@ -112,8 +113,7 @@ describe("optimiser state in a format", function()
     end)
 
     it("resumes bit for bit through a file, whatever the random stream", function()
-      local options, path = { state_format = "mxfp4", master = false }, os.tmpname() .. ".safetensors"
-      finally(function() os.remove(path) end)
+      local options, path = { state_format = "mxfp4", master = false }, support.folder() .. "/state.safetensors"
       local first, step = problem(optim.AdamW, options, "bfloat16")
       local second, resumed = problem(optim.AdamW, options, "bfloat16")
       run(step, 2)
