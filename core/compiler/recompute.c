@@ -171,6 +171,21 @@ static bool is_read_next(const Recompute *pass, int source, int when, int64_t co
     return false;
 }
 
+/* The bytes that a node's gathers load beyond the size of their sources, as when each row is taken several times. */
+static int64_t gathered_again(const tp_fusion *fusion, int n) {
+    const tp_node *node = &fusion->graph->nodes.at[n];
+    int64_t bytes = 0;
+    if (node->kind == TP_GATHER) {
+        int64_t loaded = node->count * tp_dtype_size(node->operands->dtype);
+        bytes = tp_max(loaded - fusion->graph->values.at[node->operands->value].bytes, 0);
+    }
+    for (int i = 0; i < node->input_count; i++) {
+        int inlined = tp_inlined(fusion, &node->operands[i]);
+        if (inlined >= 0) bytes += gathered_again(fusion, inlined);
+    }
+    return bytes;
+}
+
 /* A value that nothing reads before the peak is not written twice, only later. */
 static Offer offer_of(const Recompute *pass, int v) {
     const tp_value *values = pass->graph->values.at;
@@ -182,7 +197,9 @@ static Offer offer_of(const Recompute *pass, int v) {
     const tp_node *node = &pass->graph->nodes.at[values[v].producer];
     for (int i = 0; i < slice.count; i++) {
         int source = slice.at[i].value;
-        if (!slice.at[i].remade && !(node->late && is_read_next(pass, source, life->next, node->count)))
+        if (slice.at[i].remade)
+            offer.moved += gathered_again(pass->fusion, values[source].producer);
+        else if (!(node->late && is_read_next(pass, source, life->next, node->count)))
             offer.moved += values[source].bytes;
     }
     offer.prepaid = !life->early && (double)offer.moved <= node->late * (double)offer.saved;
@@ -301,15 +318,14 @@ static tp_status run(Recompute *pass, int64_t *change, double share) {
 
 tp_status tp_graph_recompute(tp_graph *graph, double share) {
     size_t nodes = (size_t)graph->nodes.count, values = (size_t)graph->values.count;
-    tp_fusion fusion = {&(tp_plan){.graph = graph}, graph, .nodes = tp_calloc(nodes, sizeof *fusion.nodes),
-                        .wanted = tp_calloc(values, sizeof *fusion.wanted)};
+    tp_fusion fusion;
+    tp_status status = tp_fusion_begin(&fusion, graph, &(tp_plan_options){0});
     Recompute pass = {graph, &fusion, tp_calloc(values, sizeof *pass.lives), tp_calloc(nodes + 1, sizeof(int)),
                       .node_count = graph->nodes.count};
     int64_t *change = tp_calloc(nodes + 1, sizeof *change);
-    tp_status status = fusion.nodes && fusion.wanted && pass.lives && pass.flag_reads && change
-                           ? tp_materialize_nodes(&fusion)
-                           : TP_OUT_OF_MEMORY;
+    if (!status) status = pass.lives && pass.flag_reads && change ? tp_materialize_nodes(&fusion) : TP_OUT_OF_MEMORY;
     if (!status) status = run(&pass, change, share);
+    tp_plan_free(fusion.plan);
     tp_fusion_free(&fusion);
     free(pass.lives);
     free(pass.flag_reads);

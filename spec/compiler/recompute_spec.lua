@@ -77,6 +77,27 @@ describe("tp.compile's recompute", function()
       assert.is_true(none.ops < some.ops and some.ops < all.ops)
     end)
 
+    it("pays for each row that it gathers again, however few the source has", function()
+      local count = 2 ^ 16
+      local source, weight = tp.randn({ 4, 128 }), tp.randn({ 128, 4 })
+      local rows = tp.randint(0, 4, { count })
+      local function gathers(share)
+        local step = tp.compile(function()
+          local taken = source:index_select(1, rows) * 2
+          local y = taken:matmul(weight)
+          return taken:t():matmul(y:matmul(weight:t()):matmul(weight))
+        end, { recompute = share })
+        local found = 0
+        for _, launch in ipairs(tp.explain(step).steps) do
+          found = found + (launch.name:find("gather") and 1 or 0)
+        end
+        return found
+      end
+      -- The products move about four times the 32 MiB of the rows. Writing those again costs 40, and loading them 32.
+      assert.equal(1, gathers(0.45))
+      assert.equal(2, gathers(0.6))
+    end)
+
     it("makes a value again from what its sources held at first", function()
       local function run(share)
         tp.seed(2)
