@@ -105,6 +105,8 @@ testing.each_device(function(device)
     hif4 = { spares = true, recipe = function() return { base = "hif4" } end },
     ["a delayed FP8 scale"] = {
       spares = true,
+      -- Tensor cores also need the last two weights transposed, and those copies now read the codes.
+      rereads = C.tp_has_fp8_products(arguments.device("spec", device), false) and 2 * 256 * 384 or 0,
       recipe = function() return { base = "fp8-delayed", delay_weights = true, history = 2 } end,
     },
     ["a block format in plain ops"] = { spares = true, recipe = function() return rounds_by(ternary) end },
@@ -163,7 +165,7 @@ testing.each_device(function(device)
       end
       local with, without = tp.explain(ahead.step, x), tp.explain(plain.step, x)
       local spared = bytes_moved(without) - bytes_moved(with)
-      assert.near(case.spares and WEIGHT_BYTES or 0, spared, WEIGHT_BYTES / 100)
+      assert.near(case.spares and WEIGHT_BYTES - (case.rereads or 0) or 0, spared, WEIGHT_BYTES / 100)
       assert.is_true(with.arena_bytes < 1.002 * without.arena_bytes)
     end)
   end
