@@ -109,6 +109,10 @@ testing.each_device(function(device)
       rereads = C.tp_has_fp8_products(arguments.device("spec", device), false) and 2 * 256 * 384 or 0,
       recipe = function() return { base = "fp8-delayed", delay_weights = true, history = 2 } end,
     },
+    ["a delayed power of two"] = {
+      spares = true,
+      recipe = function() return { base = "hif8-pow2", delay_weights = true, interval = 2 } end,
+    },
     ["a block format in plain ops"] = { spares = true, recipe = function() return rounds_by(ternary) end },
     ["a delayed scale in plain ops"] = { spares = true, recipe = delayed_weights },
     ["blocks of 128 x 128"] = { recipe = function() return { base = "fp8-block" } end },

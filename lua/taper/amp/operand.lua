@@ -3,6 +3,7 @@ local ffi = require "ffi"
 local arguments = require "taper.internal.arguments"
 local core = require "taper.internal.core"
 local handle = require "taper.tensor.handle"
+local modes = require "taper.tensor.modes"
 local packing = require "taper.precision.packing"
 local views = require "taper.tensor.views"
 
@@ -30,8 +31,11 @@ function operand.as_values(rounded, policy, dtype)
   local cast, parts, tiling = assert(policy.cast), rounded.parts, rounded.tiling
   local carrier = policy.carrier or cast.format.carrier or dtype
   if not tiling then
+    if parts.scale and policy.folds then
+      local scale = modes.with("exact", true, cast.multiplier, cast, parts) -- so an optimiser's kernel may take it
+      return { data = (rounded.elements:float() * scale):to(carrier) }
+    end
     local scale = cast:multiplier(parts)
-    if scale and policy.folds then return { data = (rounded.elements:float() * scale):to(carrier) } end
     return { data = rounded.elements:float():to(carrier), scale = scale and scale:view({}) }
   end
   if not cast.rule then return { data = cast:values(rounded, policy.carrier or dtype, false) } end
