@@ -158,6 +158,24 @@ testing.each_device(function()
       assert.equal(1, traces(resumed))
     end)
 
+    it("takes no launch for each layer to keep its amaxes", function()
+      local recipe = amp.recipe({ base = "fp8-delayed", delay_weights = true })
+      local model, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), tp.randn({ 64, 256 })
+      local opt = tp.optim.SGD(model:parameters())
+      local function step()
+        under(recipe, model, x):square():sum():backward()
+        opt:step()
+        opt:zero_grad()
+      end
+      step()
+      assert.truthy(recipe.store:prime())
+      local copies = 0
+      for _, launch in ipairs(tp.explain(step).steps) do
+        if launch.kind == "copy" then copies = copies + 1 end
+      end
+      assert.equal(0, copies)
+    end)
+
     it("loads its state before the first step, and is left alone by evaluation", function()
       local fresh, precision = train(false, false, 1)
       local saved = precision:state_dict()

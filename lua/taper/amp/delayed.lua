@@ -53,7 +53,7 @@ function delayed.scale(store, key, policy, amax, learning)
     local later = state.clock + usable
     state.history:copy_(history)
     state.clock:copy_(ops.where(later:eq(length * policy.interval), 0, later))
-    state.latest:copy_(amax)
+    state.latest:copy_(amax:abs()) -- an op joins the other layers' in one launch, where a bare copy takes its own
   end
   if not guards.get(store.primed, key) then
     peak = ops.where(peak:eq(0), amax, peak)
