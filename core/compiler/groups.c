@@ -16,6 +16,7 @@ typedef struct {
     int stamp;
     int found[2 * MOST_SEARCHED + 2], found_count;
     int *reader;       /* per value: the last node seen that reads it element for element, + 1 */
+    int *calls;        /* per node: how many calls come before it */
     bool *tried;       /* per node: hoisting it into a row kernel */
     bool joins_remade; /* in the last round, what is made again may join a later group */
 } Grouping;
@@ -253,6 +254,20 @@ static void hoist(Grouping *grouping, int n, int64_t reader_count, int depth) {
     }
 }
 
+/* Joins the last nodes that read what `n` does. Across a call that can keep `n` from its own readers, as it would keep
+ * a master weight from its update, so such `far` merges come later. */
+static void join_siblings(Grouping *grouping, int n, bool far) {
+    const tp_node_info *info = &grouping->fusion->nodes[n];
+    for (int i = 0; i < info->read_count; i++) {
+        const tp_read *read = &grouping->fusion->reads.at[info->first_read + i];
+        if (!read->in_order) continue;
+        int sibling = grouping->reader[read->value] - 1;
+        if (sibling >= 0 && (grouping->calls[sibling] != grouping->calls[n]) == far)
+            try_merge(grouping, sibling, n, false);
+        grouping->reader[read->value] = n + 1;
+    }
+}
+
 static void attach(Grouping *grouping, int n) {
     const tp_fusion *fusion = grouping->fusion;
     const tp_node *node = node_at(fusion, n);
@@ -271,12 +286,7 @@ static void attach(Grouping *grouping, int n) {
                 try_merge(grouping, producer, n, true);
         }
     }
-    for (int i = 0; i < info->read_count; i++) {
-        const tp_read *read = &fusion->reads.at[info->first_read + i];
-        if (!read->in_order) continue;
-        if (grouping->reader[read->value]) try_merge(grouping, grouping->reader[read->value] - 1, n, false);
-        grouping->reader[read->value] = n + 1;
-    }
+    join_siblings(grouping, n, false);
 }
 
 /* The parts of one tensor share a kernel if there is still room. That spares only a launch, so it comes last. */
@@ -327,15 +337,21 @@ static int largest_first(const void *left, const void *right, void *fusion) {
 
 static void merge_all(Grouping *grouping, int *materialized) {
     tp_fusion *fusion = grouping->fusion;
+    size_t reader_bytes = (size_t)fusion->graph->values.count * sizeof *grouping->reader;
     int count = 0;
-    for (int n = 0; n < fusion->graph->nodes.count; n++)
-        if (fusion->nodes[n].materialized) materialized[count++] = n;
+    for (int n = 0, calls = 0; n < fusion->graph->nodes.count; n++) {
+        if (!fusion->nodes[n].materialized) continue;
+        materialized[count++] = n;
+        grouping->calls[n] = calls += node_at(fusion, n)->kind == TP_CALL;
+    }
     qsort_r(materialized, (size_t)count, sizeof *materialized, largest_first, fusion);
     for (int i = 0; i < count; i++) attach(grouping, materialized[i]);
+    memset(grouping->reader, 0, reader_bytes);
+    for (int i = 0; i < count; i++) join_siblings(grouping, materialized[i], true);
     for (int i = 0; i < count; i++) draw_in(grouping, materialized[i]);
     for (int i = 0; i < count; i++) join_parts(grouping, materialized[i]);
     grouping->joins_remade = true;
-    memset(grouping->reader, 0, (size_t)fusion->graph->values.count * sizeof *grouping->reader);
+    memset(grouping->reader, 0, reader_bytes);
     for (int n = fusion->graph->nodes.count - 1; n >= 0; n--) join_next_reader(grouping, n);
 }
 
@@ -349,10 +365,13 @@ static tp_status find_groups(tp_fusion *fusion, bool again) {
     }
     if (fusion->options.unfused) return TP_OK;
     TP_TRY(tp_reserve_epilogues(fusion, again));
-    int *numbers = tp_calloc((size_t)graph->nodes.count + (size_t)graph->values.count, sizeof *numbers);
+    int *numbers = tp_calloc(2 * (size_t)graph->nodes.count + (size_t)graph->values.count, sizeof *numbers);
     bool *tried = tp_calloc((size_t)graph->nodes.count, sizeof *tried);
     bool ready = numbers && tried;
-    if (ready) merge_all(&(Grouping){fusion, .reader = numbers + graph->nodes.count, .tried = tried}, numbers);
+    if (ready) {
+        int *calls = numbers + graph->nodes.count;
+        merge_all(&(Grouping){fusion, .reader = calls + graph->nodes.count, .calls = calls, .tried = tried}, numbers);
+    }
     free(numbers);
     free(tried);
     return ready ? TP_OK : TP_OUT_OF_MEMORY;

@@ -64,7 +64,7 @@ local function training(case, plain)
   tp.seed(2)
   local run = { histories = {}, apply = tp.tensor(true) }
   run.model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 384), nn.Tanh(), nn.Linear(384, 256))
-  local opt = optim.AdamW(run.model:parameters(), { lr = 1e-2 })
+  local opt = optim.AdamW(run.model:to(case.dtype or "float32"):parameters(), { lr = 1e-2 })
   local recipe = amp.recipe(arguments.merged(case.recipe(run.histories), { carrier = "float32" })) -- on any device
   for _, p in ipairs(plain and run.model:parameters() or {}) do
     tp.from_dlpack(tp.to_dlpack(p.data))
@@ -99,22 +99,26 @@ local WEIGHT_BYTES = 4 * (256 * 256 + 2 * 256 * 384)
 
 testing.each_device(function(device)
   for name, case in pairs({
-    ["mxfp8 in an exact function"] = { spares = true, exact = true, recipe = function() return { base = "mxfp8" } end },
-    mxfp8 = { spares = true, recipe = function() return { base = "mxfp8" } end },
-    mxfp4 = { spares = true, recipe = function() return { base = "mxfp4" } end },
-    hif4 = { spares = true, recipe = function() return { base = "hif4" } end },
+    ["mxfp8 in an exact function"] = {
+      spares = WEIGHT_BYTES, exact = true, recipe = function() return { base = "mxfp8" } end,
+    },
+    ["hif8 from their master copies"] = {
+      spares = WEIGHT_BYTES / 2, dtype = "bfloat16", exact = true, recipe = function() return { base = "hif8" } end,
+    },
+    mxfp8 = { spares = WEIGHT_BYTES, recipe = function() return { base = "mxfp8" } end },
+    mxfp4 = { spares = WEIGHT_BYTES, recipe = function() return { base = "mxfp4" } end },
+    hif4 = { spares = WEIGHT_BYTES, recipe = function() return { base = "hif4" } end },
     ["a delayed FP8 scale"] = {
-      spares = true,
       -- Tensor cores also need the last two weights transposed, and those copies now read the codes.
-      rereads = C.tp_has_fp8_products(arguments.device("spec", device), false) and 2 * 256 * 384 or 0,
+      spares = WEIGHT_BYTES - (C.tp_has_fp8_products(arguments.device("spec", device), false) and 2 * 256 * 384 or 0),
       recipe = function() return { base = "fp8-delayed", delay_weights = true, history = 2 } end,
     },
     ["a delayed power of two"] = {
-      spares = true,
+      spares = WEIGHT_BYTES,
       recipe = function() return { base = "hif8-pow2", delay_weights = true, interval = 2 } end,
     },
-    ["a block format in plain ops"] = { spares = true, recipe = function() return rounds_by(ternary) end },
-    ["a delayed scale in plain ops"] = { spares = true, recipe = delayed_weights },
+    ["a block format in plain ops"] = { spares = WEIGHT_BYTES, recipe = function() return rounds_by(ternary) end },
+    ["a delayed scale in plain ops"] = { spares = WEIGHT_BYTES, recipe = delayed_weights },
     ["blocks of 128 x 128"] = { recipe = function() return { base = "fp8-block" } end },
     ["stochastic rounding"] = {
       recipe = function() return { weight = { format = "mxfp4", rounding = "stochastic" } } end,
@@ -169,7 +173,7 @@ testing.each_device(function(device)
       end
       local with, without = tp.explain(ahead.step, x), tp.explain(plain.step, x)
       local spared = bytes_moved(without) - bytes_moved(with)
-      assert.near(case.spares and WEIGHT_BYTES - (case.rereads or 0) or 0, spared, WEIGHT_BYTES / 100)
+      assert.near(case.spares or 0, spared, WEIGHT_BYTES / 100)
       assert.is_true(with.arena_bytes < 1.002 * without.arena_bytes)
     end)
   end
