@@ -88,6 +88,9 @@ add("large", {
   billion8("billion8", FP8, 1.28, { memory = 0.95 }),
   billion8("billion8_torchao", peer("torchao", "graph"), 1.28, { memory = 0.95 }),
   billion8("billion8_state", FP8, nil, { variant = "state", aim = true, memory = 0.6 }),
+  billion8("billion8_delayed", nil, nil, { precision = "fp8-delayed", over = { "billion8" } }),
+  billion8("billion8_ahead", nil, nil,
+    { precision = "fp8-delayed", variant = "delay_weights", over = { "billion8_delayed" } }),
 })
 
 -- No target: these show whether the gains hold at other sizes.

@@ -24,6 +24,7 @@ local USER_FORMAT = tp.format({
 -- What a case's variant changes in the recipe of its precision.
 local RECIPE_VARIANTS = {
   head = { head = true },
+  delay_weights = { delay_weights = true },
   packed = { save_codes = true },
   fp8_products = { fp8_products = true },
   user = { input = USER_FORMAT, weight = USER_FORMAT, grad = USER_FORMAT },
