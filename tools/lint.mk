@@ -9,8 +9,9 @@ files = $(shell find $(FILES) -type f | grep -E '\.($1)$$' | sort)
 on = $(if $(call files,$1),$2 $(call files,$1))
 C_FILES := c|h|cu|cuh
 
+# The types take longest and use one core, so with several jobs they start first.
 lint:
-	@$(MAKE) --no-print-directory --keep-going lint-format lint-lua lint-python lint-c lint-types
+	@$(MAKE) --no-print-directory --keep-going lint-types lint-format lint-lua lint-python lint-c
 
 lint-format:
 	@$(call on,$(C_FILES),$(TOOL) clang-format --dry-run --Werror)
