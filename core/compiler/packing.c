@@ -3,7 +3,7 @@
  * Tenants that need more headroom are stacked first, and take the lowest gap if the best would make the arena grow. */
 #include "compiler/packing.h"
 
-enum { MOST_ROUNDS = 4, TINY_SHARE = 1024 };
+enum { MOST_ROUNDS = 4, TINY_SHARE = 256 };
 
 typedef struct {
     int time; /* twice the step, in the walk's direction, and one more for leaving */

@@ -111,6 +111,7 @@ testing.each_device(function(device)
     ["a delayed FP8 scale"] = {
       -- Tensor cores also need the last two weights transposed, and those copies now read the codes.
       spares = WEIGHT_BYTES - (C.tp_has_fp8_products(arguments.device("spec", device), false) and 2 * 256 * 384 or 0),
+      scalars = 24, -- its scales and amaxes, which each take the arena's least place
       recipe = function() return { base = "fp8-delayed", delay_weights = true, history = 2 } end,
     },
     ["a delayed power of two"] = {
@@ -174,7 +175,7 @@ testing.each_device(function(device)
       local with, without = tp.explain(ahead.step, x), tp.explain(plain.step, x)
       local spared = bytes_moved(without) - bytes_moved(with)
       assert.near(case.spares or 0, spared, WEIGHT_BYTES / 100)
-      assert.is_true(with.arena_bytes < 1.002 * without.arena_bytes)
+      assert.is_true(with.arena_bytes < 1.002 * without.arena_bytes + 512 * (case.scalars or 0))
     end)
   end
 
