@@ -12,7 +12,9 @@ if os.getenv("REHEARSE") == "1" and tp.device_count("cuda") == 0 then
   if not version then print("The CUDA kernels are not compiled: " .. why) end
   for event, on in pairs(version and { start = true, ["end"] = false } or {}) do
     busted.subscribe({ "describe", event }, function(block)
-      if block.name == "on #cpu" and C.tp_rehearse(on) ~= C.TP_OK then error(ffi.string(C.tp_last_error()), 0) end
+      if block.name == "on #cpu" and C.tp_rehearse_in_batches(on) ~= C.TP_OK then
+        error(ffi.string(C.tp_last_error()), 0)
+      end
       return nil, true
     end)
   end

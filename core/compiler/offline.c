@@ -2,7 +2,7 @@
  * tp_rehearse cross-compiles whatever runs on the CPU, so that specs check the CUDA kernels without a GPU. */
 #include "compiler/passes.h"
 
-static bool tracing_for_gpu, cross_compiling;
+static bool tracing_for_gpu, cross_compiling, in_batches;
 static tp_table cross_compiled; /* signatures of lone nodes */
 
 void tp_imitate_gpu(bool on) { tracing_for_gpu = on; }
@@ -11,9 +11,15 @@ tp_device tp_imitated(tp_device device) {
     return tracing_for_gpu && device == TP_CPU && tp_tracing() ? TP_CUDA_OFFLINE : device;
 }
 
-tp_status tp_rehearse(bool on) {
-    cross_compiling = on;
-    return on ? TP_OK : tp_backend_of(TP_CUDA_OFFLINE)->finish_rehearsal();
+void tp_rehearse(bool on) { cross_compiling = on; }
+
+static tp_status check_unless_batching(void) {
+    return in_batches ? TP_OK : tp_backend_of(TP_CUDA_OFFLINE)->finish_rehearsal();
+}
+
+tp_status tp_rehearse_in_batches(bool on) {
+    cross_compiling = in_batches = on;
+    return check_unless_batching();
 }
 
 bool tp_cross_compiling(void) { return cross_compiling; }
@@ -26,7 +32,7 @@ tp_status tp_cross_compile_graph(const tp_graph *graph, const tp_plan_options *o
                                options->rebinds,    .rehearsal = true};
     tp_plan *plan = tp_plan_build(graph, &offline);
     tp_plan_free(plan);
-    return plan ? TP_OK : tp_failure();
+    return plan ? check_unless_batching() : tp_failure();
 }
 
 tp_status tp_cross_compile_kernel(const tp_kernel *kernel) {
@@ -34,7 +40,7 @@ tp_status tp_cross_compile_kernel(const tp_kernel *kernel) {
     if (!function) return tp_failure();
     tp_status status = tp_backend_of(TP_CUDA_OFFLINE)->rehearse(TP_CUDA_OFFLINE, &function->module);
     tp_function_release(function);
-    return status;
+    return status ? status : check_unless_batching();
 }
 
 tp_status tp_cross_compile_node(const tp_node *node, char *const *data) {

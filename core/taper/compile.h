@@ -63,9 +63,11 @@ const char *tp_program_mismatch(tp_program *program, int count, tp_tensor *const
 tp_status tp_program_run(tp_program *program, tp_tensor *const *arguments, tp_tensor **results);
 void tp_program_free(tp_program *program);
 
-/* While on, all that runs on the CPU is also compiled for the offline CUDA target. Those kernels never run, so
- * they are optimised less. Most wait until this is turned off, which fails if one of them does not compile or fit. */
-tp_status tp_rehearse(bool on);
+/* While on, all that runs on the CPU is also compiled for the offline CUDA target, and fails if that does. Those
+ * kernels never run, so they are optimised less. */
+void tp_rehearse(bool on);
+/* The same and faster: most kernels wait until this is turned off, which fails if one of them does. */
+tp_status tp_rehearse_in_batches(bool on);
 
 typedef struct {
     int ops, kernels, calls; /* primitives kept; launches of generated kernels; library calls */

@@ -1,4 +1,4 @@
--- tp_rehearse, against a mock NVRTC. The mock prints the number of kernels in each source that it gets, rejects a
+-- Rehearsals, against a mock NVRTC. The mock prints the number of kernels in each source that it gets, rejects a
 -- source that holds MOCK_REJECT, and reports MOCK_SHARED bytes of shared memory for the second kernel of a batch.
 local support = require "spec.support"
 
@@ -27,9 +27,9 @@ NOTHING(GetCUBIN)
 
 local SCRIPT = [[
 local C, x = require("taper.internal.core").C, tp.ones({ 8 })
-C.tp_rehearse(true)
+C.tp_rehearse_in_batches(true)
 %s
-print(C.tp_rehearse(false) == C.TP_OK and "ok" or require("ffi").string(C.tp_last_error()))
+print(C.tp_rehearse_in_batches(false) == C.TP_OK and "ok" or require("ffi").string(C.tp_last_error()))
 ]]
 
 describe("a rehearsal", function()
@@ -61,6 +61,13 @@ describe("a rehearsal", function()
         local output = run("x:exp() " .. work, "MOCK_REJECT=sin_float")
         assert.matches("could not compile pointwise_sin:\nrejected\nThe source:", output, 1, true)
       end
+    end
+  end)
+
+  it("fails the call itself when it is not in batches", function()
+    for _, fn in ipairs({ "tp.sin", "tp.compile(tp.sin)" }) do
+      local work = ("C.tp_rehearse_in_batches(false) C.tp_rehearse(true) print(pcall(%s, x))"):format(fn)
+      assert.matches("false\t.*could not compile pointwise_sin.*\nok\n$", run(work, "MOCK_REJECT=sin_float"))
     end
   end)
 
