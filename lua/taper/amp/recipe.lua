@@ -124,7 +124,7 @@ local USED_BY = {
 
 local function refuse_unused(self, given)
   for _, key in ipairs(arguments.sorted_keys(USED_BY)) do
-    local used = type(given) ~= "table" or not given[key]
+    local used = type(given) ~= "table" or given[key] == nil or given[key] == OPTIONS[key] -- as by default
     for _, one in ipairs(used and {} or treatments_of(self)) do
       for _, own in ipairs(treatment.policies(one)) do
         used = used or USED_BY[key](own)
