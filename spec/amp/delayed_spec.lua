@@ -70,31 +70,30 @@ testing.each_device(function()
         end
       end)
 
-      ---What a layer multiplies by in each step, if its weight is loaded with these values in turn.
-      local function weights_seen(recipe, values)
-        local layer, x, seen = nn.Linear(16, 16, { bias = false }), tp.ones({ 1, 16 }), {}
+      ---Loads a layer's weight with each of `values` in turn, and checks what that step multiplies by.
+      local function check_weights(recipe, values, seen)
+        local layer, x = nn.Linear(16, 16, { bias = false }), tp.ones({ 1, 16 })
         local step = wrap(function()
           local y = under(recipe, layer, x)
           tp.grad(y:sum(), layer.weight)
-          return y:detach():mean() / 16
+          return y:detach()
         end)
         for i, value in ipairs(values) do
           layer:load_state_dict({ weight = tp.full({ 16, 16 }, value) })
-          seen[i] = step()
+          assert.close(step(), tp.full({ 1, 16 }, 16 * seen[i]), { rtol = 1e-3 })
         end
-        return tp.stack(seen)
       end
 
       it("does not clip weights that were loaded since the last step, " .. how, function()
-        assert.close(weights_seen(amp.recipe("fp8-delayed"), { 0.02, 5 }), tp.tensor({ 0.02, 5 }), { rtol = 1e-3 })
+        check_weights(amp.recipe("fp8-delayed"), { 0.02, 5 }, { 0.02, 5 })
       end)
 
       it("clips them for one step with delay_weights, also after resuming, " .. how, function()
         local options = { base = "fp8-delayed", delay_weights = true }
         local recipe, resumed = amp.recipe(options), amp.recipe(options)
-        assert.close(weights_seen(recipe, { 0, 0.02, 5, 5 }), tp.tensor({ 0, 0.02, 0.02, 5 }), { rtol = 1e-3 })
+        check_weights(recipe, { 0, 0.02, 5, 5 }, { 0, 0.02, 0.02, 5 })
         resumed:load_state_dict(recipe:state_dict())
-        assert.close(weights_seen(resumed, { 7, 7 }), tp.tensor({ 5, 7 }), { rtol = 1e-3 })
+        check_weights(resumed, { 7, 7 }, { 5, 7 })
       end)
     end
 
@@ -103,6 +102,8 @@ testing.each_device(function()
         options.delay_weights = true
         assert.error_matches(function() amp.recipe(options) end, "no operand has the scaling that delay_weights is for")
       end
+      assert.has_no.errors(function() amp.recipe({ base = "fp8", delay_weights = false }) end)
+      assert.error_matches(function() amp.recipe({ base = "fp8", history = false }) end, "that history is for")
     end)
 
     local function train(recompute, compiled, steps, saved)

@@ -10,7 +10,8 @@ local function halved(x) return x + ((2 * x):round() / 2 - x):detach() end
 
 local RECIPES = {
   fp8 = "fp8",
-  ["fp8-delayed"] = { base = "fp8-delayed", delay_weights = true },
+  ["fp8-delayed"] = "fp8-delayed",
+  ["fp8-delayed with delay_weights"] = { base = "fp8-delayed", delay_weights = true },
   ["fp8-block"] = "fp8-block",
   ["hif8-pow2"] = "hif8-pow2",
   mxfp4 = "mxfp4",

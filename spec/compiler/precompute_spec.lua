@@ -231,6 +231,23 @@ testing.each_device(function(device)
   it("a step leaves the next one the amaxes of a weight's rows", function()
     local weight = tp.randn({ 200, 384 })
     local step = tp.compile(function(x)
+      local scaled = x * weight:abs():amax(2)
+      weight:mul_(scaled:amin())
+      return scaled
+    end)
+    local x = tp.full({ 200 }, 0.3)
+    for _ = 1, 3 do
+      local expected = x * weight:abs():amax(2)
+      assert.identical(step(x), expected)
+    end
+    local steps = tp.explain(step, x).steps
+    assert.equal("200", steps[1].shape)
+    assert.equal("200x384", steps[#steps].shape)
+  end)
+
+  it("a step leaves the next one amaxes that it also returns", function()
+    local weight = tp.randn({ 200, 384 })
+    local step = tp.compile(function(x)
       local amaxes = weight:abs():amax(2)
       local scaled = x * amaxes
       weight:mul_(scaled:amin())

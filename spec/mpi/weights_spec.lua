@@ -54,11 +54,10 @@ testing.each_device(function(device)
 
   it("a split weight travels packed, and gives the bits of a whole one", function()
     run([[
-      local function compare(name, bits, split, shape, counts)
+      local function compare(name, bits, split, shape, counts, delay_weights)
         local x = tp.randn(shape, { requires_grad = true })
         local function results(layer)
-          local options = { base = name, layers = {}, grad = { rounding = "even" } }
-          options.delay_weights = name == "fp8-delayed" -- so the owner's amax must travel too
+          local options = { base = name, layers = {}, grad = { rounding = "even" }, delay_weights = delay_weights }
           local recipe = tp.amp.recipe(options)
           local y = tp.amp.autocast({ recipe = recipe }, layer, x, counts)
           return { y, tp.grad(y:float():square():sum(), x)[1], recipe:state_dict() }
@@ -82,6 +81,9 @@ testing.each_device(function(device)
       for _, case in ipairs({ { "fp8-delayed", 8 }, { "nvfp4", 4.1 } }) do -- and a scale for each group
         compare(case[1], case[2], nn.GroupedLinear(3, 64, 48), { 32, 64 }, tp.tensor({ 20, 0, 12 }):long())
       end
+      -- With delayed weights, the owner's amaxes must travel too.
+      compare("fp8-delayed", 8, nn.Linear(64, 48), { 32, 64 }, nil, true)
+      compare("fp8-delayed", 8, nn.GroupedLinear(3, 64, 48), { 32, 64 }, tp.tensor({ 20, 0, 12 }):long(), true)
       compare("fp8", 8, nn.Conv1d(32, 32, 3), { 2, 32, 10 })
       compare("mxfp4", 4, nn.ConvTranspose1d(64, 64, 2, { groups = 2 }), { 2, 64, 16 })
     ]])
